@@ -1,0 +1,25 @@
+"""Errors, sorted by who is at fault: that decides the exit code and what the memory learns."""
+
+
+class KernoptError(Exception):
+    """An error whose message is complete, and is shown with no traceback."""
+
+
+class CandidateError(KernoptError):
+    """The candidate is at fault. Exit code 1."""
+
+
+class WrongResult(CandidateError, AssertionError):
+    """The candidate's output differs from the reference's."""
+
+
+class NoLaunch(CandidateError):
+    """A timed call put no work on the GPU."""
+
+
+class DeviceFault(RuntimeError):
+    """A kernel faulted, which ruins the process's CUDA context. Shown with its traceback."""
+
+
+class SetupError(KernoptError):
+    """The command, the problem or the machine is at fault. Exit code 4."""

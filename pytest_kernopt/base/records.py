@@ -1,0 +1,105 @@
+"""The facts that a session produces. They cross processes, so they hold no tensors."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pytest_kernopt.base.stats import relative_error
+
+TimerName = Literal["cupti", "events", "wall"]
+Status = Literal["passed", "failed", "skipped"]
+# "setup" blames the command, the problem or the machine; the others blame the candidate.
+Fault = Literal["wrong_result", "crashed", "hung", "failed", "profile_failed", "setup"]
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["cuda", "cpu"]
+    name: str
+    torch_version: str
+    triton_version: str | None
+    interpreter: bool
+    compute_capability: str | None = None
+    memory_bytes: int | None = None
+    uuid: str | None = None
+    driver_cuda_version: str | None = None
+    why_no_gpu: str | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    timer: TimerName
+    cache: Literal["cold", "warm"]
+    samples_us: tuple[float, ...]
+    host_samples_us: tuple[float, ...]
+    warmup_samples: int
+    launches: int | None
+    stopped_by: str
+    notes: tuple[str, ...]
+
+    @property
+    def median_us(self) -> float:
+        return statistics.median(self.samples_us)
+
+    @property
+    def relative_error(self) -> float:
+        return relative_error(self.samples_us)
+
+    @property
+    def host_us(self) -> float:
+        return statistics.median(self.host_samples_us)
+
+
+@dataclass(frozen=True)
+class CaseRecord:
+    """What is known of one candidate on one shape. `name` tells a test's cases apart."""
+
+    name: str = ""
+    shape: dict[str, Any] = field(default_factory=dict)
+    source_hash: str | None = None
+    has_reference: bool = True
+    called: bool = False
+    checked: bool = False
+    interpreted: bool = False
+    timing: Timing | None = None
+    reference_timing: Timing | None = None
+    why_not_timed: str | None = None
+    notes: tuple[str, ...] = ()
+    autotune_choices: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float | None:
+        if self.timing is None or self.reference_timing is None:
+            return None
+        return self.reference_timing.median_us / self.timing.median_us
+
+    def label(self, test: str) -> str:
+        return f"{test}/{self.name}" if self.name else test
+
+
+@dataclass(frozen=True)
+class TestRecord:
+    """One kernel test. `name` is its id without the folders, which change with rootdir."""
+
+    name: str
+    status: Status
+    fault: Fault | None
+    message: str
+    cases: tuple[CaseRecord, ...]
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """One launch in an ncu report. A figure that the report lacks is None, never zero."""
+
+    case: str | None
+    name: str
+    duration_us: float | None
+    compute_pct: float | None
+    memory_pct: float | None
+    dram_pct: float | None
+    occupancy_pct: float | None
+    l2_hit_pct: float | None
+    registers: float | None

@@ -1,0 +1,63 @@
+"""What the user asked for, read once from the command line and the ini file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+DEFAULT_SEED = 42
+DEFAULT_TIMEOUT_S = 180.0
+DEFAULT_BUILD_TIMEOUT_S = 900.0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element passes if |candidate - reference| <= atol + rtol * |reference|."""
+
+    atol: float | None = None
+    rtol: float | None = None
+
+    @property
+    def given(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+    def over(self, fallback: Tolerance) -> Tolerance:
+        """This tolerance, with its gaps filled from `fallback`."""
+        return Tolerance(
+            fallback.atol if self.atol is None else self.atol,
+            fallback.rtol if self.rtol is None else self.rtol,
+        )
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How many samples to take. `warmup` and `repeat` fix counts that are otherwise adaptive."""
+
+    warmup: int | None = None
+    repeat: int | None = None
+    min_samples: int = 5
+    max_time_s: float = 1.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    kernel: Path | None = None
+    ref: Path | None = None
+    dims: dict[str, object] = field(default_factory=dict)
+    seed: int | None = None
+    tolerance: Tolerance = Tolerance()
+    gpu: int | None = None
+    timer: str = "auto"
+    warmup: int | None = None
+    repeat: int | None = None
+    isolate: bool = True
+    timeout_s: float | None = None
+    build_timeout_s: float = DEFAULT_BUILD_TIMEOUT_S
+    ncu: bool = False
+    ncu_bin: str | None = None
+    record: bool = True
+    run_dir: Path | None = None
+    new_run: bool = False
+    max_iterations: int | None = None
+    memory: Path | None = None
+    tags: str | None = None

@@ -1,0 +1,1 @@
+"""Whether a candidate's output is right."""

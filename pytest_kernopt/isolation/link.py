@@ -1,0 +1,82 @@
+"""The worker's end of its pipes and files."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from pytest_kernopt.isolation import protocol
+
+__tracebackhide__ = True
+
+
+class Link:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._requests = os.open(folder / protocol.REQUESTS, os.O_RDONLY)
+        self._replies = os.open(folder / protocol.REPLIES, os.O_WRONLY)
+        self._stack = os.open(folder / protocol.STACK, os.O_WRONLY | os.O_APPEND)
+        self._received = bytearray()
+        self._sending = threading.RLock()
+        self._builds = 0
+        self._libc = ctypes.CDLL(None)
+        self._pid = os.getpid()
+        self.exit = os._exit
+        os._exit = self._exit_with_stack
+        self._unbuffer_c_stdout()
+        self.catch_stacks()
+
+    def catch_stacks(self) -> None:
+        """Write the stack on a crash, and when the controller asks."""
+        faulthandler.enable(self._stack)
+        faulthandler.register(signal.SIGUSR1, self._stack)
+
+    def send(self, message: object) -> None:
+        unsent = memoryview(protocol.encode(message))
+        with self._sending:
+            while unsent:
+                unsent = unsent[os.write(self._replies, unsent) :]
+
+    def receive(self) -> object:
+        while (message := protocol.take_message(self._received)) is None:
+            if not (data := os.read(self._requests, 1 << 16)):
+                return protocol.Stop()
+            self._received += data
+        return message
+
+    def output_sizes(self) -> tuple[int, int]:
+        stdout, stderr = (self._folder / name for name in (protocol.STDOUT, protocol.STDERR))
+        return stdout.stat().st_size, stderr.stat().st_size
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Put the time inside on the build's deadline, not the test's."""
+        self._count_builds(+1)
+        try:
+            yield
+        finally:
+            self._count_builds(-1)
+
+    def _count_builds(self, change: int) -> None:
+        with self._sending:
+            self._builds += change
+            self.send(protocol.Building(self._builds > 0))
+
+    def _unbuffer_c_stdout(self) -> None:
+        """Or what printf wrote just before a crash would be lost."""
+        if sys.platform == "linux":
+            unbuffered = 2
+            self._libc.setvbuf(ctypes.c_void_p.in_dll(self._libc, "stdout"), None, unbuffered, 0)
+
+    def _exit_with_stack(self, status: int) -> NoReturn:
+        if os.getpid() == self._pid:
+            faulthandler.dump_traceback(self._stack, all_threads=False)
+        self.exit(status)

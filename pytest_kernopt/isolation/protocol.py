@@ -1,0 +1,122 @@
+"""What the controller and the worker say to each other, and the files that they share."""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_kernopt.base.records import CaseRecord, Device
+
+# In the worker's private folder. Named pipes, since ncu stands between the two processes.
+REQUESTS, REPLIES = "requests", "replies"
+STDOUT, STDERR, STACK = "stdout", "stderr", "stack"
+
+_LENGTH = struct.Struct("<Q")
+
+# A test's file, and the rest of its id. Whole ids depend on the paths that pytest was given.
+TestKey = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Start:
+    args: tuple[str, ...]
+    extra_args: tuple[str, ...]
+    options: dict[str, Any]
+    gpu: int | None
+    timer: str
+    why_not_timed: str | None
+    under_ncu: bool
+    coverage: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Collect:
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """Profile a test's cases, which went as `cases` records, in these NVTX ranges."""
+
+    cases: tuple[CaseRecord, ...]
+    range_names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RunTest:
+    test: TestKey
+    next_test: TestKey | None
+    capture: Capture | None = None
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+@dataclass(frozen=True)
+class Ready:
+    device: Device
+
+
+@dataclass(frozen=True)
+class Collected:
+    pass
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The worker cannot do what was asked, through no fault of a kernel."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Building:
+    active: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """A serialised test report, and how far each output file had grown by then."""
+
+    data: dict[str, Any]
+    output_sizes: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Warned:
+    text: str
+    category: str
+    filename: str
+    lineno: int
+
+
+@dataclass(frozen=True)
+class ExitRequested:
+    reason: str
+    returncode: int | None
+
+
+@dataclass(frozen=True)
+class Finished:
+    device_works: bool
+
+
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def take_message(received: bytearray) -> object | None:
+    """Remove and return the first message, if all of it has arrived."""
+    if len(received) < _LENGTH.size:
+        return None
+    end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+    if len(received) < end:
+        return None
+    message: object = pickle.loads(received[_LENGTH.size : end])
+    del received[:end]
+    return message

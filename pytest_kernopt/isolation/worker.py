@@ -1,0 +1,125 @@
+"""The controller's conversation with one worker. The controller owns every deadline."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.records import Device, Fault
+from pytest_kernopt.isolation import protocol
+from pytest_kernopt.isolation.crash import describe_exit, describe_stack
+from pytest_kernopt.isolation.process import WorkerExited, WorkerProcess
+
+Reply = TypeVar("Reply")
+
+_STOP_WAIT_S = 20.0
+_MIN_START_WAIT_S = 120.0
+
+
+class WorkerLost(Exception):
+    """The worker died or was stuck during a test."""
+
+    def __init__(self, fault: Fault, message: str) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+
+class Worker:
+    def __init__(self, process: WorkerProcess, start: protocol.Start, build_timeout_s: float):
+        self.usable = True
+        self.process = process
+        self._build_timeout_s = build_timeout_s
+        self._device: Device | None = None
+        self._collected = False
+        self._idle = False
+        process.send(start)
+
+    def device(self) -> Device:
+        if self._device is None:
+            self._device = self._await(protocol.Ready, "starting").device
+        return self._device
+
+    def collect(self, files: Sequence[str]) -> None:
+        if not self._collected:
+            self.device()
+            self.process.send(protocol.Collect(tuple(files)))
+            self._await(protocol.Collected, "collecting the tests")
+            self._collected = self._idle = True
+            self.process.take_output()  # The controller's own collection printed the same.
+
+    def run(self, request: protocol.RunTest, timeout_s: float) -> Iterator[object]:
+        """A test's reports and warnings, as they come. Building stops the test's clock."""
+        self._idle = False
+        self.process.send(request)
+        left_s, building = timeout_s, False
+        while True:
+            began = time.monotonic()
+            try:
+                message = self.process.receive(
+                    began + (self._build_timeout_s if building else left_s)
+                )
+            except WorkerExited as exited:
+                what = f"the worker process {describe_exit(exited.returncode)}"
+                raise self._lost("crashed", what) from None
+            except TimeoutError:
+                self.process.request_stack()
+                raise self._lost("hung", self._describe_hang(building, timeout_s)) from None
+            if not building:
+                left_s -= time.monotonic() - began
+            if isinstance(message, protocol.Building):
+                building = message.active
+            elif isinstance(message, protocol.Refused):
+                self.usable, self._idle = False, True
+                raise WorkerLost("setup", message.reason)
+            elif isinstance(message, protocol.Finished):
+                self.usable, self._idle = message.device_works, True
+                return
+            else:
+                yield message
+
+    def finish(self, timeout_s: float = _STOP_WAIT_S) -> None:
+        """Let an idle worker tear down its fixtures and exit."""
+        if self._idle:
+            self._idle = False
+            self.process.send(protocol.Stop())
+            self.process.wait(timeout_s)
+
+    def close(self) -> None:
+        try:
+            self.finish()
+        finally:
+            self.process.close()
+
+    def _lost(self, fault: Fault, what: str) -> WorkerLost:
+        self.usable = False
+        return WorkerLost(
+            fault, f"{fault}: {what}\n{describe_stack(self.process.stack())}".rstrip()
+        )
+
+    def _describe_hang(self, building: bool, timeout_s: float) -> str:
+        if building:
+            what, option = f"building after {self._build_timeout_s:g}", "--kernopt-build-timeout"
+        else:
+            what, option = f"running after {timeout_s:g}", "--kernopt-timeout"
+        return f"still {what} s, so the worker was killed. If it is only slow, raise {option}."
+
+    def _await(self, kind: type[Reply], doing: str) -> Reply:
+        deadline = time.monotonic() + max(self._build_timeout_s, _MIN_START_WAIT_S)
+        try:
+            while not isinstance(message := self.process.receive(deadline), kind):
+                if isinstance(message, protocol.Refused):
+                    self.usable = False
+                    raise SetupError(message.reason)
+            return message
+        except WorkerExited as exited:
+            what = f"ended with status {exited.returncode}"
+        except TimeoutError:
+            what = "hung"
+        self.usable = False
+        said = "".join([*self.process.take_output(), describe_stack(self.process.stack())])
+        raise SetupError(
+            f"the worker process {what} while {doing}. "
+            f"--kernopt-no-isolation runs without one. It printed:\n{said}"
+        )

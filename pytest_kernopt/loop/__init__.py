@@ -1,0 +1,1 @@
+"""Runs, iterations and the strategy memory."""

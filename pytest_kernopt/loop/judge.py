@@ -1,0 +1,72 @@
+"""An iteration's outcome, from its records alone."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_kernopt.base.records import Timing
+from pytest_kernopt.base.stats import median_interval
+from pytest_kernopt.loop.records import Evaluation, Iteration, Outcome
+
+# The two sides were timed in different processes, which differ by more than their samples show.
+_MARGINS = {"cupti": 0.02, "events": 0.02, "wall": 0.25}
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str
+    explanation: str
+
+
+def judge(current: Evaluation, best: Evaluation | None, earlier: Sequence[Iteration]) -> Verdict:
+    for test in current.tests:
+        if test.status == "failed":
+            fault = test.fault or "failed"
+            return Verdict("rejected", fault, f"{fault.replace('_', ' ')} in {test.name}")
+    timings = current.timings()
+    if not timings:
+        if any(case.interpreted for test in current.tests for case in test.cases):
+            return Verdict("inconclusive", "interpreter", "Triton's interpreter gives no times")
+        return Verdict("inconclusive", "not_timed", "nothing was timed")
+    if best is None:
+        return Verdict("positive", "baseline", "the baseline")
+    for each in earlier:
+        was_ranked = each.strategy.outcome in ("positive", "negative")
+        if was_ranked and each.source_hash == current.source_hash:
+            explanation = f"the same source as iteration {each.iteration}"
+            return Verdict("inconclusive", "same_source", explanation)
+    return _compare(timings, best.timings())
+
+
+def overall_median_us(evaluation: Evaluation) -> float | None:
+    """The geometric mean of the cases' medians. A failed evaluation has none."""
+    medians = [timing.median_us for timing in evaluation.timings().values()]
+    if not medians or any(test.status == "failed" for test in evaluation.tests):
+        return None
+    return statistics.geometric_mean(medians)
+
+
+def _compare(current: dict[str, Timing], best: dict[str, Timing]) -> Verdict:
+    if current.keys() != best.keys():
+        odd = min(current.keys() ^ best.keys())
+        return Verdict("inconclusive", "not_comparable", f"only one of it and the best timed {odd}")
+    ratios = []
+    for case, timing in current.items():
+        if timing.timer != best[case].timer:
+            timers = f"timed by {timing.timer}, and the best by {best[case].timer}"
+            return Verdict("inconclusive", "not_comparable", timers)
+        low, high = median_interval(timing.samples_us)
+        best_low, best_high = median_interval(best[case].samples_us)
+        ratios.append((best_low / high, best[case].median_us / timing.median_us, best_high / low))
+    least, speedup, most = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    margin = max(_MARGINS[timing.timer] for timing in current.values())
+    figures = f"{speedup:.3f}x the best so far ({least:.3f} to {most:.3f})"
+    if least > 1 + margin:
+        return Verdict("positive", "faster", f"faster: {figures}")
+    if most < 1 / (1 + margin):
+        return Verdict("negative", "slower", f"slower: {figures}")
+    if most <= 1 + 2 * margin:
+        return Verdict("negative", "no_gain", f"no gain beyond the {margin:.0%} margin: {figures}")
+    return Verdict("inconclusive", "too_noisy", f"too noisy to tell: {figures}")

@@ -1,0 +1,154 @@
+"""A run on disk: finding it, and adding an iteration to it."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.settings import Settings
+from pytest_kernopt.loop import documents
+from pytest_kernopt.loop.files import lock, read_record, write_record, write_text
+from pytest_kernopt.loop.judge import judge, overall_median_us
+from pytest_kernopt.loop.memory import read_memory, remember
+from pytest_kernopt.loop.records import (
+    Evaluation,
+    Iteration,
+    Manifest,
+    Scope,
+    Strategy,
+    folder_name,
+)
+from pytest_kernopt.loop.tags import parse_tags, proposal_tags
+from pytest_kernopt.problems.sources import Sources
+
+MANIFEST = "run_manifest.json"
+RESULT = "benchmark_result.json"
+PROPOSAL = "optimization_proposal.md"
+
+
+@dataclass(frozen=True)
+class Recorded:
+    folder: Path
+    iteration: Iteration
+    best: Iteration | None
+
+
+class Run:
+    """Opening a run writes nothing, and refuses at once what would stop it from being recorded."""
+
+    def __init__(self, kernel: Path, scope: Scope, settings: Settings) -> None:
+        self.warnings: list[str] = []
+        self._kernel = kernel
+        self._scope = scope
+        self._root = kernel.parent / "optimize_runs"
+        self._memory = settings.memory or self._root / "global_strategy_memory.json"
+        self._folder = settings.run_dir or (None if settings.new_run else self._latest())
+        read_memory(self._memory)
+
+        manifest = self._read_manifest()
+        self._read_best(manifest)
+        done = manifest.iterations
+        if settings.max_iterations is not None and len(done) >= settings.max_iterations:
+            raise SetupError(
+                f"{self._folder} has reached --max-iterations={settings.max_iterations}. "
+                "Raise the limit, or pass --kernopt-new-run."
+            )
+        self._tags = parse_tags(settings.tags or "")
+        if settings.tags is None and self._folder and done:
+            self._tags = proposal_tags(self._folder / done[-1].folder / PROPOSAL)
+
+    def add(
+        self,
+        evaluation: Evaluation,
+        sources: Sources,
+        texts: Mapping[str, str],
+        reports: Path | None,
+    ) -> Recorded:
+        """Store an iteration, with `texts` as files and a copy of the `reports` folder's."""
+        run = self._folder = self._folder or self._create_folder()
+        with lock(run / MANIFEST):
+            before = self._read_manifest()
+            iteration = self._next_iteration(run, before, evaluation)
+            folder = run / iteration.folder
+            folder.mkdir()
+            main, *helpers = sources.files
+            (run / iteration.kernel_path).write_bytes(sources.files[main])
+            for name in helpers:
+                (folder / name).write_bytes(sources.files[name])
+            if reports is not None:
+                shutil.copytree(reports, folder, dirs_exist_ok=True)
+            for name, text in texts.items():
+                write_text(folder / name, text)
+            write_record(folder / RESULT, evaluation)
+            summary = documents.iteration_summary(iteration, evaluation)
+            write_text(folder / "iteration_summary.md", summary)
+            # The iteration exists from here on; what follows can be derived from it.
+            manifest = Manifest.of(self._scope, (*before.iterations, iteration))
+            write_record(run / MANIFEST, manifest)
+            write_text(run / "final_summary.md", documents.final_summary(manifest))
+            known = remember(self._memory, self._scope, evaluation.backend, run.name, iteration)
+            write_text(folder / PROPOSAL, documents.proposal(iteration, evaluation, known))
+        return Recorded(folder, iteration, manifest.best)
+
+    def _next_iteration(self, run: Path, before: Manifest, evaluation: Evaluation) -> Iteration:
+        first = before.iterations[-1].iteration + 1 if before.iterations else 0
+        # A folder that the manifest lacks is left from a killed session.
+        number = next(n for n in itertools.count(first) if not (run / folder_name(n)).exists())
+        verdict = judge(evaluation, self._read_best(before), before.iterations)
+        tags = self._tags or (("baseline",) if verdict.reason == "baseline" else ())
+        return Iteration(
+            iteration=number,
+            created_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            kernel_path=f"{folder_name(number)}/{self._kernel.stem}_v{number}{self._kernel.suffix}",
+            source_hash=evaluation.source_hash,
+            has_reference=evaluation.has_reference,
+            median_us=overall_median_us(evaluation),
+            strategy=Strategy(tags, *verdict),
+        )
+
+    def _latest(self) -> Path | None:
+        for path in sorted(self._root.glob(f"run_*/{MANIFEST}"), reverse=True):
+            try:
+                if read_record(path, Manifest).scope == self._scope:
+                    return path.parent
+            except SetupError as error:
+                self.warnings.append(f"passed over a run: {error}")
+        return None
+
+    def _create_folder(self) -> Path:
+        self._root.mkdir(exist_ok=True)
+        name = datetime.now(timezone.utc).strftime("run_%Y%m%d_%H%M%S")
+        folder, copy = self._root / name, 1
+        while True:
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                copy += 1
+                folder = self._root / f"{name}_{copy}"
+            else:
+                return folder
+
+    def _read_manifest(self) -> Manifest:
+        if self._folder is None or not (self._folder / MANIFEST).exists():
+            return Manifest.of(self._scope, ())
+        manifest = read_record(self._folder / MANIFEST, Manifest)
+        for part, ours in vars(self._scope).items():
+            if (theirs := getattr(manifest.scope, part)) != ours:
+                raise SetupError(
+                    f"the run in {self._folder} differs in its {part} ({theirs}; now {ours}), "
+                    "so the two cannot be ranked. Name another --run-dir."
+                )
+        return manifest
+
+    def _read_best(self, manifest: Manifest) -> Evaluation | None:
+        if self._folder is None or manifest.best is None:
+            return None
+        try:
+            return read_record(self._folder / manifest.best.folder / RESULT, Evaluation)
+        except SetupError as error:
+            raise SetupError(f"{error} Or start afresh with --kernopt-new-run.") from None

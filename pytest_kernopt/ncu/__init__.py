@@ -1,0 +1,1 @@
+"""Nsight Compute: running it and reading its reports."""

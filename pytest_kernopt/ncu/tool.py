@@ -1,0 +1,93 @@
+"""The ncu program: where it is, how it is called, and what its errors mean."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from pytest_kernopt.base.errors import SetupError
+
+_TARGETED = ("LaunchStats", "Occupancy", "SpeedOfLight", "MemoryWorkloadAnalysis", "SchedulerStats")
+PASSES = {
+    "targeted": tuple(f"--section={section}" for section in _TARGETED),
+    "full": ("--set=full", "--import-source=yes"),
+}
+_EXPORT_TIMEOUT_S = 600
+
+_REMEDIES = {
+    "ERR_NVGPUCTRPERM": (
+        "This user may not read the GPU's counters. Run as root, give the container "
+        "--cap-add=SYS_ADMIN, or load the driver with NVreg_RestrictProfilingToAdminUsers=0. "
+        "Where none is allowed, as on many rented GPUs, leave out --ncu."
+    ),
+    "resource was unavailable": (
+        "Another tool holds the GPU's counters. Stop it (for DCGM: dcgmi profile --pause)."
+    ),
+}
+# These follow from a kernel's own fault or exit, not from the machine.
+_KERNEL_ERRORS = ("LaunchFailed", "application returned an error", "Failed to profile")
+
+
+def find_ncu(named: str | None) -> str:
+    if named is not None:
+        if found := shutil.which(named):
+            return os.path.abspath(found)
+        raise SetupError(f"--ncu-bin names {named}, which is not a program. Check the path.")
+    folders = [
+        os.environ.get("PATH", ""),
+        *(f"{os.environ[name]}/bin" for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ),
+        "/usr/local/cuda/bin",
+        *map(str, sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True)),
+    ]
+    if found := shutil.which("ncu", path=os.pathsep.join(folders)):
+        return os.path.abspath(found)
+    raise SetupError(
+        "--ncu needs Nsight Compute, and no ncu is on PATH, in CUDA_HOME or in the usual folders. "
+        "Install it, or name it with --kernopt-ncu-bin."
+    )
+
+
+def profile_command(ncu: str, pass_name: str, report: Path) -> list[str]:
+    """What goes before the worker's command line."""
+    return [
+        ncu,
+        "--clock-control=none",
+        "--profile-from-start=off",
+        "--target-processes=application-only",
+        "--nvtx",
+        *PASSES[pass_name],
+        "--force-overwrite",
+        f"--export={str(report).replace('%', '%%')}",
+    ]
+
+
+def export_page(ncu: str, report: Path, *options: str) -> str:
+    try:
+        done = subprocess.run(
+            [ncu, "--import", str(report), *options],
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env={**os.environ, "LC_ALL": "C"},
+            timeout=_EXPORT_TIMEOUT_S,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise SetupError(f"ncu took too long to read {report}. Mark fewer tests.") from None
+    if done.returncode != 0:
+        raise SetupError(f"ncu cannot read {report}: {(done.stdout + done.stderr).strip()}")
+    return done.stdout
+
+
+def machine_fault(output: str) -> str | None:
+    """The cause and remedy, if ncu's output shows that this machine cannot profile."""
+    errors = [line for line in output.splitlines() if line.startswith("==ERROR==")]
+    said = "\n".join(dict.fromkeys(errors))
+    for sign, remedy in _REMEDIES.items():
+        if sign in said:
+            return f"ncu cannot profile on this machine. {remedy}\n{said}"
+    if "LaunchFailed" in said or all(any(s in line for s in _KERNEL_ERRORS) for line in errors):
+        return None
+    return f"ncu cannot profile on this machine. Check that it suits this driver and GPU.\n{said}"

@@ -1,0 +1,1 @@
+"""Candidates, references and shapes, as they lie on disk."""

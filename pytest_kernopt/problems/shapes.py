@@ -1,0 +1,77 @@
+"""Shapes: their values, their names, and the ways of listing them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pytest_kernopt.base.errors import SetupError
+
+Shape = dict[str, Any]
+
+MAX_SHAPES = 10_000
+_NUMBER = re.compile(r"[+-]?\d+(_\d+)*(\.\d*)?([eE][+-]?\d{1,3})?")
+
+
+def parse_number(text: str) -> int | float | str:
+    """`4096`, `1_000` and `1e6` are integers; `0.5` and `2.0` are floats; the rest stays text."""
+    match = _NUMBER.fullmatch(text)
+    if match is None or len(text) > 100:
+        return text
+    if not match[2] and not match[3]:
+        return int(text)
+    number = float(text)
+    return int(number) if match[3] and number.is_integer() else number
+
+
+def grid(dims: Mapping[str, Any]) -> list[Shape]:
+    """Every combination of the dimensions' values, each given singly or as a sequence."""
+    axes = [
+        value if isinstance(value, (list, tuple, range)) else [value] for value in dims.values()
+    ]
+    check_count(math.prod(map(len, axes)))
+    return [dict(zip(dims, values, strict=True)) for values in itertools.product(*axes)]
+
+
+def check_count(count: int) -> None:
+    if count > MAX_SHAPES:
+        raise SetupError(f"{count:,} shapes are more than the limit of {MAX_SHAPES:,}; list fewer.")
+
+
+def override(shapes: Iterable[Shape], dims: Mapping[str, Any]) -> list[Shape]:
+    """Set `dims` in every shape. Of shapes that then differ only in seed, the first is kept."""
+    if not dims:
+        return list(shapes)
+    distinct: dict[str, Shape] = {}
+    for shape in shapes:
+        changed = {**shape, **dims}
+        distinct.setdefault(repr(_without_seed(changed)), changed)
+    return list(distinct.values())
+
+
+def labels(shapes: Sequence[Shape]) -> list[str]:
+    """Names such as `size128-batch4`, which -k can match. The seed shows where it has to."""
+    short = [_label(_without_seed(shape)) for shape in shapes]
+    repeated = {label for label, run in itertools.groupby(sorted(short)) if len(list(run)) > 1}
+    return [
+        (_label(shape) if label in repeated else label) or "default"
+        for shape, label in zip(shapes, short, strict=True)
+    ]
+
+
+def _without_seed(shape: Shape) -> Shape:
+    return {name: value for name, value in shape.items() if name != "seed"}
+
+
+def _label(shape: Shape) -> str:
+    return "-".join(_label_part(name, value) for name, value in shape.items())
+
+
+def _label_part(name: str, value: Any) -> str:
+    text = "x".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+    # An address would give the test another id in the worker process.
+    text = re.sub(r"[^\w.+-]+", "_", re.sub(r" at 0x[0-9a-f]+", "", text)).strip("_")
+    return f"{name}{text}" if text[:1].isdigit() and not name[-1:].isdigit() else f"{name}_{text}"

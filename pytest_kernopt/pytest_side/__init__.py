@@ -1,0 +1,1 @@
+"""Everything that pytest's user sees: options, fixtures, collection and output."""

@@ -1,0 +1,138 @@
+"""The bridge to pytest-benchmark, and every use of its private API."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from pytest_kernopt.base.plain import to_plain
+from pytest_kernopt.base.records import CaseRecord, Device
+from pytest_kernopt.base.settings import Sampling, Settings
+from pytest_kernopt.base.stats import relative_error
+from pytest_kernopt.pytest_side.configuration import is_distributed
+from pytest_kernopt.tables import case_notes
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line of pytest-benchmark's table, on its way from the worker."""
+
+    name: str
+    fullname: str
+    group: Any
+    param: str | None
+    params: dict[str, Any] | None
+    extra_info: dict[str, Any]
+    timer: str
+    iterations: int
+    samples_s: tuple[float, ...]
+
+
+def why_not_timed(config: pytest.Config) -> str | None:
+    session = _session(config)
+    if session is None:
+        return "pytest-benchmark is not loaded"
+    if is_distributed(config):
+        return "pytest-xdist is running tests side by side"
+    if session.skip or session.disabled:
+        return "benchmarks are switched off"
+    return None
+
+
+def runs_only_benchmarks(config: pytest.Config) -> bool:
+    return bool(getattr(_session(config), "only", False))
+
+
+def sampling_for(item: pytest.Item, settings: Settings) -> Sampling:
+    """pytest-benchmark's own limits hold, from its options or its marker."""
+    options = {**getattr(_session(item.config), "options", {}), **_marker_options(item)}
+    return Sampling(
+        warmup=settings.warmup,
+        repeat=settings.repeat,
+        min_samples=int(options.get("min_rounds", Sampling.min_samples)),
+        max_time_s=float(options.get("max_time", Sampling.max_time_s)),
+    )
+
+
+def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
+    timing, reference = case.timing, case.reference_timing
+    assert timing is not None
+    callspec = getattr(item, "callspec", None)
+    return Row(
+        name=case.label(item.name),
+        fullname=case.label(item.nodeid),
+        group=_marker_options(item).get("group"),
+        param=callspec.id if callspec else None,
+        params=to_plain(callspec.params) if callspec else None,
+        extra_info={
+            "device": device.name,
+            "timer": timing.timer,
+            "cache": timing.cache,
+            "checked": case.checked,
+            "speedup": case.speedup,
+            "reference_median_us": reference.median_us if reference else None,
+            "host_median_us": timing.host_us,
+            "host_relative_error": relative_error(timing.host_samples_us),
+            "launches": timing.launches,
+            "notes": case_notes(case),
+        },
+        timer=timing.timer,
+        iterations=1,
+        samples_s=tuple(sample / 1e6 for sample in timing.samples_us),
+    )
+
+
+def take_rows(config: pytest.Config) -> list[Row]:
+    """Remove and return what a plain `benchmark` fixture recorded in this process."""
+    entries = getattr(_session(config), "benchmarks", [])
+    rows = [
+        Row(
+            *(entry.name, entry.fullname, entry.group, entry.param, entry.params, entry.extra_info),
+            timer=entry.as_dict(stats=False)["options"]["timer"],
+            iterations=entry.iterations,
+            samples_s=tuple(entry.stats.data),
+        )
+        for entry in entries
+        if entry and not entry.has_error
+    ]
+    entries.clear()
+    return rows
+
+
+def add_row(config: pytest.Config, row: Row) -> None:
+    from pytest_benchmark.fixture import BenchmarkFixture
+
+    session = _session(config)
+    fixture: Any = BenchmarkFixture(
+        SimpleNamespace(name=row.name, nodeid=row.fullname),
+        add_stats=session.benchmarks.append,
+        logger=session.logger,
+        warner=None,
+        disabled=False,
+        **{**session.options, "group": row.group, "timer": SimpleNamespace(target=row.timer)},
+    )
+    fixture.param, fixture.params, fixture.extra_info = row.param, row.params, row.extra_info
+    fixture._make_stats(row.iterations).stats.data.extend(row.samples_s)
+
+
+def incomparable(config: pytest.Config, row: Row) -> str | None:
+    """Why `--benchmark-compare` should not be believed for this row."""
+    for saved_rows in (_session(config).compared_mapping or {}).values():
+        saved = saved_rows.get(row.fullname, {}).get("extra_info", {})
+        for key in ("device", "timer"):
+            if key in saved and saved[key] != row.extra_info.get(key):
+                now = row.extra_info.get(key)
+                return f"NOT COMPARABLE: the saved run's {key} is {saved[key]}; this one's is {now}"
+    return None
+
+
+def _session(config: pytest.Config) -> Any:
+    return getattr(config, "_benchmarksession", None)
+
+
+def _marker_options(item: pytest.Item) -> dict[str, Any]:
+    marker = item.get_closest_marker("benchmark")
+    return dict(marker.kwargs) if marker else {}

@@ -1,0 +1,130 @@
+"""The cases of one test, behind the `kernel`, `reference` and `kernopt` fixtures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pytest
+import torch
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.plain import to_plain
+from pytest_kernopt.base.records import CaseRecord
+from pytest_kernopt.base.settings import DEFAULT_SEED, Tolerance
+from pytest_kernopt.case import Case, Conditions, record_of
+from pytest_kernopt.isolation.protocol import Capture
+from pytest_kernopt.ncu.capture import ProfiledCase
+from pytest_kernopt.problems import gpu_mode, shapes
+from pytest_kernopt.problems.subject import Inputs, Subject
+from pytest_kernopt.pytest_side import markers
+from pytest_kernopt.pytest_side.configuration import settings_of
+
+__tracebackhide__ = True
+
+
+class Cases:
+    def __init__(self, item: pytest.Item, conditions: Conditions, capture: Capture | None) -> None:
+        self.runtime = conditions.runtime
+        self._item = item
+        self._conditions = conditions
+        self._capture = capture
+        self._cases: list[Case] = []
+        self._seed = settings_of(item.config).seed
+        # So that the replay command sees the inputs that failed.
+        torch.manual_seed(DEFAULT_SEED if self._seed is None else self._seed)
+
+    def records(self) -> list[CaseRecord]:
+        return [record_of(case) for case in self._cases]
+
+    def kernel(self, shape: Any) -> Case:
+        binding = self._bind()
+        if (candidate := binding.candidate) is None:
+            raise SetupError(
+                'the `kernel` fixture has no candidate. Add @pytest.mark.kernel("FILE.py") '
+                "to the test, or pass --kernel=FILE.py."
+            )
+        if not isinstance(shape, Mapping):
+            raise SetupError(
+                f"the `kernel` fixture needs `shape` to be a dict of dimensions, not {shape!r}. "
+                "Rename this project's own `shape`, or make it a dict."
+            )
+        dims = dict(shape) if self._seed is None else {**shape, "seed": self._seed}
+
+        def load() -> Subject:
+            return gpu_mode.load_subject(self.runtime.loader, candidate, binding.problem, dims)
+
+        return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, dims)
+
+    def reference(self) -> gpu_mode.Reference:
+        path = self._bind().problem.reference
+        if path is None:
+            raise SetupError(
+                "the `reference` fixture has no reference. Put a reference.py beside the kernel, "
+                'or name one with @pytest.mark.kernel(..., ref="FILE.py") or --ref.'
+            )
+        return gpu_mode.Reference(gpu_mode.load_reference(self.runtime.loader, path))
+
+    def add(
+        self,
+        title: str,
+        name: str | None,
+        load: Callable[[], Subject],
+        shape: Mapping[str, Any] | None = None,
+    ) -> Case:
+        index = len(self._cases)
+        name = name or (str(index + 1) if index else "")
+        if any(record.name == name for record in self.records()):
+            raise SetupError(f"this test already has a case named {name!r}. Choose another name.")
+        if self._capture is None:
+            record = CaseRecord(
+                name, to_plain(dict(shape or markers.shape_param(self._item) or {}))
+            )
+            case = Case(title, record, load, self._conditions)
+        elif index < len(self._capture.cases):
+            earlier, range_name = self._capture.cases[index], self._capture.range_names[index]
+            case = ProfiledCase(title, earlier, load, self._conditions, range_name)
+        else:
+            raise SetupError("the test made more cases under ncu than before. Make it repeatable.")
+        self._cases.append(case)
+        return case
+
+    def _bind(self) -> markers.Binding:
+        binding = markers.bind(self._item)
+        files = (binding.candidate, binding.problem.reference)
+        self.runtime.loader.enter(file.parent for file in files if file)
+        return binding
+
+
+class Kernopt:
+    """The `kernopt` fixture."""
+
+    def __init__(self, cases: Cases) -> None:
+        self._cases = cases
+
+    @property
+    def device(self) -> torch.device:
+        """Where to make tensors: the GPU, or the CPU if there is none."""
+        return torch.device(self._cases.runtime.device.kind)
+
+    def case(
+        self,
+        candidate: Callable[..., Any],
+        reference: Callable[..., Any] | None = None,
+        *,
+        inputs: Callable[[], Any],
+        atol: float | None = None,
+        rtol: float | None = None,
+        name: str | None = None,
+    ) -> Case:
+        """A case from two functions. `inputs` returns their arguments: a tuple, or a single one."""
+        if not callable(inputs):
+            raise SetupError("`inputs` must be a function, as in inputs=lambda: (x, y).")
+
+        def make_inputs() -> Inputs:
+            made = inputs()
+            return tuple(made) if type(made) in (tuple, list) else (made,)
+
+        subject = Subject(candidate, reference, make_inputs, Tolerance(atol, rtol))
+        title = name or getattr(candidate, "__name__", "the candidate")
+        return self._cases.add(title, name, lambda: subject)

@@ -1,0 +1,116 @@
+"""From pytest's options to frozen settings, refusing bad values by name."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import pytest
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.settings import DEFAULT_BUILD_TIMEOUT_S, Settings, Tolerance
+from pytest_kernopt.problems.shapes import parse_number
+
+Number = TypeVar("Number", int, float)
+
+_SETTINGS = pytest.StashKey[Settings]()
+_TIMERS = ("auto", "cupti", "events")
+_MAX_COUNT = 1_000_000
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Stop the session with one message and exit code 4."""
+    try:
+        yield
+    except SetupError as error:
+        raise pytest.UsageError(f"kernopt: {error}") from None
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    if _SETTINGS not in config.stash:
+        config.stash[_SETTINGS] = _read(config)
+    return config.stash[_SETTINGS]
+
+
+def is_distributed(config: pytest.Config) -> bool:
+    """Whether this is one of pytest-xdist's processes."""
+    return config.getoption("dist", "no") != "no" or hasattr(config, "workerinput")
+
+
+def display_path(config: pytest.Config, path: Path) -> str:
+    """A path that works from where the user typed the command."""
+    relative = os.path.relpath(path, config.invocation_params.dir)
+    return min(relative, str(path), key=len)
+
+
+def _read(config: pytest.Config) -> Settings:
+    option = config.option
+    timer = _text(config, "timer") or "auto"
+    if timer not in _TIMERS:
+        raise SetupError(f"--kernopt-timer is {timer!r}; it must be one of {', '.join(_TIMERS)}.")
+    needs_this_process = any(config.getoption(n, False) for n in ("usepdb", "trace", "setuponly"))
+    return Settings(
+        kernel=_path(config, "kernel"),
+        ref=_path(config, "ref"),
+        dims=dict(map(_dimension, option.kernopt_dim or ())),
+        seed=_number(config, "seed", int, 0, 2**63 - 1),
+        tolerance=Tolerance(_number(config, "atol", float, 0), _number(config, "rtol", float, 0)),
+        gpu=_number(config, "gpu", int, 0),
+        timer=timer,
+        warmup=_number(config, "warmup", int, 0, _MAX_COUNT),
+        repeat=_number(config, "repeat", int, 1, _MAX_COUNT),
+        isolate=not (option.kernopt_no_isolation or needs_this_process),
+        timeout_s=_number(config, "timeout", float, 0.01),
+        build_timeout_s=_number(config, "build_timeout", float, 0.01) or DEFAULT_BUILD_TIMEOUT_S,
+        ncu=option.kernopt_ncu,
+        ncu_bin=_text(config, "ncu_bin"),
+        record=not option.kernopt_no_record,
+        run_dir=_path(config, "run_dir"),
+        new_run=option.kernopt_new_run,
+        max_iterations=_number(config, "max_iterations", int, 1),
+        memory=_path(config, "memory"),
+        tags=option.kernopt_tags,
+    )
+
+
+def _text(config: pytest.Config, name: str) -> str | None:
+    value: str | None = config.getoption(f"kernopt_{name}")
+    if value is None:
+        with contextlib.suppress(ValueError):  # The option has no ini key.
+            value = config.getini(f"kernopt_{name}") or None
+    return value
+
+
+def _path(config: pytest.Config, name: str) -> Path | None:
+    text = _text(config, name)
+    if text is None:
+        return None
+    from_ini = config.getoption(f"kernopt_{name}") is None
+    base = config.rootpath if from_ini else config.invocation_params.dir
+    return Path(os.path.abspath(base / os.path.expanduser(text)))
+
+
+def _number(
+    config: pytest.Config, name: str, kind: type[Number], least: float, most: float = math.inf
+) -> Number | None:
+    text = _text(config, name)
+    if text is None:
+        return None
+    value = parse_number(f"0{text}" if text.startswith(".") else text)
+    if isinstance(value, (int, kind)) and least <= value <= most and math.isfinite(value):
+        return kind(value)
+    wanted = "a whole number" if kind is int else "a number"
+    span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
+    raise SetupError(f"--kernopt-{name.replace('_', '-')} is {text!r}; it must be {wanted} {span}.")
+
+
+def _dimension(text: str) -> tuple[str, object]:
+    name, _, value = text.partition("=")
+    if not name.isidentifier() or not value:
+        raise SetupError(f"--kernopt-dim is {text!r}; it must be NAME=VALUE, as in size=1024.")
+    return name, {"true": True, "false": False}.get(value.lower(), parse_number(value))

@@ -1,0 +1,216 @@
+"""The controller: the pytest process that the user started. It leads the session's steps."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Generator, Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_kernopt import tables
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.records import Device, KernelProfile
+from pytest_kernopt.device import driver
+from pytest_kernopt.device.gpu import NO_DRIVER, open_device
+from pytest_kernopt.ncu import tool
+from pytest_kernopt.pytest_side import benchmarks, markers, options, reports
+from pytest_kernopt.pytest_side.collection import KernelCollection, uses_kernel
+from pytest_kernopt.pytest_side.configuration import as_usage_error, is_distributed, settings_of
+from pytest_kernopt.pytest_side.execution import Execution
+from pytest_kernopt.pytest_side.fixtures import is_kernel_test
+from pytest_kernopt.pytest_side.isolated import IsolatedRunner
+from pytest_kernopt.pytest_side.ledger import Ledger
+from pytest_kernopt.pytest_side.profiling import Profiler
+from pytest_kernopt.pytest_side.recording import Recording
+from pytest_kernopt.pytest_side.terminal import Terminal
+from pytest_kernopt.runtime import Runtime
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
+        self._config = config
+        self._sys_path = sys_path
+        self._ledger = Ledger(config)
+        self._terminal = Terminal(config, self._ledger)
+        self._runner: IsolatedRunner | None = None
+        self._recording: Recording | None = None
+        self._ncu: str | None = None
+        self._to_profile: list[pytest.Item] = []
+        config.pluginmanager.register(self._ledger)
+        config.pluginmanager.register(self._terminal)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """Not reached by a suite with no option of ours: there we join during collection."""
+        config = self._config
+        with as_usage_error():
+            settings = settings_of(config)
+            if settings.kernel:
+                collection = KernelCollection(config, settings.kernel)
+                collection.find_tests(config)
+                config.pluginmanager.register(collection)
+            if settings.ncu:
+                self._ncu = self._find_ncu()
+            if config.option.collectonly or config.pluginmanager.has_plugin("dsession"):
+                return
+            if not settings.isolate:
+                self._device()  # Before a test file can import Triton.
+            elif settings.kernel:
+                self._isolated_runner().worker()  # It imports torch while we collect.
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        config = self._config
+        stops_here = session.testsfailed and not config.option.continue_on_collection_errors
+        # pytest calls this hook also while an error in collection is on its way out.
+        if config.option.collectonly or stops_here or sys.exc_info()[1] is not None:
+            return
+        items = list(filter(is_kernel_test, session.items))
+        with as_usage_error():
+            settings = settings_of(config)
+            if settings.ncu and session.items:
+                self._to_profile = list(filter(markers.wants_profile, items))
+                if not self._to_profile:
+                    raise SetupError(
+                        "--ncu has nothing to profile: no selected kernel test is marked "
+                        "@pytest.mark.ncu. The built-in tests mark the last benchmark shape."
+                    )
+            if not items:
+                return
+            device = self._device()
+            if settings.ncu and device.why_no_gpu:
+                raise SetupError(_needs_gpu(device.why_no_gpu))
+            if settings.ncu and device.interpreter:
+                raise SetupError(
+                    "--ncu cannot profile Triton's interpreter. Unset TRITON_INTERPRET."
+                )
+            if self._runner is not None:
+                self._runner.plan(items)
+            candidates = list(filter(uses_kernel, items))
+            if settings.kernel and settings.record and candidates and not is_distributed(config):
+                self._recording = Recording(config, settings.kernel, candidates, device)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self) -> None:
+        if self._ledger.setup_failed and settings_of(self._config).kernel:
+            session = next(iter(self._ledger.tests)).session
+            session.shouldfail = "kernopt: the problem or the machine is at fault, not the kernel"
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            result = yield
+        except session.Failed:  # As with -x. After Ctrl-C nothing is recorded.
+            self._conclude(profile=False)
+            raise
+        self._conclude(profile=True)
+        return result
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        if self._ledger.setup_failed and ran_to_the_end:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _find_ncu(self) -> str:
+        """Refuses before any work, naming all that is missing."""
+        missing = []
+        if not driver.is_installed():
+            missing.append(_needs_gpu(NO_DRIVER))
+        if is_distributed(self._config):
+            missing.append("--ncu does not work under pytest-xdist. Pass -n0.")
+        try:
+            ncu = tool.find_ncu(settings_of(self._config).ncu_bin)
+        except SetupError as error:
+            missing.append(str(error))
+        if missing:
+            raise SetupError("\n".join(missing))
+        return ncu
+
+    def _isolated_runner(self) -> IsolatedRunner:
+        if self._runner is None:
+            self._runner = IsolatedRunner(self._config, self._sys_path)
+            self._config.pluginmanager.register(self._runner)
+        return self._runner
+
+    def _device(self) -> Device:
+        if self._ledger.device is None:
+            settings = settings_of(self._config)
+            if settings.isolate:
+                self._ledger.device = self._isolated_runner().worker().device()
+            else:
+                self._ledger.device = self._run_in_this_process()
+        return self._ledger.device
+
+    def _run_in_this_process(self) -> Device:
+        settings = settings_of(self._config)
+        compiles = "triton" in sys.modules and "TRITON_INTERPRET" not in os.environ
+        device = open_device(settings.gpu)
+        if compiles and device.interpreter:
+            self._terminal.closing_lines.append(
+                "Triton was imported too early to be interpreted: set TRITON_INTERPRET=1"
+            )
+        why_not_timed = benchmarks.why_not_timed(self._config)
+        execution = Execution(Runtime(device, settings.timer), why_not_timed, is_worker=False)
+        self._config.pluginmanager.register(execution, options.EXECUTION)
+        return device
+
+    def _conclude(self, profile: bool) -> None:
+        if self._runner is not None:
+            self._runner.stop()
+        folder, kernels = self._profile() if profile and self._ncu else (None, [])
+        if self._recording is not None and self._ledger.tests:
+            folder = self._record(self._recording, kernels, folder)
+        if kernels:
+            self._terminal.show_profile(kernels, folder)
+
+    def _profile(self) -> tuple[Path | None, list[KernelProfile]]:
+        tests = self._ledger.tests
+        passed = {item: tests[item] for item in self._to_profile if tests[item].status == "passed"}
+        if not passed:
+            self._terminal.closing_lines.append("NOT PROFILED: no test marked ncu passed")
+            return None, []
+        assert self._ncu is not None
+        cache = getattr(self._config, "cache", None)
+        keep_in = cache.mkdir("kernopt") if cache and self._recording is None else None
+        folder = Path(tempfile.mkdtemp(prefix="ncu-", dir=keep_in))
+        profiler = Profiler(self._config, self._sys_path, self._ncu, passed)
+        for pass_name in tool.PASSES:
+            self._terminal.progress(f"ncu: {pass_name} pass, {tables.plural(len(passed), 'test')}")
+            profiler.run_pass(pass_name, folder)
+        for item, failure in profiler.failures.items():
+            report = reports.make_report(item, "teardown", failure.message, failure.fault)
+            report.when = reports.NCU_PHASE  # type: ignore[assignment]
+            self._ledger.log_afterwards(item, report)
+        return folder, profiler.kernels
+
+    def _record(
+        self, recording: Recording, kernels: list[KernelProfile], ncu_folder: Path | None
+    ) -> Path | None:
+        """Returns the folder that now holds ncu's files."""
+        lines = self._terminal.closing_lines
+        if self._ledger.setup_failed:
+            lines.append("NOT RECORDED: the fault is not the kernel's")
+            return ncu_folder
+        try:
+            folder, announcement = recording.finish(self._ledger, kernels, ncu_folder)
+        except (SetupError, OSError) as error:
+            self._ledger.setup_failed = True
+            remedy = (
+                ""
+                if isinstance(error, SetupError)
+                else ". Name a writable --run-dir and --kernopt-memory."
+            )
+            lines.append(f"NOT RECORDED: {error}{remedy}")
+            return ncu_folder
+        lines += announcement
+        if ncu_folder is not None:
+            shutil.rmtree(ncu_folder)
+        return folder
+
+
+def _needs_gpu(why_not: str) -> str:
+    return f"--ncu needs a GPU, and {why_not}. Use a GPU machine, or leave out --ncu to only check."

@@ -1,0 +1,89 @@
+"""The hooks of the process that runs kernel tests: the worker, or pytest with no isolation."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_kernopt.base.errors import KernoptError
+from pytest_kernopt.base.records import CaseRecord
+from pytest_kernopt.device.gpu import still_works, synchronize
+from pytest_kernopt.isolation.protocol import Capture
+from pytest_kernopt.pytest_side import benchmarks, markers, reports
+from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.pytest_side.fixtures import is_kernel_test
+from pytest_kernopt.runtime import Runtime
+
+if TYPE_CHECKING:
+    from pytest_kernopt.pytest_side.cases import Cases
+
+
+class Execution:
+    def __init__(self, runtime: Runtime, why_not_timed: str | None, is_worker: bool) -> None:
+        self.capture: Capture | None = None
+        self._runtime = runtime
+        self._why_not_timed = why_not_timed
+        self._is_worker = is_worker
+        self._records: list[CaseRecord] = []
+
+    @contextlib.contextmanager
+    def cases(self, item: pytest.Item) -> Iterator[Cases]:
+        from pytest_kernopt.case import Conditions
+        from pytest_kernopt.pytest_side.cases import Cases
+
+        settings, shape = settings_of(item.config), markers.shape_param(item)
+        conditions = Conditions(
+            runtime=self._runtime,
+            tolerance=settings.tolerance,
+            sampling=benchmarks.sampling_for(item, settings),
+            why_not_timed=self._why_not_timed,
+            skip=pytest.skip,
+            on_benchmark_shape=shape is not None and shape.is_benchmark,
+            will_be_profiled=settings.ncu and markers.wants_profile(item),
+        )
+        cases = Cases(item, conditions, self.capture)
+        yield cases
+        self._records = cases.records()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        yield
+        if is_kernel_test(item):  # A launch that nobody waited for must not fail the next test.
+            synchronize(self._runtime.device)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if not is_kernel_test(item):
+            return (yield)
+        worked = still_works(self._runtime.device)
+        yield
+        if worked:
+            synchronize(self._runtime.device)
+        elif not self._is_worker:
+            item.session.shouldfail = "a kernel ruined the CUDA context, and there is no isolation"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[Any]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if not is_kernel_test(item):
+            return report
+        fault = None
+        if report.failed and call.excinfo is not None:
+            fault = reports.fault_of(call.excinfo.value)
+            full_trace = item.config.getoption("fulltrace", False)
+            if isinstance(call.excinfo.value, KernoptError) and not full_trace:
+                reports.show_message_only(report, call.excinfo)
+        if call.when == "teardown":
+            cases, self._records = tuple(self._records), []
+            rows = benchmarks.take_rows(item.config) if self._is_worker else []
+            reports.attach(report, reports.Findings(fault, cases, tuple(rows)))
+        else:
+            reports.attach(report, reports.Findings(fault))
+        return report

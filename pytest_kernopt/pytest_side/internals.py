@@ -1,0 +1,62 @@
+"""Every use of pytest's private API. tests/test_outside_apis.py names what a release broke."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from types import ModuleType
+from typing import Any
+
+import pytest
+from _pytest.skipping import evaluate_xfail_marks
+
+from pytest_kernopt.pytest_side import fixtures
+
+
+class InstalledModule(pytest.Module):
+    """Collects an installed module's tests as if they stood in the file at `path`."""
+
+    module_name: str
+
+    def _getobj(self) -> ModuleType:
+        return importlib.import_module(self.module_name)
+
+
+def uses_our_fixture(node: pytest.Item, name: str) -> bool:
+    """Whether `name` leads to the plugin's fixture, and not to a project's own of that name."""
+    info = getattr(node, "_fixtureinfo", None)
+    if info is None or name not in info.names_closure:
+        return False
+    for definition in reversed(info.name2fixturedefs.get(name, ())):
+        if definition.func.__module__ == fixtures.__name__:
+            return True
+        if name not in definition.argnames:
+            break
+    return False
+
+
+def is_parametrized(metafunc: pytest.Metafunc, name: str) -> bool:
+    return any(name in call.params for call in metafunc._calls[:1])
+
+
+def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None:
+    """Finish the fixtures that `nextitem` does not share, as a test run here would have."""
+    session._setupstate.teardown_exact(nextitem)
+
+
+def new_temp_folder(config: pytest.Config, name: str) -> str | None:
+    factory: Any = getattr(config, "_tmp_path_factory", None)
+    return str(factory.mktemp(name)) if factory else None
+
+
+def expected_failure_reason(item: pytest.Item) -> str | None:
+    """The reason of an xfail marker that covers any failure."""
+    xfail = evaluate_xfail_marks(item)
+    covers = xfail is not None and xfail.raises is None and not item.config.option.runxfail
+    return xfail.reason if xfail and covers else None
+
+
+def silence_terminal(config: pytest.Config) -> None:
+    """Other plugins need a reporter to be there, so it stays, and writes nowhere."""
+    if config.pluginmanager.has_plugin("terminalreporter"):
+        config.get_terminal_writer()._file = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115

@@ -1,0 +1,94 @@
+"""Sends kernel tests to the worker, and replaces the worker when a test has ruined it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pytest
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.settings import DEFAULT_TIMEOUT_S
+from pytest_kernopt.isolation.worker import Worker
+from pytest_kernopt.pytest_side import internals, remote, reports
+from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
+from pytest_kernopt.pytest_side.fixtures import is_kernel_test
+
+_PYTEST_TIMEOUT_S = pytest.StashKey[float]()
+
+
+class IsolatedRunner:
+    def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
+        self._config = config
+        self._sys_path = sys_path
+        self._worker: Worker | None = None
+        self._files: list[str] = []
+        self._next_test: dict[pytest.Item, pytest.Item] = {}
+        config.add_cleanup(self.stop)
+
+    def plan(self, items: Sequence[pytest.Item]) -> None:
+        self._files = remote.files_of(items)
+        self._next_test = dict(itertools.pairwise(items))
+
+    def worker(self) -> Worker:
+        if self._worker is not None and not self._worker.usable:
+            self.stop()
+        if self._worker is None:
+            self._worker = remote.start_worker(self._config, self._sys_path)
+        return self._worker
+
+    def stop(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.close()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        if not is_kernel_test(item):
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        teardown = None
+        for report in self._run(item, nextitem):
+            if report.when == "teardown":
+                teardown = report
+            else:
+                item.ihook.pytest_runtest_logreport(report=report)
+        # Tests that ran here before may have left fixtures up for this one.
+        local = pytest.CallInfo.from_call(
+            lambda: internals.tear_down_for(item.session, nextitem), "teardown"
+        )
+        if local.excinfo is not None:
+            teardown = pytest.TestReport.from_item_and_call(item, local)
+        item.ihook.pytest_runtest_logreport(report=teardown)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """Adopt pytest-timeout's deadline. Its own timer would fire in this waiting process."""
+        if not is_kernel_test(item):
+            return None
+        item.stash[_PYTEST_TIMEOUT_S] = settings.timeout
+        return True
+
+    def _run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Iterator[pytest.TestReport]:
+        if not is_distributed(self._config):
+            nextitem = self._next_test.get(item)
+        elif nextitem is not None and not is_kernel_test(nextitem):
+            nextitem = None  # xdist does not say what comes after it.
+        worker = self.worker()
+        try:
+            worker.collect(self._files)
+        except SetupError as error:
+            item.session.shouldfail = "kernopt has no worker process"
+            yield reports.make_report(item, "setup", str(error), "setup")
+            yield reports.make_report(item, "teardown")
+            return
+        limits = (settings_of(self._config).timeout_s, item.stash.get(_PYTEST_TIMEOUT_S, None))
+        timeout_s = min(filter(None, limits), default=DEFAULT_TIMEOUT_S)
+        yield from remote.run_in_worker(worker, item, nextitem, timeout_s)
+        if not worker.usable:
+            self.stop()  # A hung kernel must not go on while other tests run.

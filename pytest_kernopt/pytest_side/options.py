@@ -1,0 +1,69 @@
+"""The options, ini keys and markers that the plugin declares."""
+
+from __future__ import annotations
+
+import pytest
+
+# The names under which the plugin's parts register with pytest.
+ROLE = "kernopt-role"
+EXECUTION = "kernopt-execution"
+# Where the device stands in pytest-benchmark's machine_info.
+MACHINE_INFO_KEY = "kernopt_device"
+
+MARKERS = (
+    "kernel(path, ref=None): the `kernel` fixture's candidate and reference, relative to the test.",
+    "shapes(list_of_dicts | 'tests' | 'benchmarks' | **dimensions): the shapes to run the test on.",
+    "ncu(shapes='all' | 'last'): with --ncu, run the test again under Nsight Compute.",
+)
+
+# name, placeholder (None for a flag), whether there is an ini key, help
+_OPTIONS = (
+    ("ref", "PATH", False, "the reference's file, or its task.yml (default: beside the kernel)"),
+    ("seed", "N", False, "use this seed for every shape"),
+    ("atol", "X", False, "absolute tolerance, in place of the problem's"),
+    ("rtol", "X", False, "relative tolerance, in place of the problem's"),
+    ("gpu", "N", False, "which of the visible GPUs to use (default: the first)"),
+    ("timer", "auto|cupti|events", True, "the GPU timer (default: cupti if it works)"),
+    ("warmup", "N", True, "warm-up samples (default: until the times settle)"),
+    ("repeat", "N", True, "samples (default: until the median is precise)"),
+    ("timeout", "SECONDS", True, "deadline for one test, building aside (default: 180)"),
+    ("build-timeout", "SECONDS", True, "deadline for one import or compile (default: 900)"),
+    ("ncu-bin", "PATH", True, "the ncu program (default: on PATH or in the usual folders)"),
+    ("run-dir", "DIR", False, "the run to add this iteration to"),
+    ("new-run", None, False, "start a run (default: the latest one of this problem goes on)"),
+    ("max-iterations", "N", False, "refuse to add to a run that has this many iterations"),
+    ("memory", "FILE", True, "the strategy memory (default: in optimize_runs)"),
+    ("tags", "A,B", False, "this iteration's strategy (default: the last proposal's tags)"),
+    ("no-record", None, False, "write no run directory and leave the memory alone"),
+    ("no-isolation", None, False, "run kernel tests in the pytest process (implied by --pdb)"),
+)
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("kernopt", "GPU kernel checks, timing and profiles")
+    group.addoption(
+        "--kernel",
+        dest="kernopt_kernel",
+        metavar="FILE",
+        help="check and time this candidate, and record an iteration. With it, --ref, --seed and "
+        "others work without their kernopt- prefix, and --NAME=VALUE sets a dimension",
+    )
+    group.addoption(
+        "--ncu",
+        dest="kernopt_ncu",
+        action="store_true",
+        help="profile the tests marked ncu with Nsight Compute",
+    )
+    group.addoption(
+        "--kernopt-dim",
+        action="append",
+        metavar="NAME=VALUE",
+        help="set a dimension of every shape",
+    )
+    for name, placeholder, has_ini_key, text in _OPTIONS:
+        if placeholder is None:
+            group.addoption(f"--kernopt-{name}", action="store_true", help=text)
+        else:
+            group.addoption(f"--kernopt-{name}", metavar=placeholder, help=text)
+        if has_ini_key:
+            parser.addini(f"kernopt_{name.replace('-', '_')}", text)

@@ -1,0 +1,129 @@
+"""`--ncu`: running the marked tests again under Nsight Compute, a process for each pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_kernopt import tables
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.records import Fault, KernelProfile, TestRecord
+from pytest_kernopt.isolation.protocol import Capture
+from pytest_kernopt.isolation.worker import Worker
+from pytest_kernopt.loop.files import write_text
+from pytest_kernopt.ncu import tool
+from pytest_kernopt.ncu.report import RAW_PAGE, parse_raw_page, range_name
+from pytest_kernopt.pytest_side import remote, reports
+from pytest_kernopt.pytest_side.configuration import settings_of
+
+
+@dataclass(frozen=True)
+class ProfileFailure:
+    fault: Fault
+    message: str
+
+
+class Profiler:
+    def __init__(
+        self,
+        config: pytest.Config,
+        sys_path: Sequence[str],
+        ncu: str,
+        tests: Mapping[pytest.Item, TestRecord],
+    ) -> None:
+        self.kernels: list[KernelProfile] = []
+        self.failures: dict[pytest.Item, ProfileFailure] = {}
+        self._config = config
+        self._sys_path = sys_path
+        self._ncu = ncu
+        self._captures = {
+            item: Capture(test.cases, tuple(range_name(n, i) for i in range(len(test.cases))))
+            for n, (item, test) in enumerate(tests.items())
+        }
+        self._labels = {
+            name: case.label(tests[item].name)
+            for item, capture in self._captures.items()
+            for name, case in zip(capture.range_names, capture.cases, strict=True)
+        }
+
+    def run_pass(self, pass_name: str, folder: Path) -> None:
+        """Write the pass's files. A test whose profile has failed is left out of later passes."""
+        items = [item for item in self._captures if item not in self.failures]
+        if not items:
+            return
+        report = folder / f"{pass_name}.ncu-rep"
+        try:
+            self._profile(items, pass_name, report)
+            kernels = self._export(report, pass_name) if report.exists() else []
+        except SetupError as error:
+            self.failures = {items[0]: ProfileFailure("setup", str(error))}
+            self._captures = {}
+            return
+        self.kernels = kernels or self.kernels
+        for item in items:
+            if empty := self._empty_profile(item, kernels):
+                message = f"the {pass_name} profile is empty: {empty}"
+                self.failures.setdefault(item, ProfileFailure("profile_failed", message))
+
+    def _profile(self, items: list[pytest.Item], pass_name: str, report: Path) -> None:
+        command = tool.profile_command(self._ncu, pass_name, report)
+        timeout_s = self._timeout_s()
+        worker = remote.start_worker(self._config, self._sys_path, command)
+        try:
+            worker.collect(remote.files_of(items))
+            for item, nextitem in zip(items, [*items[1:], None], strict=True):
+                if worker.usable:
+                    self._profile_test(worker, item, nextitem)
+                else:
+                    self._captures.pop(item)
+            worker.finish(timeout_s)
+            stdout = worker.process.whole_stdout()
+        finally:
+            worker.close()
+        if fault := tool.machine_fault(stdout):
+            raise SetupError(fault)
+
+    def _profile_test(
+        self, worker: Worker, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> None:
+        capture = self._captures[item]
+        for report in remote.run_in_worker(worker, item, nextitem, self._timeout_s(), capture):
+            if report.failed:
+                fault: Fault = (
+                    "setup" if reports.detach(report).fault == "setup" else "profile_failed"
+                )
+                message = f"the test failed under ncu:\n{report.longreprtext}\n{report.capstdout}"
+                self.failures.setdefault(item, ProfileFailure(fault, message.rstrip()))
+
+    def _timeout_s(self) -> float:
+        """ncu replays each kernel dozens of times, so the usual deadline is too short."""
+        settings = settings_of(self._config)
+        return max(settings.build_timeout_s, settings.timeout_s or 0)
+
+    def _export(self, report: Path, pass_name: str) -> list[KernelProfile]:
+        kernels = parse_raw_page(tool.export_page(self._ncu, report, *RAW_PAGE), self._labels)
+        ranges = [f"NVTX range {name}: {label}" for name, label in self._labels.items()]
+        summary = "\n".join([*tables.profile_table(kernels), "", *ranges, ""])
+        write_text(report.with_name(f"{pass_name}_summary.txt"), summary)
+        details = tool.export_page(self._ncu, report, "--page=details")
+        write_text(report.with_name(f"{pass_name}_details.txt"), details)
+        return kernels
+
+    def _empty_profile(self, item: pytest.Item, kernels: Sequence[KernelProfile]) -> str | None:
+        capture = self._captures.get(item)
+        if capture is None:
+            return None
+        called = [
+            self._labels[name]
+            for name, case in zip(capture.range_names, capture.cases, strict=True)
+            if case.called
+        ]
+        if not called:
+            return "the test never calls its candidate. Call it, or take off the ncu marker."
+        profiled = {kernel.case for kernel in kernels}
+        if missing := [label for label in called if label not in profiled]:
+            return f"ncu saw no kernel in {missing[0]}. It does not profile copies and fills."
+        return None

@@ -1,0 +1,129 @@
+"""Running a pytest item in a worker, and turning what comes back into reports."""
+
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+
+import pytest
+
+from pytest_kernopt.isolation import coverage, protocol
+from pytest_kernopt.isolation.process import WorkerProcess
+from pytest_kernopt.isolation.worker import Worker, WorkerLost
+from pytest_kernopt.pytest_side import benchmarks, internals, reports
+from pytest_kernopt.pytest_side.configuration import settings_of
+
+_WORKER_MODULE = "pytest_kernopt.pytest_side.worker_role"
+
+
+def start_worker(config: pytest.Config, sys_path: Sequence[str], ncu: Sequence[str] = ()) -> Worker:
+    """Returns at once; the worker imports torch meanwhile. `ncu` is a command to run it under."""
+    settings = settings_of(config)
+    options = {
+        "basetemp": internals.new_temp_folder(config, "kernopt-worker"),
+        "randomly_seed": config.getoption("randomly_seed", None),
+    }
+    if ncu:
+        options.update(benchmark_disable=True, benchmark_enable=False)
+    start = protocol.Start(
+        args=tuple(map(str, config.invocation_params.args)),
+        extra_args=("--no-cov",) if config.getoption("cov_source", None) else (),
+        options=options,
+        gpu=settings.gpu,
+        timer=settings.timer,
+        why_not_timed=benchmarks.why_not_timed(config),
+        under_ncu=bool(ncu),
+        coverage=None if ncu else coverage.current_options(),
+    )
+    process = WorkerProcess(_WORKER_MODULE, sys_path, config.invocation_params.dir, ncu)
+    return Worker(process, start, settings.build_timeout_s)
+
+
+def files_of(items: Sequence[pytest.Item]) -> list[str]:
+    """What a worker must collect to find these items."""
+    files = (next(n for n in item.listchain() if isinstance(n, pytest.File)) for item in items)
+    return list(dict.fromkeys(str(file.path) for file in files))
+
+
+def run_in_worker(
+    worker: Worker,
+    item: pytest.Item,
+    nextitem: pytest.Item | None,
+    timeout_s: float,
+    capture: protocol.Capture | None = None,
+) -> Iterator[pytest.TestReport]:
+    """The item's reports, down to its teardown's, whatever becomes of the worker."""
+    config = item.config
+    request = protocol.RunTest(_key(item), _key(nextitem) if nextitem else None, capture)
+    output = _Output(config)
+    phase: reports.Phase = "setup"
+    phase_began = time.monotonic()
+    try:
+        for message in worker.run(request, timeout_s):
+            if isinstance(message, protocol.Report):
+                report = config.hook.pytest_report_from_serializable(
+                    config=config, data=message.data
+                )
+                output.add(report, worker.process.take_output(message.output_sizes))
+                if type(report) is pytest.TestReport:  # Not a subtest's.
+                    phase, phase_began = _phase_after(report), time.monotonic()
+                yield report
+            elif isinstance(message, protocol.Warned) and capture is None:
+                _warn(item, message)
+            elif isinstance(message, protocol.ExitRequested):
+                pytest.exit(message.reason, message.returncode)
+    except WorkerLost as lost:
+        report = reports.make_report(item, phase, str(lost), lost.fault)
+        report.duration = time.monotonic() - phase_began
+        output.add(report, worker.process.take_output())
+        if lost.fault != "setup" and (why := internals.expected_failure_reason(item)) is not None:
+            report.outcome, report.wasxfail = "skipped", why
+        yield report
+        if report.when != "teardown":
+            report = reports.make_report(item, "teardown")
+            output.add(report, ("", ""))
+            yield report
+
+
+class _Output:
+    """What a test printed, as the sections that pytest's capture would have made."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._mode = config.getoption("capture", "no")
+        self._sections: list[tuple[str, str]] = []
+
+    def add(self, report: pytest.TestReport, printed: tuple[str, str]) -> None:
+        for name, text in zip(("stdout", "stderr"), printed, strict=True):
+            if text and self._mode in ("no", "tee-sys"):
+                getattr(sys, name).write(text)
+            if text and self._mode != "no":
+                self._sections.append((f"Captured {name} {report.when}", text))
+        report.sections = [*self._sections, *report.sections]
+
+
+def _key(item: pytest.Item) -> protocol.TestKey:
+    return str(item.path), reports.name_in_file(item)
+
+
+def _phase_after(report: pytest.TestReport) -> reports.Phase:
+    if getattr(report, "outcome", None) == "rerun":
+        return "setup"
+    return "call" if report.when == "setup" and report.passed else "teardown"
+
+
+def _warn(item: pytest.Item, warned: protocol.Warned) -> None:
+    """The worker's filters have had their say, so this only gets the warning into the summary."""
+    category = type(warned.category, (Warning,), {})
+    message = warnings.WarningMessage(
+        category(warned.text), category, warned.filename, warned.lineno
+    )
+    item.ihook.pytest_warning_recorded.call_historic(
+        kwargs={
+            "warning_message": message,
+            "when": "runtest",
+            "nodeid": item.nodeid,
+            "location": None,
+        }
+    )

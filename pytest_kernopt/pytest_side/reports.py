@@ -1,0 +1,105 @@
+"""What the plugin adds to pytest's test reports, and the reports that it makes itself."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pytest
+
+from pytest_kernopt.base.errors import DeviceFault, KernoptError, SetupError, WrongResult
+from pytest_kernopt.base.plain import from_plain, to_plain
+from pytest_kernopt.base.records import CaseRecord, Fault
+from pytest_kernopt.pytest_side.benchmarks import Row
+from pytest_kernopt.pytest_side.collection import LoneKernel
+from pytest_kernopt.pytest_side.configuration import display_path, settings_of
+
+Phase = Literal["setup", "call", "teardown"]
+# The `when` of a report on a test's profile, which comes after its teardown's.
+NCU_PHASE = "ncu"
+
+_REPLAYED = ("seed", "atol", "rtol", "gpu", "timer", "timeout")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Rides on a report as plain data, so that it crosses processes with it."""
+
+    fault: Fault | None = None
+    cases: tuple[CaseRecord, ...] = ()
+    rows: tuple[Row, ...] = ()
+
+
+def attach(report: pytest.TestReport, findings: Findings) -> None:
+    report.__dict__["kernopt"] = to_plain(findings)
+
+
+def detach(report: pytest.TestReport) -> Findings:
+    return from_plain(Findings, report.__dict__.pop("kernopt", {}))
+
+
+def fault_of(error: BaseException) -> Fault:
+    kinds: dict[type, Fault] = {
+        SetupError: "setup",
+        WrongResult: "wrong_result",
+        DeviceFault: "crashed",
+    }
+    return next((fault for kind, fault in kinds.items() if isinstance(error, kind)), "failed")
+
+
+def show_message_only(report: pytest.TestReport, excinfo: pytest.ExceptionInfo[Any]) -> None:
+    longrepr = excinfo.getrepr(style="value", tbfilter=False, chain=False)
+    if longrepr.reprcrash is not None:
+        longrepr.reprcrash.message = str(excinfo.value)
+    report.longrepr = longrepr
+
+
+def make_report(
+    item: pytest.Item, when: Phase, failure: str | None = None, fault: Fault | None = None
+) -> pytest.TestReport:
+    """A report for a phase that no process lived to report."""
+
+    def phase() -> None:
+        if failure is not None:
+            raise KernoptError(failure)
+
+    call = pytest.CallInfo.from_call(phase, when)
+    report = pytest.TestReport.from_item_and_call(item, call)
+    if call.excinfo is not None:
+        show_message_only(report, call.excinfo)
+    attach(report, Findings(fault))
+    return report
+
+
+def message_of(report: pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2]
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message) if crash else report.longreprtext
+
+
+def name_in_file(item: pytest.Item) -> str:
+    return item.nodeid.partition("::")[2]
+
+
+def add_replay_command(report: pytest.TestReport, item: pytest.Item) -> None:
+    config, settings = item.config, settings_of(item.config)
+    words = ["pytest"]
+    if settings.kernel:
+        words += [f"--kernel={display_path(config, settings.kernel)}", "--kernopt-no-record"]
+    if settings.ref:
+        words.append(f"--kernopt-ref={display_path(config, settings.ref)}")
+    words += [f"--kernopt-dim={dim}" for dim in config.option.kernopt_dim or ()]
+    for name in _REPLAYED:
+        if (value := config.getoption(f"kernopt_{name}")) is not None:
+            words.append(f"--kernopt-{name}={value}")
+    if report.when == NCU_PHASE:
+        words.append("--ncu")
+    if not item.getparent(LoneKernel):
+        words.append(f"{display_path(config, item.path)}::{name_in_file(item)}")
+
+    if add_section := getattr(report.longrepr, "addsection", None):
+        add_section("replay", shlex.join(words))
+    else:
+        report.longrepr = f"{report.longreprtext}\nreplay: {shlex.join(words)}"

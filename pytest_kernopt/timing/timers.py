@@ -1,0 +1,121 @@
+"""The three timers, and the choice between them."""
+
+from __future__ import annotations
+
+import time
+from typing import Literal
+
+import torch
+
+from pytest_kernopt.base.errors import NoLaunch, SetupError
+from pytest_kernopt.base.records import Device, TimerName
+from pytest_kernopt.timing import kineto
+from pytest_kernopt.timing.measure import Call, Sample, Timer
+from pytest_kernopt.timing.rig import Rig
+from pytest_kernopt.timing.trace import Activity, span_us, split_calls
+
+__tracebackhide__ = True
+
+_TRACE_ATTEMPTS = 3
+
+
+def choose_timer(device: Device, wanted: str) -> Timer:
+    if device.kind == "cpu":
+        return WallTimer()
+    rig = Rig()
+    if wanted == "events":
+        return EventTimer(rig)
+    timer = CuptiTimer(rig)
+    try:
+        timer.trace_calls(lambda: None, 1, host_us=0)
+    except (SetupError, RuntimeError, AssertionError, AttributeError) as error:
+        if wanted == "cupti":
+            raise SetupError(f"no CUPTI trace can be had: {error}") from error
+        return EventTimer(rig, notes=(f"timed by events, since CUPTI gave no trace: {error}",))
+    return timer
+
+
+class WallTimer:
+    name: TimerName = "wall"
+    cache: Literal["cold", "warm"] = "warm"
+    notes: tuple[str, ...] = ()
+
+    def synchronize(self) -> None:
+        """A call on the CPU has finished when it returns."""
+
+    def sample(self, call: Call, count: int, host_us: float) -> list[Sample]:
+        samples = []
+        for _ in range(count):
+            start_ns = time.perf_counter_ns()
+            call()
+            samples.append(Sample(max(1, time.perf_counter_ns() - start_ns) / 1000))
+        return samples
+
+
+class _GpuTimer:
+    cache: Literal["cold", "warm"] = "cold"
+
+    def __init__(self, rig: Rig, notes: tuple[str, ...] = ()) -> None:
+        self._rig = rig
+        self.notes = notes
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def _run_cold(self, call: Call, host_us: float) -> bool:
+        self._rig.flush()
+        # A call that waits for the GPU pays the whole limit on every sample, hence the cap.
+        return self._rig.run_held(call, limit_us=min(1000 + 4 * host_us, 50_000))
+
+
+class EventTimer(_GpuTimer):
+    name: TimerName = "events"
+
+    def sample(self, call: Call, count: int, host_us: float) -> list[Sample]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+        def between_events() -> None:
+            start.record()
+            call()
+            end.record()
+
+        samples = []
+        for _ in range(count):
+            held = self._run_cold(between_events, host_us)
+            samples.append(Sample(start.elapsed_time(end) * 1000, held=held))
+        return samples
+
+
+class CuptiTimer(_GpuTimer):
+    name: TimerName = "cupti"
+
+    def sample(self, call: Call, count: int, host_us: float) -> list[Sample]:
+        calls = self.trace_calls(call, count, host_us)
+        if empty := sum(not activities for activities, _ in calls):
+            raise NoLaunch(
+                f"{empty} of {count} timed calls launched nothing on the GPU, so they have no "
+                "device time. Look for a cached result, an empty grid, or tensors on the CPU."
+            )
+        return [Sample(span_us(activities), len(activities), held) for activities, held in calls]
+
+    def trace_calls(
+        self, call: Call, count: int, host_us: float
+    ) -> list[tuple[list[Activity], bool]]:
+        """Each call's activities, and whether its queue was held. A trace with holes is retaken."""
+        held: list[bool] = []
+
+        def run_calls() -> None:
+            held.clear()
+            for _ in range(count):
+                held.append(self._run_cold(call, host_us))
+                self._rig.fence()
+            self.synchronize()
+
+        for _ in range(_TRACE_ATTEMPTS):
+            calls = split_calls(kineto.trace(run_calls))
+            if len(calls) == count:
+                return list(zip(calls, held, strict=True))
+        raise SetupError(
+            f"the trace held {len(calls)} of {count} calls. Another profiler may be using CUPTI: "
+            "stop it, or pass --kernopt-timer=events."
+        )
