@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pytest_kernopt.base.errors import NoLaunch, WrongResult
+from pytest_kernopt.base.errors import NoLaunch, SetupError, WrongResult
 from pytest_kernopt.base.records import CaseRecord, Timing
 from pytest_kernopt.base.settings import Sampling, Tolerance
 from pytest_kernopt.checks.cloning import clone_inputs
@@ -126,6 +126,8 @@ class Case:
         fresh_inputs = clone_inputs(self._inputs)
         try:
             complaint = verify(fresh_inputs, output)
+        except SetupError:
+            raise
         except Exception as error:
             # Such checks often trip over a malformed output; only a sound one clears the candidate.
             if faults := self._differences(inputs, output, asked):

@@ -11,9 +11,9 @@ from typing import Any
 
 import pytest
 
-from pytest_kernopt.pytest_side import options
+from pytest_kernopt.pytest_side import internals, options
 from pytest_kernopt.pytest_side.fixtures import *  # noqa: F403
-from pytest_kernopt.pytest_side.fixtures import CASES
+from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 
 # As it is before collection adds the tests' folders.
 _SYS_PATH = pytest.StashKey[list[str]]()
@@ -48,13 +48,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    marked = "shape" in metafunc.fixturenames and metafunc.definition.get_closest_marker("shapes")
-    if marked or CASES in metafunc.fixturenames:
+    if "shape" in metafunc.fixturenames and internals.needs_shapes(metafunc):
         from pytest_kernopt.pytest_side.markers import parametrize_shapes
 
         parametrize_shapes(metafunc)
-    if CASES in metafunc.fixturenames:
-        _take_role(metafunc.config)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if is_kernel_test(item):
+        _take_role(item.config)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

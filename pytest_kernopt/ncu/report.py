@@ -12,13 +12,13 @@ from pytest_kernopt.base.records import KernelProfile
 
 RAW_PAGE = ("--page=raw", "--csv", "--print-units=base", "--print-kernel-base=function")
 
-_RANGE = re.compile(r"kernopt_test\d+_case\d+")
+_RANGE = re.compile(r"kernopt_case_\d+")
 _PEAK = "avg.pct_of_peak_sustained"
 
 
-def range_name(test: int, case: int) -> str:
-    """The NVTX range around a case's call. Numbers, since ncu's export does not quote names."""
-    return f"kernopt_test{test}_case{case}"
+def range_name(number: int) -> str:
+    """The NVTX range around a case's call. A number, since ncu's export does not quote names."""
+    return f"kernopt_case_{number}"
 
 
 def parse_raw_page(text: str, cases: Mapping[str, str]) -> list[KernelProfile]:

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 __all__ = ["_kernopt_cases", "kernel", "kernopt", "reference", "shape"]
 
 # A test depends on this fixture only through ours, so a project's own `kernel` is left alone.
-CASES = "_kernopt_cases"
+_CASES = "_kernopt_cases"
 
 
 def is_kernel_test(item: pytest.Item) -> bool:
-    return CASES in getattr(item, "fixturenames", ())
+    return _CASES in getattr(item, "fixturenames", ())
 
 
 @pytest.fixture

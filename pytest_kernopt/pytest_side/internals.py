@@ -35,8 +35,10 @@ def uses_our_fixture(node: pytest.Item, name: str) -> bool:
     return False
 
 
-def is_parametrized(metafunc: pytest.Metafunc, name: str) -> bool:
-    return any(name in call.params for call in metafunc._calls[:1])
+def needs_shapes(metafunc: pytest.Metafunc) -> bool:
+    """Whether the test has the plugin's `shape`, and nothing has parametrized it yet."""
+    is_parametrized = any("shape" in call.params for call in metafunc._calls[:1])
+    return uses_our_fixture(metafunc.definition, "shape") and not is_parametrized
 
 
 def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None:

@@ -57,9 +57,7 @@ def problem_of(config: pytest.Config, beside: Path, ref: Path | None) -> Problem
 
 def parametrize_shapes(metafunc: pytest.Metafunc) -> None:
     node = metafunc.definition
-    if not internals.uses_our_fixture(node, "shape") or internals.is_parametrized(
-        metafunc, "shape"
-    ):
+    if not _has_shapes(node):
         return
     try:
         params, labels = _shape_params(node)
@@ -73,7 +71,7 @@ def shape_of(request: pytest.FixtureRequest) -> Shape:
     __tracebackhide__ = True
     if hasattr(request, "param"):
         return dict(request.param)
-    if request.node.get_closest_marker("shapes") or is_kernel_test(request.node):
+    if _has_shapes(request.node):
         _shape_params(request.node)
     raise SetupError("the `shape` fixture has no shapes. Add @pytest.mark.shapes to the test.")
 
@@ -91,6 +89,10 @@ def wants_profile(item: pytest.Item) -> bool:
         raise SetupError(f"{item.nodeid}: the ncu marker takes only shapes='all' or shapes='last'.")
     param = shape_param(item)
     return marker.kwargs.get("shapes") != "last" or param is None or param.is_last
+
+
+def _has_shapes(node: pytest.Item) -> bool:
+    return node.get_closest_marker("shapes") is not None or is_kernel_test(node)
 
 
 def _kernel_marker(node: pytest.Item) -> tuple[Path | None, Path | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,9 +40,10 @@ class Profiler:
         self._config = config
         self._sys_path = sys_path
         self._ncu = ncu
+        numbers = itertools.count()
         self._captures = {
-            item: Capture(test.cases, tuple(range_name(n, i) for i in range(len(test.cases))))
-            for n, (item, test) in enumerate(tests.items())
+            item: Capture(test.cases, tuple(range_name(next(numbers)) for _ in test.cases))
+            for item, test in tests.items()
         }
         self._labels = {
             name: case.label(tests[item].name)
@@ -50,41 +52,44 @@ class Profiler:
         }
 
     def run_pass(self, pass_name: str, folder: Path) -> None:
-        """Write the pass's files. A test whose profile has failed is left out of later passes."""
-        items = [item for item in self._captures if item not in self.failures]
-        if not items:
-            return
+        """Write the pass's files. A test whose profile has failed is left out from then on."""
         report = folder / f"{pass_name}.ncu-rep"
-        try:
-            self._profile(items, pass_name, report)
-            kernels = self._export(report, pass_name) if report.exists() else []
-        except SetupError as error:
-            self.failures = {items[0]: ProfileFailure("setup", str(error))}
-            self._captures = {}
+        while items := [item for item in self._captures if item not in self.failures]:
+            try:
+                if not self._profile(items, pass_name, report):
+                    continue
+                kernels = self._export(report, pass_name) if report.exists() else []
+            except SetupError as error:
+                self.failures = {items[0]: ProfileFailure("setup", str(error))}
+                self._captures = {}
+                return
+            self.kernels = kernels or self.kernels
+            for item in items:
+                if empty := self._empty_profile(item, kernels):
+                    message = f"the {pass_name} profile is empty: {empty}"
+                    self.failures.setdefault(item, ProfileFailure("profile_failed", message))
             return
-        self.kernels = kernels or self.kernels
-        for item in items:
-            if empty := self._empty_profile(item, kernels):
-                message = f"the {pass_name} profile is empty: {empty}"
-                self.failures.setdefault(item, ProfileFailure("profile_failed", message))
 
-    def _profile(self, items: list[pytest.Item], pass_name: str, report: Path) -> None:
+    def _profile(self, items: list[pytest.Item], pass_name: str, report: Path) -> bool:
+        """False if a test ruined the worker, so that the pass must start again without it."""
         command = tool.profile_command(self._ncu, pass_name, report)
-        timeout_s = self._timeout_s()
         worker = remote.start_worker(self._config, self._sys_path, command)
         try:
             worker.collect(remote.files_of(items))
             for item, nextitem in zip(items, [*items[1:], None], strict=True):
-                if worker.usable:
-                    self._profile_test(worker, item, nextitem)
-                else:
-                    self._captures.pop(item)
-            worker.finish(timeout_s)
+                self._profile_test(worker, item, nextitem)
+                if not worker.usable:
+                    ruined = ProfileFailure("profile_failed", "the test ruined the GPU under ncu.")
+                    self.failures.setdefault(item, ruined)
+                    break
+            else:
+                worker.finish(self._timeout_s())
             stdout = worker.process.whole_stdout()
         finally:
             worker.close()
         if fault := tool.machine_fault(stdout):
             raise SetupError(fault)
+        return worker.usable
 
     def _profile_test(
         self, worker: Worker, item: pytest.Item, nextitem: pytest.Item | None
@@ -113,9 +118,7 @@ class Profiler:
         return kernels
 
     def _empty_profile(self, item: pytest.Item, kernels: Sequence[KernelProfile]) -> str | None:
-        capture = self._captures.get(item)
-        if capture is None:
-            return None
+        capture = self._captures[item]
         called = [
             self._labels[name]
             for name, case in zip(capture.range_names, capture.cases, strict=True)

@@ -1,0 +1,90 @@
+import json
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+REFERENCE = """
+    import torch
+
+    def generate_input(rows, columns, seed):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        generator = torch.Generator(device).manual_seed(seed)
+        return torch.rand(rows, columns, device=device, generator=generator) + 1
+
+    def ref_kernel(data):
+        return data * 2
+"""
+TASK = """
+    tests:
+      - {rows: 3, columns: 5, seed: 1}
+    benchmarks:
+      - {rows: 8, columns: 16, seed: 2}
+      - {rows: 16, columns: 16, seed: 3}
+"""
+CANDIDATE = """
+    def custom_kernel(data):
+        return data + data
+"""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("needs_ncu") and not shutil.which("ncu"):
+        pytest.skip("needs ncu on PATH")
+
+
+class Project:
+    """A user's folder, with pytest run on it in a real subprocess."""
+
+    def __init__(self, pytester):
+        self.path = pytester.path
+        self.pytester = pytester
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return path
+
+    def doubling(self, folder="."):
+        """A problem, and a correct candidate double.py."""
+        self.write(f"{folder}/reference.py", REFERENCE)
+        self.write(f"{folder}/task.yml", TASK)
+        self.write(f"{folder}/double.py", CANDIDATE)
+        return self
+
+    def example(self, name):
+        ignore = shutil.ignore_patterns("optimize_runs", ".*", "__pycache__")
+        shutil.copytree(EXAMPLES / name, self.path, dirs_exist_ok=True, ignore=ignore)
+        return self
+
+    def run(self, *args):
+        return self.pytester.runpytest_subprocess(
+            "--benchmark-max-time=0.05", "-rA", *args, timeout=500
+        )
+
+    def json(self, name):
+        return json.loads((self.path / name).read_text(encoding="utf-8"))
+
+    def runs(self):
+        return sorted(self.path.glob("optimize_runs/run_*"))
+
+    def manifest(self):
+        return self.json(self.runs()[-1] / "run_manifest.json")
+
+
+@pytest.fixture
+def project(pytester, monkeypatch, request, tmp_path_factory):
+    for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "TRITON_INTERPRET"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    return Project(pytester)

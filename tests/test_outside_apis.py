@@ -1,0 +1,57 @@
+"""The private names of other packages that the plugin uses, so that a break names its cause."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from pytest_kernopt.timing import kineto
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "parameters"),
+    [
+        ("triton.runtime.jit", "JITFunction._do_compile", ()),
+        ("triton.runtime.jit", "KernelInterface", ()),
+        ("triton.runtime.autotuner", "Autotuner.prune_configs", ()),
+        ("triton.runtime.autotuner", "Autotuner.run", ()),
+        ("triton.runtime.interpreter", "InterpretedFunction.run", ()),
+        ("triton.runtime.interpreter", "_patch_lang_tensor", ("tensor", "scope")),
+        ("_pytest.runner", "SetupState.teardown_exact", ("nextitem",)),
+        ("_pytest.skipping", "evaluate_xfail_marks", ("item",)),
+        ("pytest", "Module._getobj", ()),
+        ("pytest_benchmark.fixture", "BenchmarkFixture._make_stats", ("iterations",)),
+        ("pytest_benchmark.fixture", "BenchmarkFixture", ("node", "add_stats", "warner", "group")),
+    ],
+)
+def test_private_function_is_still_there(module, name, parameters):
+    found = importlib.import_module(module)
+    for part in name.split("."):
+        found = getattr(found, part)
+    assert set(parameters) <= set(inspect.signature(found).parameters)
+
+
+def test_private_attributes_are_still_there(request):
+    assert request.node._fixtureinfo.names_closure == request.fixturenames
+    assert hasattr(request.config.get_terminal_writer(), "_file")
+    assert hasattr(request.config._tmp_path_factory, "mktemp")
+    session = request.config._benchmarksession
+    for name in ("benchmarks", "options", "logger", "skip", "only", "disabled", "compared_mapping"):
+        assert hasattr(session, name), name
+
+
+def test_torchs_profiler_results_still_hold_activities():
+    with torch.autograd.profiler.profile(use_kineto=True) as profiler:
+        torch.ones(1000).sum()
+    found = kineto.activities(profiler, torch.autograd.DeviceType.CPU)
+    assert any(each.name == "aten::sum" and each.end_ns > each.start_ns for each in found)
+
+
+def test_the_controller_imports_neither_torch_nor_triton():
+    script = "import sys, pytest_kernopt.pytest_side.controller; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "pytest_kernopt.loop.run" in imported
+    assert not {"torch", "triton", "numpy"} & set(imported)
