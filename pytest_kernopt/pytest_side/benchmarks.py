@@ -107,7 +107,7 @@ def add_row(config: pytest.Config, row: Row) -> None:
 
     session = _session(config)
     fixture: Any = BenchmarkFixture(
-        SimpleNamespace(name=row.name, nodeid=row.fullname),
+        SimpleNamespace(name=row.name, nodeid=row.fullname, _nodeid=row.fullname),
         add_stats=session.benchmarks.append,
         logger=session.logger,
         warner=None,
