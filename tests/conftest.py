@@ -32,6 +32,11 @@ CANDIDATE = """
 """
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu") and item.config.pluginmanager.has_plugin("xdist"):
+        item.add_marker(pytest.mark.xdist_group("gpu"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

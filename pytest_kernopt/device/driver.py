@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 
@@ -20,6 +21,15 @@ def is_installed() -> bool:
     except OSError:
         return False
     return True
+
+
+def start_context() -> None:
+    """Create the context that torch will use. A failure is left for torch to find and explain."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    with contextlib.suppress(OSError, SetupError):
+        _call("cuInit", 0)
+        _call("cuDeviceGet", ctypes.byref(device), 0)
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
 
 
 def cuda_version() -> str:

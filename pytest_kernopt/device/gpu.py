@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import warnings
 from importlib import metadata
 
@@ -19,10 +20,15 @@ def open_device(gpu: int | None) -> Device:
     """Start the device. Call it before Triton is imported, which reads TRITON_INTERPRET once."""
     if gpu is not None:
         _keep_visible(gpu)
+    # The driver starts outside the GIL, so it can do so while torch is imported.
+    starting = threading.Thread(target=driver.start_context)
+    starting.start()
     try:
         import torch
     except (ImportError, OSError) as error:
         raise SetupError(f"torch cannot be imported: {error}. Reinstall it.") from error
+    finally:
+        starting.join()
 
     why_no_gpu = _why_no_gpu()
     if why_no_gpu is not None:

@@ -39,6 +39,8 @@ _CONTROLLER_OPTIONS: dict[str, object] = {
     "benchmark_compare": [],
     "benchmark_compare_fail": None,
     "benchmark_histogram": [],
+    "no_header": True,
+    "no_summary": True,
     "keyword": "",
     "markexpr": "",
     "deselect": None,

@@ -18,7 +18,7 @@ Call = Callable[[], object]
 Clock = Callable[[], float]
 
 MAX_SAMPLES = 2000
-_MAX_BATCH = 100
+_MAX_BATCH = 40
 _BATCH_S = 0.02
 _HOST_SAMPLES = 30
 # An idle GPU needs some work before its clocks rise, however steady its first samples look.

@@ -1,0 +1,9 @@
+# Sourced by the other scripts: goes to the checkout's root, and makes and enters .venv.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+if ! cat setup.cfg scripts/constraints.txt | cmp -s - .venv/installed-from; then
+    "${PYTHON:-python3}" -m venv .venv
+    .venv/bin/python -m pip install --quiet --upgrade pip
+    .venv/bin/python -m pip install --quiet --constraint scripts/constraints.txt --editable '.[dev]'
+    cat setup.cfg scripts/constraints.txt > .venv/installed-from
+fi
+export PATH="$PWD/.venv/bin:$PATH"
