@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pytest_kernopt.base.errors import NoLaunch, SetupError, WrongResult
-from pytest_kernopt.base.records import CaseRecord, Timing
+from pytest_kernopt.base.errors import NoLaunch, WrongResult
+from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.base.settings import Sampling, Tolerance
-from pytest_kernopt.checks.cloning import clone_inputs
-from pytest_kernopt.checks.compare import differences
 from pytest_kernopt.device.gpu import synchronize
-from pytest_kernopt.problems.blame import problem_at_fault
-from pytest_kernopt.problems.subject import Inputs, Subject
+from pytest_kernopt.problems.subject import Subject
+from pytest_kernopt.referee import Referee
 from pytest_kernopt.result import Result
 from pytest_kernopt.runtime import Runtime
 from pytest_kernopt.timing.measure import measure
@@ -23,6 +22,7 @@ from pytest_kernopt.timing.measure import measure
 __tracebackhide__ = True
 
 _INTERPRETED = "Triton's interpreter shows correctness only"
+_REFERENCE_INTERPRETED = "the reference runs in Triton's interpreter"
 
 
 @dataclass(frozen=True)
@@ -57,34 +57,30 @@ class Case:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the candidate on these very arguments, and wait for the device."""
-        candidate, triton = self._subject.candidate, self._runtime.triton
-        triton.install()
-        launches_before = triton.interpreted_launches
-        try:
+        candidate = self._enter_candidate()
+        with self._watch_interpreter(lambda: self._note(interpreted=True)):
             output = candidate(*args, **kwargs)
-        finally:
-            if triton.interpreted_launches > launches_before:
-                self._note(interpreted=True)
         synchronize(self._runtime.device)
         if self._conditions.will_be_profiled:
-            self._note(autotune_choices=triton.autotune_choices())
+            self._note(autotune_choices=self._runtime.triton.autotune_choices())
         self._note(called=True)
         return output
 
     def check(self, *, atol: float | None = None, rtol: float | None = None) -> None:
         """Fail the test unless the candidate agrees with the reference, each on its own inputs."""
-        inputs = clone_inputs(self._inputs)
+        inputs = self._referee.fresh_inputs()
         # The candidate goes first, or its torch.empty could inherit the reference's answer.
         output = self(*inputs)
         if self._subject.reference is None:
             return
         asked = Tolerance(atol, rtol).over(self._conditions.tolerance)
-        if faults := self._faults(inputs, output, asked):
-            self._failure = WrongResult(f"{self._title} is wrong: " + "\n".join(faults))
-            self._note(checked=False)
-            raise self._failure
+        with self._watch_interpreter(lambda: self._note(why_no_speedup=_REFERENCE_INTERPRETED)):
+            faults = self._referee.faults(inputs, output, asked)
+        self._note(checked=not faults)
         self._failure = None
-        self._note(checked=True)
+        if faults:
+            self._failure = WrongResult(f"{self._title} is wrong: " + "\n".join(faults))
+            raise self._failure
 
     def benchmark(self) -> Result:
         """Time the candidate and the reference, after checking the case if nothing has yet."""
@@ -96,8 +92,10 @@ class Case:
         if why_not_timed:
             self._note(why_not_timed=why_not_timed)
         else:
-            timing = self._time(self._subject.candidate, self._conditions.sampling)
-            self._note(timing=timing, reference_timing=self._time_reference())
+            inputs = self._referee.fresh_inputs()
+            call = functools.partial(self._enter_candidate(), *inputs)
+            self._note(timing=measure(self._runtime.timer, call, self._conditions.sampling))
+            self._time_reference()
         return Result(self._record, self._conditions.skip)
 
     @functools.cached_property
@@ -105,65 +103,42 @@ class Case:
         # Loaded on first use, so that a candidate that does not import fails its test's call.
         subject = self._load()
         self._note(source_hash=subject.source_hash, has_reference=subject.reference is not None)
-        interpreted = subject.defines_triton_kernels and self._runtime.device.interpreter
-        if interpreted and self._conditions.on_benchmark_shape:
-            self._note(interpreted=True, why_not_timed=_INTERPRETED)
-            self._conditions.skip("a benchmark shape: Triton's interpreter runs only test shapes")
+        if subject.defines_triton_kernels and self._runtime.device.interpreter:
+            self._skip_benchmark_shape()  # Before its inputs are made.
         return subject
 
     @functools.cached_property
-    def _inputs(self) -> Inputs:
-        make_inputs = self._subject.make_inputs
-        with problem_at_fault("making the inputs"):
-            inputs = make_inputs()
-            synchronize(self._runtime.device)
-        return inputs
+    def _referee(self) -> Referee:
+        return Referee(self._subject, self._runtime)
 
-    def _faults(self, inputs: Inputs, output: Any, asked: Tolerance) -> list[str]:
-        verify = self._subject.verify
-        if verify is None or asked.given:
-            return self._differences(inputs, output, asked)
-        fresh_inputs = clone_inputs(self._inputs)
+    def _enter_candidate(self) -> Callable[..., Any]:
+        self._runtime.loader.enter(self._subject.candidate_folders)
+        return self._subject.candidate
+
+    def _watch_interpreter(self, note: Callable[[], None]) -> AbstractContextManager[None]:
+        def on_launch() -> None:
+            self._skip_benchmark_shape()
+            note()
+
+        return self._runtime.triton.watch_interpreter(on_launch)
+
+    def _skip_benchmark_shape(self) -> None:
+        if self._conditions.on_benchmark_shape:
+            self._note(interpreted=True, too_large_to_interpret=True, why_not_timed=_INTERPRETED)
+            self._conditions.skip("a benchmark shape: Triton's interpreter runs only test shapes")
+
+    def _time_reference(self) -> None:
+        if self._subject.reference is None or self._record.why_no_speedup:
+            return
+        # No verdict rests on the reference's time, so a slow or noisy one gets less of the session.
+        sampling = self._conditions.sampling
+        sampling = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
+        call = functools.partial(self._subject.reference, *self._referee.fresh_inputs())
         try:
-            complaint = verify(fresh_inputs, output)
-        except SetupError:
-            raise
-        except Exception as error:
-            # Such checks often trip over a malformed output; only a sound one clears the candidate.
-            if faults := self._differences(inputs, output, asked):
-                return [f"check_implementation raised {error!r}", *faults]
-            with problem_at_fault("check_implementation"):
-                raise
-        if complaint is None:
-            return []
-        return [f"check_implementation: {complaint}", *self._differences(inputs, output, asked)]
-
-    def _differences(self, inputs: Inputs, output: Any, asked: Tolerance) -> list[str]:
-        assert self._subject.reference is not None
-        reference_inputs = clone_inputs(self._inputs)
-        with problem_at_fault("the reference"):
-            expected = self._subject.reference(*reference_inputs)
-            synchronize(self._runtime.device)
-        tolerance = asked.over(self._subject.tolerance)
-        if expected is None:  # It works in place, and None against None could never fail.
-            return differences(inputs, reference_inputs, tolerance, "inputs")
-        return differences(output, expected, tolerance)
-
-    def _time(self, function: Callable[..., Any], sampling: Sampling) -> Timing:
-        call = functools.partial(function, *clone_inputs(self._inputs))
-        return measure(self._runtime.timer, call, sampling)
-
-    def _time_reference(self) -> Timing | None:
-        if self._subject.reference is None:
-            return None
-        # A slow reference must not use up the candidate's deadline.
-        sampling = dataclasses.replace(self._conditions.sampling, min_samples=1)
-        try:
-            with problem_at_fault("timing the reference"):
-                return self._time(self._subject.reference, sampling)
+            with self._referee.running("timing the reference"):
+                self._note(reference_timing=measure(self._runtime.timer, call, sampling))
         except NoLaunch:
-            self._note(notes=("no speedup, as the reference launches nothing on the GPU",))
-            return None
+            self._note(why_no_speedup="the reference launches nothing on the GPU")
 
     def _note(self, **facts: Any) -> None:
         self._record = dataclasses.replace(self._record, **facts)

@@ -44,8 +44,9 @@ class Result:
     def reference_us(self) -> float:
         self._timing()
         if self._record.reference_timing is None:
-            why = "launches nothing on the GPU" if self._record.has_reference else "is missing"
-            raise SetupError(f"there is no speedup, as the reference {why}. Use median_us.")
+            if why := self._record.why_no_speedup:
+                self._skip(f"the test needs the reference's time, but {why}")
+            raise SetupError("there is no speedup with no reference. Use median_us.")
         return self._record.reference_timing.median_us
 
     @property

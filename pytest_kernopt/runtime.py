@@ -7,23 +7,24 @@ import functools
 import importlib
 from collections.abc import Callable
 
-from pytest_kernopt.base.records import Device
+from pytest_kernopt.base.records import Device, Stage
 from pytest_kernopt.device.triton_hooks import TritonHooks
 from pytest_kernopt.problems.loading import Loader
 from pytest_kernopt.timing.measure import Timer
 
-Building = Callable[[], contextlib.AbstractContextManager[None]]
+EnterStage = Callable[[Stage], contextlib.AbstractContextManager[object]]
 
 
 class Runtime:
-    """`building` is entered around imports and compiles, which have their own deadline."""
+    """`stage` tells whoever keeps the deadlines what this process is busy with."""
 
     def __init__(
-        self, device: Device, timer: str, building: Building = contextlib.nullcontext
+        self, device: Device, timer: str, stage: EnterStage = contextlib.nullcontext
     ) -> None:
         self.device = device
-        self.loader = Loader(building)
-        self.triton = TritonHooks(building)
+        self.stage = stage
+        self.loader = Loader(lambda: stage("build"))
+        self.triton = TritonHooks(lambda: stage("build"))
         self._wanted_timer = timer
         if device.interpreter and device.triton_version:
             # Now, so that a candidate that imports Triton in mid-call is seen to be interpreted.

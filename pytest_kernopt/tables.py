@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterable, Sequence
 
-from pytest_kernopt.base.records import CaseRecord, Device, KernelProfile, TestRecord, Timing
-from pytest_kernopt.base.stats import relative_error
+from pytest_kernopt.base.records import CaseRecord, Device, KernelProfile, TestRecord
+from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
 
 _LEGENDS = {
     "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",
@@ -54,14 +55,14 @@ def timing_table(tests: Iterable[TestRecord]) -> list[str]:
     rows = [["case", *(["device time", "host time"] if on_gpu else ["wall time"])]]
     rows[0] += ["reference", "speedup"]
     for label, case, timing in timed:
-        host = f"{format_us(timing.host_us)} +-{relative_error(timing.host_samples_us):.0%}"
+        host = _with_error(timing.host_samples_us, digits=0)
         reference = case.reference_timing
         rows.append(
             [
                 label,
-                _with_error(timing),
+                _with_error(timing.samples_us),
                 *([host] if on_gpu else []),
-                _with_error(reference) if reference else "-",
+                _with_error(reference.samples_us) if reference else "-",
                 f"{case.speedup:.2f}x" if case.speedup else "-",
             ]
         )
@@ -75,7 +76,8 @@ def timing_table(tests: Iterable[TestRecord]) -> list[str]:
 def case_notes(case: CaseRecord) -> list[str]:
     own = case.timing.notes if case.timing else ()
     reference = case.reference_timing.notes if case.reference_timing else ()
-    return [*case.notes, *own, *(f"reference: {note}" for note in reference if note not in own)]
+    missing = [f"no speedup, as {case.why_no_speedup}"] if case.why_no_speedup else []
+    return [*missing, *own, *(f"reference: {note}" for note in reference if note not in own)]
 
 
 def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
@@ -90,7 +92,7 @@ def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
         lines.append(f"{plural(failed, 'test')} failed; a failed test's times are not kept")
     if unchecked := sum(not case.has_reference for case in cases):
         lines.append(f"NOT CHECKED: {plural(unchecked, 'case')} had no reference")
-    if not_run := sum(case.interpreted and not case.called for case in _of_skipped(tests)):
+    if not_run := sum(case.too_large_to_interpret for case in cases):
         lines.append(f"NOT RUN: {plural(not_run, 'benchmark shape')}, too large to interpret")
     reasons = dict.fromkeys(case.why_not_timed for case in cases if case.why_not_timed)
     return lines + [f"NOT TIMED: {reason}" for reason in reasons]
@@ -111,12 +113,11 @@ def profile_table(kernels: Sequence[KernelProfile], max_rows: int | None = None)
     return lines
 
 
-def _of_skipped(tests: Iterable[TestRecord]) -> list[CaseRecord]:
-    return [case for test in tests if test.status == "skipped" for case in test.cases]
-
-
-def _with_error(timing: Timing) -> str:
-    return f"{format_us(timing.median_us)} +-{timing.relative_error:.1%}"
+def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:
+    median = format_us(statistics.median(samples_us))
+    if len(samples_us) < MIN_SAMPLES_FOR_INTERVAL:
+        return f"{median} (n={len(samples_us)})"
+    return f"{median} +-{relative_error(samples_us):.{digits}%}"
 
 
 def _profile_row(kernel: KernelProfile) -> list[str]:

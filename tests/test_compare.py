@@ -1,7 +1,9 @@
 """Comparing outputs, and cloning inputs."""
 
 import collections
+import dataclasses
 import random
+import threading
 import types
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import torch
 
 from pytest_kernopt.base.settings import Tolerance
-from pytest_kernopt.checks.cloning import clone_inputs
+from pytest_kernopt.checks.cloning import clone
 from pytest_kernopt.checks.compare import differences
 from pytest_kernopt.checks.locate import describe_region
 
@@ -90,7 +92,7 @@ def test_an_error_in_a_later_chunk_is_found():
 )
 def test_differences(actual, expected, words):
     assert words in report(actual, expected)
-    assert report(expected, expected) == ""
+    assert report(clone(expected), expected) == ""
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,7 @@ def test_clones_keep_layout_and_aliasing_and_share_nothing_with_the_original():
     base = torch.arange(12.0).reshape(3, 4)
     pair = collections.namedtuple("Pair", "view holder")(base[1:].T, types.SimpleNamespace(x=base))
     derived = torch.ones(2, requires_grad=True) * 2
-    whole, (view, holder), tracked, module = clone_inputs((base, pair, derived, torch))
+    whole, (view, holder), tracked, module = clone((base, pair, derived, torch))
     assert (view.stride(), view.storage_offset()) == ((1, 4), 4)
     whole.zero_()
     assert not view.any()
@@ -120,3 +122,17 @@ def test_clones_keep_layout_and_aliasing_and_share_nothing_with_the_original():
     assert base.sum() == 66
     assert tracked.requires_grad
     assert module is torch
+
+
+def test_a_handle_does_not_keep_its_neighbours_from_being_cloned():
+    @dataclasses.dataclass(slots=True)
+    class Data:
+        pair: tuple
+        lock: object
+
+    pair = collections.namedtuple("Pair", "tracked module")
+    data = Data(pair(torch.ones(2, requires_grad=True) * 2, torch), threading.Lock())
+    copied = clone(data)
+    assert copied.lock is data.lock
+    assert copied.pair.tracked.data_ptr() != data.pair.tracked.data_ptr()
+    assert not report((copied.pair, copied.lock), (data.pair, data.lock))

@@ -55,3 +55,23 @@ def test_an_interpreted_function_is_never_timed(project):
         """,
     )
     project.run("test_function.py").assert_outcomes(passed=1)
+
+
+def test_an_interpreted_reference_gives_no_speedup(project):
+    project.example("sum")
+    with (project.path / "reference.py").open("a") as file:
+        file.write("from sum import custom_kernel as ref_kernel")
+    project.write("plain.py", "def custom_kernel(data): return data[0].sum()")
+    project.write(
+        "test_sum.py",
+        """
+        import pytest
+        @pytest.mark.shapes(size=100)
+        def test_small(kernel): assert kernel.benchmark().speedup > 1
+        @pytest.mark.shapes("benchmarks")
+        def test_large(kernel): kernel.check()
+        """,
+    )
+    result = project.run("--kernel=plain.py", "-k", "small or 1638400")
+    result.assert_outcomes(skipped=2)
+    result.stdout.fnmatch_lines(["NOT RUN: 1 benchmark shape*", "*runs in Triton's interpreter"])

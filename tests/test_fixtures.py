@@ -51,25 +51,33 @@ def test_markers_and_fixtures(project, isolation):
             with pytest.raises(AssertionError, match="inputs.0."):
                 kernopt.case(idle, double, inputs=lambda: torch.ones(2)).check()
 
+        def test_one_buffer_for_both_sides(kernopt):
+            out = torch.zeros(2)
+            case = kernopt.case(lambda: out.fill_(1), lambda: out.fill_(2), inputs=tuple)
+            with pytest.raises(AssertionError):
+                case.check()
+
         @pytest.mark.shapes(size=[1, 2])
         def test_shape_alone(shape):
             assert shape["size"] in (1, 2)
         """,
     )
     result = project.run("-W", "error", "--strict-markers", "--import-mode=importlib", *isolation)
-    result.assert_outcomes(passed=11)
+    result.assert_outcomes(passed=12)
     result.stdout.fnmatch_lines(["PASSED *test_functions?n0-dtype_torch.float16?"])
     assert not list(project.path.rglob("optimize_runs"))
 
 
 @pytest.mark.parametrize(
     ("answer", "code"),
-    [('(True, "Maximum error: 0.0")', 0), ('""', 0), ('"too far"', 1), ("None", 4)],
+    [('(True, "Maximum error: 0.0")', 0), ('""', 0), ('"too far"', 1), ("None", 4), ("fail()", 1)],
 )
 def test_check_implementation_decides(project, answer, code):
     project.doubling()
     with (project.path / "reference.py").open("a") as file:
-        file.write(f"def check_implementation(data, output): return {answer}")
+        file.write(
+            f"def fail(): assert False\ndef check_implementation(data, output): return {answer}"
+        )
     project.write("double.py", f"def custom_kernel(data): return data * {3 - code}")
     assert project.run("--kernel=double.py", "-k", "test_check").ret == code
 

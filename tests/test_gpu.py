@@ -46,7 +46,7 @@ def test_each_gpu_fault_fails_exactly_its_own_test(project):
             "hung: still running after 5 s*",
             "*in test_hang",
             "*_ test_assert_never_waited_for _*",
-            "*device-side assert*",
+            "a launch that the test did not wait for faulted*device-side assert*",
             "*Assertion*out of bounds*",
         ]
     )
@@ -147,7 +147,7 @@ def test_ncu_captures_one_warmed_call_of_the_candidate(project):
     for name in ("targeted", "full"):
         opened = subprocess.check_output(["ncu", "-i", folder / f"{name}.ncu-rep"], text=True)
         assert "Scheduler Statistics" in opened
-        assert ("Source Counters" in opened) == (name == "full")
+        assert ("Section: Source Counters" in opened) == (name == "full")
         assert "sum_blocks" in (folder / f"{name}_summary.txt").read_text()
         assert "Occupancy" in (folder / f"{name}_details.txt").read_text()
 
@@ -187,7 +187,7 @@ def test_ncu_in_a_suite(project):
             kernopt.case(from_a_thread, torch.neg, inputs=ones, name="thread").check()
             assert kernopt.case(torch.sum, inputs=ones, name="direct")(ones()) == 1024
 
-        def test_only_copies(kernopt): kernopt.case(torch.clone, torch.clone, inputs=ones).check()
+        def test_only_copies(kernopt): kernopt.case(torch.clone, inputs=ones).benchmark()
         def test_wrong(kernopt): kernopt.case(torch.cos, torch.sin, inputs=ones).check()
 
         def test_crashes_under_ncu(kernopt):
@@ -197,7 +197,7 @@ def test_ncu_in_a_suite(project):
         def test_after_the_crash(kernopt): kernopt.case(torch.cos, torch.cos, inputs=ones).check()
         """,
     )
-    result = project.run("--ncu")
+    result = project.run("--ncu", "--benchmark-json=out.json")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.assert_outcomes(passed=5, failed=1, errors=2)
     result.stdout.fnmatch_lines_random(
@@ -211,4 +211,5 @@ def test_ncu_in_a_suite(project):
             "test_profiled.py::test_after_the_crash",
         ]
     )
+    assert len(project.json("out.json")["benchmarks"]) == 1
     assert len(list(project.path.glob(".pytest_cache/d/kernopt/ncu-*/*.ncu-rep"))) == 2

@@ -273,3 +273,25 @@ def test_pdb_runs_in_pytests_own_process(project):
     )
     project.run("--pdb").assert_outcomes(passed=1)
     project.run().assert_outcomes(failed=1)
+
+
+def test_the_stack_of_a_hang_survives_tritons_compiler(project):
+    project.write("empty.ttir", "module { tt.func public @empty() { tt.return } }")
+    project.write(
+        "test_compiled.py",
+        """
+        import time, pytest
+
+        def test_compile(kernopt, monkeypatch):
+            import triton
+            from triton.backends.compiler import GPUTarget
+            monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+            assert triton.compile("empty.ttir", GPUTarget("cuda", 90, 32)).asm["cubin"]
+
+        @pytest.mark.timeout(1)
+        def test_hang(kernopt): time.sleep(30)
+        """,
+    )
+    result = project.run()
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["hung: *", "*in test_hang"])

@@ -143,7 +143,7 @@ def test_short_forms_work_beside_a_conftest_that_owns_them(project):
     )
     project.write("loose.py", "def custom_kernel(data): return data * 2.01")
     result = project.run(
-        *("--kernel=loose.py", "--ref=reference.py", "--level=3", "--gpu", "--rtol=0.1"),
+        *("--kernel=loose.py", "--ref=reference.py", "--level=3", "--gpu", "-v", "--rtol=0.1"),
         *("--rows=2", "--warmup=3", "--repeat=7", "--benchmark-json=out.json"),
     )
     result.assert_outcomes(passed=2)
@@ -164,6 +164,7 @@ def test_short_forms_work_beside_a_conftest_that_owns_them(project):
         ("--kernel=double.py --kernopt-timer=fast", "*must be one of auto, cupti, events."),
         ("--kernel=double.py --gpu=3", "*GPU 3 was asked for, but*"),
         ("--kernel=double.py test_plain.py", "*none of these tests uses the `kernel` fixture*"),
+        ("--kernel=double.py double.py", "*Name no test path to run the built-in tests."),
         ("--kernel=double.py --ncu --ncu-bin=/no/ncu", "*--ncu-bin names /no/ncu*"),
         ("--kernel=double.py --ncu --ncu-bin=true", "*--ncu needs a GPU, and*leave out --ncu*"),
     ],
@@ -182,6 +183,19 @@ def test_a_bad_command_is_refused_before_any_work(project, args, message):
     [
         ("double.py", "def custom_kernel(", 1, "*SyntaxError*"),
         ("double.py", "def kernel(data): pass", 1, "*custom_kernel. Its functions are: kernel."),
+        ("test_it.py", "def test_it(kernel, mistyped): pass", 4, "*fixture 'mistyped' not found"),
+        (
+            "reference.py",
+            "def generate_input(**dims): return 1\ndef ref_kernel(data): data * 2",
+            4,
+            "the reference returned None and changed no input*",
+        ),
+        (
+            "reference.py",
+            "import time\ndef generate_input(**dims): time.sleep(30)\nref_kernel = id",
+            4,
+            "hung: still in the reference or its input generator after 3 s*",
+        ),
         ("reference.py", "import nowhere", 4, "loading reference.py failed*'nowhere'"),
         (
             "reference.py",
@@ -199,7 +213,7 @@ def test_a_bad_command_is_refused_before_any_work(project, args, message):
 )
 def test_only_the_candidates_faults_are_held_against_it(project, file, text, code, message):
     project.doubling().write(file, text)
-    result = project.run("--kernel=double.py")
+    result = project.run("--kernel=double.py", "--kernopt-timeout=3")
     assert result.ret == code
     result.stdout.fnmatch_lines([message])
     assert len(project.runs()) == (code == 1)
@@ -214,3 +228,32 @@ def test_an_edit_that_keeps_size_and_time_is_seen(project, monkeypatch):
         os.utime(project.write("factor.py", f"BY = {value}"), (1e9, 1e9))
         assert project.run("--kernel=double.py").ret == code
     assert (project.runs()[0] / "iter_v1/factor.py").read_text() == "BY = 3"
+
+
+@pytest.mark.parametrize("imported", ["at the top", "in the call"])
+def test_each_side_gets_the_helpers_beside_it(project, imported):
+    project.doubling()
+    top, late = "from ops.impl import scale", "pass"
+    if imported == "in the call":
+        top, late = late, top
+    with (project.path / "reference.py").open("a") as file:
+        file.write(f"{top}\ndef ref_kernel(data):\n    {late}\n    return scale(data)")
+    project.write(
+        "new/k.py", f"{top}\ndef custom_kernel(data):\n    {late}\n    return scale(data)"
+    )
+    project.write("ops/impl.py", "def scale(data): return data * 2")
+    project.write("new/ops/impl.py", "def scale(data): return data * 0")
+    project.run("--kernel=new/k.py", "--ref=reference.py").assert_outcomes(failed=3)
+    (snapshot,) = project.path.glob("new/optimize_runs/*/iter_v0/ops/impl.py")
+    assert "data * 0" in snapshot.read_text()
+
+
+def test_ids_outside_rootdir_and_grouping_by_a_dimension(project):
+    project.doubling("op").write("root/pytest.ini", "[pytest]")
+    result = project.run(
+        *("-c", "root/pytest.ini", "--kernel=op/double.py", "--benchmark-json=out.json"),
+        "--benchmark-group-by=param:rows",
+    )
+    result.stdout.fnmatch_lines(["*benchmark 'rows=8'*"])
+    row = project.json("out.json")["benchmarks"][0]
+    assert row["fullname"] == "task.yml::test_benchmark[rows8-columns16]"

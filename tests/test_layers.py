@@ -40,4 +40,5 @@ def test_only_the_pytest_side_imports_pytest():
 
 def test_base_needs_only_the_standard_library():
     needed = {name[0] for part, name in imports() if part == "base"}
-    assert needed - sys.stdlib_module_names == {"pytest_kernopt"}
+    assert needed
+    assert needed - {"pytest_kernopt"} <= sys.stdlib_module_names

@@ -51,7 +51,8 @@ def test_torchs_profiler_results_still_hold_activities():
 
 
 def test_the_controller_imports_neither_torch_nor_triton():
-    script = "import sys, pytest_kernopt.pytest_side.controller; print(*sys.modules)"
+    script = "import sys, pytest_kernopt.pytest_side.{}; print(*sys.modules)"
+    script = "\n".join(map(script.format, ("controller", "conclusion")))
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "pytest_kernopt.loop.run" in imported
     assert not {"torch", "triton", "numpy"} & set(imported)

@@ -1,5 +1,6 @@
 """Iterations, their verdicts, and the strategy memory."""
 
+import dataclasses
 import random
 import subprocess
 import sys
@@ -181,3 +182,35 @@ def test_users_text_stays_in_its_code_block(tmp_path):
     outside_blocks = (folder / "optimization_proposal.md").read_text().split("```")[::2]
     assert not any("<b>" in text for text in outside_blocks)
     assert proposal_tags(folder / "optimization_proposal.md") == ()
+
+
+def test_a_source_that_proves_wrong_is_no_longer_the_best(tmp_path):
+    def add(evaluated):
+        sources = Sources({"k.py": b""}, frozenset())
+        return Run(tmp_path / "k.py", SCOPE, Settings()).add(evaluated, sources, {}, None)
+
+    fast = evaluation(10)
+    failure = records.TestRecord("t.py::test", "failed", "wrong_result", "", ())
+    steps = (evaluation(100), fast, dataclasses.replace(fast, tests=(failure,)), fast)
+    assert [add(step).best.iteration for step in steps] == [0, 1, 0, 0]
+
+
+def test_tags_wait_for_the_changed_source(tmp_path):
+    with (add_iteration(tmp_path, 100).folder / "optimization_proposal.md").open("a") as proposal:
+        proposal.write("- wide\n")
+    strategies = [add_iteration(tmp_path, median).iteration.strategy for median in (100, 50, 25)]
+    assert [(each.tags, each.reason) for each in strategies] == [
+        *((("wide",), "same_source"), (("wide",), "faster"), ((), "faster"))
+    ]
+
+
+def test_what_cannot_be_ranked_is_kept_out_of_the_run(project):
+    project.doubling().write("wrong.py", "def custom_kernel(data): return data")
+    project.run("--kernel=double.py", "--setup-plan")
+    assert not project.runs()
+    project.run("--kernel=double.py", "--repeat=1").stdout.fnmatch_lines(
+        ["* us (n=1) *", "iteration 0 *inconclusive, fewer than 5 samples*"]
+    )
+    loose = project.run("--kernel=wrong.py", "--atol=100")
+    loose.stdout.fnmatch_lines(["note: the command line sets the tolerance: atol=100"])
+    assert (len(project.runs()), project.manifest()["scope"]["tolerance"]) == (2, "atol=100")

@@ -6,9 +6,9 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_kernopt.base.stats import relative_error
-
 TimerName = Literal["cupti", "events", "wall"]
+# What a worker is busy with, which decides its deadline and whom a hang is held against.
+Stage = Literal["test", "build", "problem"]
 Status = Literal["passed", "failed", "skipped"]
 # "setup" blames the command, the problem or the machine; the others blame the candidate.
 Fault = Literal["wrong_result", "crashed", "hung", "failed", "profile_failed", "setup"]
@@ -44,10 +44,6 @@ class Timing:
         return statistics.median(self.samples_us)
 
     @property
-    def relative_error(self) -> float:
-        return relative_error(self.samples_us)
-
-    @property
     def host_us(self) -> float:
         return statistics.median(self.host_samples_us)
 
@@ -63,10 +59,11 @@ class CaseRecord:
     called: bool = False
     checked: bool = False
     interpreted: bool = False
+    too_large_to_interpret: bool = False
     timing: Timing | None = None
     reference_timing: Timing | None = None
     why_not_timed: str | None = None
-    notes: tuple[str, ...] = ()
+    why_no_speedup: str | None = None
     autotune_choices: dict[str, str] = field(default_factory=dict)
 
     @property

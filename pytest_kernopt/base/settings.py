@@ -21,6 +21,11 @@ class Tolerance:
     def given(self) -> bool:
         return self.atol is not None or self.rtol is not None
 
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{name}={value:g}" for name, value in vars(self).items() if value is not None
+        )
+
     def over(self, fallback: Tolerance) -> Tolerance:
         """This tolerance, with its gaps filled from `fallback`."""
         return Tolerance(

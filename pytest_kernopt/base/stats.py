@@ -6,6 +6,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
+# The range of five samples holds the median 15 times in 16; that of fewer says little.
+MIN_SAMPLES_FOR_INTERVAL = 5
 _Z_95 = 1.96
 
 

@@ -1,27 +1,53 @@
-"""Private copies of inputs, so that neither side sees what the other wrote."""
+"""Private copies of inputs and outputs, so that neither side sees what the other wrote."""
 
 from __future__ import annotations
 
 import copy
-from typing import Any
+import types
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import torch
 
+Value = TypeVar("Value")
 
-def clone_inputs(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+_CODE = (type, types.ModuleType, types.FunctionType)
+
+
+def clone(value: Value) -> Value:
     """A deep copy that keeps strides, offsets, and views of one storage."""
-    memo: dict[int, Any] = {}
-    return tuple(_clone(value, memo) for value in inputs)
+    copies: dict[int, Any] = {}
+    _copy_leaves(value, copies, set())
+    return copy.deepcopy(value, copies)
 
 
-def _clone(value: Any, memo: dict[int, Any]) -> Any:
-    if isinstance(value, torch.Tensor) and not value.is_leaf:
-        return copy.deepcopy(value.detach(), memo).requires_grad_()
-    if type(value) in (tuple, list):
-        return type(value)(_clone(item, memo) for item in value)
-    if type(value) is dict:
-        return {key: _clone(item, memo) for key, item in value.items()}
-    try:
-        return copy.deepcopy(value, memo)
-    except TypeError:  # Streams, modules and other handles cannot be copied, and hold no data.
-        return value
+def _copy_leaves(value: Any, copies: dict[int, Any], seen: set[int]) -> None:
+    """Settle the parts that deepcopy would refuse, so that what holds them is still copied."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        if not value.is_leaf:
+            copies[id(value)] = copy.deepcopy(value.detach(), copies).requires_grad_()
+    elif isinstance(value, _CODE):
+        copies[id(value)] = value
+    elif parts := _parts(value):
+        for part in parts:
+            _copy_leaves(part, copies, seen)
+    else:
+        try:
+            copy.deepcopy(value, copies)
+        except TypeError:  # A stream, a lock or another handle.
+            copies[id(value)] = value
+
+
+def _parts(value: Any) -> list[Any]:
+    parts = list(getattr(value, "__dict__", {}).values())
+    for kind in type(value).__mro__:
+        slots = vars(kind).get("__slots__", ())
+        parts += [getattr(value, name, None) for name in slots if not name.startswith("__")]
+    if isinstance(value, Mapping):
+        parts += value.values()
+    elif isinstance(value, (tuple, list, set, frozenset)):
+        parts += value
+    return parts

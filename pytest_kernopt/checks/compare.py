@@ -32,6 +32,8 @@ def differences(
     """A paragraph for each part of `actual` that differs from `expected`."""
     if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
         return _tensor_differences(actual.detach(), expected.detach(), tolerance, name)
+    if actual is expected:  # A module or a handle among the inputs.
+        return []
     if any(_both(kind, actual, expected) for kind in (np.ndarray, (numbers.Number, np.generic))):
         pair = (torch.from_numpy(np.array(value)) for value in (actual, expected))
         return differences(next(pair), next(pair), tolerance, name)
@@ -144,7 +146,7 @@ def _describe(
         lines.append(f"  {nans:,} of them are NaN")
     elif zeros == count:
         lines.append("  all of them are zero: were they written?")
-    lines.append(f"  allowed: atol={tolerance.atol:g}, rtol={tolerance.rtol:g}")
+    lines.append(f"  allowed: {tolerance}")
     return "\n".join(lines)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -16,9 +16,9 @@ __tracebackhide__ = True
 class TritonHooks:
     """Watches Triton once something has imported it, so that other candidates never pay for it."""
 
-    def __init__(self, building: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self.interpreted_launches = 0
+    def __init__(self, building: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self._building = building
+        self._on_interpreted_launch: Callable[[], None] = lambda: None
         self._tuners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pinned: dict[str, str] | None = None
         self._installed: set[str] = set()
@@ -33,6 +33,15 @@ class TritonHooks:
                 self._installed.add(name)
                 patch(sys.modules[name])
 
+    @contextlib.contextmanager
+    def watch_interpreter(self, on_launch: Callable[[], None]) -> Iterator[None]:
+        self.install()
+        before, self._on_interpreted_launch = self._on_interpreted_launch, on_launch
+        try:
+            yield
+        finally:
+            self._on_interpreted_launch = before
+
     def autotune_choices(self) -> dict[str, str]:
         """The configuration that each autotuner chose for each of its keys."""
         return {
@@ -43,10 +52,9 @@ class TritonHooks:
 
     def pin_autotune(self, choices: dict[str, str]) -> None:
         """Use another process's choices. Tuning again, under a profiler, could choose others."""
-        if self._pinned is None and (autotuner := sys.modules.get("triton.runtime.autotuner")):
-            self._wrap(autotuner.Autotuner, "run", self._run_pinned)
-            self._pinned = choices
-        elif self._pinned is not None:
+        if autotuner := sys.modules.get("triton.runtime.autotuner"):
+            if self._pinned is None:
+                self._wrap(autotuner.Autotuner, "run", self._run_pinned)
             self._pinned = choices
 
     def _run_pinned(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,8 +80,8 @@ class TritonHooks:
         self._wrap(autotuner.Autotuner, "prune_configs", note_tuner)
 
     def _mend_interpreter(self, interpreter: ModuleType) -> None:
-        def count_launch(run: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self.interpreted_launches += 1
+        def announce_launch(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._on_interpreted_launch()
             return run(*args, **kwargs)
 
         # Triton 3.6 turns a loop bound into an int in a way that numpy 2.4 refuses.
@@ -81,7 +89,7 @@ class TritonHooks:
             patch_tensor(tensor, scope)
             scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
 
-        self._wrap(interpreter.InterpretedFunction, "run", count_launch)
+        self._wrap(interpreter.InterpretedFunction, "run", announce_launch)
         self._wrap(interpreter, "_patch_lang_tensor", allow_loop_bounds)
 
     @staticmethod

@@ -6,13 +6,13 @@ import contextlib
 import ctypes
 import faulthandler
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from pytest_kernopt.base.records import Stage
 from pytest_kernopt.isolation import protocol
 
 __tracebackhide__ = True
@@ -26,7 +26,7 @@ class Link:
         self._stack = os.open(folder / protocol.STACK, os.O_WRONLY | os.O_APPEND)
         self._received = bytearray()
         self._sending = threading.RLock()
-        self._builds = 0
+        self._stages: list[Stage] = ["test"]
         self._libc = ctypes.CDLL(None)
         self._pid = os.getpid()
         self.exit = os._exit
@@ -36,8 +36,9 @@ class Link:
 
     def catch_stacks(self) -> None:
         """Write the stack on a crash, and when the controller asks."""
+        faulthandler.disable()
         faulthandler.enable(self._stack)
-        faulthandler.register(signal.SIGUSR1, self._stack)
+        faulthandler.register(protocol.STACK_SIGNAL, self._stack)
 
     def send(self, message: object) -> None:
         unsent = memoryview(protocol.encode(message))
@@ -57,18 +58,18 @@ class Link:
         return stdout.stat().st_size, stderr.stat().st_size
 
     @contextlib.contextmanager
-    def building(self) -> Iterator[None]:
-        """Put the time inside on the build's deadline, not the test's."""
-        self._count_builds(+1)
+    def stage(self, stage: Stage) -> Iterator[None]:
+        with self._sending:
+            self._stages.append(stage)
+            self.send(protocol.Entered(stage))
         try:
             yield
         finally:
-            self._count_builds(-1)
-
-    def _count_builds(self, change: int) -> None:
-        with self._sending:
-            self._builds += change
-            self.send(protocol.Building(self._builds > 0))
+            if stage == "build":
+                self.catch_stacks()  # LLVM puts in its own crash handlers.
+            with self._sending:
+                self._stages.pop()
+                self.send(protocol.Entered(self._stages[-1]))
 
     def _unbuffer_c_stdout(self) -> None:
         """Or what printf wrote just before a crash would be lost."""

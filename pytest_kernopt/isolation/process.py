@@ -97,7 +97,7 @@ class WorkerProcess:
 
     def request_stack(self) -> None:
         """Have a worker that is stuck write where it is."""
-        self._process.send_signal(signal.SIGUSR1)
+        self._process.send_signal(protocol.STACK_SIGNAL)
         deadline, written = time.monotonic() + _STACK_WAIT_S, ""
         while time.monotonic() < deadline and (not written or written != self.stack()):
             written = self.stack()

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import pickle
+import signal
 import struct
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_kernopt.base.records import CaseRecord, Device
+from pytest_kernopt.base.records import CaseRecord, Device, Stage
 
 # In the worker's private folder. Named pipes, since ncu stands between the two processes.
 REQUESTS, REPLIES = "requests", "replies"
 STDOUT, STDERR, STACK = "stdout", "stderr", "stack"
+
+# Asks the worker for its stack. Not SIGUSR1, which LLVM takes over when Triton compiles.
+STACK_SIGNAL = signal.SIGPWR if hasattr(signal, "SIGPWR") else signal.SIGUSR1
 
 _LENGTH = struct.Struct("<Q")
 
@@ -74,8 +78,8 @@ class Refused:
 
 
 @dataclass(frozen=True)
-class Building:
-    active: bool
+class Entered:
+    stage: Stage
 
 
 @dataclass(frozen=True)

@@ -53,23 +53,24 @@ class Worker:
         """A test's reports and warnings, as they come. Building stops the test's clock."""
         self._idle = False
         self.process.send(request)
-        left_s, building = timeout_s, False
+        left_s, stage = timeout_s, "test"
         while True:
+            building = stage == "build"
             began = time.monotonic()
             try:
                 message = self.process.receive(
                     began + (self._build_timeout_s if building else left_s)
                 )
             except WorkerExited as exited:
-                what = f"the worker process {describe_exit(exited.returncode)}"
+                what = f"crashed: the worker process {describe_exit(exited.returncode)}"
                 raise self._lost("crashed", what) from None
             except TimeoutError:
                 self.process.request_stack()
-                raise self._lost("hung", self._describe_hang(building, timeout_s)) from None
+                raise self._hung(stage, timeout_s) from None
             if not building:
                 left_s -= time.monotonic() - began
-            if isinstance(message, protocol.Building):
-                building = message.active
+            if isinstance(message, protocol.Entered):
+                stage = message.stage
             elif isinstance(message, protocol.Refused):
                 self.usable, self._idle = False, True
                 raise WorkerLost("setup", message.reason)
@@ -94,16 +95,19 @@ class Worker:
 
     def _lost(self, fault: Fault, what: str) -> WorkerLost:
         self.usable = False
-        return WorkerLost(
-            fault, f"{fault}: {what}\n{describe_stack(self.process.stack())}".rstrip()
-        )
+        return WorkerLost(fault, f"{what}\n{describe_stack(self.process.stack())}".rstrip())
 
-    def _describe_hang(self, building: bool, timeout_s: float) -> str:
-        if building:
-            what, option = f"building after {self._build_timeout_s:g}", "--kernopt-build-timeout"
-        else:
-            what, option = f"running after {timeout_s:g}", "--kernopt-timeout"
-        return f"still {what} s, so the worker was killed. If it is only slow, raise {option}."
+    def _hung(self, stage: str, timeout_s: float) -> WorkerLost:
+        doing, limit_s, option = "running", timeout_s, "--kernopt-timeout"
+        if stage == "build":
+            doing, limit_s, option = "building", self._build_timeout_s, "--kernopt-build-timeout"
+        elif stage == "problem":
+            doing = "in the reference or its input generator"
+        return self._lost(
+            "setup" if stage == "problem" else "hung",
+            f"hung: still {doing} after {limit_s:g} s, so the worker was killed. "
+            f"If it is only slow, raise {option}.",
+        )
 
     def _await(self, kind: type[Reply], doing: str) -> Reply:
         deadline = time.monotonic() + max(self._build_timeout_s, _MIN_START_WAIT_S)

@@ -64,7 +64,7 @@ def final_summary(manifest: Manifest) -> str:
         best_lines = [best.kernel_path, f"{median}, the geometric mean of its cases' medians"]
     return _document(
         "# Run summary",
-        *_section("Device", [manifest.scope.device]),
+        *_section("Conditions", [manifest.scope.device, f"tolerance: {manifest.scope.tolerance}"]),
         *_section("Best version", best_lines),
         *_section("Iterations", [describe_iteration(each) for each in manifest.iterations]),
     )

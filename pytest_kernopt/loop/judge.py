@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pytest_kernopt.base.records import Timing
-from pytest_kernopt.base.stats import median_interval
-from pytest_kernopt.loop.records import Evaluation, Iteration, Outcome
+from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, median_interval
+from pytest_kernopt.loop.records import Evaluation, Iteration, Outcome, proved_wrong
 
 # The two sides were timed in different processes, which differ by more than their samples show.
 _MARGINS = {"cupti": 0.02, "events": 0.02, "wall": 0.25}
@@ -30,6 +30,12 @@ def judge(current: Evaluation, best: Evaluation | None, earlier: Sequence[Iterat
         if any(case.interpreted for test in current.tests for case in test.cases):
             return Verdict("inconclusive", "interpreter", "Triton's interpreter gives no times")
         return Verdict("inconclusive", "not_timed", "nothing was timed")
+    if (wrong_in := proved_wrong(earlier).get(current.source_hash)) is not None:
+        explanation = f"this source was wrong in iteration {wrong_in}, so this run will not rank it"
+        return Verdict("inconclusive", "same_source", explanation)
+    if any(len(timing.samples_us) < MIN_SAMPLES_FOR_INTERVAL for timing in timings.values()):
+        explanation = f"fewer than {MIN_SAMPLES_FOR_INTERVAL} samples cannot be ranked"
+        return Verdict("inconclusive", "too_noisy", explanation)
     if best is None:
         return Verdict("positive", "baseline", "the baseline")
     for each in earlier:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,6 +18,7 @@ class Scope:
     problem: str
     shapes: str
     device: str
+    tolerance: str = "the problem's"
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,14 @@ def is_remembered(strategy: Strategy) -> bool:
     return bool(strategy.tags) and strategy.outcome != "inconclusive"
 
 
+def proved_wrong(iterations: Sequence[Iteration]) -> dict[str, int]:
+    """The sources that gave a wrong result, each with an iteration in which it did."""
+    wrong = (each for each in iterations if each.strategy.reason == "wrong_result")
+    return {each.source_hash: each.iteration for each in wrong}
+
+
 def _best(iterations: tuple[Iteration, ...]) -> Iteration | None:
     """Each positive iteration beat the one before it."""
-    return next(
-        (each for each in reversed(iterations) if each.strategy.outcome == "positive"), None
-    )
+    wrong = proved_wrong(iterations)
+    positive = (each for each in reversed(iterations) if each.strategy.outcome == "positive")
+    return next((each for each in positive if each.source_hash not in wrong), None)

@@ -79,7 +79,9 @@ class Run:
             main, *helpers = sources.files
             (run / iteration.kernel_path).write_bytes(sources.files[main])
             for name in helpers:
-                (folder / name).write_bytes(sources.files[name])
+                if not name.startswith(".."):
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).write_bytes(sources.files[name])
             if reports is not None:
                 shutil.copytree(reports, folder, dirs_exist_ok=True)
             for name, text in texts.items():
@@ -100,7 +102,10 @@ class Run:
         # A folder that the manifest lacks is left from a killed session.
         number = next(n for n in itertools.count(first) if not (run / folder_name(n)).exists())
         verdict = judge(evaluation, self._read_best(before), before.iterations)
-        tags = self._tags or (("baseline",) if verdict.reason == "baseline" else ())
+        tags = self._tags
+        if not tags and _is_waiting_for_verdict(before.iterations, evaluation):
+            tags = before.iterations[-1].strategy.tags
+        tags = tags or (("baseline",) if verdict.reason == "baseline" else ())
         return Iteration(
             iteration=number,
             created_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -152,3 +157,11 @@ class Run:
             return read_record(self._folder / manifest.best.folder / RESULT, Evaluation)
         except SetupError as error:
             raise SetupError(f"{error} Or start afresh with --kernopt-new-run.") from None
+
+
+def _is_waiting_for_verdict(iterations: tuple[Iteration, ...], evaluation: Evaluation) -> bool:
+    """Whether the last tags were spent on an untimed try of this source, or on the old source."""
+    if not iterations or iterations[-1].strategy.outcome != "inconclusive":
+        return False
+    others = [evaluation.source_hash, *(each.source_hash for each in iterations[-2:-1])]
+    return iterations[-1].source_hash in others

@@ -10,7 +10,7 @@ import torch
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.case import Case, Conditions
-from pytest_kernopt.checks.cloning import clone_inputs
+from pytest_kernopt.checks.cloning import clone
 from pytest_kernopt.problems.subject import Subject
 from pytest_kernopt.result import Result
 
@@ -42,11 +42,11 @@ class ProfiledCase(Case):
 
     def check(self, *, atol: float | None = None, rtol: float | None = None) -> None:
         if self._earlier.timing is None:
-            self._capture(self._inputs, {})
+            self._capture(self._referee.fresh_inputs(), {})
 
     def benchmark(self) -> Result:
         """The earlier result. ncu owns CUPTI now, and would distort a time."""
-        self._capture(self._inputs, {})
+        self._capture(self._referee.fresh_inputs(), {})
         return Result(self._earlier, self._conditions.skip)
 
     def _prepare(self) -> None:
@@ -59,16 +59,17 @@ class ProfiledCase(Case):
             return
         range_name, self._range_name = self._range_name, None
         self._prepare()
+        candidate = self._enter_candidate()
         for _ in range(_WARM_CALLS):
-            own_args, own_kwargs = clone_inputs((args, kwargs))
-            self._subject.candidate(*own_args, **own_kwargs)
-        own_args, own_kwargs = clone_inputs((args, kwargs))
+            own_args, own_kwargs = clone((args, kwargs))
+            candidate(*own_args, **own_kwargs)
+        own_args, own_kwargs = clone((args, kwargs))
         torch.cuda.synchronize()
         # A start/end range, unlike push/pop, also labels launches from other threads.
         range_id = torch.cuda.nvtx.range_start(range_name)
         torch.cuda.profiler.start()
         try:
-            self._subject.candidate(*own_args, **own_kwargs)
+            candidate(*own_args, **own_kwargs)
             torch.cuda.synchronize()
         finally:
             torch.cuda.profiler.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -25,26 +26,33 @@ __tracebackhide__ = True
 class Reference:
     """The `reference` fixture. Calling it calls ref_kernel; attributes are reference.py's."""
 
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
+    def __init__(self, loader: Loader, path: Path) -> None:
+        self._loader = loader
+        self._path = path
+        _load_reference(loader, path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _required(self._module, "ref_kernel", SetupError)(*args, **kwargs)
+        module = _load_reference(self._loader, self._path)
+        return _required(module, "ref_kernel", SetupError)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+        return getattr(_load_reference(self._loader, self._path), name)
 
     def __repr__(self) -> str:
-        return f"<reference {self._module.__file__}>"
+        return f"<reference {self._path}>"
 
 
-def load_reference(loader: Loader, path: Path) -> ModuleType:
+def _load_reference(loader: Loader, path: Path) -> ModuleType:
+    loader.enter([path.parent])
     with problem_at_fault(f"loading {path.name}"):
         return loader.load(path).module
 
 
 def load_subject(loader: Loader, candidate: Path, problem: Problem, shape: Shape) -> Subject:
-    reference = load_reference(loader, problem.reference) if problem.reference else None
+    reference = _load_reference(loader, problem.reference) if problem.reference else None
+    problem_folder = (problem.reference or candidate).parent
+    candidate_folders = (problem_folder, candidate.parent)
+    loader.enter(candidate_folders)
     loaded = loader.load(candidate)
     custom_kernel = _required(loaded.module, "custom_kernel", CandidateError)
     if reference is None and not hasattr(loaded.module, "generate_input"):
@@ -66,9 +74,11 @@ def load_subject(loader: Loader, candidate: Path, problem: Problem, shape: Shape
         reference=_required(reference, "ref_kernel", SetupError) if reference else None,
         make_inputs=make_inputs,
         tolerance=Tolerance(_tolerance(reference, "atol"), _tolerance(reference, "rtol")),
-        verify=(lambda inputs, output: _complaint(check(*inputs, output))) if check else None,
+        verify=functools.partial(_complaint, check) if check else None,
+        candidate_folders=candidate_folders,
+        problem_folders=(problem_folder,),
         source_hash=loaded.source_hash,
-        defines_triton_kernels=defines_kernels([loaded.module, *loaded.helpers]),
+        defines_triton_kernels=defines_kernels(loaded.local_modules),
     )
 
 
@@ -108,8 +118,12 @@ def _tolerance(reference: ModuleType | None, name: str) -> float | None:
     return value
 
 
-def _complaint(answer: Any) -> str | None:
+def _complaint(check: Callable[..., Any], inputs: Inputs, output: Any) -> str | None:
     """Tasks answer (passed, text), where a pass may have text, or text that is empty for a pass."""
+    try:
+        answer = check(*inputs, output)
+    except AssertionError as failed:
+        return str(failed) or "an assertion failed"
     if isinstance(answer, str):
         return answer or None
     passed, text = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import codecs
 import hashlib
+import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from pathlib import Path
 from pytest_kernopt.base.errors import SetupError
 
 _MAX_SOURCE_BYTES = 16 << 20
+# A kernel can import a whole repository; the nearest files are the ones that matter.
+_MAX_FILES = 200
 
 
 @dataclass(frozen=True)
 class Sources:
-    """A file, first, and the modules beside it that it imports, directly or not."""
+    """A file, first, and the local modules that it imports, by their paths relative to it."""
 
     files: dict[str, bytes]
     imports: frozenset[str]
@@ -51,15 +54,25 @@ def read_source(path: Path) -> bytes:
 def read_sources(path: Path) -> Sources:
     files: dict[str, bytes] = {}
     imports: set[str] = set()
+    roots = list(dict.fromkeys([path.parent, package_root(path)]))
     pending = [path]
-    while pending:
+    while pending and len(files) < _MAX_FILES:
         file = pending.pop(0)
-        if file.name not in files:
-            files[file.name] = read_source(file)
-            names = sorted(set(_imported_names(_parse(files[file.name]))))
-            imports.update(names)
-            pending += filter(Path.is_file, (path.with_name(f"{name}.py") for name in names))
+        if (name := os.path.relpath(file, path.parent)) not in files:
+            files[name] = read_source(file)
+            for level, parts in sorted(set(_imported(_parse(files[name])))):
+                imports.update(parts[:1] if level == 0 else ())
+                for root in file.parents[level - 1 : level] if level else roots:
+                    pending += _module_files(root, parts)
     return Sources(files, frozenset(imports))
+
+
+def package_root(path: Path) -> Path:
+    """The folder above the packages that hold the file; its own folder if none does."""
+    root = path.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    return root
 
 
 def parameters(path: Path, function: str) -> list[str] | None:
@@ -81,9 +94,17 @@ def _parse(content: bytes) -> ast.Module:
         return ast.Module([], [])
 
 
-def _imported_names(tree: ast.Module) -> Iterator[str]:
+def _imported(tree: ast.Module) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """Each import's number of leading dots, and its dotted name."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            yield node.module.partition(".")[0]
+            yield from ((0, tuple(alias.name.split("."))) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = node.module.split(".") if node.module else []
+            yield from ((node.level, (*package, alias.name)) for alias in node.names)
+
+
+def _module_files(root: Path, parts: tuple[str, ...]) -> Iterator[Path]:
+    for part in parts:
+        yield from filter(Path.is_file, (root / f"{part}.py", root / part / "__init__.py"))
+        root /= part

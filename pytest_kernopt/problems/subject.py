@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pytest_kernopt.base.settings import Tolerance
@@ -19,5 +20,8 @@ class Subject:
     tolerance: Tolerance
     # The problem's own check: given inputs and an output, its complaint or None.
     verify: Callable[[Inputs, Any], str | None] | None = None
+    # Where each side's imports are looked for, the last folder first.
+    candidate_folders: tuple[Path, ...] = ()
+    problem_folders: tuple[Path, ...] = ()
     source_hash: str | None = None
     defines_triton_kernels: bool = False

@@ -11,7 +11,6 @@ import pytest
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import CaseRecord, Device
 from pytest_kernopt.base.settings import Sampling, Settings
-from pytest_kernopt.base.stats import relative_error
 from pytest_kernopt.pytest_side.configuration import is_distributed
 from pytest_kernopt.tables import case_notes
 
@@ -66,7 +65,8 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
         fullname=case.label(item.nodeid),
         group=_marker_options(item).get("group"),
         param=callspec.id if callspec else None,
-        params=to_plain(callspec.params) if callspec else None,
+        # The dimensions stand alone too, for --benchmark-group-by=param:size.
+        params={**case.shape, **to_plain(callspec.params)} if callspec else None,
         extra_info={
             "device": device.name,
             "timer": timing.timer,
@@ -75,7 +75,8 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
             "speedup": case.speedup,
             "reference_median_us": reference.median_us if reference else None,
             "host_median_us": timing.host_us,
-            "host_relative_error": relative_error(timing.host_samples_us),
+            "host_min_us": min(timing.host_samples_us),
+            "host_max_us": max(timing.host_samples_us),
             "launches": timing.launches,
             "notes": case_notes(case),
         },
@@ -116,6 +117,11 @@ def add_row(config: pytest.Config, row: Row) -> None:
     )
     fixture.param, fixture.params, fixture.extra_info = row.param, row.params, row.extra_info
     fixture._make_stats(row.iterations).stats.data.extend(row.samples_s)
+
+
+def withdraw_rows(config: pytest.Config, fullnames: set[str]) -> None:
+    entries = getattr(_session(config), "benchmarks", [])
+    entries[:] = [entry for entry in entries if entry.fullname not in fullnames]
 
 
 def incomparable(config: pytest.Config, row: Row) -> str | None:

@@ -38,7 +38,7 @@ class Cases:
         return [record_of(case) for case in self._cases]
 
     def kernel(self, shape: Any) -> Case:
-        binding = self._bind()
+        binding = markers.bind(self._item)
         if (candidate := binding.candidate) is None:
             raise SetupError(
                 'the `kernel` fixture has no candidate. Add @pytest.mark.kernel("FILE.py") '
@@ -57,13 +57,13 @@ class Cases:
         return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, dims)
 
     def reference(self) -> gpu_mode.Reference:
-        path = self._bind().problem.reference
+        path = markers.bind(self._item).problem.reference
         if path is None:
             raise SetupError(
                 "the `reference` fixture has no reference. Put a reference.py beside the kernel, "
                 'or name one with @pytest.mark.kernel(..., ref="FILE.py") or --ref.'
             )
-        return gpu_mode.Reference(gpu_mode.load_reference(self.runtime.loader, path))
+        return gpu_mode.Reference(self.runtime.loader, path)
 
     def add(
         self,
@@ -88,12 +88,6 @@ class Cases:
             raise SetupError("the test made more cases under ncu than before. Make it repeatable.")
         self._cases.append(case)
         return case
-
-    def _bind(self) -> markers.Binding:
-        binding = markers.bind(self._item)
-        files = (binding.candidate, binding.problem.reference)
-        self.runtime.loader.enter(file.parent for file in files if file)
-        return binding
 
 
 class Kernopt:

@@ -42,7 +42,7 @@ class LoneKernel(pytest.File):
     """A kernel with no problem file to lend its name to the built-in tests."""
 
     def collect(self) -> Iterator[pytest.Collector]:
-        yield BuiltinTests.from_parent(self, path=self.path.with_name("kernopt"))
+        yield _collector(BuiltinTests, self, self.path.with_name("kernopt"))
 
 
 class KernelCollection:
@@ -79,7 +79,7 @@ class KernelCollection:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
-        if session.testsfailed or not items:
+        if session.testsfailed:
             return
         with as_usage_error():
             if error := config.stash.get(markers.COLLECTION_ERROR, None):
@@ -97,7 +97,7 @@ class KernelCollection:
         if path != self._anchor or not parent.session.isinitpath(path):
             return None
         kind = LoneKernel if path == self._kernel else BuiltinTests
-        return kind.from_parent(parent, path=path)
+        return _collector(kind, parent, path)
 
     def _test_files(self, config: pytest.Config) -> list[Path]:
         """Files that cannot be using the fixture are not even imported."""
@@ -112,6 +112,12 @@ class KernelCollection:
         if any(map(_mentions_kernel, conftests)):
             return files
         return list(filter(_mentions_kernel, files))
+
+
+def _collector(kind: type[pytest.File], parent: pytest.Collector, path: Path) -> pytest.File:
+    if path.is_relative_to(parent.config.rootpath):
+        return kind.from_parent(parent, path=path)
+    return kind.from_parent(parent, path=path, nodeid=path.name)  # pytest's would be empty.
 
 
 def _mentions_kernel(path: Path) -> bool:

@@ -69,7 +69,7 @@ def _read(config: pytest.Config) -> Settings:
         build_timeout_s=_number(config, "build_timeout", float, 0.01) or DEFAULT_BUILD_TIMEOUT_S,
         ncu=option.kernopt_ncu,
         ncu_bin=_text(config, "ncu_bin"),
-        record=not option.kernopt_no_record,
+        record=not (option.kernopt_no_record or config.getoption("setuponly", False)),
         run_dir=_path(config, "run_dir"),
         new_run=option.kernopt_new_run,
         max_iterations=_number(config, "max_iterations", int, 1),

@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Generator, Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.records import Device, KernelProfile
+from pytest_kernopt.base.records import Device
 from pytest_kernopt.device import driver
 from pytest_kernopt.device.gpu import NO_DRIVER, open_device
 from pytest_kernopt.ncu import tool
-from pytest_kernopt.pytest_side import benchmarks, markers, options, reports
-from pytest_kernopt.pytest_side.collection import KernelCollection, uses_kernel
+from pytest_kernopt.pytest_side import benchmarks, markers, options
+from pytest_kernopt.pytest_side.collection import KernelCollection
 from pytest_kernopt.pytest_side.configuration import as_usage_error, is_distributed, settings_of
-from pytest_kernopt.pytest_side.execution import Execution
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 from pytest_kernopt.pytest_side.isolated import IsolatedRunner
 from pytest_kernopt.pytest_side.ledger import Ledger
-from pytest_kernopt.pytest_side.profiling import Profiler
-from pytest_kernopt.pytest_side.recording import Recording
 from pytest_kernopt.pytest_side.terminal import Terminal
-from pytest_kernopt.runtime import Runtime
+
+if TYPE_CHECKING:
+    from pytest_kernopt.pytest_side.conclusion import Conclusion
 
 
 class Controller:
@@ -37,9 +33,8 @@ class Controller:
         self._ledger = Ledger(config)
         self._terminal = Terminal(config, self._ledger)
         self._runner: IsolatedRunner | None = None
-        self._recording: Recording | None = None
+        self._conclusion: Conclusion | None = None
         self._ncu: str | None = None
-        self._to_profile: list[pytest.Item] = []
         config.pluginmanager.register(self._ledger)
         config.pluginmanager.register(self._terminal)
 
@@ -72,27 +67,13 @@ class Controller:
         items = list(filter(is_kernel_test, session.items))
         with as_usage_error():
             settings = settings_of(config)
-            if settings.ncu and session.items:
-                self._to_profile = list(filter(markers.wants_profile, items))
-                if not self._to_profile:
-                    raise SetupError(
-                        "--ncu has nothing to profile: no selected kernel test is marked "
-                        "@pytest.mark.ncu. The built-in tests mark the last benchmark shape."
-                    )
-            if not items:
-                return
-            device = self._device()
-            if settings.ncu and device.why_no_gpu:
-                raise SetupError(_needs_gpu(device.why_no_gpu))
-            if settings.ncu and device.interpreter:
+            if settings.ncu and session.items and not list(filter(markers.wants_profile, items)):
                 raise SetupError(
-                    "--ncu cannot profile Triton's interpreter. Unset TRITON_INTERPRET."
+                    "--ncu has nothing to profile: no selected kernel test is marked "
+                    "@pytest.mark.ncu. The built-in tests mark the last benchmark shape."
                 )
-            if self._runner is not None:
-                self._runner.plan(items)
-            candidates = list(filter(uses_kernel, items))
-            if settings.kernel and settings.record and candidates and not is_distributed(config):
-                self._recording = Recording(config, settings.kernel, candidates, device)
+            if items:
+                self._prepare(items)
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
@@ -100,20 +81,34 @@ class Controller:
             session = next(iter(self._ledger.tests)).session
             session.shouldfail = "kernopt: the problem or the machine is at fault, not the kernel"
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
             result = yield
         except session.Failed:  # As with -x. After Ctrl-C nothing is recorded.
-            self._conclude(profile=False)
+            self._conclude(ncu=None)
             raise
-        self._conclude(profile=True)
+        self._conclude(self._ncu)
         return result
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         if self._ledger.setup_failed and ran_to_the_end:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _prepare(self, items: list[pytest.Item]) -> None:
+        settings = settings_of(self._config)
+        if settings.isolate:
+            self._isolated_runner().plan(items)
+        # Imported only now, while the worker is busy importing torch.
+        from pytest_kernopt.pytest_side.conclusion import Conclusion
+
+        device = self._device()
+        if settings.ncu and device.why_no_gpu:
+            raise SetupError(_needs_gpu(device.why_no_gpu))
+        if settings.ncu and device.interpreter:
+            raise SetupError("--ncu cannot profile Triton's interpreter. Unset TRITON_INTERPRET.")
+        self._conclusion = Conclusion(self._config, items, device, self._ledger, self._terminal)
 
     def _find_ncu(self) -> str:
         """Refuses before any work, naming all that is missing."""
@@ -146,6 +141,9 @@ class Controller:
         return self._ledger.device
 
     def _run_in_this_process(self) -> Device:
+        from pytest_kernopt.pytest_side.execution import Execution
+        from pytest_kernopt.runtime import Runtime
+
         settings = settings_of(self._config)
         compiles = "triton" in sys.modules and "TRITON_INTERPRET" not in os.environ
         device = open_device(settings.gpu)
@@ -158,58 +156,13 @@ class Controller:
         self._config.pluginmanager.register(execution, options.EXECUTION)
         return device
 
-    def _conclude(self, profile: bool) -> None:
+    def _conclude(self, ncu: str | None) -> None:
         if self._runner is not None:
             self._runner.stop()
-        folder, kernels = self._profile() if profile and self._ncu else (None, [])
-        if self._recording is not None and self._ledger.tests:
-            folder = self._record(self._recording, kernels, folder)
-        if kernels:
-            self._terminal.show_profile(kernels, folder)
-
-    def _profile(self) -> tuple[Path | None, list[KernelProfile]]:
-        tests = self._ledger.tests
-        passed = {item: tests[item] for item in self._to_profile if tests[item].status == "passed"}
-        if not passed:
-            self._terminal.closing_lines.append("NOT PROFILED: no test marked ncu passed")
-            return None, []
-        assert self._ncu is not None
-        cache = getattr(self._config, "cache", None)
-        keep_in = cache.mkdir("kernopt") if cache and self._recording is None else None
-        folder = Path(tempfile.mkdtemp(prefix="ncu-", dir=keep_in))
-        profiler = Profiler(self._config, self._sys_path, self._ncu, passed)
-        for pass_name in tool.PASSES:
-            self._terminal.progress(f"ncu: {pass_name} pass, {tables.plural(len(passed), 'test')}")
-            profiler.run_pass(pass_name, folder)
-        for item, failure in profiler.failures.items():
-            report = reports.make_report(item, "teardown", failure.message, failure.fault)
-            report.when = reports.NCU_PHASE  # type: ignore[assignment]
-            self._ledger.log_afterwards(item, report)
-        return folder, profiler.kernels
-
-    def _record(
-        self, recording: Recording, kernels: list[KernelProfile], ncu_folder: Path | None
-    ) -> Path | None:
-        """Returns the folder that now holds ncu's files."""
-        lines = self._terminal.closing_lines
-        if self._ledger.setup_failed:
-            lines.append("NOT RECORDED: the fault is not the kernel's")
-            return ncu_folder
-        try:
-            folder, announcement = recording.finish(self._ledger, kernels, ncu_folder)
-        except (SetupError, OSError) as error:
-            self._ledger.setup_failed = True
-            remedy = (
-                ""
-                if isinstance(error, SetupError)
-                else ". Name a writable --run-dir and --kernopt-memory."
-            )
-            lines.append(f"NOT RECORDED: {error}{remedy}")
-            return ncu_folder
-        lines += announcement
-        if ncu_folder is not None:
-            shutil.rmtree(ncu_folder)
-        return folder
+        if self._conclusion is not None:
+            if ncu is not None:
+                self._conclusion.profile(ncu, self._sys_path)
+            self._conclusion.finish()
 
 
 def _needs_gpu(why_not: str) -> str:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_kernopt.base.errors import KernoptError
-from pytest_kernopt.base.records import CaseRecord
+from pytest_kernopt.base.errors import CandidateError, DeviceFault, KernoptError
 from pytest_kernopt.device.gpu import still_works, synchronize
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.pytest_side import benchmarks, markers, reports
@@ -27,7 +26,7 @@ class Execution:
         self._runtime = runtime
         self._why_not_timed = why_not_timed
         self._is_worker = is_worker
-        self._records: list[CaseRecord] = []
+        self._cases: Cases | None = None
 
     @contextlib.contextmanager
     def cases(self, item: pytest.Item) -> Iterator[Cases]:
@@ -45,15 +44,15 @@ class Execution:
             will_be_profiled=settings.ncu and markers.wants_profile(item),
         )
         cases = Cases(item, conditions, self.capture)
+        self._cases = cases
         yield cases
-        self._records = cases.records()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         yield
-        if is_kernel_test(item):  # A launch that nobody waited for must not fail the next test.
-            synchronize(self._runtime.device)
+        if is_kernel_test(item):
+            self._wait_for_device()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
@@ -63,7 +62,7 @@ class Execution:
         worked = still_works(self._runtime.device)
         yield
         if worked:
-            synchronize(self._runtime.device)
+            self._wait_for_device()
         elif not self._is_worker:
             item.session.shouldfail = "a kernel ruined the CUDA context, and there is no isolation"
 
@@ -74,16 +73,28 @@ class Execution:
         report = yield
         if not is_kernel_test(item):
             return report
-        fault = None
+        cases, fault = tuple(self._cases.records()) if self._cases else (), None
         if report.failed and call.excinfo is not None:
             fault = reports.fault_of(call.excinfo.value)
+            ran_candidate = any(case.called for case in cases)
+            if call.when == "setup" and not ran_candidate and settings_of(item.config).kernel:
+                fault = "setup"  # A broken fixture is no verdict on the kernel.
             full_trace = item.config.getoption("fulltrace", False)
             if isinstance(call.excinfo.value, KernoptError) and not full_trace:
                 reports.show_message_only(report, call.excinfo)
         if call.when == "teardown":
-            cases, self._records = tuple(self._records), []
+            self._cases = None
             rows = benchmarks.take_rows(item.config) if self._is_worker else []
             reports.attach(report, reports.Findings(fault, cases, tuple(rows)))
         else:
             reports.attach(report, reports.Findings(fault))
         return report
+
+    def _wait_for_device(self) -> None:
+        """A launch that nobody waited for must fail its own test, and not the next."""
+        try:
+            synchronize(self._runtime.device)
+        except DeviceFault as fault:
+            raise CandidateError(
+                f"a launch that the test did not wait for faulted: {fault}"
+            ) from fault

@@ -30,6 +30,7 @@ class IsolatedRunner:
     def plan(self, items: Sequence[pytest.Item]) -> None:
         self._files = remote.files_of(items)
         self._next_test = dict(itertools.pairwise(items))
+        self.worker()
 
     def worker(self) -> Worker:
         if self._worker is not None and not self._worker.usable:

@@ -48,7 +48,10 @@ class Ledger:
         record = self.tests[item]
         if report.failed:
             self.setup_failed |= findings.fault == "setup"
-            if record.status != "failed":
+            # A machine that cannot profile takes nothing from a test that has passed.
+            excused = report.when == reports.NCU_PHASE and findings.fault == "setup"
+            if record.status != "failed" and not excused:
+                benchmarks.withdraw_rows(self._config, {c.label(item.nodeid) for c in record.cases})
                 fault, message = findings.fault or "failed", reports.message_of(report)
                 record = dataclasses.replace(record, status="failed", fault=fault, message=message)
             reports.add_replay_command(report, item)

@@ -37,6 +37,7 @@ class Recording:
             problem=_digest(sorted(read_sources(path).hash for path in references if path)),
             shapes=_digest(sorted(shapes)),
             device=device.name,
+            tolerance=str(settings_of(config).tolerance) or Scope.tolerance,
         )
         self._run = Run(kernel, scope, settings_of(config))
 

@@ -31,7 +31,8 @@ def start_worker(config: pytest.Config, sys_path: Sequence[str], ncu: Sequence[s
         args=tuple(map(str, config.invocation_params.args)),
         extra_args=("--no-cov",) if config.getoption("cov_source", None) else (),
         options=options,
-        gpu=settings.gpu,
+        # With no isolation this process has already hidden the other GPUs from its children.
+        gpu=settings.gpu if settings.isolate else None,
         timer=settings.timer,
         why_not_timed=benchmarks.why_not_timed(config),
         under_ncu=bool(ncu),

@@ -45,7 +45,7 @@ def fault_of(error: BaseException) -> Fault:
         WrongResult: "wrong_result",
         DeviceFault: "crashed",
     }
-    return next((fault for kind, fault in kinds.items() if isinstance(error, kind)), "failed")
+    return kinds.get(type(error)) or kinds.get(type(error.__cause__), "failed")
 
 
 def show_message_only(report: pytest.TestReport, excinfo: pytest.ExceptionInfo[Any]) -> None:

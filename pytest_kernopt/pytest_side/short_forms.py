@@ -15,7 +15,7 @@ def expand_options(args: Sequence[str]) -> list[str]:
     expanded = []
     for arg, following in zip(options, [*options[1:], "--"], strict=False):
         # With no value it is a project's own flag, such as a bare --gpu.
-        has_value = "=" in arg or not following.startswith("--")
+        has_value = "=" in arg or (following.isdigit() if arg == "--gpu" else following[:1] != "-")
         is_ours = arg.partition("=")[0] in SHORT_FORMS and has_value
         expanded.append(f"--kernopt-{arg[2:]}" if is_ours else arg)
     return expanded + rest

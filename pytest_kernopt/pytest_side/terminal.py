@@ -66,7 +66,9 @@ class Terminal:
         verdicts = [*tables.coverage_lines(tests), *self._ledger.warnings, *self.closing_lines]
         if device.why_no_gpu:
             verdicts.insert(0, f"NOT RUN ON A GPU: {device.why_no_gpu}")
-        kernel = settings_of(self._config).kernel
+        kernel, tolerance = settings_of(self._config).kernel, settings_of(self._config).tolerance
+        if tolerance.given:
+            verdicts.insert(0, f"note: the command line sets the tolerance: {tolerance}")
         reporter.section(f"kernopt: {kernel.name if kernel else 'kernel tests'} on {device.name}")
         blocks = filter(None, (tables.timing_table(tests), self._profile_lines, verdicts))
         for line in "\n\n".join(map("\n".join, blocks)).splitlines():

@@ -59,7 +59,7 @@ def main(folder: str) -> None:
     assert isinstance(start, protocol.Start)
     try:
         # Before any conftest.py can import Triton.
-        runtime = Runtime(open_device(start.gpu), start.timer, link.building)
+        runtime = Runtime(open_device(start.gpu), start.timer, link.stage)
     except SetupError as error:
         link.send(protocol.Refused(str(error)))
         return

@@ -16,7 +16,7 @@ def spin_kernel(nanoseconds):
 
 @triton.jit
 def store_kernel(address):
-    tl.store(address.to(tl.pointer_type(tl.int32)), 1)
+    tl.store(address.to(tl.int64).to(tl.pointer_type(tl.int32)), 1)
 
 
 def spin(microseconds):
@@ -24,7 +24,7 @@ def spin(microseconds):
 
 
 def illegal_access():
-    store_kernel[(1,)](1 << 40)
+    store_kernel[(1,)](64)  # The first page is never mapped.
 
 
 def failed_assert():
