@@ -213,3 +213,22 @@ def test_ncu_in_a_suite(project):
     )
     assert len(project.json("out.json")["benchmarks"]) == 1
     assert len(list(project.path.glob(".pytest_cache/d/kernopt/ncu-*/*.ncu-rep"))) == 2
+
+
+def test_denied_counters_are_explained_and_not_held_against_the_kernel(project):
+    ncu = project.doubling().write(
+        "denied-ncu",
+        """
+        #!/bin/sh
+        while [ "${1#--}" != "$1" ]; do shift; done
+        echo "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission"
+        exec "$@"
+        """,
+    )
+    ncu.chmod(0o755)
+    result = project.run("--kernel=double.py", "--ncu", f"--ncu-bin={ncu}")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines(
+        ["*may not read the GPU's counters*", "case * device time *", "NOT RECORDED: *"]
+    )
+    assert not project.runs()

@@ -35,6 +35,7 @@ class Controller:
         self._runner: IsolatedRunner | None = None
         self._conclusion: Conclusion | None = None
         self._ncu: str | None = None
+        self._callers_error = sys.exc_info()[1]  # pytest.main may be called in an except block.
         config.pluginmanager.register(self._ledger)
         config.pluginmanager.register(self._terminal)
 
@@ -62,7 +63,7 @@ class Controller:
         config = self._config
         stops_here = session.testsfailed and not config.option.continue_on_collection_errors
         # pytest calls this hook also while an error in collection is on its way out.
-        if config.option.collectonly or stops_here or sys.exc_info()[1] is not None:
+        if config.option.collectonly or stops_here or sys.exc_info()[1] is not self._callers_error:
             return
         items = list(filter(is_kernel_test, session.items))
         with as_usage_error():
