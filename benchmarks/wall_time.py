@@ -4,6 +4,7 @@ session  the whole sum example, against importing torch and making one CUDA call
 idle     a project that does not use the plugin, with and without it
 """
 
+import operator
 import shutil
 import statistics
 import subprocess
@@ -15,22 +16,23 @@ from pathlib import Path
 PYTEST = [sys.executable, "-m", "pytest", "-q"]
 
 
-def median_seconds(commands: list[list[str]], folder: str, rounds: int) -> list[float]:
-    """Each command's median. They take turns, after a first round that warms the caches."""
+def take_turns(commands: list[list[str]], folder: str, rounds: int) -> list[list[float]]:
+    """Each command's seconds, after a first round that warms the caches."""
     times: list[list[float]] = [[] for _ in commands]
     for _ in range(1 + rounds):
         for command, taken in zip(commands, times, strict=True):
             start = time.perf_counter()
             subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
             taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[1:]) for taken in times]
+    return [taken[1:] for taken in times]
 
 
 def session(folder: str) -> bool:
     example = Path(__file__).parents[1] / "examples/sum"
     shutil.copytree(example, folder, dirs_exist_ok=True)
     floor = [sys.executable, "-c", "import torch; torch.zeros(1, device='cuda')"]
-    floor_s, session_s = median_seconds([floor, [*PYTEST, "--kernel=sum.py"]], folder, rounds=3)
+    times = take_turns([floor, [*PYTEST, "--kernel=sum.py"]], folder, rounds=3)
+    floor_s, session_s = map(statistics.median, times)
     ratio = session_s / floor_s
     print(f"torch and one CUDA call {floor_s:.2f} s, sum {session_s:.2f} s: {ratio:.2f} times")
     return ratio <= 2
@@ -39,9 +41,10 @@ def session(folder: str) -> bool:
 def idle(folder: str) -> bool:
     Path(folder, "test_plain.py").write_text("def test_plain():\n    assert 1 + 1 == 2\n")
     without = [*PYTEST, "-p", "no:pytest_kernopt.plugin"]
-    without_s, with_s = median_seconds([without, PYTEST], folder, rounds=30)
-    added_ms = 1000 * (with_s - without_s)
-    print(f"without {without_s:.3f} s, with {with_s:.3f} s: {added_ms:+.0f} ms")
+    without_s, with_s = take_turns([without, PYTEST], folder, rounds=100)
+    # Neighbouring runs share the machine's mood, which shifts by more than the plugin adds.
+    added_ms = 1000 * statistics.median(map(operator.sub, with_s, without_s))
+    print(f"pytest takes {statistics.median(without_s):.2f} s; the plugin adds {added_ms:.0f} ms")
     return added_ms < 30
 
 

@@ -11,7 +11,7 @@ from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, median_interval
 from pytest_kernopt.loop.records import Evaluation, Iteration, Outcome, proved_wrong
 
 # The two sides were timed in different processes, which differ by more than their samples show.
-_MARGINS = {"cupti": 0.02, "events": 0.02, "wall": 0.25}
+_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
 
 
 class Verdict(NamedTuple):
