@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -28,8 +27,7 @@ class Execution:
         self._is_worker = is_worker
         self._cases: Cases | None = None
 
-    @contextlib.contextmanager
-    def cases(self, item: pytest.Item) -> Iterator[Cases]:
+    def cases(self, item: pytest.Item) -> Cases:
         from pytest_kernopt.case import Conditions
         from pytest_kernopt.pytest_side.cases import Cases
 
@@ -43,9 +41,8 @@ class Execution:
             on_benchmark_shape=shape is not None and shape.is_benchmark,
             will_be_profiled=settings.ncu and markers.wants_profile(item),
         )
-        cases = Cases(item, conditions, self.capture)
-        self._cases = cases
-        yield cases
+        self._cases = Cases(item, conditions, self.capture)
+        return self._cases
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -24,7 +23,7 @@ def is_kernel_test(item: pytest.Item) -> bool:
 
 
 @pytest.fixture
-def _kernopt_cases(request: pytest.FixtureRequest) -> Iterator[Cases]:
+def _kernopt_cases(request: pytest.FixtureRequest) -> Cases:
     execution = request.config.pluginmanager.get_plugin(EXECUTION)
     if execution is None or not is_kernel_test(request.node):
         pytest.fail(
@@ -32,8 +31,8 @@ def _kernopt_cases(request: pytest.FixtureRequest) -> Iterator[Cases]:
             "or `kernopt` fixture as an argument or in usefixtures, not only in getfixturevalue.",
             pytrace=False,
         )
-    with execution.cases(request.node) as cases:
-        yield cases
+    cases: Cases = execution.cases(request.node)
+    return cases
 
 
 @pytest.fixture
