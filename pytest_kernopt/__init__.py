@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_kernopt.case import Case
-    from pytest_kernopt.problems.gpu_mode import Reference
+    from pytest_kernopt.contracts.reference import Reference
     from pytest_kernopt.pytest_side.cases import Kernopt
     from pytest_kernopt.result import Result
 
@@ -19,7 +19,7 @@ __all__ = ["Case", "Kernopt", "Reference", "Result"]
 _MODULES = {
     "Case": "case",
     "Kernopt": "pytest_side.cases",
-    "Reference": "problems.gpu_mode",
+    "Reference": "contracts.reference",
     "Result": "result",
 }
 

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pytest_kernopt.base.errors import NoLaunch, WrongResult
+from pytest_kernopt.base.errors import NeedsGpu, NoLaunch, WrongResult
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.base.settings import Sampling, Tolerance
 from pytest_kernopt.device.gpu import synchronize
@@ -55,7 +55,7 @@ class Case:
     def __repr__(self) -> str:
         return f"<Case {self._title}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the candidate on these very arguments, and wait for the device."""
         candidate = self._enter_candidate()
         with self._watch_interpreter(lambda: self._note(interpreted=True)):
@@ -68,18 +68,14 @@ class Case:
 
     def check(self, *, atol: float | None = None, rtol: float | None = None) -> None:
         """Fail the test unless the candidate agrees with the reference, each on its own inputs."""
-        inputs = self._referee.fresh_inputs()
-        # The candidate goes first, or its torch.empty could inherit the reference's answer.
-        output = self(*inputs)
-        if self._subject.reference is None:
-            return
         asked = Tolerance(atol, rtol).over(self._conditions.tolerance)
-        with self._watch_interpreter(lambda: self._note(why_no_speedup=_REFERENCE_INTERPRETED)):
-            faults = self._referee.faults(inputs, output, asked)
-        self._note(checked=not faults)
+        faults = self._runtime.interpreter.each_configuration(lambda: self._faults(asked))
+        notes = (*self._subject.notes, *self._referee.notes)
+        self._note(checked=self._subject.reference is not None and not faults, notes=notes)
         self._failure = None
         if faults:
-            self._failure = WrongResult(f"{self._title} is wrong: " + "\n".join(faults))
+            lines = [*faults, *(f"note: {note}" for note in notes)]
+            self._failure = WrongResult(f"{self._title} is wrong: " + "\n".join(lines))
             raise self._failure
 
     def benchmark(self) -> Result:
@@ -92,8 +88,7 @@ class Case:
         if why_not_timed:
             self._note(why_not_timed=why_not_timed)
         else:
-            inputs = self._referee.fresh_inputs()
-            call = functools.partial(self._enter_candidate(), *inputs)
+            call = self._referee.fresh_inputs().bound_to(self._enter_candidate())
             self._note(timing=measure(self._runtime.timer, call, self._conditions.sampling))
             self._time_reference()
         return Result(self._record, self._conditions.skip)
@@ -103,16 +98,28 @@ class Case:
         # Loaded on first use, so that a candidate that does not import fails its test's call.
         subject = self._load()
         self._note(source_hash=subject.source_hash, has_reference=subject.reference is not None)
+        self._note(build=subject.build)
         if subject.defines_triton_kernels and self._runtime.device.interpreter:
             self._skip_benchmark_shape()  # Before its inputs are made.
         return subject
 
     @functools.cached_property
     def _referee(self) -> Referee:
-        return Referee(self._subject, self._runtime)
+        return Referee(self._subject, self._runtime, self._conditions.on_benchmark_shape)
+
+    def _faults(self, asked: Tolerance) -> list[str]:
+        inputs = self._referee.fresh_inputs()
+        self._referee.seed_call()
+        # The candidate goes first, or its torch.empty could inherit the reference's answer.
+        output = inputs.bound_to(self)()
+        if self._subject.reference is None:
+            return []
+        with self._watch_interpreter(lambda: self._note(why_no_speedup=_REFERENCE_INTERPRETED)):
+            return self._referee.faults(inputs, output, asked)
 
     def _enter_candidate(self) -> Callable[..., Any]:
-        self._runtime.loader.enter(self._subject.candidate_folders)
+        self._runtime.loader.enter(self._subject.candidate_places)
+        self._runtime.triton.install()
         return self._subject.candidate
 
     def _watch_interpreter(self, note: Callable[[], None]) -> AbstractContextManager[None]:
@@ -120,12 +127,12 @@ class Case:
             self._skip_benchmark_shape()
             note()
 
-        return self._runtime.triton.watch_interpreter(on_launch)
+        return self._runtime.interpreter.watch(on_launch)
 
     def _skip_benchmark_shape(self) -> None:
         if self._conditions.on_benchmark_shape:
-            self._note(interpreted=True, too_large_to_interpret=True, why_not_timed=_INTERPRETED)
-            self._conditions.skip("a benchmark shape: Triton's interpreter runs only test shapes")
+            self._note(interpreted=True, why_not_timed=_INTERPRETED)
+            raise NeedsGpu("a benchmark shape: Triton's interpreter runs only test shapes")
 
     def _time_reference(self) -> None:
         if self._subject.reference is None or self._record.why_no_speedup:
@@ -133,7 +140,7 @@ class Case:
         # No verdict rests on the reference's time, so a slow or noisy one gets less of the session.
         sampling = self._conditions.sampling
         sampling = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
-        call = functools.partial(self._subject.reference, *self._referee.fresh_inputs())
+        call = self._referee.fresh_inputs().bound_to(self._subject.reference)
         try:
             with self._referee.running("timing the reference"):
                 self._note(reference_timing=measure(self._runtime.timer, call, sampling))

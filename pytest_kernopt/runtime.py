@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
+import re
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
+from pytest_kernopt.base.errors import BuildFailed
 from pytest_kernopt.base.records import Device, Stage
+from pytest_kernopt.device.extensions import Extensions
+from pytest_kernopt.device.interpreter import Interpreter
 from pytest_kernopt.device.triton_hooks import TritonHooks
 from pytest_kernopt.problems.loading import Loader
 from pytest_kernopt.timing.measure import Timer
 
+__tracebackhide__ = True
+
+Loaded = TypeVar("Loaded")
 EnterStage = Callable[[Stage], contextlib.AbstractContextManager[object]]
 
 
@@ -25,11 +33,30 @@ class Runtime:
         self.stage = stage
         self.loader = Loader(lambda: stage("build"))
         self.triton = TritonHooks(lambda: stage("build"))
+        self.extensions = Extensions(device, lambda: stage("build"))
+        self.interpreter = Interpreter()
         self._wanted_timer = timer
+        self._candidates: dict[Path, Any] = {}
+        self._build_errors: dict[Path, str] = {}
         if device.interpreter and device.triton_version:
             # Now, so that a candidate that imports Triton in mid-call is seen to be interpreted.
-            importlib.import_module("triton.runtime.interpreter")
+            self.interpreter.install(has_gpu=device.kind == "cuda")
         self.triton.install()
+
+    def once(self, candidate: Path, load: Callable[[], Loaded]) -> Loaded:
+        """Load a candidate. One that fails to compile is not compiled again for each shape."""
+        if first_error := self._build_errors.get(candidate):
+            raise BuildFailed(f"{candidate.name} did not build in an earlier test: {first_error}")
+        if candidate not in self._candidates:
+            try:
+                self._candidates[candidate] = load()
+            except BuildFailed as error:
+                lines = str(error).splitlines()
+                errors = (line for line in lines if re.search(r"\berror\b.*:", line))
+                self._build_errors[candidate] = next(errors, lines[0])
+                raise
+        loaded: Loaded = self._candidates[candidate]
+        return loaded
 
     @functools.cached_property
     def timer(self) -> Timer:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_kernopt.base.records import CaseRecord, Device, KernelProfile, TestRecord
+from pytest_kernopt.base.records import Build, CaseRecord, Device, KernelProfile, TestRecord
 from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
 
 _LEGENDS = {
@@ -13,7 +14,10 @@ _LEGENDS = {
     "events": "device time: the median call between CUDA events, which add about 2 us; cold L2",
     "wall": "wall time: the median call on the CPU. It says nothing of speed on a GPU",
 }
+RANKINGS = {"geom": "geometric mean", "mean": "mean", "last": "last shape"}
 _MAX_NAME = 40
+_BUILD_ROWS = 12
+_BUILD_WARNINGS = 5
 
 
 def format_us(microseconds: float) -> str:
@@ -31,7 +35,7 @@ def describe_device(device: Device) -> str:
     if device.kind == "cpu":
         return (
             f"device cpu, as {device.why_no_gpu}. Triton kernels are interpreted and not timed; "
-            "other candidates are timed by the wall clock"
+            ".cu files are only compiled; other candidates are timed by the wall clock"
         )
     mode = "; TRITON_INTERPRET is set, so Triton kernels are not timed" * device.interpreter
     return (
@@ -92,10 +96,17 @@ def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
         lines.append(f"{plural(failed, 'test')} failed; a failed test's times are not kept")
     if unchecked := sum(not case.has_reference for case in cases):
         lines.append(f"NOT CHECKED: {plural(unchecked, 'case')} had no reference")
-    if not_run := sum(case.too_large_to_interpret for case in cases):
-        lines.append(f"NOT RUN: {plural(not_run, 'benchmark shape')}, too large to interpret")
+    not_run = Counter(test.why_not_run for test in tests if test.why_not_run)
+    lines += [f"NOT RUN: {plural(count, 'test')}: {why}" for why, count in not_run.items()]
+    lines += dict.fromkeys(f"note: {note}" for case in cases for note in case.notes)
     reasons = dict.fromkeys(case.why_not_timed for case in cases if case.why_not_timed)
     return lines + [f"NOT TIMED: {reason}" for reason in reasons]
+
+
+def build_table(tests: Iterable[TestRecord]) -> list[str]:
+    """What nvcc made of each .cu candidate."""
+    builds = {case.source_hash: case.build for test in tests for case in test.cases if case.build}
+    return [line for build in builds.values() for line in _build_lines(build)]
 
 
 def profile_table(kernels: Sequence[KernelProfile], max_rows: int | None = None) -> list[str]:
@@ -120,6 +131,25 @@ def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:
     return f"{median} +-{relative_error(samples_us):.{digits}%}"
 
 
+def _build_lines(build: Build) -> list[str]:
+    rows = [["kernel", "registers", "spill stores", "spill loads", "stack", "static shared"]]
+    for kernel in build.kernels[:_BUILD_ROWS]:
+        spills = (kernel.spill_store_bytes, kernel.spill_load_bytes)
+        sizes = (
+            f"{size:,} B" for size in (*spills, kernel.stack_bytes, kernel.static_shared_bytes)
+        )
+        rows.append([_short(kernel.name), str(kernel.registers), *sizes])
+    how = "from the cache" if build.cached else f"in {build.seconds:.1f} s"
+    lines = [f"built for {build.arch}, {how}", *(f"  {line}" for line in _align(rows))]
+    if (hidden := len(build.kernels) - _BUILD_ROWS) > 0:
+        lines.append(f"  and {hidden} more")
+    return lines + [f"note: {warning:.300}" for warning in build.warnings[:_BUILD_WARNINGS]]
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _MAX_NAME else name[: _MAX_NAME - 3] + "..."
+
+
 def _profile_row(kernel: KernelProfile) -> list[str]:
     shares = (
         kernel.compute_pct,
@@ -129,7 +159,7 @@ def _profile_row(kernel: KernelProfile) -> list[str]:
         kernel.occupancy_pct,
     )
     return [
-        kernel.name if len(kernel.name) <= _MAX_NAME else kernel.name[: _MAX_NAME - 3] + "...",
+        _short(kernel.name),
         "-" if kernel.duration_us is None else format_us(kernel.duration_us),
         *("-" if share is None else f"{share:.0f}%" for share in shares),
         "-" if kernel.registers is None else f"{kernel.registers:.0f}",

@@ -1,10 +1,15 @@
 import json
+import os
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.cuda import toolchain
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -42,6 +47,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("needs_ncu") and not shutil.which("ncu"):
         pytest.skip("needs ncu on PATH")
+    try:
+        if item.get_closest_marker("needs_nvcc") or item.get_closest_marker("needs_cutlass"):
+            toolchain.find_nvcc(None)
+        if item.get_closest_marker("needs_cutlass"):
+            toolchain.find_cutlass()
+    except SetupError as error:
+        # In CI, a skip would hide that nothing was compiled.
+        (pytest.fail if os.environ.get("KERNOPT_TESTS_MUST_COMPILE") else pytest.skip)(str(error))
 
 
 class Project:
@@ -74,6 +87,9 @@ class Project:
             "--benchmark-max-time=0.05", "-rA", *args, timeout=500
         )
 
+    def kernopt(self, *args):
+        return self.pytester.run(sys.executable, "-m", "pytest_kernopt", *args, timeout=200)
+
     def json(self, name):
         return json.loads((self.path / name).read_text(encoding="utf-8"))
 
@@ -90,6 +106,7 @@ def project(pytester, monkeypatch, request, tmp_path_factory):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
+    monkeypatch.setenv("KERNOPT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "builds"))
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     return Project(pytester)

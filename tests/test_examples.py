@@ -10,6 +10,13 @@ VERSIONS = [
     for path in sorted(EXAMPLES.glob("*/*.py"))
     if "def custom_kernel" in path.read_text()
 ]
+# With the number of their shapes.
+IN_PLACE = [
+    pytest.param("gemm", "gemm.cu", 5, marks=pytest.mark.needs_nvcc),
+    pytest.param("gemm", "gemm_cutlass.cu", 5, marks=pytest.mark.needs_cutlass),
+    pytest.param("gemm", "gemm_triton.py", 5),
+    pytest.param("softmax", "softmax.cu", 6, marks=pytest.mark.needs_cutlass),
+]
 WRONG = "sum_autotuned_atomic.py"
 TEST_SHAPES = {"sum": 5, "conv2d": 3}
 
@@ -19,7 +26,9 @@ def test_in_the_interpreter(project, example, version):
     result = project.example(example).run(f"--kernel={version}")
     outcome = "failed" if version == WRONG else "passed"
     result.assert_outcomes(**{outcome: TEST_SHAPES[example]}, skipped=6 if example == "sum" else 4)
-    result.stdout.fnmatch_lines(["NOT RUN ON A GPU*", "NOT RUN: * benchmark shapes*", "NOT TIMED*"])
+    result.stdout.fnmatch_lines(
+        ["NOT RUN ON A GPU*", "NOT RUN: * a benchmark shape*", "NOT TIMED*"]
+    )
     manifest = project.manifest()
     expected = "rejected" if version == WRONG else "inconclusive"
     assert manifest["iterations"][0]["strategy"]["outcome"] == expected
@@ -37,6 +46,29 @@ def test_on_the_gpu(project, example, version):
     result.assert_outcomes(**{outcome: TEST_SHAPES[example] + 1})
     expected = "rejected" if version == WRONG else "positive"
     assert project.manifest()["iterations"][0]["strategy"]["outcome"] == expected
+
+
+@pytest.mark.parametrize(("example", "version", "shapes"), IN_PLACE)
+def test_in_place_versions_with_no_gpu(project, example, version, shapes):
+    result = project.example(example).run(f"--kernel={version}")
+    if version.endswith(".cu"):
+        result.assert_outcomes(skipped=shapes)
+        result.stdout.fnmatch_lines(["built for sm_90a*", "NOT RUN: *compiles for sm_90a, but*"])
+        result.stdout.no_fnmatch_line("  _Z*")
+    else:
+        result.assert_outcomes(passed=3, skipped=2)
+    stored = project.json(project.runs()[0] / "iter_v0/benchmark_result.json")
+    assert stored["backend"] == {"gemm.cu": "cuda", "gemm_triton.py": "triton"}.get(
+        version, "cutlass"
+    )
+    assert project.manifest()["iterations"][0]["strategy"]["outcome"] == "inconclusive"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("example", "version", "shapes"), IN_PLACE)
+def test_in_place_versions_on_the_gpu(project, example, version, shapes):
+    project.example(example).run(f"--kernel={version}").assert_outcomes(passed=shapes)
+    assert project.manifest()["best_iteration"] == 0
 
 
 def test_an_interpreted_function_is_never_timed(project):
@@ -74,4 +106,6 @@ def test_an_interpreted_reference_gives_no_speedup(project):
     )
     result = project.run("--kernel=plain.py", "-k", "small or 1638400")
     result.assert_outcomes(skipped=2)
-    result.stdout.fnmatch_lines(["NOT RUN: 1 benchmark shape*", "*runs in Triton's interpreter"])
+    result.stdout.fnmatch_lines(
+        ["NOT RUN: 1 test: a benchmark shape*", "*runs in Triton's interpreter"]
+    )

@@ -215,7 +215,7 @@ def test_ncu_in_a_suite(project):
     assert len(list(project.path.glob(".pytest_cache/d/kernopt/ncu-*/*.ncu-rep"))) == 2
 
 
-def test_denied_counters_are_explained_and_not_held_against_the_kernel(project):
+def test_denied_counters_are_explained_before_any_work(project):
     ncu = project.doubling().write(
         "denied-ncu",
         """
@@ -228,7 +228,6 @@ def test_denied_counters_are_explained_and_not_held_against_the_kernel(project):
     ncu.chmod(0o755)
     result = project.run("--kernel=double.py", "--ncu", f"--ncu-bin={ncu}")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.stdout.fnmatch_lines(
-        ["*may not read the GPU's counters*", "case * device time *", "NOT RECORDED: *"]
-    )
+    result.stderr.fnmatch_lines(["*may not read the GPU's counters*"])
+    assert project.json("optimize_runs/preflight_check.json")["ready"] is False
     assert not project.runs()

@@ -124,7 +124,7 @@ def test_a_kernel_with_no_reference_is_timed_and_called_unchecked_everywhere(pro
     result.stdout.fnmatch_lines(["NOT CHECKED: 1 case had no reference"])
     assert project.json("out.json")["benchmarks"][0]["extra_info"]["checked"] is False
     for document in project.runs()[0].rglob("*.md"):
-        assert "NOT CHECKED" in document.read_text()
+        assert document.name == "preflight_check.md" or "NOT CHECKED" in document.read_text()
 
 
 def test_short_forms_work_beside_a_conftest_that_owns_them(project):
@@ -155,13 +155,15 @@ def test_short_forms_work_beside_a_conftest_that_owns_them(project):
     ("args", "message"),
     [
         ("--kernel=missing.py", "*missing.py does not exist*"),
-        ("--kernel=task.yml", "*must be a .py file*"),
+        ("--kernel=task.yml", "*must be a .py or a .cu file*"),
         ("--kernel=double.py --ref=gone.py", "*gone.py does not exist*"),
         ("--kernel=double.py --row=4", "*--row is neither*dimensions are: rows, columns, seed."),
         ("--kernel=double.py --kernopt-tgas=a", "*unrecognized arguments: --kernopt-tgas=a"),
         ("--kernel=double.py --repeat=0", "*--kernopt-repeat is '0'; it must be a whole number*"),
         ("--kernel=double.py --atol=nan", "*--kernopt-atol is 'nan'; it must be a number*"),
         ("--kernel=double.py --kernopt-timer=fast", "*must be one of auto, cupti, events."),
+        ("--kernel=double.py --backend=hip", "*must be one of auto, cuda, cutlass, triton."),
+        ("--kernel=double.py --arch=hopper", "*--kernopt-arch is 'hopper'; it must name one*"),
         ("--kernel=double.py --gpu=3", "*GPU 3 was asked for, but*"),
         ("--kernel=double.py test_plain.py", "*none of these tests uses the `kernel` fixture*"),
         ("--kernel=double.py double.py", "*Name no test path to run the built-in tests."),
@@ -181,8 +183,9 @@ def test_a_bad_command_is_refused_before_any_work(project, args, message):
 @pytest.mark.parametrize(
     ("file", "text", "code", "message"),
     [
-        ("double.py", "def custom_kernel(", 1, "*SyntaxError*"),
-        ("double.py", "def kernel(data): pass", 1, "*custom_kernel. Its functions are: kernel."),
+        ("double.py", "def custom_kernel(", 1, "*double.py, line 1: SyntaxError: *"),
+        ("double.py", "custom_kernel = 2", 1, "*define custom_kernel. Its functions are: none."),
+        ("reference.py", "def ref_kernel(", 4, "*reference.py, line 1: SyntaxError: *"),
         ("test_it.py", "def test_it(kernel, mistyped): pass", 4, "*fixture 'mistyped' not found"),
         (
             "reference.py",
@@ -196,7 +199,12 @@ def test_a_bad_command_is_refused_before_any_work(project, args, message):
             4,
             "hung: still in the reference or its input generator after 3 s*",
         ),
-        ("reference.py", "import nowhere", 4, "loading reference.py failed*'nowhere'"),
+        (
+            "reference.py",
+            "from nowhere import generate_input, ref_kernel",
+            4,
+            "loading reference.py failed*'nowhere'",
+        ),
         (
             "reference.py",
             "def generate_input(**dims): return 1\ndef ref_kernel(data): return 1 / 0",

@@ -20,6 +20,15 @@ from pytest_kernopt.timing import kineto
         ("triton.runtime.autotuner", "Autotuner.run", ()),
         ("triton.runtime.interpreter", "InterpretedFunction.run", ()),
         ("triton.runtime.interpreter", "_patch_lang_tensor", ("tensor", "scope")),
+        ("triton.runtime.interpreter", "_get_np_dtype", ()),
+        ("triton.runtime.interpreter", "InterpreterBuilder.set_grid_idx", ("x", "y", "z")),
+        ("triton.runtime.interpreter", "InterpreterBuilder.create_fp_to_fp", ("src", "dst_type")),
+        ("triton.runtime.driver", "driver.set_active", ()),
+        (
+            "torch.utils.cpp_extension",
+            "_jit_compile",
+            ("name", "sources", "with_cuda", "build_directory"),
+        ),
         ("_pytest.runner", "SetupState.teardown_exact", ("nextitem",)),
         ("_pytest.skipping", "evaluate_xfail_marks", ("item",)),
         ("pytest", "Module._getobj", ()),
@@ -38,6 +47,7 @@ def test_private_attributes_are_still_there(request):
     assert request.node._fixtureinfo.names_closure == request.fixturenames
     assert hasattr(request.config.get_terminal_writer(), "_file")
     assert hasattr(request.config._tmp_path_factory, "mktemp")
+    assert torch.zeros(1).zero_()._version == 1
     session = request.config._benchmarksession
     for name in ("benchmarks", "options", "logger", "skip", "only", "disabled", "compared_mapping"):
         assert hasattr(session, name), name

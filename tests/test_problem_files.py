@@ -33,8 +33,14 @@ def test_a_task_reads_the_same_however_it_is_saved(tmp_path, encoding):
         (b"tests:\n- &a {size: [*a]}", "entry 1"),
         (b"tests: \xff\x00\x81", "Save it as UTF-8"),
         (b"#" * (2 << 20), "over the limit of 1 MiB"),
+        (b"tests: [{n: 1}]\nmulti_gpu: true", "is a multi-GPU task"),
+        (b"tests: [{n: 1}]\nlang: cu\nfiles: [1]", "only tasks with `lang: py`"),
+        (b"tests: [{n: 1}]\nfiles: [utils.py]", "`files` must be a list of lines"),
+        (b"tests: [{n: 1}]\nfiles: [{name: u.py, source: ../gone.py}]", "gone.py does not exist"),
+        (b"tests: [{n: 1}]\ntest_timeout: soon", "`test_timeout` must be a number"),
+        (b"tests: [{n: 1}]\nranking_by: [best]", "`ranking_by` must be one of"),
     ],
-    ids=range(7),
+    ids=range(13),
 )
 def test_a_bad_task_is_refused_by_name(tmp_path, content, message):
     (path := tmp_path / "task.yml").write_bytes(content)
@@ -44,7 +50,9 @@ def test_a_bad_task_is_refused_by_name(tmp_path, content, message):
 
 def test_a_mangled_task_is_read_or_refused_but_never_crashes(tmp_path):
     rng, path = random.Random(0), tmp_path / "task.yml"
-    clean = yaml.dump({"tests": [{"size": 1, "m": [1, 2]}], "benchmarks": [{"size": 2}]}).encode()
+    task = {"tests": [{"size": 1, "m": [1, 2]}], "benchmarks": [{"size": 2}], "test_timeout": 5}
+    task.update(files=[{"name": "a.py", "source": "task.yml"}], ranking_by="mean", lang="py")
+    clean = yaml.dump(task).encode()
     outcomes = set()
     for _ in range(500):
         content = bytearray(clean)
@@ -64,8 +72,10 @@ def test_numbers_survive_their_spellings():
         whole, fraction = rng.randrange(-(10**18), 10**18), rng.uniform(-9, 9)
         assert shapes.parse_number(str(whole)) == shapes.parse_number(f"{whole:_}") == whole
         assert shapes.parse_number(repr(fraction)) == fraction
-    parsed = [shapes.parse_number(text) for text in ("1.5e3", "2.0", "1e-3", "e5", "1,000")]
-    assert repr(parsed) == repr([1500, 2.0, 0.001, "e5", "1,000"])
+    parsed = [
+        shapes.parse_number(text) for text in ("1.5e3", "2.0", "1e-3", "e5", "1,000", ".5", ".")
+    ]
+    assert repr(parsed) == repr([1500, 2.0, 0.001, "e5", "1,000", 0.5, "."])
 
 
 def test_labels_show_the_seed_only_where_it_tells_shapes_apart():

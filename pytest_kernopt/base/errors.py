@@ -13,6 +13,10 @@ class WrongResult(CandidateError, AssertionError):
     """The candidate's output differs from the reference's."""
 
 
+class BuildFailed(CandidateError):
+    """The candidate's source does not compile or load."""
+
+
 class NoLaunch(CandidateError):
     """A timed call put no work on the GPU."""
 
@@ -23,3 +27,14 @@ class DeviceFault(RuntimeError):
 
 class SetupError(KernoptError):
     """The command, the problem or the machine is at fault. Exit code 4."""
+
+
+class TooLarge(SetupError):
+    """A shape's inputs do not fit in memory."""
+
+
+class NeedsGpu(BaseException):
+    """The CPU cannot run this case, or would run it wrongly, so it is skipped.
+
+    Not an Exception, so that it gets past Triton's handlers and a candidate's own fallback.
+    """

@@ -9,9 +9,13 @@ from typing import Any, Literal
 TimerName = Literal["cupti", "events", "wall"]
 # What a worker is busy with, which decides its deadline and whom a hang is held against.
 Stage = Literal["test", "build", "problem"]
+# How a task's shapes make one figure: the last shape's time, the mean, or the geometric mean.
+Ranking = Literal["last", "mean", "geom"]
 Status = Literal["passed", "failed", "skipped"]
 # "setup" blames the command, the problem or the machine; the others blame the candidate.
-Fault = Literal["wrong_result", "crashed", "hung", "failed", "profile_failed", "setup"]
+Fault = Literal[
+    "wrong_result", "crashed", "hung", "build_failed", "failed", "profile_failed", "setup"
+]
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,32 @@ class Device:
     uuid: str | None = None
     driver_cuda_version: str | None = None
     why_no_gpu: str | None = None
+
+    @property
+    def why_not_on_gpu(self) -> str | None:
+        """Why some kernels will not run on a GPU, even if there is one."""
+        return self.why_no_gpu or ("TRITON_INTERPRET is set" if self.interpreter else None)
+
+
+@dataclass(frozen=True)
+class KernelResources:
+    """What ptxas gave one kernel."""
+
+    name: str
+    registers: int
+    spill_store_bytes: int
+    spill_load_bytes: int
+    stack_bytes: int
+    static_shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Build:
+    arch: str
+    cached: bool
+    seconds: float
+    kernels: tuple[KernelResources, ...]
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -59,7 +89,8 @@ class CaseRecord:
     called: bool = False
     checked: bool = False
     interpreted: bool = False
-    too_large_to_interpret: bool = False
+    build: Build | None = None
+    notes: tuple[str, ...] = ()
     timing: Timing | None = None
     reference_timing: Timing | None = None
     why_not_timed: str | None = None
@@ -85,6 +116,8 @@ class TestRecord:
     fault: Fault | None
     message: str
     cases: tuple[CaseRecord, ...]
+    # Why it was skipped, if that was for want of a GPU.
+    why_not_run: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 DEFAULT_SEED = 42
 DEFAULT_TIMEOUT_S = 180.0
 DEFAULT_BUILD_TIMEOUT_S = 900.0
+BACKENDS = ("cuda", "cutlass", "triton")
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,26 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class BuildOptions:
+    """None stands for: find out."""
+
+    backend: str | None = None
+    arch: str | None = None
+    nvcc_bin: str | None = None
+    nvcc_flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Settings:
     kernel: Path | None = None
     ref: Path | None = None
     dims: dict[str, object] = field(default_factory=dict)
     seed: int | None = None
     tolerance: Tolerance = Tolerance()
+    build: BuildOptions = BuildOptions()
+    ptr_size: int | None = None
     gpu: int | None = None
+    require_gpu: bool = False
     timer: str = "auto"
     warmup: int | None = None
     repeat: int | None = None

@@ -21,6 +21,18 @@ def clone(value: Value) -> Value:
     return copy.deepcopy(value, copies)
 
 
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found, pending, seen = [], [value], set()
+    while pending:
+        if id(each := pending.pop()) not in seen and not isinstance(each, _CODE):
+            seen.add(id(each))
+            if isinstance(each, torch.Tensor):
+                found.append(each)
+            else:
+                pending += _parts(each)
+    return found
+
+
 def _copy_leaves(value: Any, copies: dict[int, Any], seen: set[int]) -> None:
     """Settle the parts that deepcopy would refuse, so that what holds them is still copied."""
     if id(value) in seen:

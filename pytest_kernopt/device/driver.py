@@ -8,6 +8,8 @@ import functools
 
 from pytest_kernopt.base.errors import SetupError
 
+_EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry nothing() {ret;}"
+
 
 @functools.cache
 def _library() -> ctypes.CDLL:
@@ -23,13 +25,22 @@ def is_installed() -> bool:
     return True
 
 
+def export_symbols() -> None:
+    """Let a library that calls the driver, as TMA kernels do, load without -lcuda."""
+    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+
+
 def start_context() -> None:
     """Create the context that torch will use. A failure is left for torch to find and explain."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
     with contextlib.suppress(OSError, SetupError):
-        _call("cuInit", 0)
-        _call("cuDeviceGet", ctypes.byref(device), 0)
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        _primary_context()
+
+
+def launch_nothing() -> None:
+    """Run an empty kernel, with no torch."""
+    _call("cuCtxSetCurrent", _primary_context())
+    PtxModule(_EMPTY_KERNEL).launch("nothing", 1, 1, 0)
+    _call("cuCtxSynchronize")
 
 
 def cuda_version() -> str:
@@ -56,6 +67,14 @@ class PtxModule:
         geometry = (blocks, 1, 1, threads, 1, 1, 0)
         function = self._functions[name]
         _call("cuLaunchKernel", function, *geometry, ctypes.c_void_p(stream), pointers, None)
+
+
+def _primary_context() -> ctypes.c_void_p:
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", ctypes.byref(device), 0)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    return context
 
 
 def _call(name: str, *arguments: object) -> None:

@@ -19,7 +19,7 @@ NO_DRIVER = "no NVIDIA driver is installed"
 def open_device(gpu: int | None) -> Device:
     """Start the device. Call it before Triton is imported, which reads TRITON_INTERPRET once."""
     if gpu is not None:
-        _keep_visible(gpu)
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(gpu) or ""
     # The driver starts outside the GIL, so it can do so while torch is imported.
     starting = threading.Thread(target=driver.start_context)
     starting.start()
@@ -81,10 +81,12 @@ def still_works(device: Device) -> bool:
     return True
 
 
-def _keep_visible(gpu: int) -> None:
+def visible_gpus(gpu: int | None) -> str | None:
+    """The CUDA_VISIBLE_DEVICES that leaves only this one of the GPUs that are visible now."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    choice = [str(gpu)] if visible is None else visible.split(",")[gpu : gpu + 1]
-    os.environ["CUDA_VISIBLE_DEVICES"] = "".join(choice)
+    if gpu is None:
+        return visible
+    return str(gpu) if visible is None else "".join(visible.split(",")[gpu : gpu + 1])
 
 
 def _why_no_gpu() -> str | None:

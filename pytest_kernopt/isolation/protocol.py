@@ -52,6 +52,7 @@ class Capture:
 class RunTest:
     test: TestKey
     next_test: TestKey | None
+    timeout_s: float
     capture: Capture | None = None
 
 

@@ -49,11 +49,11 @@ class Worker:
             self._collected = self._idle = True
             self.process.take_output()  # The controller's own collection printed the same.
 
-    def run(self, request: protocol.RunTest, timeout_s: float) -> Iterator[object]:
+    def run(self, request: protocol.RunTest) -> Iterator[object]:
         """A test's reports and warnings, as they come. Building stops the test's clock."""
         self._idle = False
         self.process.send(request)
-        left_s, stage = timeout_s, "test"
+        left_s, stage = request.timeout_s, "test"
         while True:
             building = stage == "build"
             began = time.monotonic()
@@ -66,7 +66,7 @@ class Worker:
                 raise self._lost("crashed", what) from None
             except TimeoutError:
                 self.process.request_stack()
-                raise self._hung(stage, timeout_s) from None
+                raise self._hung(stage, request.timeout_s) from None
             if not building:
                 left_s -= time.monotonic() - began
             if isinstance(message, protocol.Entered):

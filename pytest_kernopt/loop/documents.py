@@ -28,10 +28,10 @@ def iteration_summary(iteration: Iteration, evaluation: Evaluation) -> str:
         if test.status == "failed"
         for line in (test.name, *(f"  {line}" for line in test.message.splitlines()))
     ]
-    return _document(
+    return document(
         f"# Iteration {iteration.iteration}",
         *_evidence(iteration, evaluation),
-        *_section("Failures", failures),
+        *section("Failures", failures),
     )
 
 
@@ -43,11 +43,11 @@ def proposal(iteration: Iteration, evaluation: Evaluation, memory: Sequence[Entr
             if entry.strategy.outcome in outcomes
         ]
 
-    return _document(
+    return document(
         f"# Proposal for iteration {iteration.iteration + 1}",
         *_evidence(iteration, evaluation),
-        *_section("Preferred strategies", strategies("positive")),
-        *_section("Blocked strategies", strategies("negative", "rejected")),
+        *section("Preferred strategies", strategies("positive")),
+        *section("Blocked strategies", strategies("negative", "rejected")),
         "## Plan",
         "<!-- What the next version changes, and which figure should move. -->",
         HEADING,
@@ -61,12 +61,12 @@ def final_summary(manifest: Manifest) -> str:
         best_lines = ["none: no iteration has been timed and passed"]
     else:
         median = tables.format_us(best.median_us)
-        best_lines = [best.kernel_path, f"{median}, the geometric mean of its cases' medians"]
-    return _document(
+        best_lines = [best.kernel_path, f"{median} ({tables.RANKINGS[manifest.scope.ranking_by]})"]
+    return document(
         "# Run summary",
-        *_section("Conditions", [manifest.scope.device, f"tolerance: {manifest.scope.tolerance}"]),
-        *_section("Best version", best_lines),
-        *_section("Iterations", [describe_iteration(each) for each in manifest.iterations]),
+        *section("Conditions", [manifest.scope.device, f"tolerance: {manifest.scope.tolerance}"]),
+        *section("Best version", best_lines),
+        *section("Iterations", [describe_iteration(each) for each in manifest.iterations]),
     )
 
 
@@ -77,13 +77,14 @@ def _evidence(iteration: Iteration, evaluation: Evaluation) -> list[str]:
         *tables.coverage_lines(evaluation.tests),
     ]
     return [
-        *_section("Result", overview),
-        *_section("Times", tables.timing_table(evaluation.tests)),
-        *_section("Profile", tables.profile_table(evaluation.profile)),
+        *section("Result", overview),
+        *section("Build", tables.build_table(evaluation.tests)),
+        *section("Times", tables.timing_table(evaluation.tests)),
+        *section("Profile", tables.profile_table(evaluation.profile)),
     ]
 
 
-def _section(title: str, lines: Sequence[str]) -> list[str]:
+def section(title: str, lines: Sequence[str]) -> list[str]:
     if not lines:
         return []
     text = "\n".join(lines)
@@ -91,5 +92,5 @@ def _section(title: str, lines: Sequence[str]) -> list[str]:
     return [f"## {title}", f"{fence}text\n{text}\n{fence}"]
 
 
-def _document(*blocks: str) -> str:
+def document(*blocks: str) -> str:
     return "\n\n".join(blocks) + "\n"

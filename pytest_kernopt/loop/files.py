@@ -34,12 +34,16 @@ def read_record(path: Path, kind: type[Record]) -> Record:
     raise SetupError(f"{path} was not written by pytest-kernopt. Move it away, or name another.")
 
 
+def record_text(record: object) -> str:
+    data = {"format_version": FORMAT_VERSION, **to_plain(record)}
+    return json.dumps(data, indent=1, ensure_ascii=False)
+
+
 def write_record(path: Path, record: object) -> None:
     """The caller holds the file's lock."""
-    data = {"format_version": FORMAT_VERSION, **to_plain(record)}
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(json.dumps(data, indent=1, ensure_ascii=False) + "\n")
+        file.write(record_text(record) + "\n")
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_kernopt.base.records import Timing
+from pytest_kernopt.base.records import Ranking, Timing
 from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, median_interval
 from pytest_kernopt.loop.records import Evaluation, Iteration, Outcome, proved_wrong
 
 # The two sides were timed in different processes, which differ by more than their samples show.
 _MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
+_OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
+    "geom": statistics.geometric_mean,
+    "mean": statistics.fmean,
+    "last": lambda times: times[-1],
+}
 
 
 class Verdict(NamedTuple):
@@ -43,30 +48,28 @@ def judge(current: Evaluation, best: Evaluation | None, earlier: Sequence[Iterat
         if was_ranked and each.source_hash == current.source_hash:
             explanation = f"the same source as iteration {each.iteration}"
             return Verdict("inconclusive", "same_source", explanation)
-    return _compare(timings, best.timings())
+    return _compare(timings, best.timings(), current.ranking_by)
 
 
 def overall_median_us(evaluation: Evaluation) -> float | None:
-    """The geometric mean of the cases' medians. A failed evaluation has none."""
+    """The cases' medians as one figure. A failed evaluation has none."""
     medians = [timing.median_us for timing in evaluation.timings().values()]
     if not medians or any(test.status == "failed" for test in evaluation.tests):
         return None
-    return statistics.geometric_mean(medians)
+    return _OVERALL[evaluation.ranking_by](medians)
 
 
-def _compare(current: dict[str, Timing], best: dict[str, Timing]) -> Verdict:
+def _compare(current: dict[str, Timing], best: dict[str, Timing], ranking_by: Ranking) -> Verdict:
     if current.keys() != best.keys():
         odd = min(current.keys() ^ best.keys())
         return Verdict("inconclusive", "not_comparable", f"only one of it and the best timed {odd}")
-    ratios = []
     for case, timing in current.items():
         if timing.timer != best[case].timer:
             timers = f"timed by {timing.timer}, and the best by {best[case].timer}"
             return Verdict("inconclusive", "not_comparable", timers)
-        low, high = median_interval(timing.samples_us)
-        best_low, best_high = median_interval(best[case].samples_us)
-        ratios.append((best_low / high, best[case].median_us / timing.median_us, best_high / low))
-    least, speedup, most = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    low, median, high = _overall(list(current.values()), ranking_by)
+    best_low, best_median, best_high = _overall([best[case] for case in current], ranking_by)
+    least, speedup, most = best_low / high, best_median / median, best_high / low
     margin = max(_MARGINS[timing.timer] for timing in current.values())
     figures = f"{speedup:.3f}x the best so far ({least:.3f} to {most:.3f})"
     if least > 1 + margin:
@@ -76,3 +79,10 @@ def _compare(current: dict[str, Timing], best: dict[str, Timing]) -> Verdict:
     if most <= 1 + 2 * margin:
         return Verdict("negative", "no_gain", f"no gain beyond the {margin:.0%} margin: {figures}")
     return Verdict("inconclusive", "too_noisy", f"too noisy to tell: {figures}")
+
+
+def _overall(timings: Sequence[Timing], ranking_by: Ranking) -> tuple[float, float, float]:
+    """The figure that is ranked, between the two ends of its interval."""
+    lows, highs = zip(*(median_interval(timing.samples_us) for timing in timings), strict=True)
+    combine = _OVERALL[ranking_by]
+    return combine(lows), combine([timing.median_us for timing in timings]), combine(highs)

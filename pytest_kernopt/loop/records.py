@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_kernopt.base.records import Device, KernelProfile, TestRecord, Timing
+from pytest_kernopt.base.records import Device, KernelProfile, Ranking, TestRecord, Timing
 
 Outcome = Literal["positive", "negative", "rejected", "inconclusive"]
 
@@ -19,6 +19,7 @@ class Scope:
     shapes: str
     device: str
     tolerance: str = "the problem's"
+    ranking_by: Ranking = "geom"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Evaluation:
     device: Device
     tests: tuple[TestRecord, ...]
     profile: tuple[KernelProfile, ...] = ()
+    ranking_by: Ranking = "geom"
 
     def timings(self) -> dict[str, Timing]:
         return {

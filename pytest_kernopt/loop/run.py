@@ -26,6 +26,7 @@ from pytest_kernopt.loop.records import (
 from pytest_kernopt.loop.tags import parse_tags, proposal_tags
 from pytest_kernopt.problems.sources import Sources
 
+RUNS = "optimize_runs"
 MANIFEST = "run_manifest.json"
 RESULT = "benchmark_result.json"
 PROPOSAL = "optimization_proposal.md"
@@ -45,7 +46,7 @@ class Run:
         self.warnings: list[str] = []
         self._kernel = kernel
         self._scope = scope
-        self._root = kernel.parent / "optimize_runs"
+        self._root = kernel.parent / RUNS
         self._memory = settings.memory or self._root / "global_strategy_memory.json"
         self._folder = settings.run_dir or (None if settings.new_run else self._latest())
         read_memory(self._memory)

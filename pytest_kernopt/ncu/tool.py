@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.programs import find_cuda_program
 
 _TARGETED = ("LaunchStats", "Occupancy", "SpeedOfLight", "MemoryWorkloadAnalysis", "SchedulerStats")
 PASSES = {
@@ -15,6 +17,12 @@ PASSES = {
     "full": ("--set=full", "--import-source=yes"),
 }
 _EXPORT_TIMEOUT_S = 600
+_PROBE_TIMEOUT_S = 120
+_PROBE_METRIC = "sm__cycles_elapsed.max"
+_PROBE = (
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from pytest_kernopt.device import driver; driver.launch_nothing()"
+)
 
 _REMEDIES = {
     "ERR_NVGPUCTRPERM": (
@@ -31,22 +39,8 @@ _KERNEL_ERRORS = ("LaunchFailed", "application returned an error", "Failed to pr
 
 
 def find_ncu(named: str | None) -> str:
-    if named is not None:
-        if found := shutil.which(named):
-            return os.path.abspath(found)
-        raise SetupError(f"--ncu-bin names {named}, which is not a program. Check the path.")
-    folders = [
-        os.environ.get("PATH", ""),
-        *(f"{os.environ[name]}/bin" for name in ("CUDA_HOME", "CUDA_PATH") if name in os.environ),
-        "/usr/local/cuda/bin",
-        *map(str, sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True)),
-    ]
-    if found := shutil.which("ncu", path=os.pathsep.join(folders)):
-        return os.path.abspath(found)
-    raise SetupError(
-        "--ncu needs Nsight Compute, and no ncu is on PATH, in CUDA_HOME or in the usual folders. "
-        "Install it, or name it with --kernopt-ncu-bin."
-    )
+    installs = sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True)
+    return find_cuda_program("ncu", named, "--ncu needs Nsight Compute", installs)
 
 
 def profile_command(ncu: str, pass_name: str, report: Path) -> list[str]:
@@ -61,6 +55,27 @@ def profile_command(ncu: str, pass_name: str, report: Path) -> list[str]:
         "--force-overwrite",
         f"--export={str(report).replace('%', '%%')}",
     ]
+
+
+def probe_counters(ncu: str, visible_gpus: str | None) -> None:
+    """Raise unless ncu reads a counter of an empty kernel. Only trying shows every cause."""
+    python = [sys.executable, "-I", "-S", "-c", _PROBE, str(Path(__file__).parents[2])]
+    visible = {} if visible_gpus is None else {"CUDA_VISIBLE_DEVICES": visible_gpus}
+    try:
+        done = subprocess.run(
+            [ncu, "--clock-control=none", f"--metrics={_PROBE_METRIC}", *python],
+            capture_output=True,
+            env={**os.environ, **visible},
+            timeout=_PROBE_TIMEOUT_S,
+        )
+        said = (done.stdout + done.stderr).decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        said = type(error).__name__
+    if not re.search(rf"{_PROBE_METRIC}\s+cycle\s+\d", said):
+        raise SetupError(
+            machine_fault(said)
+            or f"ncu read no counter. Check that it suits this driver and GPU.\n{said.strip()}"
+        )
 
 
 def export_page(ncu: str, report: Path, *options: str) -> str:

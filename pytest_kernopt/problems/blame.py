@@ -21,6 +21,8 @@ def problem_at_fault(doing: str) -> Iterator[None]:
         yield
     except KernoptError:
         raise
+    except SyntaxError as error:
+        raise SetupError(f"{doing} failed: {describe_syntax_error(error)}") from None
     except Exception as error:
         frames = [
             frame
@@ -32,3 +34,7 @@ def problem_at_fault(doing: str) -> Iterator[None]:
             f"{doing} failed, so the candidate was not judged: {cause[-1].strip()}\n"
             + "".join(traceback.format_list(frames) + cause[:-1]).rstrip()
         ) from error
+
+
+def describe_syntax_error(error: SyntaxError) -> str:
+    return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"

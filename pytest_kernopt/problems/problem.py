@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from pytest_kernopt.base import cache
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.problems.shapes import Shape
-from pytest_kernopt.problems.sources import parameters
-from pytest_kernopt.problems.task import Task, read_task
+from pytest_kernopt.problems.sources import read_source, read_sources
+from pytest_kernopt.problems.task import SUBMISSION, Task, read_task
 
 _TASK_NAMES = ("task.yml", "task.yaml")
+# As far as from solutions/correct/ to its task.
+_LEVELS_UP = 2
 
 
 @dataclass(frozen=True)
@@ -20,28 +21,10 @@ class Problem:
     reference: Path | None
     task_file: Path | None
     task: Task
-    # The parameters of generate_input, where its source shows them.
-    dimensions: list[str] | None
 
-    def check_dims(self, dims: Mapping[str, Any], shapes: Iterable[Shape]) -> None:
-        """Refuse a dimension that the problem lacks: it may be a mistyped option."""
-        known = self.dimensions
-        if known is None:
-            known = list(dict.fromkeys(name for shape in shapes for name in shape)) or list(dims)
-        for name in dims:
-            if name not in known:
-                raise SetupError(
-                    f"--{name} is neither an option nor a dimension of this problem. "
-                    f"Its dimensions are: {', '.join(known) or 'none'}."
-                )
-
-
-def check_candidate(path: Path) -> None:
-    if not path.is_file():
-        what = "is a folder" if path.is_dir() else "does not exist"
-        raise SetupError(f"the kernel {path} {what}. Name the file that defines custom_kernel.")
-    if path.suffix != ".py":
-        raise SetupError(f"the kernel {path} must be a .py file that defines custom_kernel(data).")
+    def source_hash(self) -> str:
+        files = filter(None, (self.reference, *self.task.modules.values()))
+        return cache.digest(*(read_sources(file).hash for file in dict.fromkeys(files)))
 
 
 def find_problem(candidate: Path, ref: Path | None) -> Problem:
@@ -49,22 +32,30 @@ def find_problem(candidate: Path, ref: Path | None) -> Problem:
     if ref is not None and not ref.exists():
         raise SetupError(f"the reference {ref} does not exist. Check the path.")
     if ref is None or ref.is_dir():
-        folder = ref or candidate.parent
-        reference, task_file = _first([folder], ["reference.py"]), _first([folder], _TASK_NAMES)
-        if ref and not reference:
-            raise SetupError(f"{ref} holds no reference.py. Name the reference's file.")
+        folder = ref or _problem_folder(candidate)
+        task_file = _first([folder], _TASK_NAMES)
     elif ref.suffix == ".py":
-        reference, task_file = ref, _first([ref.parent, candidate.parent], _TASK_NAMES)
+        folder, task_file = ref.parent, _first([ref.parent, candidate.parent], _TASK_NAMES)
     elif ref.suffix in (".yml", ".yaml"):
-        reference, task_file = _first([ref.parent], ["reference.py"]), ref
+        folder, task_file = ref.parent, ref
     else:
         raise SetupError(f"the reference {ref} must be a .py file, a task.yml or their folder.")
-    return Problem(
-        reference,
-        task_file,
-        read_task(task_file) if task_file else Task(),
-        parameters(reference or candidate, "generate_input"),
-    )
+    task = read_task(task_file) if task_file else Task()
+    if ref is not None and ref.suffix == ".py" and ref.is_file():
+        return Problem(ref, task_file, task)
+    reference = task.modules.get("reference") or _first([folder], ["reference.py"])
+    if ref == folder and not reference:
+        raise SetupError(f"{ref} holds no reference.py. Name the reference's file.")
+    return Problem(reference, task_file, task)
+
+
+def _problem_folder(candidate: Path) -> Path:
+    """The candidate's own, unless that has no problem and lies inside a GPU MODE task's."""
+    if _first([candidate.parent], ["reference.py", *_TASK_NAMES]) is None:
+        above = _first(candidate.parents[1 : 1 + _LEVELS_UP], _TASK_NAMES)
+        if above and SUBMISSION.encode() in read_source(above):
+            return above.parent
+    return candidate.parent
 
 
 def _first(folders: Iterable[Path], names: Iterable[str]) -> Path | None:

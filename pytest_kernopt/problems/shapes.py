@@ -13,7 +13,7 @@ from pytest_kernopt.base.errors import SetupError
 Shape = dict[str, Any]
 
 MAX_SHAPES = 10_000
-_NUMBER = re.compile(r"[+-]?\d+(_\d+)*(\.\d*)?([eE][+-]?\d{1,3})?")
+_NUMBER = re.compile(r"[+-]?(?=\.?\d)(\d+(?:_\d+)*)?(\.\d*)?([eE][+-]?\d{1,3})?")
 
 
 def parse_number(text: str) -> int | float | str:

@@ -1,4 +1,4 @@
-"""What can be learned from Python files without running them."""
+"""A candidate's or a reference's file, with the local files that it imports or includes."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import ast
 import codecs
 import hashlib
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.cuda import text
+from pytest_kernopt.problems import outline
 
 _MAX_SOURCE_BYTES = 16 << 20
 # A kernel can import a whole repository; the nearest files are the ones that matter.
@@ -20,10 +21,19 @@ _MAX_FILES = 200
 
 @dataclass(frozen=True)
 class Sources:
-    """A file, first, and the local modules that it imports, by their paths relative to it."""
+    """A file, first, and the local files that it needs, by their paths relative to it."""
 
     files: dict[str, bytes]
+    # The first part of each name that they import or include.
     imports: frozenset[str]
+
+    @property
+    def uses_cutlass(self) -> bool:
+        return bool(self.imports & {"cutlass", "cute"})
+
+    @property
+    def builds_extension(self) -> bool:
+        return any(b"cpp_extension" in content for content in self.files.values())
 
     @property
     def hash(self) -> str:
@@ -54,17 +64,20 @@ def read_source(path: Path) -> bytes:
 def read_sources(path: Path) -> Sources:
     files: dict[str, bytes] = {}
     imports: set[str] = set()
-    roots = list(dict.fromkeys([path.parent, package_root(path)]))
+    needs = _included_files if path.suffix == ".cu" else _imported_files
     pending = [path]
     while pending and len(files) < _MAX_FILES:
         file = pending.pop(0)
         if (name := os.path.relpath(file, path.parent)) not in files:
             files[name] = read_source(file)
-            for level, parts in sorted(set(_imported(_parse(files[name])))):
-                imports.update(parts[:1] if level == 0 else ())
-                for root in file.parents[level - 1 : level] if level else roots:
-                    pending += _module_files(root, parts)
+            for first_part, local_files in needs(path, file, files[name]):
+                imports.add(first_part)
+                pending += local_files
     return Sources(files, frozenset(imports))
+
+
+def read_outline(path: Path) -> outline.Outline:
+    return outline.Outline(path, read_source(path))
 
 
 def package_root(path: Path) -> Path:
@@ -75,23 +88,17 @@ def package_root(path: Path) -> Path:
     return root
 
 
-def parameters(path: Path, function: str) -> list[str] | None:
-    """A top-level function's parameters. None if it is not defined here, or takes any name."""
-    for node in reversed(_parse(read_source(path)).body):
-        if isinstance(node, ast.FunctionDef) and node.name == function:
-            names = [argument.arg for argument in node.args.args + node.args.kwonlyargs]
-            return None if node.args.kwarg else names
-    return None
+def _included_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[str, list[Path]]]:
+    for name, is_quoted in text.includes(text.code_of(content)):
+        places = (folder / name for folder in (file.parent, main.parent) if is_quoted)
+        yield name.partition("/")[0], list(filter(os.path.isfile, places))[:1]
 
 
-def _parse(content: bytes) -> ast.Module:
-    """A file that does not parse counts as empty here. Loading it reports the error."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(content)
-    except (SyntaxError, ValueError, RecursionError):
-        return ast.Module([], [])
+def _imported_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[str, list[Path]]]:
+    roots = list(dict.fromkeys([main.parent, package_root(main)]))
+    for level, parts in sorted(set(_imported(outline.parse(content) or ast.Module([], [])))):
+        folders = file.parents[level - 1 : level] if level else roots
+        yield "" if level else parts[0], [f for root in folders for f in _module_files(root, parts)]
 
 
 def _imported(tree: ast.Module) -> Iterator[tuple[int, tuple[str, ...]]]:

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_kernopt.base.records import Build
 from pytest_kernopt.base.settings import Tolerance
 
-Inputs = tuple[Any, ...]
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of one call."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    # The keyword arguments that hold the result, where it is not returned.
+    outputs: tuple[str, ...] = ()
+
+    def bound_to(self, function: Callable[..., Any]) -> Callable[[], Any]:
+        return functools.partial(function, *self.args, **self.kwargs)
 
 
 @dataclass(frozen=True)
@@ -20,8 +33,14 @@ class Subject:
     tolerance: Tolerance
     # The problem's own check: given inputs and an output, its complaint or None.
     verify: Callable[[Inputs, Any], str | None] | None = None
-    # Where each side's imports are looked for, the last folder first.
-    candidate_folders: tuple[Path, ...] = ()
-    problem_folders: tuple[Path, ...] = ()
+    # Where each side's imports are looked for, the last place first.
+    candidate_places: tuple[Path, ...] = ()
+    problem_places: tuple[Path, ...] = ()
     source_hash: str | None = None
     defines_triton_kernels: bool = False
+    # Given to torch before each side's checked call, so that both draw the same dropout masks.
+    call_seed: int | None = None
+    # Whether the shape was chosen with a GPU in mind, although it is no benchmark shape.
+    is_for_gpu: bool = False
+    build: Build | None = None
+    notes: tuple[str, ...] = ()

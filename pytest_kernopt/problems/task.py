@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.records import Ranking
 from pytest_kernopt.problems.shapes import Shape, check_count, parse_number
 from pytest_kernopt.problems.sources import read_limited
+
+SUBMISSION = "@SUBMISSION@"
 
 _MAX_BYTES = 1 << 20
 _SCALARS = (int, float, str, bool, type(None))
@@ -20,6 +25,11 @@ _SCALARS = (int, float, str, bool, type(None))
 class Task:
     tests: tuple[Shape, ...] = ()
     benchmarks: tuple[Shape, ...] = ()
+    # The task's Python files, by the name under which they import each other.
+    modules: dict[str, Path] = field(default_factory=dict)
+    test_timeout_s: float | None = None
+    benchmark_timeout_s: float | None = None
+    ranking_by: Ranking = "geom"
 
 
 def read_task(path: Path) -> Task:
@@ -37,7 +47,63 @@ def read_task(path: Path) -> Task:
             f"{path} lists no shapes. Add `tests:` or `benchmarks:`, "
             "each a list of lines such as `- {size: 1024, seed: 1}`."
         )
-    return Task(_shapes(path, document, "tests"), _shapes(path, document, "benchmarks"))
+    tests, benchmarks = _shapes(path, document, "tests"), _shapes(path, document, "benchmarks")
+    if document.get("multi_gpu"):
+        raise SetupError(
+            f"{path} is a multi-GPU task (`multi_gpu: true`), and only tasks for one GPU can be "
+            "run here. Use the task's own eval.py."
+        )
+    if document.get("lang", "py") != "py" and document.get("files"):
+        raise SetupError(
+            f"{path} has `lang: {document['lang']!s:.20}`; only tasks with `lang: py` can be run "
+            "here. Use the task's own runner."
+        )
+    return Task(
+        tests,
+        benchmarks,
+        _modules(path, document.get("files") or []),
+        _seconds(path, document, "test_timeout"),
+        _seconds(path, document, "benchmark_timeout") or _seconds(path, document, "ranked_timeout"),
+        _ranking(path, document),
+    )
+
+
+def _modules(path: Path, entries: Any) -> dict[str, Path]:
+    modules = {}
+    for entry in entries if isinstance(entries, list) else [None]:
+        name, source = map((entry if isinstance(entry, dict) else {}).get, ("name", "source"))
+        if not (isinstance(name, str) and isinstance(source, str)):
+            raise SetupError(
+                f"{path}: `files` must be a list of lines such as "
+                "`- {name: utils.py, source: ../utils.py}`."
+            )
+        # eval.py is GPU MODE's runner, which people leave behind when they copy a task.
+        if source != SUBMISSION and name.endswith(".py") and name != "eval.py":
+            file = Path(os.path.normpath(path.parent / source.replace("\\", "/")))
+            if not os.path.isfile(file):
+                raise SetupError(
+                    f"{path} lists {source} under `files`, and {file} does not exist. "
+                    "Copy that file too, or correct the path."
+                )
+            modules[name.removesuffix(".py")] = file
+    return modules
+
+
+def _seconds(path: Path, document: dict[Any, Any], key: str) -> float | None:
+    if (written := document.get(key)) is None:
+        return None
+    value: Any = parse_number(written) if isinstance(written, str) else written
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise SetupError(f"{path}: `{key}` must be a number of seconds above 0.")
+    return float(value)
+
+
+def _ranking(path: Path, document: dict[Any, Any]) -> Ranking:
+    """GPU MODE's tasks, known by their `files`, have its default."""
+    ranking: Ranking = document.get("ranking_by") or ("last" if document.get("files") else "geom")
+    if ranking not in get_args(Ranking):
+        raise SetupError(f"{path}: `ranking_by` must be one of {', '.join(get_args(Ranking))}.")
+    return ranking
 
 
 def _shapes(path: Path, document: dict[Any, Any], key: str) -> tuple[Shape, ...]:

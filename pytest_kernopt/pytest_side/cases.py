@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,9 +14,12 @@ from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.base.settings import DEFAULT_SEED, Tolerance
 from pytest_kernopt.case import Case, Conditions, record_of
+from pytest_kernopt.contracts.reference import Reference
+from pytest_kernopt.contracts.request import Request
+from pytest_kernopt.device.stand_in import StandIn
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.ncu.capture import ProfiledCase
-from pytest_kernopt.problems import gpu_mode, shapes
+from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.subject import Inputs, Subject
 from pytest_kernopt.pytest_side import markers
 from pytest_kernopt.pytest_side.configuration import settings_of
@@ -24,11 +28,14 @@ __tracebackhide__ = True
 
 
 class Cases:
-    def __init__(self, item: pytest.Item, conditions: Conditions, capture: Capture | None) -> None:
+    def __init__(
+        self, item: pytest.Item, conditions: Conditions, capture: Capture | None, stand_in: StandIn
+    ) -> None:
         self.runtime = conditions.runtime
         self._item = item
         self._conditions = conditions
         self._capture = capture
+        self._stand_in = stand_in
         self._cases: list[Case] = []
         self._seed = settings_of(item.config).seed
         # So that the replay command sees the inputs that failed.
@@ -50,20 +57,23 @@ class Cases:
                 "Rename this project's own `shape`, or make it a dict."
             )
         dims = dict(shape) if self._seed is None else {**shape, "seed": self._seed}
-
-        def load() -> Subject:
-            return gpu_mode.load_subject(self.runtime.loader, candidate, binding.problem, dims)
-
+        settings = settings_of(self._item.config)
+        request = Request(self.runtime, settings, candidate, binding.problem, dims)
+        load = functools.partial(request.subject, binding.detected.contract)
+        self._stand_in.poses_as_gpu = True
         return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, dims)
 
-    def reference(self) -> gpu_mode.Reference:
-        path = markers.bind(self._item).problem.reference
-        if path is None:
+    def reference(self) -> Reference:
+        binding = markers.bind(self._item)
+        if binding.problem.reference is None:
             raise SetupError(
                 "the `reference` fixture has no reference. Put a reference.py beside the kernel, "
                 'or name one with @pytest.mark.kernel(..., ref="FILE.py") or --ref.'
             )
-        return gpu_mode.Reference(self.runtime.loader, path)
+        shape = dict(markers.shape_param(self._item) or {})
+        if self._seed is not None:
+            shape["seed"] = self._seed
+        return Reference(self.runtime, binding.problem, binding.detected.contract, shape)
 
     def add(
         self,
@@ -117,7 +127,7 @@ class Kernopt:
 
         def make_inputs() -> Inputs:
             made = inputs()
-            return tuple(made) if type(made) in (tuple, list) else (made,)
+            return Inputs(tuple(made) if type(made) in (tuple, list) else (made,))
 
         subject = Subject(candidate, reference, make_inputs, Tolerance(atol, rtol))
         title = name or getattr(candidate, "__name__", "the candidate")

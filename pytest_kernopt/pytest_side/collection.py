@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.problems.problem import check_candidate
 from pytest_kernopt.problems.sources import read_source
 from pytest_kernopt.pytest_side import internals, markers
 from pytest_kernopt.pytest_side.configuration import as_usage_error, settings_of
@@ -49,7 +48,6 @@ class KernelCollection:
     """The collection hooks of a session with `--kernel`, in the controller and in the worker."""
 
     def __init__(self, config: pytest.Config, kernel: Path) -> None:
-        check_candidate(kernel)
         problem = markers.problem_of(config, kernel, settings_of(config).ref)
         self._kernel = kernel
         self._anchor = problem.task_file or problem.reference or kernel

@@ -13,6 +13,7 @@ from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device, KernelProfile
 from pytest_kernopt.ncu import tool
+from pytest_kernopt.preflight.report import Preflight
 from pytest_kernopt.pytest_side import markers, reports
 from pytest_kernopt.pytest_side.collection import uses_kernel
 from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
@@ -30,6 +31,7 @@ class Conclusion:
         config: pytest.Config,
         items: Sequence[pytest.Item],
         device: Device,
+        preflight: Preflight,
         ledger: Ledger,
         terminal: Terminal,
     ) -> None:
@@ -41,7 +43,7 @@ class Conclusion:
         self._recording: Recording | None = None
         settings, candidates = settings_of(config), list(filter(uses_kernel, items))
         if settings.kernel and settings.record and candidates and not is_distributed(config):
-            self._recording = Recording(config, settings.kernel, candidates, device)
+            self._recording = Recording(config, settings.kernel, candidates, device, preflight)
 
     def profile(self, ncu: str, sys_path: Sequence[str]) -> None:
         passed = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -12,13 +13,20 @@ from typing import TypeVar
 import pytest
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.settings import DEFAULT_BUILD_TIMEOUT_S, Settings, Tolerance
+from pytest_kernopt.base.settings import (
+    BACKENDS,
+    DEFAULT_BUILD_TIMEOUT_S,
+    BuildOptions,
+    Settings,
+    Tolerance,
+)
+from pytest_kernopt.cuda.toolchain import parse_arch
 from pytest_kernopt.problems.shapes import parse_number
 
 Number = TypeVar("Number", int, float)
 
 _SETTINGS = pytest.StashKey[Settings]()
-_TIMERS = ("auto", "cupti", "events")
+_TIMERS = ("cupti", "events")
 _MAX_COUNT = 1_000_000
 
 
@@ -50,9 +58,6 @@ def display_path(config: pytest.Config, path: Path) -> str:
 
 def _read(config: pytest.Config) -> Settings:
     option = config.option
-    timer = _text(config, "timer") or "auto"
-    if timer not in _TIMERS:
-        raise SetupError(f"--kernopt-timer is {timer!r}; it must be one of {', '.join(_TIMERS)}.")
     needs_this_process = any(config.getoption(n, False) for n in ("usepdb", "trace", "setuponly"))
     return Settings(
         kernel=_path(config, "kernel"),
@@ -60,8 +65,11 @@ def _read(config: pytest.Config) -> Settings:
         dims=dict(map(_dimension, option.kernopt_dim or ())),
         seed=_number(config, "seed", int, 0, 2**63 - 1),
         tolerance=Tolerance(_number(config, "atol", float, 0), _number(config, "rtol", float, 0)),
+        build=_build_options(config),
+        ptr_size=_number(config, "ptr_size", int, 1),
         gpu=_number(config, "gpu", int, 0),
-        timer=timer,
+        require_gpu=option.kernopt_require_gpu,
+        timer=_choice(config, "timer", _TIMERS) or "auto",
         warmup=_number(config, "warmup", int, 0, _MAX_COUNT),
         repeat=_number(config, "repeat", int, 1, _MAX_COUNT),
         isolate=not (option.kernopt_no_isolation or needs_this_process),
@@ -76,6 +84,27 @@ def _read(config: pytest.Config) -> Settings:
         memory=_path(config, "memory"),
         tags=option.kernopt_tags,
     )
+
+
+def _build_options(config: pytest.Config) -> BuildOptions:
+    arch, flags = _text(config, "arch"), _text(config, "nvcc_flags") or ""
+    try:
+        nvcc_flags = tuple(shlex.split(flags))
+    except ValueError as error:
+        raise SetupError(f"--kernopt-nvcc-flags is {flags!r}: {error}. Correct it.") from None
+    return BuildOptions(
+        backend=_choice(config, "backend", BACKENDS),
+        arch=parse_arch(arch) if arch and arch not in ("auto", "native") else None,
+        nvcc_bin=_text(config, "nvcc_bin"),
+        nvcc_flags=nvcc_flags,
+    )
+
+
+def _choice(config: pytest.Config, name: str, choices: tuple[str, ...]) -> str | None:
+    """None for `auto`."""
+    if (text := _text(config, name)) in (None, "auto", *choices):
+        return None if text == "auto" else text
+    raise SetupError(f"--kernopt-{name} is {text!r}; it must be one of auto, {', '.join(choices)}.")
 
 
 def _text(config: pytest.Config, name: str) -> str | None:
@@ -101,7 +130,7 @@ def _number(
     text = _text(config, name)
     if text is None:
         return None
-    value = parse_number(f"0{text}" if text.startswith(".") else text)
+    value = parse_number(text)
     if isinstance(value, (int, kind)) and least <= value <= most and math.isfinite(value):
         return kind(value)
     wanted = "a whole number" if kind is int else "a number"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Generator, Sequence
@@ -11,15 +12,14 @@ import pytest
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device
-from pytest_kernopt.device import driver
-from pytest_kernopt.device.gpu import NO_DRIVER, open_device
-from pytest_kernopt.ncu import tool
+from pytest_kernopt.device.gpu import open_device
 from pytest_kernopt.pytest_side import benchmarks, markers, options
 from pytest_kernopt.pytest_side.collection import KernelCollection
-from pytest_kernopt.pytest_side.configuration import as_usage_error, is_distributed, settings_of
+from pytest_kernopt.pytest_side.configuration import as_usage_error, settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 from pytest_kernopt.pytest_side.isolated import IsolatedRunner
 from pytest_kernopt.pytest_side.ledger import Ledger
+from pytest_kernopt.pytest_side.preflight import SessionPreflight
 from pytest_kernopt.pytest_side.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ class Controller:
         self._terminal = Terminal(config, self._ledger)
         self._runner: IsolatedRunner | None = None
         self._conclusion: Conclusion | None = None
-        self._ncu: str | None = None
         self._callers_error = sys.exc_info()[1]  # pytest.main may be called in an except block.
         config.pluginmanager.register(self._ledger)
         config.pluginmanager.register(self._terminal)
@@ -45,18 +44,19 @@ class Controller:
         config = self._config
         with as_usage_error():
             settings = settings_of(config)
+            self._preflight.check_files()
             if settings.kernel:
                 collection = KernelCollection(config, settings.kernel)
                 collection.find_tests(config)
                 config.pluginmanager.register(collection)
-            if settings.ncu:
-                self._ncu = self._find_ncu()
-            if config.option.collectonly or config.pluginmanager.has_plugin("dsession"):
+            if config.option.collectonly:
                 return
-            if not settings.isolate:
+            runs_tests = not config.pluginmanager.has_plugin("dsession")
+            if runs_tests and settings.isolate and settings.kernel:
+                self._isolated_runner().worker()  # It imports torch while we check and collect.
+            self._preflight.check_tools()
+            if runs_tests and not settings.isolate:
                 self._device()  # Before a test file can import Triton.
-            elif settings.kernel:
-                self._isolated_runner().worker()  # It imports torch while we collect.
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -78,7 +78,8 @@ class Controller:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
-        if self._ledger.setup_failed and settings_of(self._config).kernel:
+        stops_at_once = settings_of(self._config).kernel and not self._lacks_required_gpu()
+        if self._ledger.setup_failed and stops_at_once:
             session = next(iter(self._ledger.tests)).session
             session.shouldfail = "kernopt: the problem or the machine is at fault, not the kernel"
 
@@ -89,7 +90,7 @@ class Controller:
         except session.Failed:  # As with -x. After Ctrl-C nothing is recorded.
             self._conclude(ncu=None)
             raise
-        self._conclude(self._ncu)
+        self._conclude(self._preflight.ncu)
         return result
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -104,27 +105,26 @@ class Controller:
         # Imported only now, while the worker is busy importing torch.
         from pytest_kernopt.pytest_side.conclusion import Conclusion
 
-        device = self._device()
-        if settings.ncu and device.why_no_gpu:
-            raise SetupError(_needs_gpu(device.why_no_gpu))
-        if settings.ncu and device.interpreter:
-            raise SetupError("--ncu cannot profile Triton's interpreter. Unset TRITON_INTERPRET.")
-        self._conclusion = Conclusion(self._config, items, device, self._ledger, self._terminal)
+        report = self._preflight.check_device(self._device)
+        device, lines = self._device(), self._terminal.closing_lines
+        if not device.why_not_on_gpu:
+            lines += [f"note: {c.name}: {c.detail}" for c in report.checks if c.status == "warning"]
+        if self._lacks_required_gpu():
+            self._ledger.setup_failed = True
+            lines.append(
+                f"NOT ACCEPTED: --kernopt-require-gpu is given, and {device.why_not_on_gpu}"
+            )
+        self._conclusion = Conclusion(
+            self._config, items, device, report, self._ledger, self._terminal
+        )
 
-    def _find_ncu(self) -> str:
-        """Refuses before any work, naming all that is missing."""
-        missing = []
-        if not driver.is_installed():
-            missing.append(_needs_gpu(NO_DRIVER))
-        if is_distributed(self._config):
-            missing.append("--ncu does not work under pytest-xdist. Pass -n0.")
-        try:
-            ncu = tool.find_ncu(settings_of(self._config).ncu_bin)
-        except SetupError as error:
-            missing.append(str(error))
-        if missing:
-            raise SetupError("\n".join(missing))
-        return ncu
+    @functools.cached_property
+    def _preflight(self) -> SessionPreflight:
+        return SessionPreflight(self._config)
+
+    def _lacks_required_gpu(self) -> bool:
+        device = self._ledger.device
+        return bool(settings_of(self._config).require_gpu and device and device.why_not_on_gpu)
 
     def _isolated_runner(self) -> IsolatedRunner:
         if self._runner is None:
@@ -164,7 +164,3 @@ class Controller:
             if ncu is not None:
                 self._conclusion.profile(ncu, self._sys_path)
             self._conclusion.finish()
-
-
-def _needs_gpu(why_not: str) -> str:
-    return f"--ncu needs a GPU, and {why_not}. Use a GPU machine, or leave out --ncu to only check."

@@ -13,6 +13,7 @@ from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.pytest_side import benchmarks, markers, reports
 from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
+from pytest_kernopt.pytest_side.no_gpu import WithoutGpu
 from pytest_kernopt.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 class Execution:
     def __init__(self, runtime: Runtime, why_not_timed: str | None, is_worker: bool) -> None:
         self.capture: Capture | None = None
+        self.timeout_s: float | None = None
         self._runtime = runtime
         self._why_not_timed = why_not_timed
         self._is_worker = is_worker
@@ -37,19 +39,37 @@ class Execution:
             tolerance=settings.tolerance,
             sampling=benchmarks.sampling_for(item, settings),
             why_not_timed=self._why_not_timed,
-            skip=pytest.skip,
+            skip=self._without_gpu.skip,
             on_benchmark_shape=shape is not None and shape.is_benchmark,
             will_be_profiled=settings.ncu and markers.wants_profile(item),
         )
-        self._cases = Cases(item, conditions, self.capture)
+        self._cases = Cases(item, conditions, self.capture, self._without_gpu.stand_in)
         return self._cases
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if not is_kernel_test(item):
+            return (yield)
+        self._without_gpu = WithoutGpu(item, self._runtime, self.timeout_s)
+        with self._without_gpu.standing_in():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if not is_kernel_test(item):
+            return (yield)
+        with self._without_gpu.skipping():
+            yield
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
-        yield
-        if is_kernel_test(item):
-            self._wait_for_device()
+        if not is_kernel_test(item):
+            return (yield)
+        with self._without_gpu.skipping():
+            yield
+        self._wait_for_device()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
@@ -82,7 +102,9 @@ class Execution:
         if call.when == "teardown":
             self._cases = None
             rows = benchmarks.take_rows(item.config) if self._is_worker else []
-            reports.attach(report, reports.Findings(fault, cases, tuple(rows)))
+            reports.attach(
+                report, reports.Findings(fault, cases, tuple(rows), self._without_gpu.why_not_run)
+            )
         else:
             reports.attach(report, reports.Findings(fault))
         return report

@@ -11,7 +11,7 @@ import pytest
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import DEFAULT_TIMEOUT_S
 from pytest_kernopt.isolation.worker import Worker
-from pytest_kernopt.pytest_side import internals, remote, reports
+from pytest_kernopt.pytest_side import internals, markers, remote, reports
 from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 
@@ -89,7 +89,10 @@ class IsolatedRunner:
             yield reports.make_report(item, "teardown")
             return
         limits = (settings_of(self._config).timeout_s, item.stash.get(_PYTEST_TIMEOUT_S, None))
-        timeout_s = min(filter(None, limits), default=DEFAULT_TIMEOUT_S)
+        tasks_limit_s = (
+            shape.timeout_s if (shape := markers.shape_param(item)) is not None else None
+        )
+        timeout_s = min(filter(None, limits), default=tasks_limit_s or DEFAULT_TIMEOUT_S)
         yield from remote.run_in_worker(worker, item, nextitem, timeout_s)
         if not worker.usable:
             self.stop()  # A hung kernel must not go on while other tests run.

@@ -59,7 +59,9 @@ class Ledger:
             message = reports.message_of(report)
             record = dataclasses.replace(record, status="skipped", message=message)
         if report.when == "teardown":
-            record = dataclasses.replace(record, cases=findings.cases)
+            record = dataclasses.replace(
+                record, cases=findings.cases, why_not_run=findings.why_not_run
+            )
             self.printed[item] = report.capstdout, report.capstderr
             if record.status == "passed":
                 self._add_rows(item, findings)

@@ -12,14 +12,17 @@ import pytest
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import DEFAULT_SEED
+from pytest_kernopt.contracts.detect import Detected, candidate_contracts, detect
 from pytest_kernopt.problems import shapes
-from pytest_kernopt.problems.problem import Problem, check_candidate, find_problem
+from pytest_kernopt.problems.problem import Problem, find_problem
 from pytest_kernopt.problems.shapes import Shape
+from pytest_kernopt.problems.task import Task
 from pytest_kernopt.pytest_side import internals
 from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 
 _PROBLEMS = pytest.StashKey[dict[tuple[Path, Path | None], Problem]]()
+_BINDINGS = pytest.StashKey[dict[tuple[Path | None, ...], "Binding"]]()
 COLLECTION_ERROR = pytest.StashKey[SetupError]()
 
 
@@ -27,6 +30,7 @@ COLLECTION_ERROR = pytest.StashKey[SetupError]()
 class Binding:
     candidate: Path | None
     problem: Problem
+    detected: Detected
 
 
 class ShapeParam(dict[str, Any]):
@@ -34,6 +38,8 @@ class ShapeParam(dict[str, Any]):
 
     is_benchmark = False
     is_last = False
+    position = 0
+    timeout_s: float | None = None
 
 
 def bind(node: pytest.Item) -> Binding:
@@ -41,11 +47,14 @@ def bind(node: pytest.Item) -> Binding:
     settings = settings_of(node.config)
     marked, marked_ref = _kernel_marker(node)
     candidate, ref = settings.kernel or marked, settings.ref or marked_ref
-    if candidate is not None:
-        check_candidate(candidate)
-    if marked and (problem := problem_of(node.config, marked, ref)).reference:
-        return Binding(candidate, problem)
-    return Binding(candidate, problem_of(node.config, candidate or node.path, ref))
+    known = node.config.stash.setdefault(_BINDINGS, {})
+    if (key := (candidate, ref, marked, node.path)) not in known:
+        if candidate is not None:
+            candidate_contracts(candidate)  # So that a missing kernel is named first.
+        if not marked or not (problem := problem_of(node.config, marked, ref)).reference:
+            problem = problem_of(node.config, candidate or node.path, ref)
+        known[key] = Binding(candidate, problem, detect(candidate, problem.reference))
+    return known[key]
 
 
 def problem_of(config: pytest.Config, beside: Path, ref: Path | None) -> Problem:
@@ -119,31 +128,33 @@ def _shape_params(node: pytest.Item) -> tuple[list[ShapeParam], list[str]]:
     settings = settings_of(node.config)
     listed = _listed_shapes(node)
     uses_problem = any(internals.uses_our_fixture(node, name) for name in ("kernel", "reference"))
-    problem = bind(node).problem if uses_problem or not isinstance(listed, list) else None
+    binding = bind(node) if uses_problem or not isinstance(listed, list) else None
     if isinstance(listed, list):
         groups = [(listed, False)]
     else:
-        assert problem is not None
-        groups = _problem_shapes(problem, listed)
+        assert binding is not None
+        groups = _problem_shapes(binding.problem, listed)
     every_shape = [shape for group, _ in groups for shape in group]
     dims = settings.dims
-    if problem is not None:
-        problem.check_dims(dims, every_shape)
+    if binding is not None:
+        binding.detected.check_dims(dims, every_shape)
     else:
         dims = {name: dims[name] for name in dims if any(name in shape for shape in every_shape)}
 
+    task = binding.problem.task if binding else Task()
     params = []
     for group, is_benchmark in groups:
         for shape in shapes.override(group, dims):
             params.append(ShapeParam(shape))
             params[-1].is_benchmark = is_benchmark
+            params[-1].timeout_s = task.benchmark_timeout_s if is_benchmark else task.test_timeout_s
     labels = shapes.labels(params)
-    for param in params:
-        if problem is not None and "seed" in (problem.dimensions or ()):
+    for position, param in enumerate(params):
+        if binding is not None and "seed" in (binding.detected.dimensions or ()):
             param.setdefault("seed", DEFAULT_SEED)
         if settings.seed is not None and "seed" in param:
             param["seed"] = settings.seed
-        param.is_last = param is params[-1]
+        param.position, param.is_last = position, param is params[-1]
     return params, labels
 
 

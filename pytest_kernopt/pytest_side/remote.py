@@ -57,12 +57,12 @@ def run_in_worker(
 ) -> Iterator[pytest.TestReport]:
     """The item's reports, down to its teardown's, whatever becomes of the worker."""
     config = item.config
-    request = protocol.RunTest(_key(item), _key(nextitem) if nextitem else None, capture)
+    request = protocol.RunTest(_key(item), _key(nextitem) if nextitem else None, timeout_s, capture)
     output = _Output(config)
     phase: reports.Phase = "setup"
     phase_began = time.monotonic()
     try:
-        for message in worker.run(request, timeout_s):
+        for message in worker.run(request):
             if isinstance(message, protocol.Report):
                 report = config.hook.pytest_report_from_serializable(
                     config=config, data=message.data

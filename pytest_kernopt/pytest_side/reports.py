@@ -8,7 +8,13 @@ from typing import Any, Literal
 
 import pytest
 
-from pytest_kernopt.base.errors import DeviceFault, KernoptError, SetupError, WrongResult
+from pytest_kernopt.base.errors import (
+    BuildFailed,
+    DeviceFault,
+    KernoptError,
+    SetupError,
+    WrongResult,
+)
 from pytest_kernopt.base.plain import from_plain, to_plain
 from pytest_kernopt.base.records import CaseRecord, Fault
 from pytest_kernopt.pytest_side.benchmarks import Row
@@ -19,7 +25,10 @@ Phase = Literal["setup", "call", "teardown"]
 # The `when` of a report on a test's profile, which comes after its teardown's.
 NCU_PHASE = "ncu"
 
-_REPLAYED = ("seed", "atol", "rtol", "gpu", "timer", "timeout")
+_REPLAYED = (
+    *("seed", "atol", "rtol", "gpu", "timer", "timeout"),
+    *("backend", "arch", "nvcc-bin", "nvcc-flags", "ptr-size"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Findings:
     fault: Fault | None = None
     cases: tuple[CaseRecord, ...] = ()
     rows: tuple[Row, ...] = ()
+    why_not_run: str | None = None
 
 
 def attach(report: pytest.TestReport, findings: Findings) -> None:
@@ -44,8 +54,12 @@ def fault_of(error: BaseException) -> Fault:
         SetupError: "setup",
         WrongResult: "wrong_result",
         DeviceFault: "crashed",
+        BuildFailed: "build_failed",
     }
-    return kinds.get(type(error)) or kinds.get(type(error.__cause__), "failed")
+    matches = (
+        kind for each in (error, error.__cause__) for kind in kinds if isinstance(each, kind)
+    )
+    return next((kinds[kind] for kind in matches), "failed")
 
 
 def show_message_only(report: pytest.TestReport, excinfo: pytest.ExceptionInfo[Any]) -> None:
@@ -92,8 +106,10 @@ def add_replay_command(report: pytest.TestReport, item: pytest.Item) -> None:
         words.append(f"--kernopt-ref={display_path(config, settings.ref)}")
     words += [f"--kernopt-dim={dim}" for dim in config.option.kernopt_dim or ()]
     for name in _REPLAYED:
-        if (value := config.getoption(f"kernopt_{name}")) is not None:
+        if (value := config.getoption(f"--kernopt-{name}")) is not None:
             words.append(f"--kernopt-{name}={value}")
+    if settings.require_gpu:
+        words.append("--kernopt-require-gpu")
     if report.when == NCU_PHASE:
         words.append("--ncu")
     if not item.getparent(LoneKernel):

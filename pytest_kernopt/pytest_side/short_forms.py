@@ -7,6 +7,7 @@ from collections.abc import Sequence
 SHORT_FORMS = (
     *("--ref", "--seed", "--atol", "--rtol", "--gpu", "--warmup", "--repeat"),
     *("--run-dir", "--max-iterations", "--ncu-bin"),
+    *("--backend", "--arch", "--ptr-size", "--nvcc-bin"),
 )
 
 

@@ -70,6 +70,7 @@ class Terminal:
         if tolerance.given:
             verdicts.insert(0, f"note: the command line sets the tolerance: {tolerance}")
         reporter.section(f"kernopt: {kernel.name if kernel else 'kernel tests'} on {device.name}")
-        blocks = filter(None, (tables.timing_table(tests), self._profile_lines, verdicts))
+        figures = tables.build_table(tests), tables.timing_table(tests)
+        blocks = filter(None, (*figures, self._profile_lines, verdicts))
         for line in "\n\n".join(map("\n".join, blocks)).splitlines():
             reporter.line(line, yellow=line.startswith(("NOT ", "note:")))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 import os
 import warnings
 from collections.abc import Generator
@@ -18,7 +19,6 @@ from pytest_kernopt.isolation.link import Link
 from pytest_kernopt.pytest_side import internals, options
 from pytest_kernopt.pytest_side.collection import KernelCollection
 from pytest_kernopt.pytest_side.configuration import settings_of
-from pytest_kernopt.pytest_side.execution import Execution
 from pytest_kernopt.pytest_side.reports import name_in_file
 from pytest_kernopt.pytest_side.short_forms import split_at_separator
 from pytest_kernopt.runtime import Runtime
@@ -65,6 +65,8 @@ def main(folder: str) -> None:
         return
     link.send(protocol.Ready(runtime.device))
     gc.freeze()  # Or every full collection walks torch's objects again.
+    # pytest would capture this logger's hundreds of empty lines from each torch.compile.
+    logging.getLogger("torch.__trace").disabled = "TORCH_TRACE" not in os.environ
 
     args, paths = split_at_separator(start.args)
     pytest.main([*args, *_OWN_ARGS, *start.extra_args, *paths], [WorkerRole(link, start, runtime)])
@@ -76,6 +78,9 @@ class WorkerRole:
     __name__ = options.ROLE
 
     def __init__(self, link: Link, start: protocol.Start, runtime: Runtime) -> None:
+        # It imports torch, which must wait until the device is chosen.
+        from pytest_kernopt.pytest_side.execution import Execution
+
         self._link = link
         self._start = start
         self._runtime = runtime
@@ -121,7 +126,7 @@ class WorkerRole:
         while isinstance(request := self._link.receive(), protocol.RunTest):
             if request.test in items:
                 nextitem = items.get(request.next_test) if request.next_test else None
-                self._run(items[request.test], nextitem, request.capture)
+                self._run(items[request.test], nextitem, request)
             else:
                 self._refuse_unknown(request.test)
         return True
@@ -145,9 +150,9 @@ class WorkerRole:
         return None if getattr(settings, "func_only", False) else True
 
     def _run(
-        self, item: pytest.Item, nextitem: pytest.Item | None, capture: protocol.Capture | None
+        self, item: pytest.Item, nextitem: pytest.Item | None, request: protocol.RunTest
     ) -> None:
-        self._execution.capture = capture
+        self._execution.capture, self._execution.timeout_s = request.capture, request.timeout_s
         try:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         except pytest.exit.Exception as exit_:

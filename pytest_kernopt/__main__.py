@@ -1,0 +1,7 @@
+"""`python -m pytest_kernopt` is the `kernopt` command."""
+
+import sys
+
+from pytest_kernopt.cli.main import main
+
+sys.exit(main())

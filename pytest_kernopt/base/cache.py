@@ -1,0 +1,20 @@
+"""The folder that holds what was built. All of it can be made again."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+
+VARIABLE = "KERNOPT_CACHE_DIR"
+
+
+def cache_root() -> Path:
+    if named := os.environ.get(VARIABLE):
+        return Path(os.path.abspath(os.path.expanduser(named)))
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.path.abspath(caches), "pytest-kernopt")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,66 @@
+"""Check the machine, and what a kernel needs of it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from pytest_kernopt.base.settings import BACKENDS, BuildOptions, Settings
+from pytest_kernopt.cuda.toolchain import parse_arch
+from pytest_kernopt.device.gpu import open_device
+from pytest_kernopt.loop.files import record_text
+from pytest_kernopt.loop.run import RUNS
+from pytest_kernopt.preflight.checks import Inspection
+from pytest_kernopt.preflight.report import NAME
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("kernel", nargs="?", type=_path, help="check only what this kernel needs, and its files")
+    add("--ref", type=_path, metavar="PATH", help="its problem (default: beside the kernel)")
+    add("--backend", choices=("auto", *BACKENDS), default="auto")
+    add("--arch", metavar="sm_NN", help="the architecture to build for")
+    add("--gpu", type=int, metavar="N", help="which of the visible GPUs to check")
+    add("--ncu", action="store_true", help="fail unless Nsight Compute can profile")
+    add("--require-gpu", action="store_true", help="fail unless there is a GPU")
+    add("--nvcc-bin", metavar="PATH")
+    add("--ncu-bin", metavar="PATH")
+    add("--run-dir", type=_path, metavar="DIR", help=f"where to write {NAME}.* (default: {RUNS})")
+
+
+def run(options: argparse.Namespace) -> bool:
+    build = BuildOptions(
+        backend=None if options.backend == "auto" else options.backend,
+        arch=options.arch and parse_arch(options.arch),
+        nvcc_bin=options.nvcc_bin,
+    )
+    settings = Settings(
+        kernel=options.kernel,
+        ref=options.ref,
+        build=build,
+        gpu=options.gpu,
+        ncu=options.ncu,
+        ncu_bin=options.ncu_bin,
+    )
+    inspection = Inspection(settings, survey=options.kernel is None)
+    inspection.check_files(as_pair=True)
+    inspection.check_tools()
+    inspection.check_device(lambda: open_device(settings.gpu), options.require_gpu)
+    report = inspection.report
+
+    has_kernel = options.kernel is not None and options.kernel.is_file()
+    folder = options.run_dir or (options.kernel.parent if has_kernel else Path()) / RUNS
+    verdict = f"{'ready' if report.ready else 'NOT READY'}"
+    try:
+        report.write(folder)
+        verdict += f"; written to {os.path.relpath(folder / NAME)}.md and .json"
+    except OSError as error:
+        print(f"kernopt: {folder} cannot be written: {error.strerror}", file=sys.stderr)
+    print(record_text(report) if options.json else "\n".join([*report.lines(), verdict]))
+    return report.ready
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))

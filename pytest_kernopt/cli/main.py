@@ -1,0 +1,35 @@
+"""Reads the command line, and runs a subcommand."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.cli import doctor, init
+
+# pytest's code for a fault of the command or the machine.
+_USAGE_ERROR = 4
+_COMMANDS = {"doctor": doctor, "init": init}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_USAGE_ERROR, f"{self.format_usage()}{self.prog}: {message}\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="kernopt", description="To run a kernel: pytest --kernel=FILE")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.declare(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    options = parser.parse_args(arguments)
+    try:
+        return 0 if _COMMANDS[options.command].run(options) else _USAGE_ERROR
+    except SetupError as error:
+        print(f"kernopt: {error}", file=sys.stderr)
+        return _USAGE_ERROR

@@ -1,0 +1,42 @@
+"""`reference(**inputs)`, which writes its outputs in place. It serves solve and run_kernel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.contracts.request import required, takes_any_name
+from pytest_kernopt.problems.shapes import Shape
+
+__tracebackhide__ = True
+
+
+def reference_function(module: ModuleType | None, shape: Shape) -> Callable[..., Any] | None:
+    return None if module is None else by_name(module, "reference", shape)
+
+
+def by_name(module: ModuleType, name: str, shape: Shape) -> Callable[..., Any]:
+    """The module's function, given the inputs that it takes, and any dimensions that it names."""
+    function = required(module, name)
+    signature = inspect.signature(function)
+    takes_all, takes = takes_any_name(signature), signature.parameters
+    dimensions = {key: value for key, value in shape.items() if key in takes}
+    needs = {
+        key
+        for key, each in takes.items()
+        if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+
+    def call(**inputs: Any) -> Any:
+        given = {**dimensions, **{key: inputs[key] for key in inputs if takes_all or key in takes}}
+        if missing := needs - given.keys():
+            raise SetupError(
+                f"{name} in {module.__file__} needs {', '.join(sorted(missing))}, and the "
+                f"candidate's inputs are {', '.join(inputs) or 'none'}. Use the same names in both."
+            )
+        return function(**given)
+
+    return call

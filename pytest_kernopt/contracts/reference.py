@@ -1,0 +1,51 @@
+"""The `reference` fixture."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pytest_kernopt.base.settings import DEFAULT_SEED
+from pytest_kernopt.contracts import kernelbench
+from pytest_kernopt.contracts.detect import Contract
+from pytest_kernopt.contracts.request import load_reference, required
+from pytest_kernopt.problems.problem import Problem
+from pytest_kernopt.problems.shapes import Shape
+from pytest_kernopt.runtime import Runtime
+
+__tracebackhide__ = True
+
+
+class Reference:
+    """Calling it calls `ref_kernel`, `reference` or a `Model`. Attributes are its module's."""
+
+    def __init__(
+        self, runtime: Runtime, problem: Problem, contract: Contract, shape: Shape
+    ) -> None:
+        constants = kernelbench.constants_in(problem, shape) if contract.has_model else {}
+        self._runtime = runtime
+        self._path = problem.reference
+        self._contract = contract
+        self._seed = shape.get("seed", DEFAULT_SEED)
+        self._enter = functools.partial(load_reference, runtime.loader, problem, constants)
+        self._function: Callable[..., Any] | None = None
+        self._enter()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._enter()
+        if self._function is None:
+            if self._contract.has_model:
+                model, _ = kernelbench.reference_model(self._runtime, module, self._seed)
+                self._function = torch.no_grad()(model.__call__)
+            else:
+                self._function = required(module, self._contract.reference_names[-1])
+        return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._enter(), name)
+
+    def __repr__(self) -> str:
+        return f"<reference {self._path}>"

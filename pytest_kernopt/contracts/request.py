@@ -1,0 +1,143 @@
+"""What a contract is asked to make a Subject of, and the steps that all contracts share."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pytest_kernopt.base.errors import BuildFailed, CandidateError, SetupError
+from pytest_kernopt.base.settings import DEFAULT_SEED, Settings, Tolerance
+from pytest_kernopt.contracts.detect import Contract
+from pytest_kernopt.device.triton_hooks import defines_kernels
+from pytest_kernopt.problems.blame import describe_syntax_error, problem_at_fault
+from pytest_kernopt.problems.loading import Loaded, Loader
+from pytest_kernopt.problems.problem import Problem
+from pytest_kernopt.problems.shapes import Shape
+from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.problems.subject import Subject
+from pytest_kernopt.runtime import Runtime
+
+__tracebackhide__ = True
+
+HOW_TO_GIVE_DIMENSIONS = "Give each dimension in task.yml, in a shapes marker, or as --NAME=VALUE."
+
+
+@dataclass(frozen=True)
+class Request:
+    runtime: Runtime
+    settings: Settings
+    candidate: Path
+    problem: Problem
+    shape: Shape
+
+    @property
+    def seed(self) -> int:
+        seed = self.shape.get("seed", DEFAULT_SEED)
+        if not isinstance(seed, int) or abs(seed) >= 2**63:
+            raise SetupError(f"the seed is {seed!r}; it must be a whole number below 2**63.")
+        return seed
+
+    def subject(self, contract: Contract) -> Subject:
+        module = importlib.import_module(f"{__package__}.{contract.module}")
+        subject: Subject = module.load_subject(self)
+        problem_places = self.runtime.loader.places_of(self.problem)
+        return dataclasses.replace(
+            subject,
+            candidate_places=self._candidate_places(),
+            problem_places=problem_places or self._candidate_places(),
+        )
+
+    def load_reference(self, constants: Mapping[str, object] | None = None) -> ModuleType | None:
+        if self.problem.reference is None:
+            return None
+        return load_reference(self.runtime.loader, self.problem, constants)
+
+    def load_candidate(self) -> PythonCandidate:
+        self.runtime.loader.enter(self._candidate_places())
+        return PythonCandidate(self.runtime.once(self.candidate, self._import_candidate))
+
+    def _import_candidate(self) -> Loaded:
+        if read_sources(self.candidate).builds_extension:
+            self.runtime.extensions.prepare_for(self.candidate)
+        try:
+            return self.runtime.loader.load(self.candidate)
+        except SyntaxError as error:
+            raise BuildFailed(describe_syntax_error(error)) from None
+
+    def _candidate_places(self) -> tuple[Path, ...]:
+        return (*self.runtime.loader.places_of(self.problem), self.candidate.parent)
+
+
+class PythonCandidate:
+    def __init__(self, loaded: Loaded) -> None:
+        self.module = loaded.module
+        self._loaded = loaded
+
+    def required(self, name: str) -> Callable[..., Any]:
+        return required(self.module, name, CandidateError)
+
+    def described(self, subject: Subject) -> Subject:
+        return dataclasses.replace(
+            subject,
+            source_hash=self._loaded.source_hash,
+            defines_triton_kernels=defines_kernels(self._loaded.local_modules),
+        )
+
+
+def load_reference(
+    loader: Loader, problem: Problem, constants: Mapping[str, object] | None = None
+) -> ModuleType:
+    assert problem.reference is not None
+    loader.enter(loader.places_of(problem))
+    with problem_at_fault(f"loading {problem.reference.name}"):
+        return loader.load(problem.reference, constants).module
+
+
+def required(
+    module: ModuleType, name: str, error: type[Exception] = SetupError
+) -> Callable[..., Any]:
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if function is None or not callable(function):
+        found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise error(
+            f"{module.__file__} must define {name}. "
+            f"Its functions are: {', '.join(found) or 'none'}."
+        )
+    return function
+
+
+def declared_tolerance(reference: ModuleType | None) -> Tolerance:
+    values = {name: getattr(reference, name, None) for name in ("atol", "rtol")}
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, (int, float)) and value >= 0):
+            raise SetupError(f"the reference's {name} must be a number from 0 up, not {value!r}.")
+    return Tolerance(**values)
+
+
+def takes_any_name(signature: inspect.Signature) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+
+
+def shape_arguments(name: str, function: Callable[..., Any], shape: Shape) -> Shape:
+    """The shape as the arguments of a function that makes inputs, with a seed if it takes one."""
+    signature = inspect.signature(function)
+    arguments = dict(shape)
+    if (seed := signature.parameters.get("seed")) is not None:
+        has_own = seed.default is not seed.empty and seed.default is not None
+        arguments.setdefault("seed", seed.default if has_own else DEFAULT_SEED)
+    elif not takes_any_name(signature):
+        arguments.pop("seed", None)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise SetupError(
+            f"the shape {shape} does not fit {name}({', '.join(signature.parameters)}): "
+            f"{error}. {HOW_TO_GIVE_DIMENSIONS}"
+        ) from None
+    return arguments

@@ -1,0 +1,1 @@
+"""Reading, building and calling .cu files. Only `library` needs torch."""

@@ -1,0 +1,52 @@
+"""A session's preflight, which ends the session at the first step that fails."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import pytest
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.records import Device
+from pytest_kernopt.loop.run import RUNS
+from pytest_kernopt.preflight.checks import Inspection
+from pytest_kernopt.preflight.report import Preflight
+from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
+
+
+class SessionPreflight:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = settings_of(config)
+        self._inspection = Inspection(self._settings)
+
+    @property
+    def ncu(self) -> str | None:
+        return self._inspection.ncu
+
+    def check_files(self) -> None:
+        self._inspection.check_files(as_pair=self._settings.ref is not None)
+        self._stop_unless_ready()
+        if self._settings.ncu and is_distributed(self._config):
+            raise SetupError("--ncu does not work under pytest-xdist. Pass -n0.")
+
+    def check_tools(self) -> None:
+        self._inspection.check_tools()
+        self._stop_unless_ready()
+
+    def check_device(self, open_device: Callable[[], Device]) -> Preflight:
+        # Under --kernopt-require-gpu the tests still run, so that each can say what it needs.
+        self._inspection.check_device(open_device, is_required=False)
+        self._stop_unless_ready()
+        return self._inspection.report
+
+    def _stop_unless_ready(self) -> None:
+        report, settings = self._inspection.report, self._settings
+        if not (failures := [check.detail for check in report.checks if check.status == "failed"]):
+            return
+        is_recorded = settings.record and not self._config.option.collectonly
+        if is_recorded and settings.kernel and settings.kernel.is_file():
+            with contextlib.suppress(OSError):  # The failures are the thing to tell.
+                report.write(settings.run_dir or settings.kernel.parent / RUNS)
+        raise SetupError("\n".join(failures))

@@ -1,0 +1,98 @@
+"""The preflight, `kernopt doctor` and `kernopt init`."""
+
+import json
+import shlex
+
+import pytest
+
+BACKENDS = [
+    "triton",
+    pytest.param("cuda", marks=pytest.mark.needs_nvcc),
+    pytest.param("cutlass", marks=pytest.mark.needs_cutlass),
+]
+
+
+def statuses(report):
+    return {check["name"]: check["status"] for check in report["checks"]}
+
+
+def init_and_run(project, backend):
+    written = json.loads(
+        project.kernopt("init", "a b", f"--backend={backend}", "--json").stdout.str()
+    )
+    assert len(written["files"]) == 3
+    return project.run(*shlex.split(written["command"])[1:])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_init_writes_a_problem_that_runs(project, backend):
+    passed = 3 if backend == "triton" else 0
+    init_and_run(project, backend).assert_outcomes(passed=passed, skipped=5 - passed)
+    (path,) = project.path.glob("a b/optimize_runs/run_*/preflight_check.json")
+    tools = {"triton": ["Triton"], "cuda": ["nvcc"], "cutlass": ["nvcc", "CUTLASS headers"]}
+    expected = dict.fromkeys(["kernel", "problem", "torch", *tools[backend]], "ok")
+    assert statuses(project.json(path)) == {**expected, "GPU": "warning"}
+    assert "Ready" in path.with_suffix(".md").read_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_init_writes_a_problem_that_runs_on_the_gpu(project, backend):
+    init_and_run(project, backend).assert_outcomes(passed=5)
+
+
+def test_init_overwrites_nothing(project):
+    project.write("task.yml", "mine")
+    result = project.kernopt("init")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["kernopt: task.yml would be overwritten*"])
+    assert (project.path / "task.yml").read_text() == "mine"
+    assert not (project.path / "kernel.py").exists()
+
+
+def test_a_failed_preflight_names_all_that_is_missing(project, monkeypatch):
+    monkeypatch.setenv("CUTLASS_PATH", "/no/cutlass")
+    result = project.example("softmax").run("--kernel=softmax.cu", "--nvcc-bin=/no/nvcc")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*--nvcc-bin names /no/nvcc*", "CUTLASS_PATH is /no/cutlass*"])
+    result.stdout.no_fnmatch_line("*collected*")
+    report = project.json("optimize_runs/preflight_check.json")
+    assert not report["ready"]
+    assert statuses(report)["nvcc"] == statuses(report)["CUTLASS headers"] == "failed"
+    assert "Not ready" in (project.path / "optimize_runs/preflight_check.md").read_text()
+
+
+def test_the_doctor_only_warns_of_what_nothing_needs(project):
+    result = project.kernopt("doctor", "--nvcc-bin=/no/nvcc", "--ncu-bin=/no/ncu", "--json")
+    report = json.loads(result.stdout.str())
+    assert (result.ret, report["ready"]) == (0, True)
+    assert report == project.json("optimize_runs/preflight_check.json")
+    found = statuses(report)
+    assert [found[name] for name in ("torch", "nvcc", "ncu", "GPU")] == ["ok", *["warning"] * 3]
+
+
+@pytest.mark.parametrize(
+    ("args", "line"),
+    [
+        ("--require-gpu", "failed * GPU * a GPU is required, and *"),
+        ("double.py --ncu --ncu-bin=/no/ncu", "failed * ncu * --ncu-bin names /no/ncu*"),
+        ("reference.py", "failed * kernel * fits no contract*Found: generate_input, ref_kernel."),
+        ("double.py --ref=double.py", "failed * problem * is no reference for double.py*"),
+    ],
+)
+def test_the_doctor_fails_what_is_needed(project, args, line):
+    result = project.doubling().kernopt("doctor", *args.split())
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines([line, "NOT READY*"])
+
+
+@pytest.mark.gpu
+@pytest.mark.needs_ncu
+def test_the_doctor_on_the_gpu(project):
+    import torch
+
+    torch.ones(1, device="cuda")  # This process is then one of the others.
+    result = project.kernopt("doctor", "--ncu", "--require-gpu", "--json")
+    found = statuses(json.loads(result.stdout.str()))
+    assert [found[name] for name in ("GPU", "driver", "ncu counters")] == ["ok"] * 3
+    assert (result.ret, found["other processes"]) == (0, "warning")
