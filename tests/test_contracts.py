@@ -3,6 +3,9 @@
 import os
 
 import pytest
+import torch
+
+from pytest_kernopt.contracts import weights
 
 SETUP = """
     import torch
@@ -332,3 +335,19 @@ def test_python_files_as_people_save_them(project, encoding):
         result.assert_outcomes(passed=3)
     else:
         result.stderr.fnmatch_lines(["*double.py is not UTF-8 text*Save it as UTF-8."])
+
+
+def test_a_parameter_made_before_a_layer_and_not_after_it_is_copied():
+    class Model(torch.nn.Module):
+        def __init__(self, shift_first):
+            super().__init__()
+            makers = {
+                "layer": lambda: torch.nn.Linear(16, 16),
+                "shift": lambda: torch.nn.Parameter(torch.rand(16)),
+            }
+            for name in sorted(makers, reverse=shift_first):
+                setattr(self, name, makers[name]())
+
+    old, new = (weights.construct(Model, [first], seed=1) for first in (False, True))
+    assert "copied" in weights.equalise(old, new)[0]
+    torch.testing.assert_close(new.model.state_dict(), old.model.state_dict(), atol=0, rtol=0)

@@ -12,7 +12,7 @@ KERNELS = """
         for start in range(0, size, min(BLOCK, 16) if HOW == "any_block" else 16):
             offsets = start + tl.arange(0, BLOCK)
             values = tl.load(x + offsets, offsets < size)
-            if HOW == "libdevice": values = libdevice.fabs(values)
+            if HOW == "libdevice": values = libdevice.abs(values)
             if HOW == "cuda": values += 0 * tl.extra.cuda.num_warps()
             if HOW == "asm":
                 values = tl.inline_asm_elementwise("", "=r,r", [values], tl.float32, True, 1)
@@ -69,7 +69,7 @@ def test_the_interpreter(project):
         [
             "  with copy configured as BLOCK: 8, *",
             "NOT RUN: 1 test: Triton's interpreter gets bfloat16 wrong",
-            "NOT RUN: 1 test: Triton's interpreter lacks libdevice.fabs",
+            "NOT RUN: 1 test: Triton's interpreter lacks libdevice.abs",
             "NOT RUN: 1 test: Triton's interpreter would not finish by the deadline*",
         ]
     )

@@ -19,6 +19,8 @@ PREAMBLE = """
 #include <cuda_fp8.h>
 #define RESTRICT __restrict__
 #define REAL double
+#define F 1
+#define e 2
 typedef half element_t;
 template <class A, int N> struct Traits { using Element = A; };
 // extern "C" void solve(int in_a_comment) {}

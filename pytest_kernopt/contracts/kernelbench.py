@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from pytest_kernopt.base.errors import CandidateError, SetupError
+from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.contracts.request import Request, declared_tolerance, required
+from pytest_kernopt.contracts.weights import Seeded, construct, equalise
 from pytest_kernopt.device.memory import Guard
 from pytest_kernopt.problems.blame import problem_at_fault
 from pytest_kernopt.problems.problem import Problem
@@ -20,14 +21,12 @@ from pytest_kernopt.runtime import Runtime
 
 __tracebackhide__ = True
 
-_NAMES_SHOWN = 4
-
 
 def load_subject(request: Request) -> Subject:
     constants = constants_in(request.problem, request.shape)
     reference = request.load_reference(constants)
     runtime, seed, device = request.runtime, request.seed, request.runtime.device.kind
-    model, draws = reference_model(runtime, reference, seed) if reference else (None, None)
+    old = reference_model(runtime, reference, seed) if reference else None
     candidate = request.load_candidate()
     problem = reference or candidate.module
     if not hasattr(problem, "get_inputs"):
@@ -37,33 +36,31 @@ def load_subject(request: Request) -> Subject:
         )
 
     with runtime.stage("build"):  # Constructors call load_inline.
-        new_model, new_draws = _construct(problem, candidate.required("ModelNew"), seed)
-    if not isinstance(new_model, torch.nn.Module):
-        raise CandidateError(f"ModelNew in {request.candidate.name} must be a torch.nn.Module.")
-    new_model.to(device)
-    notes = () if model is None else _equalise_weights(model, new_model, draws == new_draws)
+        new = _construct(problem, candidate.required("ModelNew"), seed, device)
 
     def make_inputs() -> Inputs:
         return Inputs(tuple(_moved(each, device) for each in _get_inputs(problem, seed, device)))
 
     subject = Subject(
-        candidate=torch.no_grad()(new_model.__call__),
-        reference=None if model is None else torch.no_grad()(model.__call__),
+        candidate=forward(new),
+        reference=forward(old) if old else None,
         make_inputs=make_inputs,
         tolerance=declared_tolerance(reference),
         call_seed=seed,
         is_for_gpu=not constants,
-        notes=notes,
+        notes=equalise(old, new) if old else (),
     )
     return candidate.described(subject)
 
 
-def reference_model(
-    runtime: Runtime, reference: ModuleType, seed: int
-) -> tuple[torch.nn.Module, bytes]:
+def reference_model(runtime: Runtime, reference: ModuleType, seed: int) -> Seeded:
     with runtime.stage("problem"), problem_at_fault("making Model"), Guard(runtime.device):
-        model, draws = _construct(reference, required(reference, "Model"), seed)
-        return model.to(runtime.device.kind), draws
+        return _construct(reference, required(reference, "Model"), seed, runtime.device.kind)
+
+
+def forward(seeded: Seeded) -> Callable[..., Any]:
+    """In training mode, as KernelBench leaves it."""
+    return torch.no_grad()(seeded.model.__call__)
 
 
 def constants_in(problem: Problem, shape: Shape) -> dict[str, Any]:
@@ -77,48 +74,14 @@ def constants_in(problem: Problem, shape: Shape) -> dict[str, Any]:
     return constants
 
 
-def _construct(problem: ModuleType, kind: Callable[..., Any], seed: int) -> tuple[Any, bytes]:
-    """The model, made from the seed as KernelBench makes it, and the generator's state after."""
+def _construct(problem: ModuleType, kind: Callable[..., Any], seed: int, device: str) -> Seeded:
+    """On the host, as KernelBench does, since a GPU would draw other numbers from the seed."""
     torch.manual_seed(seed)
     with problem_at_fault("get_init_inputs"):
         arguments = list(required(problem, "get_init_inputs")())
-    torch.manual_seed(seed)
-    return kind(*arguments), torch.get_rng_state().numpy().tobytes()
-
-
-def _equalise_weights(
-    model: torch.nn.Module, new_model: torch.nn.Module, drew_as_much: bool
-) -> tuple[str, ...]:
-    """Copy by name where the seed cannot have given equal weights. Returns what to tell the user.
-
-    Where it can have, a weight that differs was transposed or folded on purpose.
-    """
-    theirs, ours = model.state_dict(), new_model.state_dict()
-    shared = [name for name in ours if name in theirs and ours[name].shape == theirs[name].shape]
-    differing = [
-        name for name in shared if not torch.equal(ours[name], theirs[name].to(ours[name].dtype))
-    ]
-    same_order = shared == [name for name in theirs if name in shared]
-    if drew_as_much and same_order:
-        return (f"ModelNew keeps its own values of {_some(differing)}",) if differing else ()
-    notes = []
-    for name in differing:
-        ours[name].copy_(theirs[name])
-    if differing:
-        notes.append(
-            f"the seed gave ModelNew other weights, so Model's were copied: {_some(differing)}. "
-            "KernelBench's own runner does not copy"
-        )
-    if not drew_as_much and (unmatched := [name for name in theirs if name not in shared]):
-        notes.append(
-            f"ModelNew draws other random numbers than Model, and has no {_some(unmatched)} "
-            "to copy to, so its weights may differ"
-        )
-    return tuple(notes)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+    seeded = construct(kind, arguments, seed)
+    seeded.model.to(device)
+    return seeded
 
 
 def _get_inputs(problem: ModuleType, seed: int, device: str) -> list[Any]:

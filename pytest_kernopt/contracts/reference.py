@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from pytest_kernopt.base.settings import DEFAULT_SEED
 from pytest_kernopt.contracts import kernelbench
 from pytest_kernopt.contracts.detect import Contract
@@ -38,8 +36,8 @@ class Reference:
         module = self._enter()
         if self._function is None:
             if self._contract.has_model:
-                model, _ = kernelbench.reference_model(self._runtime, module, self._seed)
-                self._function = torch.no_grad()(model.__call__)
+                model = kernelbench.reference_model(self._runtime, module, self._seed)
+                self._function = kernelbench.forward(model)
             else:
                 self._function = required(module, self._contract.reference_names[-1])
         return self._function(*args, **kwargs)

@@ -33,12 +33,14 @@ __tracebackhide__ = True
 _EPILOGUE = b"""
 
 #line 1 "<added by kernopt>"
-template <class F> const char* kernopt_type_of(F*) { return __PRETTY_FUNCTION__; }
+template <class Kernopt> const char* kernopt_type_of(Kernopt*) { return __PRETTY_FUNCTION__; }
 extern "C" const char* kernopt_signature() { return kernopt_type_of(&solve); }
 extern "C" int kernopt_take_error() { return cudaGetLastError(); }
-extern "C" const char* kernopt_error_text(int e) { return cudaGetErrorString(cudaError_t(e)); }
+extern "C" const char* kernopt_error_text(int kernopt_code) {
+  return cudaGetErrorString(cudaError_t(kernopt_code));
+}
 """
-_SOLVE_TYPE = re.compile(rb"kernopt_type_of\(F ?\*\) \[(?:with )?F = ([^\0]*)\]\0")
+_SOLVE_TYPE = re.compile(rb"kernopt_type_of\(Kernopt ?\*\) \[(?:with )?Kernopt = ([^\0]*)\]\0")
 # Editors that use clangd put these in, and nvcc does not have them.
 _CLANG_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]*<__clang_cuda[^>\n]*>", re.MULTILINE)
 _ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH")
