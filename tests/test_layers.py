@@ -8,7 +8,15 @@ import pytest_kernopt
 
 PACKAGE = Path(pytest_kernopt.__file__).parent
 DOMAIN = 1
-LAYERS = {"__init__": 4, "plugin": 4, "pytest_side": 3, "isolation": 2, "base": 0}
+LAYERS = {
+    "__init__": 4,
+    "plugin": 4,
+    "pytest_side": 3,
+    "__main__": 4,
+    "cli": 3,
+    "isolation": 2,
+    "base": 0,
+}
 
 
 def imports():
