@@ -14,7 +14,9 @@ from pytest_kernopt.pytest_side import short_forms
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_task_reads_the_same_however_it_is_saved(tmp_path, encoding):
-    text = '# размер 🚀\ntests:\n  - {"size": 1e6, n: 1_000, case: dense, bias: false, m: [1, 2]}\n'
+    text = (
+        '# размер 🚀\ntests:\n  - {"size": 1e6, n: 1_000, case: dense, bias: false, m: [1, "2"]}\n'
+    )
     (path := tmp_path / "task.yml").write_text(text, encoding=encoding, newline="\r\n")
     (shape,) = read_task(path).tests
     assert repr(shape) == repr(dict(size=10**6, n=1000, case="dense", bias=False, m=[1, 2]))  # noqa: C408

@@ -53,7 +53,7 @@ def read_task(path: Path) -> Task:
             f"{path} is a multi-GPU task (`multi_gpu: true`), and only tasks for one GPU can be "
             "run here. Use the task's own eval.py."
         )
-    if document.get("lang", "py") != "py" and document.get("files"):
+    if str(document.get("lang") or "py").lower() != "py" and document.get("files"):
         raise SetupError(
             f"{path} has `lang: {document['lang']!s:.20}`; only tasks with `lang: py` can be run "
             "here. Use the task's own runner."
@@ -92,7 +92,7 @@ def _modules(path: Path, entries: Any) -> dict[str, Path]:
 def _seconds(path: Path, document: dict[Any, Any], key: str) -> float | None:
     if (written := document.get(key)) is None:
         return None
-    value: Any = parse_number(written) if isinstance(written, str) else written
+    value = _value(written)
     if type(value) not in (int, float) or not 0 < value < math.inf:
         raise SetupError(f"{path}: `{key}` must be a number of seconds above 0.")
     return float(value)
@@ -129,5 +129,5 @@ def _is_dimension(name: Any, value: Any) -> bool:
 def _value(value: Any) -> Any:
     if isinstance(value, list):
         return [_value(each) for each in value]
-    # YAML 1.1 reads 1e6 as text.
-    return parse_number(value) if isinstance(value, str) and "e" in value.lower() else value
+    # YAML 1.1 reads 1e6 as text, and GPU MODE's runner reads "1024" as a number.
+    return parse_number(value) if isinstance(value, str) else value
