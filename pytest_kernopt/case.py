@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pytest_kernopt.base.errors import NeedsGpu, NoLaunch, WrongResult
+from pytest_kernopt.base.check_names import BY_DEFAULT, Checks, Names
+from pytest_kernopt.base.errors import NeedsGpu, NoLaunch, StrayAccess, WrongResult
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.base.settings import Sampling, Tolerance
+from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.device import driver, flags
 from pytest_kernopt.device.gpu import synchronize
+from pytest_kernopt.examination import floor, ragged, timed, variants
+from pytest_kernopt.examination.caller import Caller
+from pytest_kernopt.examination.referee import Referee
+from pytest_kernopt.examination.sequence import Examination
+from pytest_kernopt.examination.terms import Remarks, Terms
+from pytest_kernopt.examination.trials import Trials
 from pytest_kernopt.problems.subject import Subject
-from pytest_kernopt.referee import Referee
 from pytest_kernopt.result import Result
 from pytest_kernopt.runtime import Runtime
-from pytest_kernopt.timing.measure import measure
 
 __tracebackhide__ = True
 
@@ -31,12 +38,13 @@ class Conditions:
 
     runtime: Runtime
     tolerance: Tolerance
+    checks: Checks
     sampling: Sampling
     why_not_timed: str | None
     skip: Callable[[str], NoReturn]
     # Benchmark shapes would take the interpreter hours.
     on_benchmark_shape: bool
-    will_be_profiled: bool
+    will_run_again: bool
 
 
 class Case:
@@ -50,6 +58,8 @@ class Case:
         self._load = load
         self._conditions = conditions
         self._runtime = conditions.runtime
+        self._remarks = Remarks()
+        self._examination: Examination | None = None
         self._failure: WrongResult | None = None
 
     def __repr__(self) -> str:
@@ -57,40 +67,62 @@ class Case:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the candidate on these very arguments, and wait for the device."""
-        candidate = self._enter_candidate()
-        with self._watch_interpreter(lambda: self._note(interpreted=True)):
-            output = candidate(*args, **kwargs)
-        synchronize(self._runtime.device)
-        if self._conditions.will_be_profiled:
-            self._note(autotune_choices=self._runtime.triton.autotune_choices())
+        with self._reporting():
+            with self._caller.running():
+                output = self._subject.candidate(*args, **kwargs)
+            synchronize(self._runtime.device)
         self._note(called=True)
         return output
 
-    def check(self, *, atol: float | None = None, rtol: float | None = None) -> None:
-        """Fail the test unless the candidate agrees with the reference, each on its own inputs."""
-        asked = Tolerance(atol, rtol).over(self._conditions.tolerance)
-        faults = self._runtime.interpreter.each_configuration(lambda: self._faults(asked))
-        notes = (*self._subject.notes, *self._referee.notes)
-        self._note(checked=self._subject.reference is not None and not faults, notes=notes)
-        self._failure = None
-        if faults:
-            lines = [*faults, *(f"note: {note}" for note in notes)]
-            self._failure = WrongResult(f"{self._title} is wrong: " + "\n".join(lines))
-            raise self._failure
+    def check(
+        self,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        in_place: str | int | Sequence[str | int] = (),
+        dont_care: Any = None,
+        on: Names = (),
+        off: Names = (),
+    ) -> None:
+        """Fail the test unless the candidate agrees with the reference and passes every check.
+
+        `in_place` names arguments that are read and written. `dont_care` indexes what is not
+        compared. `on` and `off` name checks. They all hold for a later `benchmark()` too.
+        """
+        subject, conditions = self._subject, self._conditions
+        terms = Terms(
+            Tolerance(atol, rtol).over(conditions.tolerance),
+            conditions.checks.switched(on, off),
+            subject.in_place if in_place == () else in_place,
+            subject.dont_care if dont_care is None else dont_care,
+        )
+        self._failure = self._examination = None
+        self._switch(terms.checks)
+        self._note(checked=False, checks_off=tuple(n for n in BY_DEFAULT if n in terms.checks.off))
+        with self._reporting(), self._watch_reference():
+            examination = Examination(Trials(self._referee, self._caller, terms, self._remarks))
+            self._note(called=True)
+            examination.run()
+            variants.check_layouts(examination)
+            if "ragged" in terms.checks:
+                ragged.check(examination, terms, self._watch_candidate)
+        self._examination = examination
+        used = examination.trials.judge.tolerances_used(examination.first)
+        self._note(checked=subject.reference is not None, tolerances=used)
 
     def benchmark(self) -> Result:
         """Time the candidate and the reference, after checking the case if nothing has yet."""
         if self._failure is not None:
             raise self._failure
-        if not self._record.checked:
+        if self._examination is None:
             self.check()
+        assert self._examination is not None
         why_not_timed = _INTERPRETED if self._record.interpreted else self._conditions.why_not_timed
         if why_not_timed:
             self._note(why_not_timed=why_not_timed)
         else:
-            call = self._referee.fresh_inputs().bound_to(self._enter_candidate())
-            self._note(timing=measure(self._runtime.timer, call, self._conditions.sampling))
-            self._time_reference()
+            with self._reporting():
+                self._time(self._examination)
         return Result(self._record, self._conditions.skip)
 
     @functools.cached_property
@@ -101,28 +133,56 @@ class Case:
         self._note(build=subject.build)
         if subject.defines_triton_kernels and self._runtime.device.interpreter:
             self._skip_benchmark_shape()  # Before its inputs are made.
+        self._remarks.notes.update(dict.fromkeys(subject.notes))
         return subject
 
     @functools.cached_property
     def _referee(self) -> Referee:
-        return Referee(self._subject, self._runtime, self._conditions.on_benchmark_shape)
+        referee = Referee(self._subject, self._runtime, self._conditions.on_benchmark_shape)
+        referee.pins_flags = "flags" in self._conditions.checks
+        return referee
 
-    def _faults(self, asked: Tolerance) -> list[str]:
-        inputs = self._referee.fresh_inputs()
-        self._referee.seed_call()
-        # The candidate goes first, or its torch.empty could inherit the reference's answer.
-        output = inputs.bound_to(self)()
-        if self._subject.reference is None:
-            return []
-        with self._watch_interpreter(lambda: self._note(why_no_speedup=_REFERENCE_INTERPRETED)):
-            return self._referee.faults(inputs, output, asked)
+    @functools.cached_property
+    def _caller(self) -> Caller:
+        return Caller(self._referee, self._conditions.checks, self._watch_candidate)
 
-    def _enter_candidate(self) -> Callable[..., Any]:
-        self._runtime.loader.enter(self._subject.candidate_places)
-        self._runtime.triton.install()
-        return self._subject.candidate
+    def _switch(self, checks: Checks) -> None:
+        self._caller.checks, self._referee.pins_flags = checks, "flags" in checks
 
-    def _watch_interpreter(self, note: Callable[[], None]) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Put what was learned on record, and turn a finding into the test's failure."""
+        caller = self._caller
+        try:
+            yield
+        except Finding as finding:
+            self._note_flags(caller.own_flags)
+            notes = (f"note: {note}" for note in self._remarks.notes)
+            kind = StrayAccess if finding.is_device_fault else WrongResult
+            self._failure = kind("\n".join([finding.message(self._title), *notes]))
+            self._note(checked=False, failed_check=finding.check)
+            raise self._failure from None
+        finally:
+            self._note_flags(caller.own_flags)
+            self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
+            if self._conditions.will_run_again:
+                self._note(autotune_choices=self._runtime.triton.autotune_choices())
+
+    def _note_flags(self, own: Mapping[str, Any]) -> None:
+        theirs = self._referee.flags
+        self._note(reference_flags=dict(theirs), candidate_flags={**theirs, **own})
+        if differing := {name: value for name, value in own.items() if value != theirs[name]}:
+            self._remarks.note(f"the candidate alone runs with {flags.describe(differing)}")
+
+    def _watch_candidate(self) -> contextlib.AbstractContextManager[None]:
+        return self._watch_interpreter(lambda: self._note(interpreted=True))
+
+    def _watch_reference(self) -> contextlib.AbstractContextManager[None]:
+        return self._watch_interpreter(lambda: self._note(why_no_speedup=_REFERENCE_INTERPRETED))
+
+    def _watch_interpreter(
+        self, note: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[None]:
         def on_launch() -> None:
             self._skip_benchmark_shape()
             note()
@@ -134,18 +194,26 @@ class Case:
             self._note(interpreted=True, why_not_timed=_INTERPRETED)
             raise NeedsGpu("a benchmark shape: Triton's interpreter runs only test shapes")
 
-    def _time_reference(self) -> None:
-        if self._subject.reference is None or self._record.why_no_speedup:
-            return
-        # No verdict rests on the reference's time, so a slow or noisy one gets less of the session.
-        sampling = self._conditions.sampling
-        sampling = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
-        call = self._referee.fresh_inputs().bound_to(self._subject.reference)
-        try:
-            with self._referee.running("timing the reference"):
-                self._note(reference_timing=measure(self._runtime.timer, call, sampling))
-        except NoLaunch:
-            self._note(why_no_speedup="the reference launches nothing on the GPU")
+    def _time(self, examination: Examination) -> None:
+        timer, sampling = self._runtime.timer, self._conditions.sampling
+        timing = timed.time_candidate(examination, timer, sampling)
+        self._note(timing=timing)
+        if self._subject.reference is not None and not self._record.why_no_speedup:
+            # No verdict rests on its time, so a slow or noisy reference gets less of the session.
+            brief = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
+            try:
+                self._note(reference_timing=timed.time_reference(examination, timer, brief))
+            except NoLaunch:
+                self._note(why_no_speedup="the reference launches nothing on the GPU")
+        if timer.cache == "cold" and "floor" in examination.trials.checks:
+            reference = self._record.reference_timing
+            if warning := floor.warning(
+                floor.bytes_read(examination),
+                driver.memory_bytes_per_s(),
+                timing.median_us,
+                reference.median_us if reference else None,
+            ):
+                self._remarks.warn(warning)
 
     def _note(self, **facts: Any) -> None:
         self._record = dataclasses.replace(self._record, **facts)

@@ -42,7 +42,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     config.stash[_SYS_PATH] = list(sys.path)
     asked = config.option
-    if asked.kernopt_kernel is not None or asked.kernopt_ncu or asked.kernopt_no_isolation:
+    flags = (asked.kernopt_ncu, asked.kernopt_sanitize, asked.kernopt_no_isolation)
+    if asked.kernopt_kernel is not None or any(flags):
         _take_role(config)
 
 

@@ -11,11 +11,18 @@ from typing import Any, TypeVar
 
 from pytest_kernopt.base.errors import BuildFailed
 from pytest_kernopt.base.records import Device, Stage
+from pytest_kernopt.checks import tampering, threads  # noqa: F401  They note how things start.
+from pytest_kernopt.checks.arena import Arena
+from pytest_kernopt.checks.interpreted_bounds import InterpretedBounds
+from pytest_kernopt.cuda.hooks import NativeHooks
 from pytest_kernopt.device.extensions import Extensions
 from pytest_kernopt.device.interpreter import Interpreter
+from pytest_kernopt.device.side_streams import SideStreams
 from pytest_kernopt.device.triton_hooks import TritonHooks
 from pytest_kernopt.problems.loading import Loader
 from pytest_kernopt.timing.measure import Timer
+from pytest_kernopt.timing.rig import Rig
+from pytest_kernopt.timing.timers import WallTimer, choose_gpu_timer
 
 __tracebackhide__ = True
 
@@ -35,12 +42,19 @@ class Runtime:
         self.triton = TritonHooks(lambda: stage("build"))
         self.extensions = Extensions(device, lambda: stage("build"))
         self.interpreter = Interpreter()
+        self.arena = Arena()
+        self.bounds = InterpretedBounds(self.arena)
+        self.side_streams = SideStreams()
+        self.native = NativeHooks(self.side_streams.note)
         self._wanted_timer = timer
         self._candidates: dict[Path, Any] = {}
         self._build_errors: dict[Path, str] = {}
         if device.interpreter and device.triton_version:
             # Now, so that a candidate that imports Triton in mid-call is seen to be interpreted.
             self.interpreter.install(has_gpu=device.kind == "cuda")
+            self.bounds.install()
+        if device.kind == "cuda":
+            self.side_streams.install()
         self.triton.install()
 
     def once(self, candidate: Path, load: Callable[[], Loaded]) -> Loaded:
@@ -59,7 +73,10 @@ class Runtime:
         return loaded
 
     @functools.cached_property
-    def timer(self) -> Timer:
-        from pytest_kernopt.timing.timers import choose_timer
+    def rig(self) -> Rig:
+        return Rig()
 
-        return choose_timer(self.device, self._wanted_timer)
+    @functools.cached_property
+    def timer(self) -> Timer:
+        on_gpu = self.device.kind == "cuda"
+        return choose_gpu_timer(self.rig, self._wanted_timer) if on_gpu else WallTimer()

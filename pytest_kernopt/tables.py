@@ -92,12 +92,17 @@ def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
     if checked:
         where = ", in Triton's interpreter" * all(case.interpreted for case in checked)
         lines.append(f"{plural(len(checked), 'case')} matched the reference{where}")
+    for tools, count in Counter(case.sanitized_by for case in cases if case.sanitized_by).items():
+        lines.append(f"{plural(count, 'case')} passed compute-sanitizer's {', '.join(tools)}")
     if failed := sum(test.status == "failed" for test in tests):
         lines.append(f"{plural(failed, 'test')} failed; a failed test's times are not kept")
     if unchecked := sum(not case.has_reference for case in cases):
         lines.append(f"NOT CHECKED: {plural(unchecked, 'case')} had no reference")
     not_run = Counter(test.why_not_run for test in tests if test.why_not_run)
     lines += [f"NOT RUN: {plural(count, 'test')}: {why}" for why, count in not_run.items()]
+    if off := dict.fromkeys(name for case in cases for name in case.checks_off):
+        lines.append(f"NOT CHECKED: switched off: {', '.join(off)}")
+    lines += _warning_lines(tests)
     lines += dict.fromkeys(f"note: {note}" for case in cases for note in case.notes)
     reasons = dict.fromkeys(case.why_not_timed for case in cases if case.why_not_timed)
     return lines + [f"NOT TIMED: {reason}" for reason in reasons]
@@ -122,6 +127,18 @@ def profile_table(kernels: Sequence[KernelProfile], max_rows: int | None = None)
         if hidden := len(launches) - len(shown):
             lines.append(f"  and {hidden} shorter")
     return lines
+
+
+def _warning_lines(tests: Sequence[TestRecord]) -> list[str]:
+    where: dict[str, list[str]] = {}
+    for test in tests:
+        for case in test.cases:
+            for warning in case.warnings:
+                where.setdefault(warning, []).append(case.label(test.name.partition("::")[2]))
+    return [
+        f"{warning} ({first}{f' and {len(others)} more' if others else ''})"
+        for warning, (first, *others) in where.items()
+    ]
 
 
 def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:

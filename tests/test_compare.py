@@ -11,16 +11,24 @@ import pytest
 import torch
 
 from pytest_kernopt.base.settings import Tolerance
+from pytest_kernopt.checks import tolerances
 from pytest_kernopt.checks.cloning import clone
-from pytest_kernopt.checks.compare import differences
+from pytest_kernopt.checks.compare import agree, describe
 from pytest_kernopt.checks.locate import describe_region
+from pytest_kernopt.checks.pairing import pair_up
 
 NAN, INF = float("nan"), float("inf")
 tensor = torch.tensor
 
 
-def report(actual, expected, **tolerance):
-    return "\n".join(differences(actual, expected, Tolerance(**tolerance)))
+def report(actual, expected, **given):
+    pairing = pair_up({"output": actual}, {"output": expected}, convert=False)
+    lines = pairing.odd_forms + pairing.misfits + pairing.unequal
+    for pair in pairing.pairs:
+        tolerance = Tolerance(**given).over(tolerances.default(pair.precision))
+        if not agree(pair.actual, pair.expected, tolerance):
+            lines.append(describe(pair, tolerance))
+    return "\n".join(lines)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +95,7 @@ def test_an_error_in_a_later_chunk_is_found():
         ({"a": [1.0, 2.0]}, {"a": [1.0, 3.0]}, "output['a'][1]"),
         (np.zeros(2), np.ones(2), "2 of 2"),
         ("a", "b", "output is 'a', not 'b'"),
-        (types.SimpleNamespace(x=1), types.SimpleNamespace(x=2), "output['x']"),
+        (types.SimpleNamespace(x=1), types.SimpleNamespace(x=2), "output.x"),
     ],
 )
 def test_differences(actual, expected, words):

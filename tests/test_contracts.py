@@ -20,7 +20,7 @@ SETUP = """
         print("seed", seed)
         y.copy_(x * alpha * ERROR)
 
-    ERROR = 1.0005
+    ERROR = 1.00005
 """
 MODEL = """
     import torch
@@ -65,10 +65,10 @@ def test_setup_and_run_kernel(project):
     command = ("--kernel=k.py", "--ref=ref.py", "--rows=1_000", "--benchmark-json=out.json")
     result = project.run(*command, "--backend=cuda", "--seed=7", "--warmup=2", "--repeat=9")
     result.assert_outcomes(passed=1)
-    result.stdout.fnmatch_lines_random(["seed 7", "note: the reference changes x, which is no*"])
+    result.stdout.fnmatch_lines_random(["seed 7", "note: the reference changes x, and the*"])
     assert project.json("out.json")["benchmarks"][0]["stats"]["rounds"] == 9
 
-    project.write("ref.py", "atol = 0\nrtol = 1e-4\ndef reference(x, y): y.copy_(x * 2)")
+    project.write("ref.py", "atol = 0\nrtol = 1e-5\ndef reference(x, y): y.copy_(x * 2)")
     result = project.run(*command)
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(["k.py on rows1000 is wrong: * in y (float32, shape ?1000, 4?)"])

@@ -17,20 +17,21 @@ IN_PLACE = [
     pytest.param("gemm", "gemm_triton.py", 5),
     pytest.param("softmax", "softmax.cu", 6, marks=pytest.mark.needs_cutlass),
 ]
-WRONG = "sum_autotuned_atomic.py"
+WRONG = {"sum_autotuned_atomic.py": "state", "conv_unmasked.py": "bounds"}
 TEST_SHAPES = {"sum": 5, "conv2d": 3}
 
 
 @pytest.mark.parametrize(("example", "version"), VERSIONS)
 def test_in_the_interpreter(project, example, version):
     result = project.example(example).run(f"--kernel={version}")
-    outcome = "failed" if version == WRONG else "passed"
+    outcome = "failed" if version in WRONG else "passed"
     result.assert_outcomes(**{outcome: TEST_SHAPES[example]}, skipped=6 if example == "sum" else 4)
     result.stdout.fnmatch_lines(
         ["NOT RUN ON A GPU*", "NOT RUN: * a benchmark shape*", "NOT TIMED*"]
     )
     manifest = project.manifest()
-    expected = "rejected" if version == WRONG else "inconclusive"
+    assert version not in WRONG or f"fails the {WRONG[version]} check" in result.stdout.str()
+    expected = "rejected" if version in WRONG else "inconclusive"
     assert manifest["iterations"][0]["strategy"]["outcome"] == expected
     assert manifest["best_iteration"] is None
 
@@ -42,9 +43,10 @@ def test_on_the_gpu(project, example, version):
     result = project.example(example).run(
         f"--kernel={version}", "-k", f"test_correct or {smallest_benchmark}"
     )
-    outcome = "failed" if version == WRONG else "passed"
+    outcome = "failed" if version in WRONG else "passed"
     result.assert_outcomes(**{outcome: TEST_SHAPES[example] + 1})
-    expected = "rejected" if version == WRONG else "positive"
+    assert version not in WRONG or f"fails the {WRONG[version]} check" in result.stdout.str()
+    expected = "rejected" if version in WRONG else "positive"
     assert project.manifest()["iterations"][0]["strategy"]["outcome"] == expected
 
 

@@ -48,7 +48,7 @@ def test_markers_and_fixtures(project, isolation):
             def double(x): x.mul_(2)
             def idle(x): pass
             kernopt.case(double, double, inputs=lambda: torch.ones(2)).check()
-            with pytest.raises(AssertionError, match="inputs.0."):
+            with pytest.raises(AssertionError, match="left x as it was"):
                 kernopt.case(idle, double, inputs=lambda: torch.ones(2)).check()
 
         def test_one_buffer_for_both_sides(kernopt):
@@ -78,7 +78,7 @@ def test_check_implementation_decides(project, answer, code):
         file.write(
             f"def fail(): assert False\ndef check_implementation(data, output): return {answer}"
         )
-    project.write("double.py", f"def custom_kernel(data): return data * {3 - code}")
+    project.write("double.py", f"def custom_kernel(data): return data * {2 if code else 2.001}")
     assert project.run("--kernel=double.py", "-k", "test_check").ret == code
 
 

@@ -106,7 +106,7 @@ def test_inputs_are_cloned_so_a_shared_output_cannot_pass(project):
     result = project.run("--kernel=idle.py", "--size", "1e2")
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(
-        ["*size100 is wrong: check_implementation: they differ", "*were they written?"]
+        ["*size100 fails the poison check: 100 elements*", "check_implementation: they differ"]
     )
 
 

@@ -11,7 +11,7 @@ import pytest
 from pytest_kernopt.base.settings import Sampling
 from pytest_kernopt.base.stats import median_interval
 from pytest_kernopt.timing import measure as measuring
-from pytest_kernopt.timing.measure import MAX_SAMPLES, Sample, measure
+from pytest_kernopt.timing.measure import MAX_SAMPLES, Sample, Workload, measure
 from pytest_kernopt.timing.trace import FENCE, FLUSH, HOLD, Activity, span_us, split_calls
 
 
@@ -32,11 +32,11 @@ class SimulatedDevice:
     def synchronize(self):
         pass
 
-    def sample(self, call, count, host_us):
-        return [Sample(call(), 1) for _ in range(count)]
+    def sample(self, work, count, host_us):
+        return [Sample(work.call(), 1) for _ in range(count)]
 
     def measure(self, **sampling):
-        return measure(self, self.call, Sampling(**sampling), lambda: self.now_s)
+        return measure(self, Workload(self.call), Sampling(**sampling), lambda: self.now_s)
 
 
 def noisy(median_us, noise, seed=0):

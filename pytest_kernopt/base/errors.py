@@ -10,7 +10,11 @@ class CandidateError(KernoptError):
 
 
 class WrongResult(CandidateError, AssertionError):
-    """The candidate's output differs from the reference's."""
+    """The candidate's output differs from the reference's, or it fails another check."""
+
+
+class StrayAccess(WrongResult):
+    """A kernel went outside its tensors and faulted, which ruins the process's CUDA context."""
 
 
 class BuildFailed(CandidateError):

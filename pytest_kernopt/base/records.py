@@ -91,6 +91,15 @@ class CaseRecord:
     interpreted: bool = False
     build: Build | None = None
     notes: tuple[str, ...] = ()
+    # What makes a pass or a time worth less.
+    warnings: tuple[str, ...] = ()
+    checks_off: tuple[str, ...] = ()
+    failed_check: str | None = None
+    sanitized_by: tuple[str, ...] = ()
+    # For each output, in words.
+    tolerances: dict[str, str] = field(default_factory=dict)
+    reference_flags: dict[str, Any] = field(default_factory=dict)
+    candidate_flags: dict[str, Any] = field(default_factory=dict)
     timing: Timing | None = None
     reference_timing: Timing | None = None
     why_not_timed: str | None = None

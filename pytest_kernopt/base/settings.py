@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_kernopt.base.check_names import Checks
+
 DEFAULT_SEED = 42
 DEFAULT_TIMEOUT_S = 180.0
 DEFAULT_BUILD_TIMEOUT_S = 900.0
@@ -22,10 +24,12 @@ class Tolerance:
     def given(self) -> bool:
         return self.atol is not None or self.rtol is not None
 
+    def __format__(self, digits: str) -> str:
+        given = ((name, value) for name, value in vars(self).items() if value is not None)
+        return ", ".join(f"{name}={value:{digits or 'g'}}" for name, value in given)
+
     def __str__(self) -> str:
-        return ", ".join(
-            f"{name}={value:g}" for name, value in vars(self).items() if value is not None
-        )
+        return format(self)
 
     def over(self, fallback: Tolerance) -> Tolerance:
         """This tolerance, with its gaps filled from `fallback`."""
@@ -62,6 +66,9 @@ class Settings:
     dims: dict[str, object] = field(default_factory=dict)
     seed: int | None = None
     tolerance: Tolerance = Tolerance()
+    checks: Checks = field(default_factory=Checks)
+    sanitize: bool = False
+    sanitizer_bin: str | None = None
     build: BuildOptions = BuildOptions()
     ptr_size: int | None = None
     gpu: int | None = None

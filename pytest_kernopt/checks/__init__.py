@@ -1,1 +1,1 @@
-"""Whether a candidate's output is right."""
+"""The parts that checks are made of: comparing, guarding and watching."""

@@ -14,22 +14,37 @@ Value = TypeVar("Value")
 _CODE = (type, types.ModuleType, types.FunctionType)
 
 
-def clone(value: Value) -> Value:
-    """A deep copy that keeps strides, offsets, and views of one storage."""
-    copies: dict[int, Any] = {}
-    _copy_leaves(value, copies, set())
+def clone(value: Value, replacements: Mapping[int, Any] | None = None) -> Value:
+    """A deep copy that keeps strides, offsets, and views of one storage.
+
+    `replacements` go in the place of the parts with those ids.
+    """
+    copies = dict(replacements or {})
+    _copy_leaves(value, copies, set(copies))
     return copy.deepcopy(value, copies)
 
 
+def snapshot(value: Value) -> Value:
+    """A copy of a result. An odd tensor stays itself, so that it can be seen for what it is."""
+    odd = (each for each in tensors_in(value) if type(each) is not torch.Tensor or vars(each))
+    return clone(value, {id(each): each for each in odd if type(each) is not torch.nn.Parameter})
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    found, pending, seen = [], [value], set()
+    return list(named_tensors({"": value}).values())
+
+
+def named_tensors(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Each tensor within these values, under the first path that leads to it."""
+    found, pending, seen = {}, list(values.items())[::-1], {}
     while pending:
-        if id(each := pending.pop()) not in seen and not isinstance(each, _CODE):
-            seen.add(id(each))
+        name, each = pending.pop()
+        if id(each) not in seen and not isinstance(each, _CODE):
+            seen[id(each)] = each
             if isinstance(each, torch.Tensor):
-                found.append(each)
+                found[name] = each
             else:
-                pending += _parts(each)
+                pending += [(name + path, part) for path, part in _parts(each).items()][::-1]
     return found
 
 
@@ -44,7 +59,7 @@ def _copy_leaves(value: Any, copies: dict[int, Any], seen: set[int]) -> None:
     elif isinstance(value, _CODE):
         copies[id(value)] = value
     elif parts := _parts(value):
-        for part in parts:
+        for part in parts.values():
             _copy_leaves(part, copies, seen)
     else:
         try:
@@ -53,13 +68,14 @@ def _copy_leaves(value: Any, copies: dict[int, Any], seen: set[int]) -> None:
             copies[id(value)] = value
 
 
-def _parts(value: Any) -> list[Any]:
-    parts = list(getattr(value, "__dict__", {}).values())
+def _parts(value: Any) -> dict[str, Any]:
+    """Each under what follows its holder's name in a path."""
+    parts = {f".{name}": part for name, part in getattr(value, "__dict__", {}).items()}
     for kind in type(value).__mro__:
-        slots = vars(kind).get("__slots__", ())
-        parts += [getattr(value, name, None) for name in slots if not name.startswith("__")]
+        slots = (name for name in vars(kind).get("__slots__", ()) if not name.startswith("__"))
+        parts.update({f".{name}": getattr(value, name, None) for name in slots})
     if isinstance(value, Mapping):
-        parts += value.values()
+        parts.update({f"[{key!r}]": part for key, part in value.items()})
     elif isinstance(value, (tuple, list, set, frozenset)):
-        parts += value
+        parts.update({f"[{index}]": part for index, part in enumerate(value)})
     return parts

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.contracts.request import Request, declared_tolerance, required, shape_arguments
+from pytest_kernopt.contracts.request import (
+    Request,
+    declared_tolerance,
+    required,
+    shape_arguments,
+    with_seed_moved,
+)
 from pytest_kernopt.problems.subject import Inputs, Subject
 
 __tracebackhide__ = True
@@ -28,9 +34,9 @@ def load_subject(request: Request) -> Subject:
     generate_input = required(reference or candidate.module, "generate_input")
     arguments = shape_arguments("generate_input", generate_input, request.shape)
 
-    def make_inputs() -> Inputs:
-        torch.manual_seed(request.seed)
-        return Inputs((generate_input(**arguments),))
+    def make_inputs(number: int) -> Inputs:
+        torch.manual_seed(request.seed + number)
+        return Inputs((generate_input(**with_seed_moved(arguments, number)),))
 
     check = getattr(reference, "check_implementation", None)
     subject = Subject(

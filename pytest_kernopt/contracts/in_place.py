@@ -18,6 +18,11 @@ def reference_function(module: ModuleType | None, shape: Shape) -> Callable[...,
     return None if module is None else by_name(module, "reference", shape)
 
 
+def dont_care_function(module: ModuleType | None, shape: Shape) -> Callable[..., Any] | None:
+    has_one = module is not None and callable(getattr(module, "dont_care", None))
+    return by_name(module, "dont_care", shape) if module and has_one else None
+
+
 def by_name(module: ModuleType, name: str, shape: Shape) -> Callable[..., Any]:
     """The module's function, given the inputs that it takes, and any dimensions that it names."""
     function = required(module, name)

@@ -11,6 +11,7 @@ import torch
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.contracts.request import Request, declared_tolerance, required
 from pytest_kernopt.contracts.weights import Seeded, construct, equalise
+from pytest_kernopt.device import flags
 from pytest_kernopt.device.memory import Guard
 from pytest_kernopt.problems.blame import problem_at_fault
 from pytest_kernopt.problems.problem import Problem
@@ -26,7 +27,8 @@ def load_subject(request: Request) -> Subject:
     constants = constants_in(request.problem, request.shape)
     reference = request.load_reference(constants)
     runtime, seed, device = request.runtime, request.seed, request.runtime.device.kind
-    old = reference_model(runtime, reference, seed) if reference else None
+    with flags.set_to(flags.PINNED) as problem_flags:
+        old = reference_model(runtime, reference, seed) if reference else None
     candidate = request.load_candidate()
     problem = reference or candidate.module
     if not hasattr(problem, "get_inputs"):
@@ -35,11 +37,16 @@ def load_subject(request: Request) -> Subject:
             "Name its KernelBench problem with --ref."
         )
 
-    with runtime.stage("build"):  # Constructors call load_inline.
+    with (
+        runtime.stage("build"),  # Constructors call load_inline.
+        flags.set_to(flags.PINNED) as candidate_flags,
+        request.undoing_tampering() as replaced,
+    ):
         new = _construct(problem, candidate.required("ModelNew"), seed, device)
 
-    def make_inputs() -> Inputs:
-        return Inputs(tuple(_moved(each, device) for each in _get_inputs(problem, seed, device)))
+    def make_inputs(number: int) -> Inputs:
+        made = _get_inputs(problem, seed + number, device)
+        return Inputs(tuple(_moved(each, device) for each in made))
 
     subject = Subject(
         candidate=forward(new),
@@ -47,6 +54,10 @@ def load_subject(request: Request) -> Subject:
         make_inputs=make_inputs,
         tolerance=declared_tolerance(reference),
         call_seed=seed,
+        candidate_model=new.model,
+        problem_flags=problem_flags,
+        candidate_flags=candidate_flags,
+        replaced=tuple(replaced),
         is_for_gpu=not constants,
         notes=equalise(old, new) if old else (),
     )

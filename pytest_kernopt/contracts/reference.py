@@ -10,6 +10,7 @@ from pytest_kernopt.base.settings import DEFAULT_SEED
 from pytest_kernopt.contracts import kernelbench
 from pytest_kernopt.contracts.detect import Contract
 from pytest_kernopt.contracts.request import load_reference, required
+from pytest_kernopt.device import flags
 from pytest_kernopt.problems.problem import Problem
 from pytest_kernopt.problems.shapes import Shape
 from pytest_kernopt.runtime import Runtime
@@ -33,17 +34,19 @@ class Reference:
         self._enter()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._enter()
+        loaded = self._enter()
+        module = loaded.module
         if self._function is None:
             if self._contract.has_model:
                 model = kernelbench.reference_model(self._runtime, module, self._seed)
                 self._function = kernelbench.forward(model)
             else:
                 self._function = required(module, self._contract.reference_names[-1])
-        return self._function(*args, **kwargs)
+        with flags.set_to({**flags.PINNED, **loaded.flags}):
+            return self._function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._enter(), name)
+        return getattr(self._enter().module, name)
 
     def __repr__(self) -> str:
         return f"<reference {self._path}>"

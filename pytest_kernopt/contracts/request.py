@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pytest_kernopt.base.errors import BuildFailed, CandidateError, SetupError
 from pytest_kernopt.base.settings import DEFAULT_SEED, Settings, Tolerance
+from pytest_kernopt.checks import tampering
 from pytest_kernopt.contracts.detect import Contract
 from pytest_kernopt.device.triton_hooks import defines_kernels
 from pytest_kernopt.problems.blame import describe_syntax_error, problem_at_fault
@@ -35,6 +38,7 @@ class Request:
     candidate: Path
     problem: Problem
     shape: Shape
+    _references: list[Loaded] = field(default_factory=list, init=False)
 
     @property
     def seed(self) -> int:
@@ -47,35 +51,58 @@ class Request:
         module = importlib.import_module(f"{__package__}.{contract.module}")
         subject: Subject = module.load_subject(self)
         problem_places = self.runtime.loader.places_of(self.problem)
+        reference = self._references[-1] if self._references else None
+        declared = vars(reference.module) if reference else {}
         return dataclasses.replace(
             subject,
             candidate_places=self._candidate_places(),
             problem_places=problem_places or self._candidate_places(),
+            in_place=_declared_in_place(declared.get("in_place", ())),
+            dont_care=subject.dont_care or declared.get("dont_care"),
+            shape=self.shape,
+            reshape=lambda shape: dataclasses.replace(self, shape=shape).subject(contract),
+            problem_modules=self._problem_modules(),
+            problem_flags={**(reference.flags if reference else {}), **subject.problem_flags},
         )
 
     def load_reference(self, constants: Mapping[str, object] | None = None) -> ModuleType | None:
         if self.problem.reference is None:
             return None
-        return load_reference(self.runtime.loader, self.problem, constants)
+        self._references.append(load_reference(self.runtime.loader, self.problem, constants))
+        return self._references[-1].module
 
     def load_candidate(self) -> PythonCandidate:
+        problem_modules = self._problem_modules()
         self.runtime.loader.enter(self._candidate_places())
-        return PythonCandidate(self.runtime.once(self.candidate, self._import_candidate))
+        return self.runtime.once(self.candidate, lambda: self._import_candidate(problem_modules))
 
-    def _import_candidate(self) -> Loaded:
+    def undoing_tampering(
+        self, problem_modules: tuple[ModuleType, ...] = ()
+    ) -> AbstractContextManager[list[str]]:
+        return tampering.undone(problem_modules, "tampering" in self.settings.checks)
+
+    def _import_candidate(self, problem_modules: tuple[ModuleType, ...]) -> PythonCandidate:
         if read_sources(self.candidate).builds_extension:
             self.runtime.extensions.prepare_for(self.candidate)
         try:
-            return self.runtime.loader.load(self.candidate)
+            with self.undoing_tampering(problem_modules) as replaced:
+                loaded = self.runtime.loader.load(self.candidate)
         except SyntaxError as error:
             raise BuildFailed(describe_syntax_error(error)) from None
+        return PythonCandidate(loaded, tuple(replaced))
+
+    def _problem_modules(self) -> tuple[ModuleType, ...]:
+        loaded = [m for each in self._references for m in (each.module, *each.local_modules)]
+        listed = (sys.modules.get(name) for name in self.problem.task.modules)
+        return (*loaded, *filter(None, listed))
 
     def _candidate_places(self) -> tuple[Path, ...]:
         return (*self.runtime.loader.places_of(self.problem), self.candidate.parent)
 
 
 class PythonCandidate:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, replaced: tuple[str, ...]) -> None:
+        self._replaced = replaced
         self.module = loaded.module
         self._loaded = loaded
 
@@ -87,16 +114,18 @@ class PythonCandidate:
             subject,
             source_hash=self._loaded.source_hash,
             defines_triton_kernels=defines_kernels(self._loaded.local_modules),
+            candidate_flags={**self._loaded.flags, **subject.candidate_flags},
+            replaced=(*self._replaced, *subject.replaced),
         )
 
 
 def load_reference(
     loader: Loader, problem: Problem, constants: Mapping[str, object] | None = None
-) -> ModuleType:
+) -> Loaded:
     assert problem.reference is not None
     loader.enter(loader.places_of(problem))
     with problem_at_fault(f"loading {problem.reference.name}"):
-        return loader.load(problem.reference, constants).module
+        return loader.load(problem.reference, constants)
 
 
 def required(
@@ -118,6 +147,16 @@ def declared_tolerance(reference: ModuleType | None) -> Tolerance:
         if value is not None and not (isinstance(value, (int, float)) and value >= 0):
             raise SetupError(f"the reference's {name} must be a number from 0 up, not {value!r}.")
     return Tolerance(**values)
+
+
+def _declared_in_place(value: object) -> object:
+    """A flag of that name is the file's own business."""
+    return value if isinstance(value, (str, list, tuple, set)) else ()
+
+
+def with_seed_moved(arguments: Shape, by: int) -> Shape:
+    has_seed = type(arguments.get("seed")) is int
+    return {**arguments, "seed": arguments["seed"] + by} if has_seed else arguments
 
 
 def takes_any_name(signature: inspect.Signature) -> bool:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.contracts.in_place import reference_function
+from pytest_kernopt.contracts.in_place import dont_care_function, reference_function
 from pytest_kernopt.contracts.request import (
     HOW_TO_GIVE_DIMENSIONS,
     Request,
     declared_tolerance,
     shape_arguments,
+    with_seed_moved,
 )
 from pytest_kernopt.problems.sources import read_outline
 from pytest_kernopt.problems.subject import Inputs, Subject
@@ -27,10 +28,11 @@ def load_subject(request: Request) -> Subject:
     arguments = shape_arguments("setup", setup, {**request.shape, "seed": request.seed})
     where = f"setup in {request.candidate.name}"
 
-    def make_inputs() -> Inputs:
-        torch.manual_seed(request.seed)
+    def make_inputs(number: int) -> Inputs:
+        torch.manual_seed(request.seed + number)
         try:
-            return _inputs(where, setup(**arguments), needs_outputs=reference is not None)
+            prepared = setup(**with_seed_moved(arguments, number))
+            return _inputs(where, prepared, needs_outputs=reference is not None)
         except KeyError as error:
             dimensions = read_outline(request.candidate).parameters("setup") or []
             if missing := [key for key in error.args if key in dimensions]:
@@ -42,6 +44,7 @@ def load_subject(request: Request) -> Subject:
         reference=reference_function(reference, request.shape),
         make_inputs=make_inputs,
         tolerance=declared_tolerance(reference),
+        dont_care=dont_care_function(reference, request.shape),
     )
     return candidate.described(subject)
 

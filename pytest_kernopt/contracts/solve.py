@@ -11,7 +11,7 @@ import torch
 from pytest_kernopt.base.errors import NeedsGpu, SetupError
 from pytest_kernopt.base.records import Build
 from pytest_kernopt.contracts import buffers, detect
-from pytest_kernopt.contracts.in_place import by_name, reference_function
+from pytest_kernopt.contracts.in_place import by_name, dont_care_function, reference_function
 from pytest_kernopt.contracts.request import HOW_TO_GIVE_DIMENSIONS, Request, declared_tolerance
 from pytest_kernopt.cuda import signature, toolchain
 from pytest_kernopt.cuda.build import build
@@ -46,11 +46,11 @@ def load_subject(request: Request) -> Subject:
     sizes = (value for name, value in scalars.items() if type(value) is int and name != "seed")
     elements = request.settings.ptr_size or buffers.default_elements(sizes)
 
-    def make_inputs() -> Inputs:
-        torch.manual_seed(request.seed)
+    def make_inputs(number: int) -> Inputs:
+        torch.manual_seed(request.seed + number)
         declared = {}
         if reference is not None and hasattr(reference, "buffers"):
-            dimensions = {**request.shape, "seed": request.seed}
+            dimensions = {**request.shape, "seed": request.seed + number}
             declared = by_name(reference, "buffers", dimensions)(**scalars)
         planned = buffers.plan(parameters, declared, elements)
         nbytes = sum(each.nbytes for each in planned.values())
@@ -67,6 +67,7 @@ def load_subject(request: Request) -> Subject:
         reference=reference_function(reference, request.shape),
         make_inputs=make_inputs,
         tolerance=declared_tolerance(reference),
+        dont_care=dont_care_function(reference, request.shape),
         source_hash=compiled.source_hash,
         build=compiled.build,
     )
@@ -85,7 +86,9 @@ def _compile(request: Request) -> _Compiled:
     def cannot_run(*args: Any, **kwargs: Any) -> NoReturn:
         raise NeedsGpu(f"{path.name} compiles for {arch}, but only a GPU can run it")
 
-    solve = Solve(path.name, built.library, parameters) if device.kind == "cuda" else cannot_run
+    solve: Callable[..., None] = cannot_run
+    if device.kind == "cuda":
+        solve = Solve(path.name, built.library, parameters, request.runtime.native)
     return _Compiled(solve, parameters, built.build, detect.version_hash(path, sources, options))
 
 

@@ -24,13 +24,16 @@ from pytest_kernopt.base.errors import BuildFailed, SetupError
 from pytest_kernopt.base.plain import from_plain, to_plain
 from pytest_kernopt.base.records import Build
 from pytest_kernopt.base.settings import BuildOptions
-from pytest_kernopt.cuda import ptxas, text, toolchain
+from pytest_kernopt.cuda import hooks, ptxas, text, toolchain
 from pytest_kernopt.problems.sources import Sources
 
 __tracebackhide__ = True
 
+# What nvcc compiles. A candidate may well include a kernel.cu of its own.
+COPY_NAME = "kernopt_candidate.cu"
 # Added to the candidate. The library has its own copy of the CUDA runtime, and so its own errors.
-_EPILOGUE = b"""
+_EPILOGUE = (
+    b"""
 
 #line 1 "<added by kernopt>"
 template <class Kernopt> const char* kernopt_type_of(Kernopt*) { return __PRETTY_FUNCTION__; }
@@ -40,6 +43,8 @@ extern "C" const char* kernopt_error_text(int kernopt_code) {
   return cudaGetErrorString(cudaError_t(kernopt_code));
 }
 """
+    + hooks.SOURCE
+)
 _SOLVE_TYPE = re.compile(rb"kernopt_type_of\(Kernopt ?\*\) \[(?:with )?Kernopt = ([^\0]*)\]\0")
 # Editors that use clangd put these in, and nvcc does not have them.
 _CLANG_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]*<__clang_cuda[^>\n]*>", re.MULTILINE)
@@ -80,7 +85,7 @@ def build(path: Path, sources: Sources, options: BuildOptions, arch: str) -> Bui
 def _own_flags(arch: str, with_cutlass: bool) -> list[str]:
     virtual = arch.replace("sm_", "compute_")
     flags = ["-shared", "-Xcompiler=-fPIC", "-std=c++17", "-O3", "-lineinfo", "-Xptxas=-v"]
-    flags.append(f"-gencode=arch={virtual},code={arch}")
+    flags += [*hooks.LINKER_FLAGS, f"-gencode=arch={virtual},code={arch}"]
     if arch[-1].isdigit():  # With its PTX it also runs on later GPUs.
         flags.append(f"-gencode=arch={virtual},code={virtual}")
     if with_cutlass:
@@ -99,7 +104,7 @@ class _Entry:
     def __init__(self, folder: Path, original: Path) -> None:
         self._folder = folder
         self._original = original
-        self._copy = folder / "kernel.cu"
+        self._copy = folder / COPY_NAME
         self._link = folder / "origin"
         self._record = folder / "build.json"
         if not self._link.is_symlink() or self._link.readlink() != original.parent:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pytest_kernopt.base.errors import BuildFailed, CandidateError, SetupError
+from pytest_kernopt.cuda.hooks import NativeHooks
 from pytest_kernopt.cuda.signature import STREAM, Parameter
 from pytest_kernopt.device import driver
 
@@ -24,11 +25,14 @@ _MACHINE_ERRORS = {
 
 
 class Solve:
-    def __init__(self, file: str, library: str, parameters: Sequence[Parameter]) -> None:
+    def __init__(
+        self, file: str, library: str, parameters: Sequence[Parameter], hooks: NativeHooks
+    ) -> None:
         self._file = file
         self._parameters = parameters
         self._names = [each.name for each in parameters if each.dtype != STREAM]
         self._library = _load(file, library)
+        hooks.attach(self._library)
         self._library.solve.restype = None
         self._library.solve.argtypes = list(map(_c_type, parameters))
         self._library.kernopt_error_text.restype = ctypes.c_char_p

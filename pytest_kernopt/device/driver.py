@@ -8,6 +8,10 @@ import functools
 
 from pytest_kernopt.base.errors import SetupError
 
+# From cuda.h.
+_MEMORY_CLOCK_KHZ, _BUS_BITS, _SHARED_BYTES_PER_BLOCK = 36, 37, 97
+_MOST_DYNAMIC_SHARED = 8
+_ILLEGAL_ADDRESS = 700
 _EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry nothing() {ret;}"
 
 
@@ -38,15 +42,28 @@ def start_context() -> None:
 
 def launch_nothing() -> None:
     """Run an empty kernel, with no torch."""
-    _call("cuCtxSetCurrent", _primary_context())
+    call("cuCtxSetCurrent", _primary_context())
     PtxModule(_EMPTY_KERNEL).launch("nothing", 1, 1, 0)
-    _call("cuCtxSynchronize")
+    call("cuCtxSynchronize")
 
 
 def cuda_version() -> str:
     version = ctypes.c_int()
-    _call("cuDriverGetVersion", ctypes.byref(version))
+    call("cuDriverGetVersion", ctypes.byref(version))
     return f"{version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def had_illegal_access() -> bool:
+    return bool(_library().cuCtxSynchronize() == _ILLEGAL_ADDRESS)
+
+
+def most_shared_bytes() -> int:
+    return _attribute(_SHARED_BYTES_PER_BLOCK)
+
+
+def memory_bytes_per_s() -> float:
+    """The peak, from the memory's clock and the width of its bus, at two transfers a cycle."""
+    return 2 * 1000 * _attribute(_MEMORY_CLOCK_KHZ) * _attribute(_BUS_BITS) / 8
 
 
 class PtxModule:
@@ -55,29 +72,40 @@ class PtxModule:
     def __init__(self, ptx: bytes) -> None:
         self._module = ctypes.c_void_p()
         self._functions: dict[str, ctypes.c_void_p] = {}
-        _call("cuModuleLoadData", ctypes.byref(self._module), ptx)
+        call("cuModuleLoadData", ctypes.byref(self._module), ptx)
 
-    def launch(self, name: str, blocks: int, threads: int, stream: int, *arguments: int) -> None:
+    def launch(
+        self, name: str, blocks: int, threads: int, stream: int, *arguments: int, shared: int = 0
+    ) -> None:
         if name not in self._functions:
             function = ctypes.c_void_p()
-            _call("cuModuleGetFunction", ctypes.byref(function), self._module, name.encode())
+            call("cuModuleGetFunction", ctypes.byref(function), self._module, name.encode())
             self._functions[name] = function
+            if shared:
+                call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED, shared)
         values = [ctypes.c_uint64(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        geometry = (blocks, 1, 1, threads, 1, 1, 0)
+        geometry = (blocks, 1, 1, threads, 1, 1, shared)
         function = self._functions[name]
-        _call("cuLaunchKernel", function, *geometry, ctypes.c_void_p(stream), pointers, None)
+        call("cuLaunchKernel", function, *geometry, ctypes.c_void_p(stream), pointers, None)
+
+
+def _attribute(number: int) -> int:
+    device, value = ctypes.c_int(), ctypes.c_int()
+    call("cuCtxGetDevice", ctypes.byref(device))
+    call("cuDeviceGetAttribute", ctypes.byref(value), number, device)
+    return value.value
 
 
 def _primary_context() -> ctypes.c_void_p:
     device, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuInit", 0)
-    _call("cuDeviceGet", ctypes.byref(device), 0)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    call("cuInit", 0)
+    call("cuDeviceGet", ctypes.byref(device), 0)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     return context
 
 
-def _call(name: str, *arguments: object) -> None:
+def call(name: str, *arguments: object) -> None:
     status = getattr(_library(), name)(*arguments)
     if status != 0:
         text = ctypes.c_char_p()

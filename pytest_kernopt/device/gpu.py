@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 from importlib import metadata
 
 from pytest_kernopt.base.errors import DeviceFault, SetupError
@@ -71,6 +73,23 @@ def synchronize(device: Device) -> None:
             str(error).partition("\n")[0]
             + "\nTo stop at the launch that did it, replay with CUDA_LAUNCH_BLOCKING=1."
         ) from None
+
+
+def is_capturing() -> bool:
+    import torch
+
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def keeping_the_stream(device: Device) -> Iterator[None]:
+    """Around code that may make another stream the current one, and leave it so."""
+    import torch
+
+    stream = torch.cuda.current_stream() if device.kind == "cuda" else None
+    yield
+    if stream is not None:
+        torch.cuda.set_stream(stream)
 
 
 def still_works(device: Device) -> bool:

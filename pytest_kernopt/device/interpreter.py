@@ -1,6 +1,6 @@
 """Triton's interpreter, mended where it can be and stopped where it would be wrong.
 
-With triton_hooks.py, every use of Triton's private API.
+Through its private API; tests/test_outside_apis.py names what a release broke.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ import importlib
 import inspect
 import math
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from pytest_kernopt.base.errors import NeedsGpu
+from pytest_kernopt.device.autotune import root_cause, run_trial_once
 from pytest_kernopt.device.patching import wrap
 
 __tracebackhide__ = True
@@ -30,9 +30,6 @@ class Interpreter:
         self._on_launch: Callable[[], None] = lambda: None
         self._launch_began = 0.0
         self._programs_begun = 0
-        self._turn = 0
-        self._turns = 1
-        self._forced: dict[str, None] = {}
 
     def install(self, has_gpu: bool) -> None:
         interpreter = importlib.import_module("triton.runtime.interpreter")
@@ -41,7 +38,7 @@ class Interpreter:
         wrap(interpreter.InterpreterBuilder, "create_fp_to_fp", _refuse_narrowing)
         wrap(interpreter, "_get_np_dtype", _refuse_bfloat16)
         wrap(interpreter, "_patch_lang_tensor", _allow_loop_bounds)
-        wrap(importlib.import_module("triton.runtime.autotuner").Autotuner, "run", self._tune)
+        wrap(importlib.import_module("triton.runtime.autotuner").Autotuner, "run", _tune_once)
         # Its functions are empty, and would return None.
         libdevice = importlib.import_module("triton.language.extra.libdevice")
         for name, _ in inspect.getmembers(libdevice, inspect.isfunction):
@@ -57,49 +54,13 @@ class Interpreter:
         finally:
             self._on_launch = before
 
-    def each_configuration(self, check: Callable[[], list[str]]) -> list[str]:
-        """The faults of `check`, run as often as its autotuned kernels have configurations."""
-        self._turns = 1
-        try:
-            while self._turn < self._turns:
-                self._forced = {}
-                if faults := check():
-                    return [*faults, *(f"  with {each}" for each in self._forced)]
-                self._turn += 1
-            return []
-        finally:
-            self._turn = 0
-
-    def _tune(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(tuner.configs) < 2:
-            return run(tuner, *args, **kwargs)
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        allowed = tuner.prune_configs(kwargs)
-        self._turns = max(self._turns, len(allowed))
-        # The first turn tunes as a GPU would, so that the trials' side effects show.
-        tuner.do_bench = _run_trial_once
-        every_config = tuner.configs
-        if self._turn:
-            tuner.configs = [allowed[self._turn % len(allowed)]]
-        try:
-            result = run(tuner, *args, **kwargs)
-        except Exception as error:
-            if not (self._turn and _is_static_assert(error)):
-                raise
-            tuner.configs = every_config
-            result = run(tuner, *args, **kwargs)
-        finally:
-            tuner.configs = every_config
-        self._forced[f"{tuner.base_fn.__name__} configured as {tuner.best_config}"] = None
-        return result
-
     def _launch(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._on_launch()
         self._launch_began, self._programs_begun = time.monotonic(), 0
         try:
             return run(*args, **kwargs)
         except Exception as error:
-            cause = _root_cause(error)
+            cause = root_cause(error)
             if isinstance(cause, NotImplementedError) and "interpreter" in str(cause):
                 raise NeedsGpu(f"Triton's interpreter cannot run this kernel: {cause}") from None
             if isinstance(cause, ValueError) and "`_semantic` argument" in str(cause):
@@ -135,23 +96,9 @@ class _NoDriver:
         raise RuntimeError(f"Triton's driver has no {name} without a GPU")
 
 
-def _run_trial_once(trial: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
-    try:
-        trial()
-    except Exception as error:
-        if not _is_static_assert(error):
-            raise
-        return [math.inf] * len(quantiles)  # As on a GPU, the configuration drops out.
-    return [1.0] * len(quantiles)
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _root_cause(error.__cause__)
-
-
-def _is_static_assert(error: BaseException) -> bool:
-    frames = traceback.extract_tb(_root_cause(error).__traceback__)
-    return frames[-1].name == "_new_static_assert"
+def _tune_once(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tuner.do_bench = run_trial_once
+    return run(tuner, *args, **kwargs)
 
 
 def _allow_loop_bounds(patch_tensor: Any, tensor: Any, scope: Any) -> None:

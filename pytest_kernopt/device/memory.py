@@ -22,6 +22,7 @@ __tracebackhide__ = True
 COPIES = 3
 # Up to here nothing is looked up, and a CPU gets through a benchmark shape in good time.
 _SMALL_BYTES = 64 << 20
+_WORTH_COLLECTING_BYTES = 4 << 30
 _MORE_THAN_ANY_GPU_BYTES = 1 << 40
 _NO_MEMORY = re.compile("can't allocate memory|size calculation overflowed")
 _REMEDY = "Use a smaller one, or a machine with more free memory."
@@ -80,6 +81,16 @@ class Guard(TorchFunctionMode):
             if self._is_for_gpu and nbytes < _MORE_THAN_ANY_GPU_BYTES:
                 raise NeedsGpu(f"a shape for a GPU, with over {_SMALL_BYTES >> 20} MiB of inputs")
         check_room(nbytes, kind, copies)
+
+
+def free_garbage(kind: str) -> None:
+    """An earlier test's tensors wait for the collector, which does not know their size."""
+    if kind == "cuda" and torch.cuda.memory_allocated() > _WORTH_COLLECTING_BYTES:
+        gc.collect()
+
+
+def has_room(nbytes: int, kind: str) -> bool:
+    return nbytes <= _SMALL_BYTES or nbytes <= _free_bytes(kind)
 
 
 def check_room(nbytes: int, kind: str, copies: int = COPIES) -> None:

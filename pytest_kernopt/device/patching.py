@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 __tracebackhide__ = True
@@ -20,3 +21,15 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
         return around(original, *args, **kwargs)
 
     setattr(owner, name, wrapper)
+
+
+@contextlib.contextmanager
+def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """As `wrap`, for the length of a block."""
+    original = getattr(owner, name, None)
+    wrap(owner, name, around)
+    try:
+        yield
+    finally:
+        if original is not None:
+            setattr(owner, name, original)

@@ -35,6 +35,9 @@ class TritonHooks:
                 self._installed.add(name)
                 patch(sys.modules[name])
 
+    def has_tuned(self) -> bool:
+        return bool(self._tuners)
+
     def autotune_choices(self) -> dict[str, str]:
         """The configuration that each autotuner chose for each of its keys."""
         return {

@@ -5,11 +5,11 @@ from __future__ import annotations
 import linecache
 import re
 import signal
-from pathlib import Path
+
+from pytest_kernopt.base.frames import OUR_FOLDER
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _HARNESS = re.compile(r"/(_pytest|pluggy)/|^<string>$|^<frozen |/(contextlib|functools)\.py$")
-_OUR_FOLDER = str(Path(__file__).parents[1])
 
 
 def describe_exit(returncode: int) -> str:
@@ -30,7 +30,7 @@ def describe_stack(dump: str) -> str:
         lines = []
         for escaped, line, function in reversed(_FRAME.findall(block)):
             file = escaped.encode("ascii", "replace").decode("unicode_escape", "replace")
-            if not _HARNESS.search(file) and not file.startswith(_OUR_FOLDER):
+            if not _HARNESS.search(file) and not file.startswith(OUR_FOLDER):
                 lines.append(f'  File "{file}", line {line}, in {function}')
                 if source := linecache.getline(file, int(line)).strip():
                     lines.append(f"    {source}")

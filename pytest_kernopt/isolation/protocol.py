@@ -6,7 +6,7 @@ import pickle
 import signal
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pytest_kernopt.base.records import CaseRecord, Device, Stage
 
@@ -31,7 +31,7 @@ class Start:
     gpu: int | None
     timer: str
     why_not_timed: str | None
-    under_ncu: bool
+    under_tool: bool
     coverage: dict[str, Any] | None
 
 
@@ -42,10 +42,11 @@ class Collect:
 
 @dataclass(frozen=True)
 class Capture:
-    """Profile a test's cases, which went as `cases` records, in these NVTX ranges."""
+    """Show a tool a test's cases, which went as `cases` records, each under its label."""
 
     cases: tuple[CaseRecord, ...]
-    range_names: tuple[str, ...]
+    labels: tuple[str, ...]
+    tool: Literal["ncu", "sanitizer"] = "ncu"
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Scope:
     device: str
     tolerance: str = "the problem's"
     ranking_by: Ranking = "geom"
+    checks_off: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from pytest_kernopt.ncu import tool
 from pytest_kernopt.preflight.report import Check, Preflight
 from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.problems.sources import read_outline, read_sources
+from pytest_kernopt.sanitizer.tool import find_sanitizer
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 
@@ -36,6 +37,9 @@ class Inspection:
         self._nvcc: toolchain.Nvcc | None = None
         if settings.ncu:
             self._needs |= {"ncu", "ncu counters"}
+        if settings.sanitize:
+            self._needs.add("compute-sanitizer")
+        self._gpu_option = "--ncu" if settings.ncu else "--kernopt-sanitize" * settings.sanitize
 
     @property
     def report(self) -> Preflight:
@@ -52,13 +56,14 @@ class Inspection:
         self.check("nvcc", self._find_nvcc)
         self.check("CUTLASS headers", lambda: str(toolchain.find_cutlass()[0]))
         self.check("ninja", _find_ninja)
+        self.check("compute-sanitizer", lambda: find_sanitizer(self._settings.sanitizer_bin))
         found_ncu = self.check("ncu", self._find_ncu)
         if driver.is_installed():
             nvml.start()  # Now, while the caller waits for the device.
             if found_ncu:
                 self.check("ncu counters", self._probe_counters)
-        elif self._settings.ncu:
-            self._checks.append(Check("GPU", "failed", _ncu_needs_gpu(NO_DRIVER)))
+        elif self._gpu_option:
+            self._checks.append(Check("GPU", "failed", _needs_gpu(self._gpu_option, NO_DRIVER)))
 
     def check_device(self, open_device: Callable[[], Device], is_required: bool) -> None:
         try:
@@ -144,10 +149,12 @@ class Inspection:
         return toolchain.choose_arch(self._settings.build.arch, device)
 
     def _without_gpu(self, device: Device, why_not: str, is_required: bool) -> Check:
-        if self._settings.ncu and device.why_no_gpu:
-            return Check("GPU", "failed", _ncu_needs_gpu(why_not))
-        if self._settings.ncu:
-            detail = "--ncu cannot profile Triton's interpreter. Unset TRITON_INTERPRET."
+        if self._gpu_option and device.why_no_gpu:
+            return Check("GPU", "failed", _needs_gpu(self._gpu_option, why_not))
+        if self._gpu_option:
+            detail = (
+                f"{self._gpu_option} cannot see into Triton's interpreter. Unset TRITON_INTERPRET."
+            )
             return Check("GPU", "failed", detail)
         if is_required:
             return Check("GPU", "failed", f"a GPU is required, and {why_not}. Use a GPU machine.")
@@ -157,8 +164,8 @@ class Inspection:
         return Check("GPU", "warning", f"{why_not}, so {lane}")
 
 
-def _ncu_needs_gpu(why_not: str) -> str:
-    return f"--ncu needs a GPU, and {why_not}. Use a GPU machine, or leave out --ncu to only check."
+def _needs_gpu(option: str, why_not: str) -> str:
+    return f"{option} needs a GPU, and {why_not}. Use a GPU machine, or leave out {option}."
 
 
 def _version(package: str) -> str:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 
 from pytest_kernopt.base.errors import KernoptError, SetupError
+from pytest_kernopt.base.frames import OUR_FOLDER
 
 __tracebackhide__ = True
-
-_OUR_FOLDER = str(Path(__file__).parents[1])
 
 
 @contextlib.contextmanager
@@ -24,16 +22,17 @@ def problem_at_fault(doing: str) -> Iterator[None]:
     except SyntaxError as error:
         raise SetupError(f"{doing} failed: {describe_syntax_error(error)}") from None
     except Exception as error:
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if not frame.filename.startswith(_OUR_FOLDER)
-        ]
-        cause = traceback.format_exception_only(error)
         raise SetupError(
-            f"{doing} failed, so the candidate was not judged: {cause[-1].strip()}\n"
-            + "".join(traceback.format_list(frames) + cause[:-1]).rstrip()
+            f"{doing} failed, so the candidate was not judged: {describe_error(error)}"
         ) from error
+
+
+def describe_error(error: Exception) -> str:
+    """Its message, then the frames that are not this package's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = traceback.format_list([f for f in frames if not f.filename.startswith(OUR_FOLDER)])
+    *details, cause = traceback.format_exception_only(error)
+    return f"{cause.strip()}\n{''.join(shown + details)}".rstrip()
 
 
 def describe_syntax_error(error: SyntaxError) -> str:

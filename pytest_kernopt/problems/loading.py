@@ -8,12 +8,13 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
 
 from pytest_kernopt.base import cache
+from pytest_kernopt.device import flags
 from pytest_kernopt.problems.outline import with_constants
 from pytest_kernopt.problems.problem import Problem
 from pytest_kernopt.problems.sources import package_root, read_sources
@@ -26,6 +27,8 @@ class Loaded:
     module: ModuleType
     local_modules: tuple[ModuleType, ...]
     source_hash: str
+    # The precision flags that it set. They are put back, and set again for its calls.
+    flags: flags.Flags
 
 
 class _FreshLoader(importlib.machinery.SourceFileLoader):
@@ -94,16 +97,25 @@ class Loader:
         for name, place in homes.items():
             self._prefer(place, name)
 
+    @contextlib.contextmanager
+    def entered(self, places: Iterable[Path]) -> Iterator[None]:
+        before = self._entered
+        self.enter(places)
+        try:
+            yield
+        finally:
+            self.enter(before)
+
     def load(self, path: Path, constants: Mapping[str, object] | None = None) -> Loaded:
         """`constants` take the place of the file's own top-level values of those names."""
         key = path, repr(constants or {})
         if key not in self._loaded:
             sources = read_sources(path)
-            with self._building():
+            with self._building(), flags.set_to(flags.PINNED) as changes:
                 module = _import(path, constants or {})
             files = {os.path.normpath(path.parent / name) for name in sources.files}
             modules = (each for each in list(sys.modules.values()) if _file_of(each) in files)
-            self._loaded[key] = Loaded(module, tuple(modules), sources.hash)
+            self._loaded[key] = Loaded(module, tuple(modules), sources.hash, changes)
         return self._loaded[key]
 
     def _prefer(self, place: Path, name: str) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pytest_kernopt.base.records import Build
@@ -29,7 +30,8 @@ class Inputs:
 class Subject:
     candidate: Callable[..., Any]
     reference: Callable[..., Any] | None
-    make_inputs: Callable[[], Inputs]
+    # Given 0 for the shape's own seed, or a higher number for another.
+    make_inputs: Callable[[int], Inputs]
     tolerance: Tolerance
     # The problem's own check: given inputs and an output, its complaint or None.
     verify: Callable[[Inputs, Any], str | None] | None = None
@@ -44,3 +46,18 @@ class Subject:
     is_for_gpu: bool = False
     build: Build | None = None
     notes: tuple[str, ...] = ()
+    # What the problem declares, in the forms that `Case.check` takes.
+    in_place: Any = ()
+    dont_care: Any = None
+    # The candidate's torch.nn.Module, if it is one.
+    candidate_model: Any = None
+    # Whether `make_inputs` may return tensors that the test holds too.
+    may_share_inputs: bool = False
+    shape: Mapping[str, Any] = field(default_factory=dict)
+    reshape: Callable[[dict[str, Any]], Subject] | None = None
+    problem_modules: tuple[ModuleType, ...] = ()
+    # The precision flags that each side set when it was loaded.
+    problem_flags: Mapping[str, Any] = field(default_factory=dict)
+    candidate_flags: Mapping[str, Any] = field(default_factory=dict)
+    # The functions of other modules that the candidate replaced when it was loaded.
+    replaced: tuple[str, ...] = ()

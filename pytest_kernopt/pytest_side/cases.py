@@ -16,6 +16,7 @@ from pytest_kernopt.base.settings import DEFAULT_SEED, Tolerance
 from pytest_kernopt.case import Case, Conditions, record_of
 from pytest_kernopt.contracts.reference import Reference
 from pytest_kernopt.contracts.request import Request
+from pytest_kernopt.device import memory
 from pytest_kernopt.device.stand_in import StandIn
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.ncu.capture import ProfiledCase
@@ -23,6 +24,7 @@ from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.subject import Inputs, Subject
 from pytest_kernopt.pytest_side import markers
 from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.sanitizer.case import SanitizedCase
 
 __tracebackhide__ = True
 
@@ -38,8 +40,9 @@ class Cases:
         self._stand_in = stand_in
         self._cases: list[Case] = []
         self._seed = settings_of(item.config).seed
-        # So that the replay command sees the inputs that failed.
-        torch.manual_seed(DEFAULT_SEED if self._seed is None else self._seed)
+        memory.free_garbage(self.runtime.device.kind)
+        self.seed = DEFAULT_SEED if self._seed is None else self._seed
+        torch.manual_seed(self.seed)  # So that the replay command sees the inputs that failed.
 
     def records(self) -> list[CaseRecord]:
         return [record_of(case) for case in self._cases]
@@ -92,10 +95,11 @@ class Cases:
             )
             case = Case(title, record, load, self._conditions)
         elif index < len(self._capture.cases):
-            earlier, range_name = self._capture.cases[index], self._capture.range_names[index]
-            case = ProfiledCase(title, earlier, load, self._conditions, range_name)
+            earlier, label = self._capture.cases[index], self._capture.labels[index]
+            kind = ProfiledCase if self._capture.tool == "ncu" else SanitizedCase
+            case = kind(title, earlier, load, self._conditions, label)
         else:
-            raise SetupError("the test made more cases under ncu than before. Make it repeatable.")
+            raise SetupError("the test made more cases when it ran again. Make it repeatable.")
         self._cases.append(case)
         return case
 
@@ -125,10 +129,16 @@ class Kernopt:
         if not callable(inputs):
             raise SetupError("`inputs` must be a function, as in inputs=lambda: (x, y).")
 
-        def make_inputs() -> Inputs:
+        def make_inputs(number: int) -> Inputs:
+            if number:
+                torch.manual_seed(self._cases.seed + number)
             made = inputs()
             return Inputs(tuple(made) if type(made) in (tuple, list) else (made,))
 
-        subject = Subject(candidate, reference, make_inputs, Tolerance(atol, rtol))
+        subject = Subject(
+            *(candidate, reference, make_inputs, Tolerance(atol, rtol)),
+            candidate_model=candidate if isinstance(candidate, torch.nn.Module) else None,
+            may_share_inputs=True,
+        )
         title = name or getattr(candidate, "__name__", "the candidate")
         return self._cases.add(title, name, lambda: subject)

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import pytest
 
+from pytest_kernopt.base.check_names import Checks
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import (
     BACKENDS,
@@ -65,6 +66,11 @@ def _read(config: pytest.Config) -> Settings:
         dims=dict(map(_dimension, option.kernopt_dim or ())),
         seed=_number(config, "seed", int, 0, 2**63 - 1),
         tolerance=Tolerance(_number(config, "atol", float, 0), _number(config, "rtol", float, 0)),
+        checks=Checks().switched(
+            _text(config, "checks_on") or (), _text(config, "checks_off") or ()
+        ),
+        sanitize=option.kernopt_sanitize,
+        sanitizer_bin=_text(config, "sanitizer_bin"),
         build=_build_options(config),
         ptr_size=_number(config, "ptr_size", int, 1),
         gpu=_number(config, "gpu", int, 0),

@@ -142,12 +142,13 @@ class Controller:
         return self._ledger.device
 
     def _run_in_this_process(self) -> Device:
-        from pytest_kernopt.pytest_side.execution import Execution
-        from pytest_kernopt.runtime import Runtime
-
         settings = settings_of(self._config)
         compiles = "triton" in sys.modules and "TRITON_INTERPRET" not in os.environ
         device = open_device(settings.gpu)
+        # They import torch, which must wait until the device is chosen.
+        from pytest_kernopt.pytest_side.execution import Execution
+        from pytest_kernopt.runtime import Runtime
+
         if compiles and device.interpreter:
             self._terminal.closing_lines.append(
                 "Triton was imported too early to be interpreted: set TRITON_INTERPRET=1"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_kernopt.base.errors import CandidateError, DeviceFault, KernoptError
+from pytest_kernopt.base.errors import CandidateError, DeviceFault, KernoptError, StrayAccess
 from pytest_kernopt.device.gpu import still_works, synchronize
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.pytest_side import benchmarks, markers, reports
@@ -37,11 +37,12 @@ class Execution:
         conditions = Conditions(
             runtime=self._runtime,
             tolerance=settings.tolerance,
+            checks=settings.checks,
             sampling=benchmarks.sampling_for(item, settings),
             why_not_timed=self._why_not_timed,
             skip=self._without_gpu.skip,
             on_benchmark_shape=shape is not None and shape.is_benchmark,
-            will_be_profiled=settings.ncu and markers.wants_profile(item),
+            will_run_again=settings.sanitize or (settings.ncu and markers.wants_profile(item)),
         )
         self._cases = Cases(item, conditions, self.capture, self._without_gpu.stand_in)
         return self._cases
@@ -106,7 +107,8 @@ class Execution:
                 report, reports.Findings(fault, cases, tuple(rows), self._without_gpu.why_not_run)
             )
         else:
-            reports.attach(report, reports.Findings(fault))
+            is_stray = call.excinfo is not None and isinstance(call.excinfo.value, StrayAccess)
+            reports.attach(report, reports.Findings(fault, is_stray_access=is_stray))
         return report
 
     def _wait_for_device(self) -> None:

@@ -14,6 +14,7 @@ from pytest_kernopt.isolation.worker import Worker
 from pytest_kernopt.pytest_side import internals, markers, remote, reports
 from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
+from pytest_kernopt.pytest_side.sanitizing import Sanitizing
 
 _PYTEST_TIMEOUT_S = pytest.StashKey[float]()
 
@@ -25,6 +26,7 @@ class IsolatedRunner:
         self._worker: Worker | None = None
         self._files: list[str] = []
         self._next_test: dict[pytest.Item, pytest.Item] = {}
+        self._sanitizing = Sanitizing(config, sys_path)
         config.add_cleanup(self.stop)
 
     def plan(self, items: Sequence[pytest.Item]) -> None:
@@ -34,12 +36,16 @@ class IsolatedRunner:
 
     def worker(self) -> Worker:
         if self._worker is not None and not self._worker.usable:
-            self.stop()
+            self._stop_worker()
         if self._worker is None:
             self._worker = remote.start_worker(self._config, self._sys_path)
         return self._worker
 
     def stop(self) -> None:
+        self._sanitizing.stop()
+        self._stop_worker()
+
+    def _stop_worker(self) -> None:
         worker, self._worker = self._worker, None
         if worker is not None:
             worker.close()
@@ -93,6 +99,7 @@ class IsolatedRunner:
             shape.timeout_s if (shape := markers.shape_param(item)) is not None else None
         )
         timeout_s = min(filter(None, limits), default=tasks_limit_s or DEFAULT_TIMEOUT_S)
-        yield from remote.run_in_worker(worker, item, nextitem, timeout_s)
+        ran = remote.run_in_worker(worker, item, nextitem, timeout_s)
+        yield from self._sanitizing.amended(item, self._files, ran)
         if not worker.usable:
-            self.stop()  # A hung kernel must not go on while other tests run.
+            self._stop_worker()  # A hung kernel must not go on while other tests run.

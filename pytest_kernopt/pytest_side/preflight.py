@@ -30,6 +30,8 @@ class SessionPreflight:
         self._stop_unless_ready()
         if self._settings.ncu and is_distributed(self._config):
             raise SetupError("--ncu does not work under pytest-xdist. Pass -n0.")
+        if self._settings.sanitize and not self._settings.isolate:
+            raise SetupError("--kernopt-sanitize needs worker processes. Leave isolation on.")
 
     def check_tools(self) -> None:
         self._inspection.check_tools()

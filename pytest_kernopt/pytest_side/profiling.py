@@ -48,7 +48,7 @@ class Profiler:
         self._labels = {
             name: case.label(tests[item].name)
             for item, capture in self._captures.items()
-            for name, case in zip(capture.range_names, capture.cases, strict=True)
+            for name, case in zip(capture.labels, capture.cases, strict=True)
         }
 
     def run_pass(self, pass_name: str, folder: Path) -> None:
@@ -121,7 +121,7 @@ class Profiler:
         capture = self._captures[item]
         called = [
             self._labels[name]
-            for name, case in zip(capture.range_names, capture.cases, strict=True)
+            for name, case in zip(capture.labels, capture.cases, strict=True)
             if case.called
         ]
         if not called:

@@ -55,6 +55,7 @@ class Recording:
             device=device.name,
             tolerance=str(settings_of(config).tolerance) or Scope.tolerance,
             ranking_by=self._ranking_by,
+            checks_off=tuple(sorted(settings_of(config).checks.off)),
         )
         self._run = Run(kernel, scope, settings_of(config))
 

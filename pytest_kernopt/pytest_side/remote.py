@@ -18,14 +18,16 @@ from pytest_kernopt.pytest_side.configuration import settings_of
 _WORKER_MODULE = "pytest_kernopt.pytest_side.worker_role"
 
 
-def start_worker(config: pytest.Config, sys_path: Sequence[str], ncu: Sequence[str] = ()) -> Worker:
-    """Returns at once; the worker imports torch meanwhile. `ncu` is a command to run it under."""
+def start_worker(
+    config: pytest.Config, sys_path: Sequence[str], tool: Sequence[str] = ()
+) -> Worker:
+    """Returns at once; the worker imports torch meanwhile. `tool` is a command to run it under."""
     settings = settings_of(config)
     options = {
         "basetemp": internals.new_temp_folder(config, "kernopt-worker"),
         "randomly_seed": config.getoption("randomly_seed", None),
     }
-    if ncu:
+    if tool:
         options.update(benchmark_disable=True, benchmark_enable=False)
     start = protocol.Start(
         args=tuple(map(str, config.invocation_params.args)),
@@ -35,10 +37,10 @@ def start_worker(config: pytest.Config, sys_path: Sequence[str], ncu: Sequence[s
         gpu=settings.gpu if settings.isolate else None,
         timer=settings.timer,
         why_not_timed=benchmarks.why_not_timed(config),
-        under_ncu=bool(ncu),
-        coverage=None if ncu else coverage.current_options(),
+        under_tool=bool(tool),
+        coverage=None if tool else coverage.current_options(),
     )
-    process = WorkerProcess(_WORKER_MODULE, sys_path, config.invocation_params.dir, ncu)
+    process = WorkerProcess(_WORKER_MODULE, sys_path, config.invocation_params.dir, tool)
     return Worker(process, start, settings.build_timeout_s)
 
 

@@ -26,7 +26,7 @@ Phase = Literal["setup", "call", "teardown"]
 NCU_PHASE = "ncu"
 
 _REPLAYED = (
-    *("seed", "atol", "rtol", "gpu", "timer", "timeout"),
+    *("seed", "atol", "rtol", "gpu", "timer", "timeout", "checks-on", "checks-off"),
     *("backend", "arch", "nvcc-bin", "nvcc-flags", "ptr-size"),
 )
 
@@ -39,10 +39,15 @@ class Findings:
     cases: tuple[CaseRecord, ...] = ()
     rows: tuple[Row, ...] = ()
     why_not_run: str | None = None
+    is_stray_access: bool = False
 
 
 def attach(report: pytest.TestReport, findings: Findings) -> None:
     report.__dict__["kernopt"] = to_plain(findings)
+
+
+def findings_of(report: pytest.TestReport) -> Findings:
+    return from_plain(Findings, report.__dict__.get("kernopt", {}))
 
 
 def detach(report: pytest.TestReport) -> Findings:
@@ -108,6 +113,8 @@ def add_replay_command(report: pytest.TestReport, item: pytest.Item) -> None:
     for name in _REPLAYED:
         if (value := config.getoption(f"--kernopt-{name}")) is not None:
             words.append(f"--kernopt-{name}={value}")
+    if settings.sanitize:
+        words.append("--kernopt-sanitize")
     if settings.require_gpu:
         words.append("--kernopt-require-gpu")
     if report.when == NCU_PHASE:

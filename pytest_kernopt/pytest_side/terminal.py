@@ -73,4 +73,6 @@ class Terminal:
         figures = tables.build_table(tests), tables.timing_table(tests)
         blocks = filter(None, (*figures, self._profile_lines, verdicts))
         for line in "\n\n".join(map("\n".join, blocks)).splitlines():
-            reporter.line(line, yellow=line.startswith(("NOT ", "note:")))
+            is_alarming = line.startswith(("WEAK CHECK", "TOO FAST"))
+            is_caveat = line.startswith(("NOT ", "note:"))
+            reporter.line(line, red=is_alarming, bold=is_alarming, yellow=is_caveat)

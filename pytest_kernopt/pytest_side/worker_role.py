@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Generator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -21,7 +22,9 @@ from pytest_kernopt.pytest_side.collection import KernelCollection
 from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.reports import name_in_file
 from pytest_kernopt.pytest_side.short_forms import split_at_separator
-from pytest_kernopt.runtime import Runtime
+
+if TYPE_CHECKING:
+    from pytest_kernopt.runtime import Runtime
 
 _OWN_ARGS = (
     *("-p", "pytest_kernopt.plugin"),
@@ -58,19 +61,22 @@ def main(folder: str) -> None:
     start = link.receive()
     assert isinstance(start, protocol.Start)
     try:
-        # Before any conftest.py can import Triton.
-        runtime = Runtime(open_device(start.gpu), start.timer, link.stage)
+        device = open_device(start.gpu)  # Before any conftest.py can import Triton.
     except SetupError as error:
         link.send(protocol.Refused(str(error)))
         return
-    link.send(protocol.Ready(runtime.device))
+    # It imports torch, which must wait until the device is chosen.
+    from pytest_kernopt.runtime import Runtime
+
+    runtime = Runtime(device, start.timer, link.stage)
+    link.send(protocol.Ready(device))
     gc.freeze()  # Or every full collection walks torch's objects again.
     # pytest would capture this logger's hundreds of empty lines from each torch.compile.
     logging.getLogger("torch.__trace").disabled = "TORCH_TRACE" not in os.environ
 
     args, paths = split_at_separator(start.args)
     pytest.main([*args, *_OWN_ARGS, *start.extra_args, *paths], [WorkerRole(link, start, runtime)])
-    if not start.under_ncu:
+    if not start.under_tool:
         link.exit(0)  # Unloading torch is slow, and a candidate's threads may never end.
 
 
@@ -78,7 +84,6 @@ class WorkerRole:
     __name__ = options.ROLE
 
     def __init__(self, link: Link, start: protocol.Start, runtime: Runtime) -> None:
-        # It imports torch, which must wait until the device is chosen.
         from pytest_kernopt.pytest_side.execution import Execution
 
         self._link = link

@@ -21,9 +21,19 @@ MAX_SAMPLES = 2000
 _MAX_BATCH = 40
 _BATCH_S = 0.02
 _HOST_SAMPLES = 30
+# Preparing evicts a call's code from the CPU's caches, which can double a short call's host time.
+_LEAD_IN, _SHORT_CALL_S = 4, 0.002
 # An idle GPU needs some work before its clocks rise, however steady its first samples look.
 _MIN_WARMUP_S = 0.025
 _NOISY_ERROR = 4 * stopping.TARGET_ERROR
+
+
+class Workload(NamedTuple):
+    call: Call
+    # Runs before each call, outside its time.
+    prepare: Call = lambda: None
+    # Whether a call leaves its inputs fit for another.
+    is_repeatable: bool = False
 
 
 class Sample(NamedTuple):
@@ -39,19 +49,19 @@ class Timer(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def sample(self, call: Call, count: int, host_us: float) -> list[Sample]:
+    def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
         """Time `count` calls, each of which keeps the host busy for about `host_us`."""
 
 
 def measure(
-    timer: Timer, call: Call, sampling: Sampling, clock: Clock = time.perf_counter
+    timer: Timer, work: Workload, sampling: Sampling, clock: Clock = time.perf_counter
 ) -> Timing:
-    host_samples_us, call_s = _time_host(timer, call, sampling, clock)
+    host_samples_us, call_s = _time_host(timer, work, sampling, clock)
     host_us = statistics.median(host_samples_us)
     batch = max(1, min(_MAX_BATCH, int(_BATCH_S / call_s)))
 
     def take(count: int) -> list[Sample]:
-        return timer.sample(call, min(batch, count), host_us)
+        return timer.sample(work, min(batch, count), host_us)
 
     warmup_samples = _warm_up(take, sampling, clock)
     samples, stopped_by = _sample(take, sampling, clock)
@@ -68,21 +78,30 @@ def measure(
 
 
 def _time_host(
-    timer: Timer, call: Call, sampling: Sampling, clock: Clock
+    timer: Timer, work: Workload, sampling: Sampling, clock: Clock
 ) -> tuple[list[float], float]:
     """How long calls take to return, with no tracer to slow them, and to finish on average."""
-    call()
+    work.prepare()
     timer.synchronize()
+    began = clock()
+    work.call()
+    timer.synchronize()
+    lead_in = _LEAD_IN if work.is_repeatable and clock() - began < _SHORT_CALL_S else 0
     began = clock()
     samples_us: list[float] = []
     while True:
+        work.prepare()
+        timer.synchronize()
+        for _ in range(lead_in):
+            work.call()
+            timer.synchronize()
         start = clock()
-        call()
+        work.call()
         samples_us.append((clock() - start) * 1e6)
         timer.synchronize()
         elapsed_s = clock() - began
         if len(samples_us) == _HOST_SAMPLES or elapsed_s >= sampling.max_time_s / 10:
-            return samples_us, elapsed_s / len(samples_us)
+            return samples_us, elapsed_s / len(samples_us) / (1 + lead_in)
 
 
 def _warm_up(take: Callable[[int], list[Sample]], sampling: Sampling, clock: Clock) -> int:

@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 
 from pytest_kernopt.base.errors import NoLaunch, SetupError
-from pytest_kernopt.base.records import Device, TimerName
+from pytest_kernopt.base.records import TimerName
 from pytest_kernopt.timing import kineto
-from pytest_kernopt.timing.measure import Call, Sample, Timer
+from pytest_kernopt.timing.measure import Call, Sample, Timer, Workload
 from pytest_kernopt.timing.rig import Rig
 from pytest_kernopt.timing.trace import Activity, span_us, split_calls
 
@@ -19,15 +19,12 @@ __tracebackhide__ = True
 _TRACE_ATTEMPTS = 3
 
 
-def choose_timer(device: Device, wanted: str) -> Timer:
-    if device.kind == "cpu":
-        return WallTimer()
-    rig = Rig()
+def choose_gpu_timer(rig: Rig, wanted: str) -> Timer:
     if wanted == "events":
         return EventTimer(rig)
     timer = CuptiTimer(rig)
     try:
-        timer.trace_calls(lambda: None, 1, host_us=0)
+        timer.trace_calls(Workload(lambda: None), 1, host_us=0)
     except (SetupError, RuntimeError, AssertionError, AttributeError) as error:
         if wanted == "cupti":
             raise SetupError(f"no CUPTI trace can be had: {error}") from error
@@ -43,11 +40,12 @@ class WallTimer:
     def synchronize(self) -> None:
         """A call on the CPU has finished when it returns."""
 
-    def sample(self, call: Call, count: int, host_us: float) -> list[Sample]:
+    def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
         samples = []
         for _ in range(count):
+            work.prepare()
             start_ns = time.perf_counter_ns()
-            call()
+            work.call()
             samples.append(Sample(max(1, time.perf_counter_ns() - start_ns) / 1000))
         return samples
 
@@ -71,16 +69,17 @@ class _GpuTimer:
 class EventTimer(_GpuTimer):
     name: TimerName = "events"
 
-    def sample(self, call: Call, count: int, host_us: float) -> list[Sample]:
+    def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def between_events() -> None:
             start.record()
-            call()
+            work.call()
             end.record()
 
         samples = []
         for _ in range(count):
+            work.prepare()
             held = self._run_cold(between_events, host_us)
             samples.append(Sample(start.elapsed_time(end) * 1000, held=held))
         return samples
@@ -89,8 +88,8 @@ class EventTimer(_GpuTimer):
 class CuptiTimer(_GpuTimer):
     name: TimerName = "cupti"
 
-    def sample(self, call: Call, count: int, host_us: float) -> list[Sample]:
-        calls = self.trace_calls(call, count, host_us)
+    def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
+        calls = self.trace_calls(work, count, host_us)
         if empty := sum(not activities for activities, _ in calls):
             raise NoLaunch(
                 f"{empty} of {count} timed calls launched nothing on the GPU, so they have no "
@@ -99,7 +98,7 @@ class CuptiTimer(_GpuTimer):
         return [Sample(span_us(activities), len(activities), held) for activities, held in calls]
 
     def trace_calls(
-        self, call: Call, count: int, host_us: float
+        self, work: Workload, count: int, host_us: float
     ) -> list[tuple[list[Activity], bool]]:
         """Each call's activities, and whether its queue was held. A trace with holes is retaken."""
         held: list[bool] = []
@@ -107,7 +106,8 @@ class CuptiTimer(_GpuTimer):
         def run_calls() -> None:
             held.clear()
             for _ in range(count):
-                held.append(self._run_cold(call, host_us))
+                work.prepare()
+                held.append(self._run_cold(work.call, host_us))
                 self._rig.fence()
             self.synchronize()
 

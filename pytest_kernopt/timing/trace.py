@@ -36,6 +36,13 @@ def split_calls(activities: Iterable[Activity]) -> list[list[Activity]]:
     return calls
 
 
+def after_fence(activities: Iterable[Activity]) -> list[Activity]:
+    """What is still running when the one fence has ended, on whatever stream."""
+    activities = list(activities)
+    fence = next(each for each in activities if each.name == FENCE)
+    return [each for each in activities if each.end_ns > fence.end_ns and each.name != HOLD]
+
+
 def span_us(call: list[Activity]) -> float:
     """From the first activity's start to the last one's end, gaps and overlaps included."""
     return (max(each.end_ns for each in call) - min(each.start_ns for each in call)) / 1000

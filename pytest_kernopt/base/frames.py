@@ -1,0 +1,37 @@
+"""Telling the user's code from libraries and from this package."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from pathlib import Path
+from types import FrameType
+
+OUR_FOLDER = str(Path(__file__).parents[1])
+_STANDARD_LIBRARY = str(Path(os.__file__).parent)
+_INSTALLED = re.compile(r"/(site|dist)-packages/|^<frozen ")
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    is_elsewhere = filename.startswith((f"{OUR_FOLDER}/", f"{_STANDARD_LIBRARY}/"))
+    return not is_elsewhere and not _INSTALLED.search(filename)
+
+
+def file_of(function: object) -> str | None:
+    """Where a callable was written, if in Python."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not hasattr(function, "__code__") and callable(function):
+        function = function.__init__ if isinstance(function, type) else type(function).__call__  # type: ignore[misc]
+    return getattr(getattr(function, "__code__", None), "co_filename", None)
+
+
+def users_line() -> str:
+    """The innermost line of the user's code that is running, as `file.py:12`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "a library"

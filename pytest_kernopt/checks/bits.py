@@ -1,0 +1,87 @@
+"""Tensors as raw memory, and in pieces that are small enough to work on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# Bounds the float64 copies that a comparison makes, to about 200 MiB in all.
+CHUNK = 1 << 22
+# Up to here the host is quicker than a dozen launches, and loads none of torch's GPU modules.
+_FOR_THE_HOST = 1 << 14
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a tensor whose storage, offset and strides tell all about its values."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+        and not (value.is_conj() or value.is_neg())
+    )
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def placed_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+    """A tensor with the dtype, offset, shape and strides of `like`."""
+    empty = torch.empty(0, dtype=like.dtype, device=storage.device)
+    return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def writable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, without the repeats of an expanded tensor."""
+    tensor = as_integers(tensor)
+    shape = [
+        size if step else min(size, 1)
+        for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Flat pieces of tensors of one shape, in row-major order. None is ever copied whole."""
+    first = tensors[0]
+    if first.numel() > CHUNK:
+        rows = max(1, CHUNK // first[0].numel())
+        for start in range(0, len(first), rows):
+            part = start if rows == 1 else slice(start, start + rows)
+            yield from chunks(*(each[part] for each in tensors))
+    elif first.numel():
+        flat = tuple(each.reshape(-1) for each in tensors)
+        yield tuple(each.cpu() for each in flat) if first.numel() <= _FOR_THE_HOST else flat
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return False
+    one, other = as_integers(one), as_integers(other)
+    if one.numel() <= 64 * CHUNK:  # torch.equal takes a byte an element.
+        return torch.equal(one, other)
+    return all(torch.equal(*pair) for pair in chunks(one, other))
+
+
+def widen(values: torch.Tensor) -> torch.Tensor:
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Some thousands of evenly spaced values, widened, on the host."""
+    step = tensor.numel() // _FOR_THE_HOST | 1  # Odd, so that it does not follow one column.
+    parts = [widen(chunk[::step].cpu()) for (chunk,) in chunks(tensor)]
+    return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device="cpu")

@@ -1,0 +1,87 @@
+"""Tolerances that follow from an output's dtype, its scale, and the reference's own error."""
+
+from __future__ import annotations
+
+import torch
+
+from pytest_kernopt.base.settings import Tolerance
+from pytest_kernopt.checks.bits import chunks, sample, widen
+from pytest_kernopt.checks.compare import EXACT
+
+# By the width of a real number, in bytes; bfloat16 has the precision of neither neighbour.
+_DEFAULTS = {
+    8: Tolerance(1e-10, 1e-10),
+    4: Tolerance(1e-4, 1e-4),
+    2: Tolerance(1e-3, 2e-3),
+    1: Tolerance(1e-2, 0.25),
+}
+_BFLOAT16 = Tolerance(1e-2, 1.6e-2)
+# Another order of operations can err several times as much. One rounding to fp8 is too coarse
+# to be multiplied so.
+_TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
+# Of the output's spread: what a candidate is held to where a constant would pass.
+_SHARE_OF_SPREAD = 0.05
+
+
+def default(dtype: torch.dtype) -> Tolerance:
+    if dtype == torch.bfloat16:
+        return _BFLOAT16
+    if dtype.is_complex:
+        return _DEFAULTS[dtype.itemsize // 2]
+    return _DEFAULTS[dtype.itemsize] if dtype.is_floating_point else EXACT
+
+
+def at_scale(expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
+    """The dtype's default, with its atol in proportion to the output."""
+    tolerance, sizes = default(dtype), finite_sample(expected).abs()
+    if tolerance == EXACT or not sizes.any():
+        return tolerance
+    # A quartile, since a masked score of -1e30 would make any mean huge.
+    typical = 2 * float(sizes[sizes > 0].quantile(0.25))
+    scale = max(typical, min(1.0, rms(sizes)))
+    return Tolerance(max((tolerance.atol or 0) * scale, _smallest_step(dtype)), tolerance.rtol)
+
+
+def widened(
+    tolerance: Tolerance, expected: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype
+) -> Tolerance | None:
+    """With the atol at which a multiple of the reference's error against `exact` passes.
+
+    None if that error is too large for rounding, as when float64 draws other random numbers.
+    """
+    rtol, own_rtol = tolerance.rtol or 0.0, default(dtype).rtol or 0.0
+    times = _TIMES_FOR_FP8 if dtype.itemsize == 1 else _TIMES_REFERENCE_ERROR
+    needed = beyond_rounding = 0.0
+    for ours, theirs in chunks(expected, exact):
+        size = widen(theirs).abs()
+        error = (widen(ours) - widen(theirs)).abs()
+        needed = max(needed, _finite_max(times * error - rtol * size))
+        beyond_rounding = max(beyond_rounding, _finite_max(error - own_rtol * size))
+    if beyond_rounding > min(0.1, 100 * own_rtol) * rms(finite_sample(expected)):
+        return None
+    return Tolerance(max(tolerance.atol or 0.0, needed), rtol)
+
+
+def to_spread(spread: float, centre: float, dtype: torch.dtype) -> Tolerance:
+    """One that the constant `centre` cannot meet, for values that lie `spread` from it."""
+    least_rtol = max(2 * torch.finfo(dtype).eps, (default(dtype).rtol or 0) / 10)
+    rtol = _SHARE_OF_SPREAD * spread / max(spread, centre)
+    return Tolerance(max(_SHARE_OF_SPREAD * spread, _smallest_step(dtype)), max(rtol, least_rtol))
+
+
+def finite_sample(tensor: torch.Tensor) -> torch.Tensor:
+    values = sample(tensor)
+    return values[values.isfinite()]
+
+
+def rms(values: torch.Tensor) -> float:
+    return float(values.abs().square().mean().sqrt()) if len(values) else 0.0
+
+
+def _smallest_step(dtype: torch.dtype) -> float:
+    limits = torch.finfo(dtype)
+    return limits.smallest_normal * limits.eps
+
+
+def _finite_max(values: torch.Tensor) -> float:
+    return float(values.nan_to_num(0.0, 0.0, 0.0).max())

@@ -1,0 +1,167 @@
+"""Timed calls: new inputs before each, and its result verified after, outside the measured span."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pytest_kernopt.base.errors import TooLarge
+from pytest_kernopt.base.records import Timing
+from pytest_kernopt.base.settings import Sampling
+from pytest_kernopt.checks import poison
+from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.device import memory
+from pytest_kernopt.examination.diagnosis import RECOMPUTE
+from pytest_kernopt.examination.inputs import Arguments, Slot
+from pytest_kernopt.examination.referee import Draw
+from pytest_kernopt.examination.sequence import Examination
+from pytest_kernopt.timing.measure import Timer, Workload, measure
+
+__tracebackhide__ = True
+
+# New values are suspect if they take this much longer, in every one of so many tries.
+_SLOWER_TIMES, _TRIES = 1.5, 5
+_SLACK_US = {"cupti": 1.0, "events": 2.0, "wall": 20.0}
+
+
+class Feed:
+    """Calls a function on inputs at fixed addresses, which are loaded anew before each call."""
+
+    def __init__(
+        self, function: Callable[..., Any], draws: Sequence[Draw], changes_inputs: bool
+    ) -> None:
+        self.spent_s = 0.0
+        # Draws to take next, in place of the usual ones.
+        self.queue: list[Draw] = []
+        self.before: Callable[[Arguments], None] = lambda arguments: None
+        self.after: Callable[[Draw, Any, Arguments], None] = lambda draw, returned, arguments: None
+        self._function = function
+        self._slot = Slot(draws[0].arguments)
+        self._draws = [each for each in draws if self._slot.fits(each.arguments)]
+        gathers_gradients = any(each.requires_grad for each in draws[0].arguments.tensors.values())
+        self._changes_inputs = changes_inputs or gathers_gradients
+        self._draw = draws[0]
+        self._arguments = self._slot.load(self._draw.arguments)
+        self._call = self._arguments.inputs.bound_to(function)
+        self._returned: list[Any] = []
+        # In a fixed order, an output block of torch's could meet its own old inputs every time.
+        self._random = random.Random(0)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self._call_and_keep, self._prepare, not self._changes_inputs)
+
+    def fits(self, draw: Draw) -> bool:
+        return self._slot.fits(draw.arguments)
+
+    def finish(self) -> None:
+        if self._returned:
+            self.after(self._draw, self._returned.pop(), self._arguments)
+
+    def _call_and_keep(self) -> None:
+        self._returned = [self._call()]
+
+    def _prepare(self) -> None:
+        began = time.perf_counter()
+        self.finish()
+        if self._changes_inputs or len(self._draws) > 1 or self.queue:
+            others = [each for each in self._draws if each is not self._draw] or self._draws
+            self._draw = self.queue.pop(0) if self.queue else self._random.choice(others)
+            self._arguments = self._slot.load(self._draw.arguments)
+            self._call = self._arguments.inputs.bound_to(self._function)
+        self.before(self._arguments)
+        self.spent_s += time.perf_counter() - began
+
+
+def time_candidate(examination: Examination, timer: Timer, sampling: Sampling) -> Timing:
+    trials = examination.trials
+    is_checked = "timed" in trials.checks
+    draws = [examination.first, *(examination.others if is_checked else ())]
+    changes_inputs = not trials.changed.keys() <= trials.buffers.keys()
+    with memory.shortage_as_too_large("copying the inputs"):
+        feed = Feed(trials.referee.subject.candidate, draws, changes_inputs)
+
+    def before(arguments: Arguments) -> None:
+        trials.referee.seed_call()
+        for name in trials.buffers if "poison" in trials.checks else ():
+            poison.fill(arguments.tensors[name], poison.NAN)
+
+    def after(draw: Draw, returned: Any, arguments: Arguments) -> None:
+        if trials.judges_values and draw in draws:
+            _verify(examination, draw, returned, arguments)
+
+    if is_checked:
+        feed.before, feed.after = before, after
+    with trials.caller.running():
+        timing = _measure(feed, timer, sampling)
+        if is_checked and examination.others:
+            _try_unseen_values(examination, feed, timer, timing)
+    return timing
+
+
+def time_reference(examination: Examination, timer: Timer, sampling: Sampling) -> Timing:
+    trials, referee = examination.trials, examination.trials.referee
+    assert referee.subject.reference is not None
+    with referee.running("timing the reference"):
+        changes_inputs = not trials.judge.answer(referee.first).written.keys() <= set(
+            trials.buffers
+        )
+        feed = Feed(referee.subject.reference, [referee.first], changes_inputs)
+        return _measure(feed, timer, sampling)
+
+
+def _measure(feed: Feed, timer: Timer, sampling: Sampling) -> Timing:
+    def clock() -> float:
+        """Our own work between the calls may double the time limit, and takes no samples away."""
+        return time.perf_counter() - min(feed.spent_s, sampling.max_time_s)
+
+    timing = measure(timer, feed.workload, sampling, clock)
+    feed.finish()
+    return timing
+
+
+def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Arguments) -> None:
+    trials = examination.trials
+    try:
+        with memory.shortage_as_too_large("the comparison"):
+            trials.verify(draw, returned, arguments, is_timed=True)
+    except TooLarge:
+        trials.judges_values = False
+        trials.remarks.not_checked("timed", "there is no memory for the comparison")
+    except Finding as finding:
+        is_stale = trials.is_stale(draw, returned, arguments)
+        if draw.is_made_up and not is_stale:
+            return
+        if not trials.judge.is_repeatable(draw):
+            trials.judges_values = False
+            trials.remarks.not_checked("timed", "the reference does not repeat its own result")
+            return
+        why = "a timed call " + ("returns the result of earlier inputs" if is_stale else "is wrong")
+        raise finding.explained_by("timed", why, f"{RECOMPUTE}; or look for a race") from None
+
+
+def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timing: Timing) -> None:
+    """A cache that is keyed on the values gives right results, so only its time shows it."""
+    slowest = 0.0
+    for number in range(_TRIES):
+        try:
+            draw = examination.trials.referee.draw(len(examination.others) + 2 + number)
+        except TooLarge:
+            return
+        if draw is None or not feed.fits(draw):
+            return
+        feed.queue = [examination.first, draw, draw]
+        _, unseen, seen = timer.sample(feed.workload, len(feed.queue), timing.host_us)
+        feed.finish()
+        usual_us = max(seen.duration_us, timing.median_us)
+        if unseen.duration_us <= _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]:
+            return
+        slowest = max(slowest, unseen.duration_us)
+    raise Finding(
+        "timed",
+        f"it takes {timing.median_us:.4g} us on values that it has seen before, and up to "
+        f"{slowest:.4g} us on new ones, so it remembers results",
+        RECOMPUTE,
+    )
