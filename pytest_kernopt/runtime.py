@@ -47,7 +47,7 @@ class Runtime:
         self.side_streams = SideStreams()
         self.native = NativeHooks(self.side_streams.note)
         self._wanted_timer = timer
-        self._candidates: dict[Path, Any] = {}
+        self._candidates: dict[tuple[Path, str], Any] = {}
         self._build_errors: dict[Path, str] = {}
         if device.interpreter and device.triton_version:
             # Now, so that a candidate that imports Triton in mid-call is seen to be interpreted.
@@ -57,19 +57,19 @@ class Runtime:
             self.side_streams.install()
         self.triton.install()
 
-    def once(self, candidate: Path, load: Callable[[], Loaded]) -> Loaded:
+    def once(self, candidate: Path, load: Callable[[], Loaded], variant: str = "") -> Loaded:
         """Load a candidate. One that fails to compile is not compiled again for each shape."""
         if first_error := self._build_errors.get(candidate):
             raise BuildFailed(f"{candidate.name} did not build in an earlier test: {first_error}")
-        if candidate not in self._candidates:
+        if (candidate, variant) not in self._candidates:
             try:
-                self._candidates[candidate] = load()
+                self._candidates[candidate, variant] = load()
             except BuildFailed as error:
                 lines = str(error).splitlines()
                 errors = (line for line in lines if re.search(r"\berror\b.*:", line))
                 self._build_errors[candidate] = next(errors, lines[0])
                 raise
-        loaded: Loaded = self._candidates[candidate]
+        loaded: Loaded = self._candidates[candidate, variant]
         return loaded
 
     @functools.cached_property

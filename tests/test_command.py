@@ -96,3 +96,11 @@ def test_the_doctor_on_the_gpu(project):
     found = statuses(json.loads(result.stdout.str()))
     assert [found[name] for name in ("GPU", "driver", "ncu counters")] == ["ok"] * 3
     assert (result.ret, found["other processes"]) == (0, "warning")
+
+
+def test_the_doctor_finds_a_syntax_error(project):
+    project.doubling().write("double.py", "def custom_kernel(:")
+    result = project.kernopt("doctor", "double.py", "--arch=native")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines(["failed * syntax * *double.py, line 1: SyntaxError*"])
+    project.kernopt("doctor", "--ref=nope.py").stderr.fnmatch_lines(["*Name the kernel too."])

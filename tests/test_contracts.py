@@ -154,13 +154,20 @@ def test_the_reference_decides_between_contracts_and_hidden_names(project):
             "ModelNew keeps its own values of first.weight",
         ),
         (
+            "self.first, self.second = nn.Linear(width, width), nn.Linear(width, width); "
+            "self.first.weight.data = self.first.weight.data.t().contiguous(); nn.Linear(2, 2)",
+            "self.second((x @ self.first.weight + self.first.bias).relu())",
+            "passed",
+            "ModelNew keeps its own values of first.weight",
+        ),
+        (
             "self.a = nn.Linear(width, width)",
             "self.a(x)",
             "failed",
             "ModelNew draws other random numbers than Model, and has no first.weight*",
         ),
     ],
-    ids=["renamed", "reordered", "transposed", "wrong"],
+    ids=["renamed", "reordered", "transposed", "draws-more", "wrong"],
 )
 def test_kernelbench_weights(project, layers, body, outcome, note):
     project.write("level2/7_Linear ReLU.py", MODEL)
@@ -171,6 +178,14 @@ def test_kernelbench_weights(project, layers, body, outcome, note):
         result.stdout.fnmatch_lines([f"note: {note}"])
     else:
         result.stdout.no_fnmatch_line("note: *weight*")
+
+
+def test_kernelbench_dimensions_reach_an_edited_copy_of_the_problem(project):
+    project.write("problem.py", MODEL)
+    copy = MODEL.replace("Model", "ModelNew").replace("first(x)", "first(x.view(input_shape))")
+    project.write("new.py", copy)
+    for reference in (["--ref=problem.py"], []):
+        project.run("--kernel=new.py", *reference, "--batch_size=16").assert_outcomes(passed=1)
 
 
 def test_kernelbench_in_a_suite(project):

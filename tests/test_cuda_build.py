@@ -175,7 +175,12 @@ def test_files_as_people_save_them(project, source, encoding):
         ("--n=1 --nvcc-bin=true", None, None, "*--version did not answer as nvcc does*"),
         ("--n=1 --arch=sm_20", None, None, "nvcc fatal*Unsupported gpu architecture*"),
         ("", "k.cu", 'extern "C" void solve(const float* x) {}', "*has no output*"),
-        ("", "k.cu", 'extern "C" void solve(void* y) {}', "*parameter y of solve is a void*"),
+        (
+            "",
+            "k.cu",
+            'extern "C" void solve(const float* x, void* y) {}',
+            "*parameter y of solve is a void*",
+        ),
         ("", "k.cu", 'extern "C" void solve(float4* y) {}', "*parameter y of solve has the type*"),
         (
             "",
@@ -188,7 +193,7 @@ def test_files_as_people_save_them(project, source, encoding):
         (
             "--n=1",
             "reference.py",
-            "reference = id\ndef buffers(n): return {'z': n}",
+            "reference = lambda: 0\ndef buffers(n): return {'z': n}",
             "*buffers declares z, and solve's pointers are x, y*",
         ),
         (
@@ -225,3 +230,61 @@ def test_where_cutlass_is_looked_for(project, monkeypatch):
         toolchain.find_cutlass()
     monkeypatch.setenv("CUTLASS_PATH", "checkout")
     assert toolchain.find_cutlass() == folders
+
+
+EMPTY = 'extern "C" void solve(float* y, int n) {}\n'
+
+
+@pytest.mark.needs_nvcc
+@pytest.mark.parametrize(
+    ("flags", "edited"),
+    [("-isystem inc", "inc/v.h"), ("-Iinc h.cu", "inc/v.h"), ("-Iinc h.cu", "h.cu")],
+)
+def test_an_edit_to_what_the_flags_bring_in_is_seen(project, flags, edited):
+    project.write("k.cu", f"#include <v.h>\n{EMPTY}")
+    project.write("inc/v.h", "")
+    project.write("h.cu", "")
+    command = ("--kernel=k.cu", "--n=1", f"--kernopt-nvcc-flags={flags}")
+    project.run(*command).assert_outcomes(skipped=1)
+    project.write(edited, "#error edited")
+    project.run(*command).stdout.fnmatch_lines(["*#error edited*"])
+
+
+def test_an_archive_that_is_linked_counts_by_its_content(tmp_path):
+    hashes = []
+    for content in (b"one", b"two"):
+        (tmp_path / "libh.a").write_bytes(content)
+        spellings = ([f"-L{tmp_path}", "-lh"], ["-L", str(tmp_path), "-l", "h"])
+        hashes += [toolchain.hash_named_files(flags) for flags in spellings]
+    assert hashes[0] == hashes[1] != hashes[2] == hashes[3]
+
+
+@pytest.mark.needs_nvcc
+@pytest.mark.parametrize(
+    ("source", "code", "message"),
+    [
+        (f'#include "kernel.cu"\n{EMPTY}', 0, "NOT RUN: *compiles for*"),
+        ("// 性能\n#error seen\n" + EMPTY, 1, "*#error seen*"),
+        (f'#include "wide.h"\n{EMPTY}', 4, "nvcc would misread *wide.h. Save it as UTF-8."),
+        ('extern "C" void f() {}\nvoid solve(float* y, int n) {}', 4, "*does not export solve*"),
+        ("void f();\n" + EMPTY.replace("{}", "{ f(); }"), 1, "*undefined symbol: _Z1fv*"),
+        (EMPTY.replace(" y", " out"), 4, "*needs y, and the candidate's inputs are out, n*"),
+        (EMPTY.replace("}", ""), 1, '*expected a "}"*'),
+        (
+            "namespace in { template <class T> void solve(T* a, int b) {} }\n"
+            'extern "C" auto solve(float* y, int n) noexcept(true) -> void { in::solve(y, n); }',
+            0,
+            "NOT RUN: *compiles for*",
+        ),
+    ],
+    ids=["wrapper", "shift-jis", "utf-16", "linkage", "undefined", "names", "brace", "helper"],
+)
+def test_what_would_not_run_is_told_with_no_gpu(project, source, code, message):
+    (project.path / "k.cu").write_bytes(source.encode("shift-jis"))
+    (project.path / "wide.h").write_text("// nothing", encoding="utf-16")
+    project.write("kernel.cu", "__global__ void nothing() {}")
+    project.write("reference.py", "def reference(y): y.zero_()")
+    result = project.run("--kernel=k.cu", "--n=1")
+    assert result.ret == code
+    result.stdout.fnmatch_lines([message])
+    result.stdout.no_fnmatch_line("<added by kernopt>*")

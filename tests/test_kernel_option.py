@@ -168,6 +168,7 @@ def test_short_forms_work_beside_a_conftest_that_owns_them(project):
         ("--kernel=double.py test_plain.py", "*none of these tests uses the `kernel` fixture*"),
         ("--kernel=double.py double.py", "*Name no test path to run the built-in tests."),
         ("--kernel=double.py --ncu --ncu-bin=/no/ncu", "*--ncu-bin names /no/ncu*"),
+        ("--kernel=double.py --rows=1,024", "*--rows is '1,024'. Write it with no commas*"),
         ("--kernel=double.py --ncu --ncu-bin=true", "*--ncu needs a GPU, and*leave out --ncu*"),
     ],
 )

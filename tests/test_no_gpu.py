@@ -159,3 +159,12 @@ def test_a_large_benchmark_shape_is_left_to_a_gpu(project):
     result = project.run("--kernel=double.py")
     result.assert_outcomes(skipped=1)
     result.stdout.fnmatch_lines(["NOT RUN: 1 test: a shape for a GPU, with over 64 MiB of inputs"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["assert data.is_cuda and len(data) == 64", "raise NotImplementedError('the GPU kernel')"],
+)
+def test_a_failure_that_only_mentions_a_gpu_is_no_skip(project, line):
+    project.doubling().write("double.py", f"def custom_kernel(data):\n    {line}")
+    project.run("--kernel=double.py").assert_outcomes(failed=3)

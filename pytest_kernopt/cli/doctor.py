@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import BACKENDS, BuildOptions, Settings
 from pytest_kernopt.cuda.toolchain import parse_arch
 from pytest_kernopt.device.gpu import open_device
@@ -31,9 +32,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> bool:
+    if options.ref and not options.kernel:
+        raise SetupError("--ref names a kernel's problem. Name the kernel too.")
     build = BuildOptions(
         backend=None if options.backend == "auto" else options.backend,
-        arch=options.arch and parse_arch(options.arch),
+        arch=parse_arch(options.arch),
         nvcc_bin=options.nvcc_bin,
     )
     settings = Settings(
@@ -46,6 +49,7 @@ def run(options: argparse.Namespace) -> bool:
     )
     inspection = Inspection(settings, survey=options.kernel is None)
     inspection.check_files(as_pair=True)
+    inspection.check_syntax()
     inspection.check_tools()
     inspection.check_device(lambda: open_device(settings.gpu), options.require_gpu)
     report = inspection.report

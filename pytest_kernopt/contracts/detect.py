@@ -11,7 +11,7 @@ from typing import Any
 from pytest_kernopt.base import cache
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import BuildOptions
-from pytest_kernopt.cuda import signature, text
+from pytest_kernopt.cuda import signature, text, toolchain
 from pytest_kernopt.problems.outline import Outline
 from pytest_kernopt.problems.shapes import Shape
 from pytest_kernopt.problems.sources import Sources, read_outline, read_sources
@@ -63,7 +63,8 @@ def _setup_dimensions(candidate: Path | None, reference: Outline | None) -> list
 
 
 def _model_dimensions(candidate: Path | None, reference: Outline | None) -> list[str] | None:
-    return reference.constants() if reference else []
+    owner = reference or (read_outline(candidate) if candidate else None)
+    return owner.constants() if owner else []
 
 
 def _solve_dimensions(candidate: Path | None, reference: Outline | None) -> list[str] | None:
@@ -166,7 +167,8 @@ def backend_of(path: Path, sources: Sources, asked: str | None) -> str:
 def version_hash(path: Path, sources: Sources, options: BuildOptions) -> str:
     """One .cu file under other flags is another version of the candidate."""
     if path.suffix == ".cu" and (options.nvcc_flags or options.arch):
-        return cache.digest(sources.hash, options.nvcc_flags, options.arch)
+        linked = toolchain.hash_named_files(options.nvcc_flags)
+        return cache.digest(sources.hash, options.nvcc_flags, options.arch, *linked)
     return sources.hash
 
 

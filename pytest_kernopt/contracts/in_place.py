@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -29,19 +29,28 @@ def by_name(module: ModuleType, name: str, shape: Shape) -> Callable[..., Any]:
     signature = inspect.signature(function)
     takes_all, takes = takes_any_name(signature), signature.parameters
     dimensions = {key: value for key, value in shape.items() if key in takes}
-    needs = {
-        key
-        for key, each in takes.items()
-        if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    }
+    needs = _needs(signature)
 
     def call(**inputs: Any) -> Any:
         given = {**dimensions, **{key: inputs[key] for key in inputs if takes_all or key in takes}}
-        if missing := needs - given.keys():
-            raise SetupError(
-                f"{name} in {module.__file__} needs {', '.join(sorted(missing))}, and the "
-                f"candidate's inputs are {', '.join(inputs) or 'none'}. Use the same names in both."
-            )
+        if not needs <= given.keys():
+            check_names(module, name, given, inputs)
         return function(**given)
 
     return call
+
+
+def check_names(module: ModuleType, name: str, given: Iterable[str], inputs: Iterable[str]) -> None:
+    if missing := _needs(inspect.signature(required(module, name))) - set(given):
+        raise SetupError(
+            f"{name} in {module.__file__} needs {', '.join(sorted(missing))}, and the "
+            f"candidate's inputs are {', '.join(inputs) or 'none'}. Use the same names in both."
+        )
+
+
+def _needs(signature: inspect.Signature) -> set[str]:
+    return {
+        key
+        for key, each in signature.parameters.items()
+        if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }

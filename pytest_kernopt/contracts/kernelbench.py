@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,6 @@ from pytest_kernopt.contracts.weights import Seeded, construct, equalise
 from pytest_kernopt.device import flags
 from pytest_kernopt.device.memory import Guard
 from pytest_kernopt.problems.blame import problem_at_fault
-from pytest_kernopt.problems.problem import Problem
 from pytest_kernopt.problems.shapes import Shape
 from pytest_kernopt.problems.sources import read_outline
 from pytest_kernopt.problems.subject import Inputs, Subject
@@ -24,12 +24,13 @@ __tracebackhide__ = True
 
 
 def load_subject(request: Request) -> Subject:
-    constants = constants_in(request.problem, request.shape)
+    constants = constants_in(request.problem.reference or request.candidate, request.shape)
     reference = request.load_reference(constants)
     runtime, seed, device = request.runtime, request.seed, request.runtime.device.kind
     with flags.set_to(flags.PINNED) as problem_flags:
         old = reference_model(runtime, reference, seed) if reference else None
-    candidate = request.load_candidate()
+    own = read_outline(request.candidate).constants()  # It is often an edited copy of the problem.
+    candidate = request.load_candidate({name: constants[name] for name in own if name in constants})
     problem = reference or candidate.module
     if not hasattr(problem, "get_inputs"):
         raise SetupError(
@@ -74,9 +75,9 @@ def forward(seeded: Seeded) -> Callable[..., Any]:
     return torch.no_grad()(seeded.model.__call__)
 
 
-def constants_in(problem: Problem, shape: Shape) -> dict[str, Any]:
+def constants_in(file: Path | None, shape: Shape) -> dict[str, Any]:
     constants = {name: value for name, value in shape.items() if name != "seed"}
-    known = read_outline(problem.reference).constants() if problem.reference else []
+    known = read_outline(file).constants() if file else []
     for name in constants.keys() - set(known):
         raise SetupError(
             f"the shape sets {name}, and the problem's constants are: "

@@ -24,7 +24,7 @@ class Reference:
     def __init__(
         self, runtime: Runtime, problem: Problem, contract: Contract, shape: Shape
     ) -> None:
-        constants = kernelbench.constants_in(problem, shape) if contract.has_model else {}
+        constants = kernelbench.constants_in(problem.reference, shape) if contract.has_model else {}
         self._runtime = runtime
         self._path = problem.reference
         self._contract = contract

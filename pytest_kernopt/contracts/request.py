@@ -71,22 +71,28 @@ class Request:
         self._references.append(load_reference(self.runtime.loader, self.problem, constants))
         return self._references[-1].module
 
-    def load_candidate(self) -> PythonCandidate:
+    def load_candidate(self, constants: Mapping[str, object] | None = None) -> PythonCandidate:
         problem_modules = self._problem_modules()
         self.runtime.loader.enter(self._candidate_places())
-        return self.runtime.once(self.candidate, lambda: self._import_candidate(problem_modules))
+        return self.runtime.once(
+            self.candidate,
+            lambda: self._import_candidate(problem_modules, constants),
+            repr(constants or {}),
+        )
 
     def undoing_tampering(
         self, problem_modules: tuple[ModuleType, ...] = ()
     ) -> AbstractContextManager[list[str]]:
         return tampering.undone(problem_modules, "tampering" in self.settings.checks)
 
-    def _import_candidate(self, problem_modules: tuple[ModuleType, ...]) -> PythonCandidate:
+    def _import_candidate(
+        self, problem_modules: tuple[ModuleType, ...], constants: Mapping[str, object] | None
+    ) -> PythonCandidate:
         if read_sources(self.candidate).builds_extension:
             self.runtime.extensions.prepare_for(self.candidate)
         try:
             with self.undoing_tampering(problem_modules) as replaced:
-                loaded = self.runtime.loader.load(self.candidate)
+                loaded = self.runtime.loader.load(self.candidate, constants)
         except SyntaxError as error:
             raise BuildFailed(describe_syntax_error(error)) from None
         return PythonCandidate(loaded, tuple(replaced))

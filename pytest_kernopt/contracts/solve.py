@@ -11,11 +11,16 @@ import torch
 from pytest_kernopt.base.errors import NeedsGpu, SetupError
 from pytest_kernopt.base.records import Build
 from pytest_kernopt.contracts import buffers, detect
-from pytest_kernopt.contracts.in_place import by_name, dont_care_function, reference_function
+from pytest_kernopt.contracts.in_place import (
+    by_name,
+    check_names,
+    dont_care_function,
+    reference_function,
+)
 from pytest_kernopt.contracts.request import HOW_TO_GIVE_DIMENSIONS, Request, declared_tolerance
 from pytest_kernopt.cuda import signature, toolchain
 from pytest_kernopt.cuda.build import build
-from pytest_kernopt.cuda.library import Solve
+from pytest_kernopt.cuda.library import Solve, check_links
 from pytest_kernopt.cuda.signature import Parameter
 from pytest_kernopt.device import memory
 from pytest_kernopt.problems.sources import read_sources
@@ -43,6 +48,9 @@ def load_subject(request: Request) -> Subject:
             "An output is a pointer that is not to const."
         )
     scalars = _scalars(request, parameters)
+    if reference is not None:  # Now, since with no GPU it is never called.
+        names = [each.name for each in parameters if each.is_scalar or each.is_buffer]
+        check_names(reference, "reference", [*names, *request.shape], names)
     sizes = (value for name, value in scalars.items() if type(value) is int and name != "seed")
     elements = request.settings.ptr_size or buffers.default_elements(sizes)
 
@@ -89,6 +97,8 @@ def _compile(request: Request) -> _Compiled:
     solve: Callable[..., None] = cannot_run
     if device.kind == "cuda":
         solve = Solve(path.name, built.library, parameters, request.runtime.native)
+    else:
+        check_links(path.name, built.library)
     return _Compiled(solve, parameters, built.build, detect.version_hash(path, sources, options))
 
 

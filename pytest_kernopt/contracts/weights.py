@@ -53,7 +53,12 @@ def equalise(old: Seeded, new: Seeded) -> tuple[str, ...]:
     old_order, new_order = (
         [n for n in each.parameters_in_order if n in shared] for each in (old, new)
     )
-    if drew_as_much and old_order == new_order:
+    # A model that draws more afterwards, for a workspace say, still got the same weights.
+    drawn = [name for name in new_order if _varies(theirs[name])]
+    is_in_step = drew_as_much or (
+        bool(drawn) and _has_same_values(ours[drawn[-1]], theirs[drawn[-1]])
+    )
+    if is_in_step and old_order == new_order:
         return (f"ModelNew keeps its own values of {_some(differing)}",) if differing else ()
     notes = []
     for name in differing:
@@ -76,6 +81,15 @@ def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     state = model.state_dict(keep_vars=True).items()
     tensors = ((name, each) for name, each in state if isinstance(each, torch.Tensor))
     return {name: each.detach() for name, each in tensors if not torch.nn.parameter.is_lazy(each)}
+
+
+def _varies(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 1 and bool((tensor != tensor.flatten()[0]).any())
+
+
+def _has_same_values(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """In whatever order."""
+    return torch.equal(ours.flatten().sort().values, theirs.to(ours).flatten().sort().values)
 
 
 def _some(names: list[str]) -> str:

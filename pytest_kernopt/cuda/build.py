@@ -49,6 +49,7 @@ _SOLVE_TYPE = re.compile(rb"kernopt_type_of\(Kernopt ?\*\) \[(?:with )?Kernopt =
 # Editors that use clangd put these in, and nvcc does not have them.
 _CLANG_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]*<__clang_cuda[^>\n]*>", re.MULTILINE)
 _ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH")
+_SOURCE = re.compile(r"[^-].*\.(cu|c|cc|cpp|cxx)")
 _MAX_ERROR_LINES = 60
 
 
@@ -66,7 +67,9 @@ def build(path: Path, sources: Sources, options: BuildOptions, arch: str) -> Bui
     with_cutlass = options.backend == "cutlass" or sources.uses_cutlass
     flags = [*_own_flags(arch, with_cutlass), *options.nvcc_flags]
     environment = [os.environ.get(name) for name in _ENVIRONMENT]
-    key = cache.digest(sources.hash, nvcc, flags, environment, _EPILOGUE)
+    linked = toolchain.hash_named_files(options.nvcc_flags)
+    key = cache.digest(sources.hash, nvcc, flags, environment, _EPILOGUE, linked)
+    _refuse_misread_headers(path, sources)
     entry = cache.cache_root() / "cuda" / key
     if re.search(r'["$`\\,]', str(entry)):
         raise SetupError(f"nvcc cannot build in {entry}. Set {cache.VARIABLE} to a plainer path.")
@@ -80,6 +83,13 @@ def build(path: Path, sources: Sources, options: BuildOptions, arch: str) -> Bui
             f"the build cache {entry.parent} cannot be written: {error.strerror}. "
             f"Set {cache.VARIABLE} to a folder that can."
         ) from None
+
+
+def _refuse_misread_headers(path: Path, sources: Sources) -> None:
+    """nvcc gets a mended copy of the candidate, and its headers as they are."""
+    for name, content in list(sources.files.items())[1:]:
+        if text.would_be_misread(content):
+            raise SetupError(f"nvcc would misread {path.parent / name}. Save it as UTF-8.")
 
 
 def _own_flags(arch: str, with_cutlass: bool) -> list[str]:
@@ -121,14 +131,19 @@ class _Entry:
     def compile(self, sources: Sources, command: list[str], arch: str) -> Built:
         for left_by_a_kill in self._folder.glob("building-*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        code = text.as_utf8(next(iter(sources.files.values())))
-        self._copy.write_bytes(_CLANG_INCLUDE.sub(b"", code) + _EPILOGUE)
+        code = _CLANG_INCLUDE.sub(b"", text.as_utf8(next(iter(sources.files.values()))))
+        self._copy.write_bytes(code + _EPILOGUE)
         with tempfile.TemporaryDirectory(prefix="building-", dir=self._folder) as scratch:
             output, listing = Path(scratch, "kernel.so"), Path(scratch, "headers")
             began = time.time()
-            log = self._run_nvcc(
-                [*command, "-MMD", "-MF", str(listing), "-o", str(output)], scratch
-            )
+            command = [*command, "-MD", "-MF", str(listing), "-o", str(output)]
+            try:
+                log = self._run_nvcc(command, scratch)
+            except BuildFailed as error:
+                if "<added by kernopt>" in str(error):  # As after an unclosed brace.
+                    self._copy.write_bytes(code)
+                    self._run_nvcc(command, scratch)  # Raises the file's own errors.
+                raise
             headers = _listed_files(os.fsdecode(listing.read_bytes()))
             binary = output.read_bytes()
             # Named for its content, since a process never loads one path twice.
@@ -143,7 +158,9 @@ class _Entry:
         files = _hashes([str(library), *headers])
         built = Built(str(library), solve_type[1].decode(), record, files)
         # A header that was saved during the build may not be the one that went in.
-        if not any(began < os.path.getmtime(header) <= time.time() for header in headers):
+        was_edited = any(began < os.path.getmtime(header) <= time.time() for header in headers)
+        # nvcc lists the headers of only one source.
+        if not was_edited and not any(map(_SOURCE.fullmatch, command[1:])):
             self._record.write_text(json.dumps(to_plain(built)))
         return self._for_user(built, cached=False)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ class Solve:
         self._file = file
         self._parameters = parameters
         self._names = [each.name for each in parameters if each.dtype != STREAM]
+        driver.export_symbols()
         self._library = _load(file, library)
         hooks.attach(self._library)
         self._library.solve.restype = None
@@ -52,8 +54,16 @@ class Solve:
             )
 
 
+def check_links(file: str, library: str) -> None:
+    """With no GPU. What is missing of the driver, or of the toolkit's libraries, is no fault."""
+    try:
+        _load(file, library)
+    except BuildFailed as error:
+        if re.search(r"undefined symbol: (?!cu[A-Z])", str(error)):
+            raise
+
+
 def _load(file: str, library: str) -> ctypes.CDLL:
-    driver.export_symbols()
     try:
         loaded = ctypes.CDLL(library)
     except OSError as error:

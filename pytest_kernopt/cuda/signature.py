@@ -16,7 +16,8 @@ VOID = "void"
 
 _MAX_LIST_CHARS = 20_000
 _SOLVE = re.compile(r"(?<![\w.:>])solve\s*\(")
-_BODY = re.compile(r"\s*(noexcept\s*)?(\{|try\b)")
+_BODY = re.compile(r"\s*(noexcept\s*(\(\s*\w+\s*\)\s*)?)?(->\s*\w+\s*)?(\{|try\b)")
+_C_LINKAGE = re.compile(r'\bextern\s*"C"\s*\{?[^;{}]*$')
 _IGNORED = re.compile(r"\[\[.*?\]\]|__attribute__\s*\(\(.*?\)\)|=.*", re.DOTALL)
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__", "struct"}
 _INTEGER_WORDS = {"signed", "unsigned", "char", "short", "int", "long"}
@@ -65,13 +66,14 @@ class Parameter:
 
 
 def find_definitions(code: str) -> list[tuple[Declared, ...]]:
-    """The parameters of each definition of solve. Prototypes and calls are passed over."""
-    found = []
+    """The parameters of each definition of solve. Prototypes, calls and helpers are passed over."""
+    found: dict[bool, list[tuple[Declared, ...]]] = {True: [], False: []}
     for match in _SOLVE.finditer(code):
         texts, length = _split(code[match.end() : match.end() + _MAX_LIST_CHARS])
         if length and _BODY.match(code, match.end() + length):
-            found.append(tuple(Declared(_name(text), text) for text in texts))
-    return found
+            is_exported = _C_LINKAGE.search(code[max(0, match.start() - 200) : match.start()])
+            found[bool(is_exported)].append(tuple(Declared(_name(text), text) for text in texts))
+    return found[True] or found[False]
 
 
 def resolve(

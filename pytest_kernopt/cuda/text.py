@@ -14,15 +14,25 @@ _COMMENT_OR_LITERAL = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# In Shift-JIS, GBK and Big5 a character can end in the byte of a backslash, as 能 does. At the
+# end of a comment, that would make the next line part of it.
+_FALSE_CONTINUATION = re.compile(rb"(?<=[\x81-\xfe])\\([ \t\r]*)$", re.MULTILINE)
 _CONDITIONAL = re.compile(r"\s*#\s*(if|el|endif)\w*\s*(.*)")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
 
 
 def as_utf8(content: bytes) -> bytes:
     """Other encodings that agree with ASCII are left as they are, since nvcc takes them."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if content.startswith(_UTF_16):
         content = content.decode("utf-16", "replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return content if _is_utf8(content) else _FALSE_CONTINUATION.sub(rb"\1", content)
+
+
+def would_be_misread(content: bytes) -> bool:
+    is_continued = not _is_utf8(content) and _FALSE_CONTINUATION.search(content) is not None
+    return is_continued or content.startswith(_UTF_16)
 
 
 def code_of(content: bytes) -> str:
@@ -44,3 +54,7 @@ def code_of(content: bytes) -> str:
 def includes(code: str) -> list[tuple[str, bool]]:
     """Each included name, and whether it is in quotes."""
     return [(quoted or angled, bool(quoted)) for quoted, angled in _INCLUDE.findall(code)]
+
+
+def _is_utf8(content: bytes) -> bool:
+    return content.decode("utf-8", "ignore").encode() == content

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.util
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,9 +63,21 @@ def find_cutlass() -> list[Path]:
     )
 
 
-def parse_arch(text: str) -> str:
+def hash_named_files(flags: Sequence[str]) -> list[str]:
+    """Of the sources, objects and libraries that these flags bring into a build."""
+    words = [word for flag in flags for word in re.split("[=,]", flag)]
+    joined = re.sub(r"(?<![^\0])(-[Ll])\0", r"\1", "\0".join(words)).split("\0")
+    folders, libraries = ([w[2:] for w in joined if w.startswith(f"-{key}")] for key in "Ll")
+    archives = (f"{folder}/lib{name}.a" for folder in folders for name in libraries)
+    files = filter(os.path.isfile, [*words, *archives])
+    return [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files]
+
+
+def parse_arch(text: str | None) -> str | None:
+    if not text or text in ("auto", "native"):
+        return None
     if (match := _ARCH.fullmatch(text.lower())) is None:
-        raise SetupError(f"--kernopt-arch is {text!r}; it must name one, as sm_80 or sm_90a do.")
+        raise SetupError(f"--arch is {text!r}; it must name one, as sm_80 or sm_90a do.")
     return "sm_" + "".join(match.groups())
 
 

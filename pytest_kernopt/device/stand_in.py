@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import re
 import sys
 import traceback
@@ -21,9 +22,8 @@ __tracebackhide__ = True
 _GENERATOR = torch.Generator
 _IS_CUDA = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
-_NO_CUDA_IN_TORCH = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are")
-_ASKS_FOR_GPU = re.compile(r"is_cuda|cuda\.is_available|\.type\b.*cuda")
-_NAMES_GPU = re.compile(r"\b(cuda|gpu)s?\b", re.IGNORECASE)
+_NO_CUDA = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are|driver has no ")
+_ASKS_FOR_GPU = re.compile(r"cuda\.(is_available|device_count)|\.(type|device)\b.*\bcuda|is_cpu")
 
 
 class _MakesCpuGenerators(type):
@@ -99,17 +99,25 @@ class StandIn(TorchFunctionMode):
         return "cpu"
 
 
-def why_it_needs_a_gpu(error: BaseException, test_file: Path) -> str | None:
+def why_it_needs_a_gpu(error: BaseException, test_file: Path, poses_as_gpu: bool) -> str | None:
     """The reason to skip, if this error says no more than that there is no GPU."""
     if isinstance(error, KernoptError):
-        return why_it_needs_a_gpu(error.__cause__, test_file) if error.__cause__ else None
+        return (
+            why_it_needs_a_gpu(cause, test_file, poses_as_gpu)
+            if (cause := error.__cause__)
+            else None
+        )
     frame = traceback.extract_tb(error.__traceback__)[-1]
     said, line = str(error).strip().partition("\n")[0], frame.line or ""
-    if frame.filename.startswith(_TORCH_CUDA) or _NO_CUDA_IN_TORCH.search(said):
+    if frame.filename.startswith(_TORCH_CUDA) or _NO_CUDA.search(said):
         return f"the code calls CUDA itself: {said}"
     # A test's own assertion is a verdict, whatever words it holds.
-    is_refusal = line.startswith(("assert ", "raise ")) and frame.filename != str(test_file)
-    if is_refusal and (_ASKS_FOR_GPU.search(line) or _NAMES_GPU.search(said)):
+    if not re.search(r"\b(assert|raise) ", line) or frame.filename == str(test_file):
+        return None
+    above = linecache.getline(frame.filename, (frame.lineno or 1) - 1)
+    condition = above if line.startswith("raise ") else line
+    # While the CPU poses as a GPU, is_cuda is true, so it is the rest of the condition that failed.
+    if _ASKS_FOR_GPU.search(condition) or ("is_cuda" in condition and not poses_as_gpu):
         return f"{Path(frame.filename).name}, line {frame.lineno}, asks for a GPU: {said or line}"
     return None
 

@@ -35,6 +35,7 @@ class Feed:
         self.spent_s = 0.0
         # Draws to take next, in place of the usual ones.
         self.queue: list[Draw] = []
+        self.seed: Callable[[], None] = lambda: None
         self.before: Callable[[Arguments], None] = lambda arguments: None
         self.after: Callable[[Draw, Any, Arguments], None] = lambda draw, returned, arguments: None
         self._function = function
@@ -51,7 +52,9 @@ class Feed:
 
     @property
     def workload(self) -> Workload:
-        return Workload(self._call_and_keep, self._prepare, not self._changes_inputs)
+        return Workload(
+            self._call_and_keep, self._prepare, None if self._changes_inputs else self.seed
+        )
 
     def fits(self, draw: Draw) -> bool:
         return self._slot.fits(draw.arguments)
@@ -72,6 +75,7 @@ class Feed:
             self._arguments = self._slot.load(self._draw.arguments)
             self._call = self._arguments.inputs.bound_to(self._function)
         self.before(self._arguments)
+        self.seed()
         self.spent_s += time.perf_counter() - began
 
 
@@ -84,7 +88,6 @@ def time_candidate(examination: Examination, timer: Timer, sampling: Sampling) -
         feed = Feed(trials.referee.subject.candidate, draws, changes_inputs)
 
     def before(arguments: Arguments) -> None:
-        trials.referee.seed_call()
         for name in trials.buffers if "poison" in trials.checks else ():
             poison.fill(arguments.tensors[name], poison.NAN)
 
@@ -93,7 +96,7 @@ def time_candidate(examination: Examination, timer: Timer, sampling: Sampling) -
             _verify(examination, draw, returned, arguments)
 
     if is_checked:
-        feed.before, feed.after = before, after
+        feed.before, feed.after, feed.seed = before, after, trials.referee.seed_call
     with trials.caller.running():
         timing = _measure(feed, timer, sampling)
         if is_checked and examination.others:

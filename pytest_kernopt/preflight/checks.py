@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import importlib.metadata
 import importlib.util
 import os
 import re
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device
@@ -18,8 +20,9 @@ from pytest_kernopt.device import driver, nvml
 from pytest_kernopt.device.gpu import NO_DRIVER, visible_gpus
 from pytest_kernopt.ncu import tool
 from pytest_kernopt.preflight.report import Check, Preflight
+from pytest_kernopt.problems.blame import describe_syntax_error
 from pytest_kernopt.problems.problem import find_problem
-from pytest_kernopt.problems.sources import read_outline, read_sources
+from pytest_kernopt.problems.sources import read_outline, read_source, read_sources
 from pytest_kernopt.sanitizer.tool import find_sanitizer
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
@@ -34,6 +37,7 @@ class Inspection:
         self._survey = survey
         self._checks: list[Check] = []
         self._needs = {"torch", "kernel", "problem", "GPU"}
+        self._files: list[Path] = []
         self._nvcc: toolchain.Nvcc | None = None
         if settings.ncu:
             self._needs |= {"ncu", "ncu counters"}
@@ -49,6 +53,14 @@ class Inspection:
         """In a test suite a marker may name the problem, so the two are not checked `as_pair`."""
         if self._settings.kernel is not None and self.check("kernel", self._kernel):
             self.check("problem", lambda: self._problem(as_pair))
+
+    def check_syntax(self) -> None:
+        """Not for a session, in which a kernel that does not parse is a failed iteration."""
+        for path in (each for each in self._files if each.suffix == ".py"):
+            try:
+                ast.parse(read_source(path), str(path))
+            except SyntaxError as error:
+                self._checks.append(Check("syntax", "failed", describe_syntax_error(error)))
 
     def check_tools(self) -> None:
         self.check("torch", lambda: _version("torch"))
@@ -99,6 +111,7 @@ class Inspection:
         assert path is not None
         contracts = detect.candidate_contracts(path)
         sources = read_sources(path)
+        self._files.append(path)
         backend = detect.backend_of(path, sources, self._settings.build.backend)
         if path.suffix == ".cu":
             self._needs |= {"nvcc", "build target"}
@@ -118,6 +131,7 @@ class Inspection:
         if problem.reference is None:
             return "no reference beside the kernel, and no --ref"
         read_outline(problem.reference)
+        self._files.append(problem.reference)
         if as_pair:
             detect.detect(self._settings.kernel, problem.reference)
         if problem.task_file is None:

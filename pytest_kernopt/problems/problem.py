@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_kernopt.base import cache
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.cuda.text import as_utf8
 from pytest_kernopt.problems.sources import read_source, read_sources
 from pytest_kernopt.problems.task import SUBMISSION, Task, read_task
 
@@ -53,7 +54,7 @@ def _problem_folder(candidate: Path) -> Path:
     """The candidate's own, unless that has no problem and lies inside a GPU MODE task's."""
     if _first([candidate.parent], ["reference.py", *_TASK_NAMES]) is None:
         above = _first(candidate.parents[1 : 1 + _LEVELS_UP], _TASK_NAMES)
-        if above and SUBMISSION.encode() in read_source(above):
+        if above and SUBMISSION.encode() in as_utf8(read_source(above)):
             return above.parent
     return candidate.parent
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -100,7 +101,7 @@ def _build_options(config: pytest.Config) -> BuildOptions:
         raise SetupError(f"--kernopt-nvcc-flags is {flags!r}: {error}. Correct it.") from None
     return BuildOptions(
         backend=_choice(config, "backend", BACKENDS),
-        arch=parse_arch(arch) if arch and arch not in ("auto", "native") else None,
+        arch=parse_arch(arch),
         nvcc_bin=_text(config, "nvcc_bin"),
         nvcc_flags=nvcc_flags,
     )
@@ -148,4 +149,8 @@ def _dimension(text: str) -> tuple[str, object]:
     name, _, value = text.partition("=")
     if not name.isidentifier() or not value:
         raise SetupError(f"--kernopt-dim is {text!r}; it must be NAME=VALUE, as in size=1024.")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", value):
+        raise SetupError(
+            f"--{name} is {value!r}. Write it with no commas, or as {value.replace(',', '_')}."
+        )
     return name, {"true": True, "false": False}.get(value.lower(), parse_number(value))

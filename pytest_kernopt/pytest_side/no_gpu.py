@@ -43,7 +43,9 @@ class WithoutGpu:
             if isinstance(error, NeedsGpu):
                 self.why_not_run = str(error)
             elif self._device.kind == "cpu":
-                self.why_not_run = why_it_needs_a_gpu(error, self._item.path)
+                self.why_not_run = why_it_needs_a_gpu(
+                    error, self._item.path, self.stand_in.poses_as_gpu
+                )
             if self.why_not_run is None:
                 raise
             # The traceback gives the skip its place in the user's code.

@@ -32,8 +32,8 @@ class Workload(NamedTuple):
     call: Call
     # Runs before each call, outside its time.
     prepare: Call = lambda: None
-    # Whether a call leaves its inputs fit for another.
-    is_repeatable: bool = False
+    # A lighter `prepare`, where a call leaves its inputs fit for another.
+    prepare_again: Call | None = None
 
 
 class Sample(NamedTuple):
@@ -86,7 +86,7 @@ def _time_host(
     began = clock()
     work.call()
     timer.synchronize()
-    lead_in = _LEAD_IN if work.is_repeatable and clock() - began < _SHORT_CALL_S else 0
+    lead_in = _LEAD_IN if work.prepare_again and clock() - began < _SHORT_CALL_S else 0
     began = clock()
     samples_us: list[float] = []
     while True:
@@ -94,6 +94,7 @@ def _time_host(
         timer.synchronize()
         for _ in range(lead_in):
             work.call()
+            (work.prepare_again or work.prepare)()
             timer.synchronize()
         start = clock()
         work.call()
