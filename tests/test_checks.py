@@ -202,13 +202,16 @@ def test_flags_that_are_set_on_import_stay_with_their_side(project):
         ("error.max() < 10", "0 * data", "fails the decoys check"),
         ("error.max() < 1e-3", "2 * data.double()", "fails the outputs check*dtype"),
         ("error.max() < 1e-3", "2 * data + 5e-4", "3 passed"),
+        ("error.max() < 1e-3 and output.dtype != error.dtype", "2 * data", "3 passed"),
         ("error.max() < 10", "2 * data", "WEAK CHECK: output would pass with zeros"),
         ("error.max() == 0", "(data.double() ** 3).float()", "closer to float64 than the ref"),
     ],
-    ids=["nan", "zeros", "dtype", "obeyed", "weak", "too-strict"],
+    ids=["nan", "zeros", "dtype", "obeyed", "wider-reference", "weak", "too-strict"],
 )
 def test_a_problems_own_check(project, check, result, verdict):
     project.doubling()
+    if "dtype" in check:
+        append(project, "reference.py", "def ref_kernel(data): return 2 * data.double()\n")
     if "**" in result:
         append(project, "reference.py", "def ref_kernel(data): return (3 * data.log()).exp()\n")
     append(

@@ -199,7 +199,7 @@ def test_files_as_people_save_them(project, source, encoding):
         (
             "--n=1",
             "reference.py",
-            "import torch\nreference = id\ndef buffers(n): return {'x': (n, torch.half)}",
+            "import torch\nreference = lambda: 0\ndef buffers(n): return {'x': (n, torch.half)}",
             "*x of solve points to torch.float32, and * declares torch.float16*",
         ),
     ],

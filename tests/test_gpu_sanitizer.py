@@ -42,7 +42,7 @@ def test_each_tool_finds_its_own_hazard(project):
             "compute-sanitizer's initcheck finds:",
             "  Uninitialized __global__ memory read * in twice at hazards.cu:11",
             "compute-sanitizer's synccheck finds:",
-            "  * in twice at *",
+            "  Barrier error detected*Divergent thread(s) in block in twice at hazards.cu:*",
             "  Invalid __global__ read * in unmasked_load at zoo_memory.py:*: byte 1,0* of x, *",
             "3 cases passed compute-sanitizer's memcheck, racecheck, initcheck, synccheck",
         ]

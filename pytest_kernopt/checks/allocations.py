@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -101,7 +103,7 @@ class Allocations(TorchDispatchMode):
         if self._on_made is not None:
             self._on_made(name, storage)
         has_room = len(self.names) < _MOST_BLOCKS and storage.nbytes() <= self._budget_bytes
-        if self._arena is not None and has_room and not made.is_pinned():
+        if self._arena is not None and has_room and not made.is_pinned() and not _is_compiled():
             self._budget_bytes -= storage.nbytes()
             self.names.append(name)
             moved = self._arena.allocate(name, storage.nbytes(), made.device, self._guard)
@@ -138,3 +140,11 @@ class Allocations(TorchDispatchMode):
         key = keys.CUDA if any(each.is_cuda for each in tensors) else keys.CPU
         with self:
             return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def _is_compiled() -> bool:
+    """Inductor's CUDA graphs insist on knowing all that is in their pool of memory."""
+    if "torch._inductor" not in sys.modules:
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    return any("/torch/_inductor/" in frame.f_code.co_filename for frame, _ in frames)

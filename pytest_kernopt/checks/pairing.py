@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,9 +34,17 @@ class Pairing:
     unequal: list[str] = field(default_factory=list)
 
 
-def pair_up(actual: Mapping[str, Any], expected: Mapping[str, Any], convert: bool) -> Pairing:
-    """Both map a result's top-level names to its parts. With `convert`, odd forms are paired."""
-    walker = _Walker(convert)
+def pair_up(
+    actual: Mapping[str, Any],
+    expected: Mapping[str, Any],
+    convert: bool,
+    own_dtypes: Collection[torch.dtype] = (),
+) -> Pairing:
+    """Both map a result's top-level names to its parts. With `convert`, odd forms are paired.
+
+    One of `own_dtypes` is no odd form where the reference's is a wider one that is not among them.
+    """
+    walker = _Walker(convert, own_dtypes)
     for name in expected:
         walker.walk(name, actual[name], expected[name])
     return walker.pairing
@@ -47,7 +55,8 @@ def leaves(result: Mapping[str, Any]) -> dict[str, Pair]:
 
 
 class _Walker:
-    def __init__(self, convert: bool) -> None:
+    def __init__(self, convert: bool, own_dtypes: Collection[torch.dtype]) -> None:
+        self._own_dtypes = own_dtypes
         self.pairing = Pairing()
         self._convert = convert
 
@@ -103,6 +112,13 @@ class _Walker:
     def _tensors(
         self, name: str, actual: torch.Tensor, expected: torch.Tensor, precision: torch.dtype
     ) -> None:
+        is_narrower = type(actual) is torch.Tensor and actual.itemsize < expected.itemsize
+        if (
+            is_narrower
+            and actual.dtype in self._own_dtypes
+            and expected.dtype not in self._own_dtypes
+        ):
+            actual, precision = actual.to(expected.dtype), actual.dtype
         if odd := _odd_form(actual, expected):
             self.pairing.odd_forms.append(f"{name} {odd}")
             if not self._convert:

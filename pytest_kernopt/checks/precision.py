@@ -8,7 +8,7 @@ import torch
 
 from pytest_kernopt.checks.bits import chunks, sample, widen
 from pytest_kernopt.checks.pairing import Pair
-from pytest_kernopt.checks.tolerances import rms
+from pytest_kernopt.checks.tolerances import finite_sample, rms
 
 _TEN_BITS = (
     "TF32 or float16, which keep 10 bits. Give tl.dot input_precision='ieee', leave torch's "
@@ -25,13 +25,15 @@ _LOOKS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
 }
 # Rounding leaves no element much further off than the others; a wrong index does.
 _WORST_TO_TYPICAL = 100
+_NEAR = 0.1
 
 
 def hints(pair: Pair, exact: torch.Tensor | None) -> list[str]:
     """Lines for a pair that does not agree. `exact` is the reference's result in float64."""
     if exact is not None:
         ours, theirs = (largest_error(each, exact) for each in (pair.actual, pair.expected))
-        if ours < theirs:
+        # Both are far off where float64 draws other random numbers.
+        if ours < theirs and ours <= _NEAR * rms(finite_sample(exact)):
             return [
                 f"  the candidate is closer to float64 than the reference is: its largest error is "
                 f"{ours:.3g}, and the reference's is {theirs:.3g}. It is the tolerance, or the "

@@ -80,6 +80,20 @@ class Slot:
     def fits(self, arguments: Arguments) -> bool:
         return arguments.layout() == self._layout
 
+    def reloader(self, source: Arguments) -> Callable[[], Arguments]:
+        """A quicker `load`, for calls that change only the values of their arguments."""
+        arguments = self.load(source)
+        copies = [(bytes_of(self._storages[n]), bytes_of(s)) for n, s in source.storages().items()]
+        tensors = list(self._tensors.values())
+
+        def reload() -> Arguments:
+            for home, values in copies:
+                home.copy_(values)
+            torch.autograd.graph.increment_version(tensors)
+            return arguments
+
+        return reload
+
     def load(self, source: Arguments) -> Arguments:
         homes = {}
         for name, storage in source.storages().items():

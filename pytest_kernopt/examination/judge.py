@@ -25,6 +25,7 @@ Result = Mapping[str, Any]
 
 # What files with outputs in place were written for, where they declare only atol or rtol.
 _FLOAT32_IN_PLACE = Tolerance(1e-4, 1e-3)
+_AT_SCALE = "the dtype's default at this output's scale"
 _SAME_FORM = "return plain tensors, with the reference's structure, shapes, dtypes and devices"
 
 
@@ -74,22 +75,29 @@ class Judge:
         """False for a reference that keeps a state or draws random numbers."""
         return self._is_like_the_answer(draw, self._referee.answer(draw.arguments))
 
-    def judge(self, draw: Draw, result: Result, trusts_close: bool = False) -> None:
-        """Raise a Finding unless the result is right. It may be written to.
+    def is_plainly_right(self, draw: Draw, result: Result) -> bool:
+        """A quick answer that runs none of the problem's code. False means: ask `judge`."""
+        pairing = pair_up(result, self.expected(draw, tuple(result)), convert=False)
+        if pairing.odd_forms or pairing.misfits or pairing.unequal or self.tightened:
+            return False
+        return all(
+            is_close(pair)
+            if self._is_for_own_check(pair.name)
+            else agree(pair.actual, pair.expected, self._tolerance(draw, pair)[0])
+            for pair in pairing.pairs
+        )
 
-        With `trusts_close`, one that is within rounding is spared check_implementation.
-        """
+    def judge(self, draw: Draw, result: Result) -> None:
+        """Raise a Finding unless the result is right. It may be written to."""
         expected = self.expected(draw, tuple(result))
         if OUTPUT not in expected and not expected and result.get(OUTPUT) is not None:
             raise SetupError(
                 "the reference returned None and changed no input, so there is nothing to compare "
                 "with. Does it return its output?"
             )
-        pairs = self._paired(result, expected)
+        pairs = self._paired(draw, result, expected)
         self._terms.blot_out(draw.arguments, pairs)
         if self.uses_own_check:
-            if trusts_close and not self.tightened and all(map(is_close, pairs)):
-                return
             self._ask_own_check(draw, result, pairs)
         held = [p for p in pairs if not self._is_for_own_check(p.name)]
         if faults := [fault for pair in held for fault in self._differences(draw, pair)]:
@@ -124,9 +132,11 @@ class Judge:
     def _is_for_own_check(self, name: str) -> bool:
         return self.uses_own_check and name.startswith(OUTPUT) and not name[6:7].isidentifier()
 
-    def _paired(self, result: Result, expected: Result) -> list[Pair]:
+    def _paired(self, draw: Draw, result: Result, expected: Result) -> list[Pair]:
         is_strict = "outputs" in self._terms.checks
-        pairing = pair_up(result, expected, convert=not is_strict)
+        # Some tasks compute their reference in float64, and leave the dtype to their own check.
+        inputs = draw.arguments.tensors.values() if self.uses_own_check else ()
+        pairing = pair_up(result, expected, not is_strict, {each.dtype for each in inputs})
         if is_strict and (odd := pairing.misfits + pairing.odd_forms):
             raise Finding("outputs", "\n".join(odd), _SAME_FORM)
         if not self.uses_own_check and (faults := pairing.misfits + pairing.unequal):
@@ -167,7 +177,8 @@ class Judge:
         exact = self._exact(draw, pair) if explains else None
         if explains and not self._declared.given and not quiet:
             tolerance, words = self._tolerances[draw][pair.name] = _derived(pair, exact, tolerance)
-            if agree(pair.actual, pair.expected, tolerance):
+            answers = (pair.expected,) if exact is None else (pair.expected, exact)
+            if any(agree(pair.actual, each, tolerance) for each in answers):
                 return []
         hints = precision.hints(pair, exact) if explains else []
         if is_within:
@@ -188,7 +199,7 @@ class Judge:
             chosen = self._declared.over(default), str(self._declared.over(default))
         else:
             scaled = tolerances.at_scale(pair.expected, pair.precision)
-            chosen = scaled, f"{scaled:.3g}, the dtype's default at this output's scale"
+            chosen = scaled, f"{scaled:.3g}, {_AT_SCALE}"
         if not self._is_for_own_check(pair.name):
             known[pair.name] = chosen
         return chosen
@@ -272,10 +283,11 @@ def is_close(pair: Pair) -> bool:
 
 
 def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple[Tolerance, str]:
-    if exact is not None and (
-        tolerance := tolerances.widened(scaled, pair.expected, exact, pair.precision)
-    ):
-        return tolerance, f"{tolerance:.3g}, from the reference's own error against float64"
+    if exact is not None:
+        if tolerance := tolerances.widened(scaled, pair.expected, exact, pair.precision):
+            return tolerance, f"{tolerance:.3g}, from the reference's own error against float64"
+        if not _is_rounding_noise(pair.expected, exact):
+            return scaled, f"{scaled:.3g}, {_AT_SCALE}"
     default = tolerances.default(pair.precision)
     tolerance = Tolerance(max(default.atol or 0, scaled.atol or 0), default.rtol)
     return tolerance, f"{tolerance:.3g}, the dtype's default, as float64 told nothing"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
@@ -56,7 +57,9 @@ def with_streams_held(trials: Trials, slot: Slot, draw: Draw, call_s: float) -> 
 
 
 def _weights_of(model: torch.nn.Module | None) -> Arguments:
-    named = [*model.named_parameters(), *model.named_buffers()] if model is not None else []
+    if model is None or "torch._inductor.cudagraph_trees" in sys.modules:  # It keeps addresses.
+        return Arguments(Inputs(), ())
+    named = [*model.named_parameters(), *model.named_buffers()]
     return Arguments(Inputs(kwargs={f"self.{n}": each for n, each in named if is_plain(each)}), ())
 
 

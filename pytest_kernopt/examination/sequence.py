@@ -27,7 +27,7 @@ __tracebackhide__ = True
 _OTHER_SEEDS = 2
 # A fault that shows once in several calls gets its chance, where calls are quick.
 _MOST_REPEATS = 24
-_REPEATS_FOR_S = {"cuda": 0.04, "cpu": 0.25}
+_REPEATS_FOR_S = {"cuda": 0.03, "cpu": 0.25}
 # A further draw takes its inputs, two results, and a reference's working memory.
 _ROOM_FOR_A_DRAW = 8
 

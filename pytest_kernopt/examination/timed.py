@@ -43,6 +43,8 @@ class Feed:
         self._draws = [each for each in draws if self._slot.fits(each.arguments)]
         gathers_gradients = any(each.requires_grad for each in draws[0].arguments.tensors.values())
         self._changes_inputs = changes_inputs or gathers_gradients
+        quick = () if self._changes_inputs else self._draws
+        self._reloaders = {each: self._slot.reloader(each.arguments) for each in quick}
         self._draw = draws[0]
         self._arguments = self._slot.load(self._draw.arguments)
         self._call = self._arguments.inputs.bound_to(function)
@@ -72,7 +74,8 @@ class Feed:
         if self._changes_inputs or len(self._draws) > 1 or self.queue:
             others = [each for each in self._draws if each is not self._draw] or self._draws
             self._draw = self.queue.pop(0) if self.queue else self._random.choice(others)
-            self._arguments = self._slot.load(self._draw.arguments)
+            reload = self._reloaders.get(self._draw)
+            self._arguments = reload() if reload else self._slot.load(self._draw.arguments)
             self._call = self._arguments.inputs.bound_to(self._function)
         self.before(self._arguments)
         self.seed()
@@ -129,7 +132,7 @@ def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Argu
     trials = examination.trials
     try:
         with memory.shortage_as_too_large("the comparison"):
-            trials.verify(draw, returned, arguments, is_timed=True)
+            trials.verify(draw, returned, arguments, is_extra=True)
     except TooLarge:
         trials.judges_values = False
         trials.remarks.not_checked("timed", "there is no memory for the comparison")
@@ -146,7 +149,7 @@ def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Argu
 
 
 def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timing: Timing) -> None:
-    """A cache that is keyed on the values gives right results, so only its time shows it."""
+    """A cache that is keyed on the values gives right results, so only its work shows it."""
     slowest = 0.0
     for number in range(_TRIES):
         try:
@@ -159,12 +162,13 @@ def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timin
         _, unseen, seen = timer.sample(feed.workload, len(feed.queue), timing.host_us)
         feed.finish()
         usual_us = max(seen.duration_us, timing.median_us)
-        if unseen.duration_us <= _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]:
+        is_slower = unseen.duration_us > _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]
+        if not is_slower and (unseen.launches or 0) <= (seen.launches or 0):
             return
         slowest = max(slowest, unseen.duration_us)
     raise Finding(
         "timed",
-        f"it takes {timing.median_us:.4g} us on values that it has seen before, and up to "
-        f"{slowest:.4g} us on new ones, so it remembers results",
+        f"it does more work on new values (up to {slowest:.4g} us) than on ones that it has seen "
+        f"before ({timing.median_us:.4g} us), so it remembers results",
         RECOMPUTE,
     )

@@ -71,19 +71,24 @@ class Trials:
         returned: Any,
         arguments: Arguments,
         is_copy: bool = False,
-        is_timed: bool = False,
+        is_extra: bool = False,
     ) -> None:
+        """An `extra` call, such as a timed one, may take a quicker test and adds no note."""
         result, accepted = self.result(draw, returned, arguments), self._accepted.get(draw)
-        if accepted is not None and identical(result, accepted):
-            return
+        if accepted is not None:
+            varies = is_extra and NON_DETERMINISTIC in self.remarks.notes
+            if not varies and identical(result, accepted):
+                return
+            if is_extra and self.judge.is_plainly_right(draw, result):
+                return
         result = {
             name: value if is_copy and name == OUTPUT else snapshot(value)
             for name, value in result.items()
         }
-        self.judge.judge(draw, result, trusts_close=is_timed)
+        self.judge.judge(draw, result)
         if accepted is None:
             self._accepted[draw] = result
-        elif not is_timed and not identical(result, accepted):  # With dont_care's regions alike.
+        elif not is_extra and not identical(result, accepted):  # With dont_care's regions alike.
             self.remarks.note(NON_DETERMINISTIC)
 
     def result(self, draw: Draw, returned: Any, arguments: Arguments) -> Result:
@@ -111,8 +116,9 @@ class Trials:
 
     def _sort_arguments(self, draw: Draw, called: Called, changed: list[str]) -> None:
         """Tell the buffers for results from the inputs, which must stay as they were."""
-        answer, outputs = self.judge.answer(draw), draw.arguments.inputs.outputs
+        outputs = draw.arguments.inputs.outputs
         results = {*outputs, *self._held_in(called.returned, called.arguments)}
+        answer = self.judge.answer(draw)
         if answer.returned is None and not outputs:
             results.update(answer.written)
         for name in called.arguments.mutable:

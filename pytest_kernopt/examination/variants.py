@@ -57,7 +57,7 @@ def _try_layout(
     try:
         called = trials.caller.call(arguments, poison.NAN, trials.buffers)
         if trials.judges_values:
-            trials.verify(first, called.returned, arguments, is_timed=True)
+            trials.verify(first, called.returned, arguments, is_extra=True)
     except Finding as finding:
         raise finding.explained_by(check, why, _FIXES[check]) from None
     except SetupError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import logging
 import os
 import warnings
@@ -68,6 +69,8 @@ def main(folder: str) -> None:
     # It imports torch, which must wait until the device is chosen.
     from pytest_kernopt.runtime import Runtime
 
+    # Now, or pytest would rewrite the assertions of its many modules, which is slow.
+    importlib.import_module("pytest_kernopt.pytest_side.cases")
     runtime = Runtime(device, start.timer, link.stage)
     link.send(protocol.Ready(device))
     gc.freeze()  # Or every full collection walks torch's objects again.

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PREFIX = "========="
-_PLACE = re.compile(r"\bat (?!0x[0-9a-f]+\b)(.+?)\+0x[0-9a-f]+(?: in (.+?):(\d+))?(?: \[.*\])?$")
+_PLACE = re.compile(
+    r"(?:\bat|Device Frame:) (?!0x[0-9a-f]+\b)(.+?)\+0x[0-9a-f]+(?: in (.+?):(\d+))?(?: \[.*\])?$"
+)
 _ADDRESS = re.compile(r"(?:Address|Access (?:to|at)) (0x[0-9a-f]+)")
 # They synchronise in ways that racecheck and synccheck do not follow.
 _LIBRARY_KERNEL = re.compile(r"cublas|cudnn|nvjet|xmma|cutlass_\d|^(void )?at::")
@@ -41,7 +43,7 @@ def errors_in(log: str, tool: str) -> list[Error]:
         places = [match for line in lines if (match := _PLACE.search(line))]
         if not places or lines[0].startswith("Warning"):
             continue
-        kernel = places[0][1].partition("(")[0]
+        kernel = places[-1][1].partition("(")[0]
         if tool in ("racecheck", "synccheck") and _LIBRARY_KERNEL.search(kernel):
             continue
         what = lines[0].removeprefix("Error: ").partition(" between ")[0].rstrip(".")

@@ -22,7 +22,8 @@ _MAX_BATCH = 40
 _BATCH_S = 0.02
 _HOST_SAMPLES = 30
 # Preparing evicts a call's code from the CPU's caches, which can double a short call's host time.
-_LEAD_IN, _SHORT_CALL_S = 4, 0.002
+# So such calls are timed in series, each of which follows as many that are not.
+_SERIES, _SHORT_CALL_S = 15, 0.002
 # An idle GPU needs some work before its clocks rise, however steady its first samples look.
 _MIN_WARMUP_S = 0.025
 _NOISY_ERROR = 4 * stopping.TARGET_ERROR
@@ -86,23 +87,23 @@ def _time_host(
     began = clock()
     work.call()
     timer.synchronize()
-    lead_in = _LEAD_IN if work.prepare_again and clock() - began < _SHORT_CALL_S else 0
-    began = clock()
+    again = work.prepare_again if clock() - began < _SHORT_CALL_S else None
+    began, calls = clock(), 0
     samples_us: list[float] = []
     while True:
-        work.prepare()
+        place = calls % (2 * _SERIES) if again else 0
+        again() if again and place else work.prepare()
         timer.synchronize()
-        for _ in range(lead_in):
-            work.call()
-            (work.prepare_again or work.prepare)()
-            timer.synchronize()
         start = clock()
         work.call()
-        samples_us.append((clock() - start) * 1e6)
+        returned_s = clock() - start
         timer.synchronize()
-        elapsed_s = clock() - began
-        if len(samples_us) == _HOST_SAMPLES or elapsed_s >= sampling.max_time_s / 10:
-            return samples_us, elapsed_s / len(samples_us) / (1 + lead_in)
+        calls += 1
+        if not again or place >= _SERIES:
+            samples_us.append(returned_s * 1e6)
+            elapsed_s = clock() - began
+            if len(samples_us) == _HOST_SAMPLES or elapsed_s >= sampling.max_time_s / 10:
+                return samples_us, elapsed_s / calls
 
 
 def _warm_up(take: Callable[[int], list[Sample]], sampling: Sampling, clock: Clock) -> int:

@@ -250,7 +250,7 @@ def test_fixed_inputs_whose_structure_it_relies_on(kernopt):
     kernopt.case(lambda x: x.clone(), lambda x: x / x.sum(), inputs=lambda: shares).benchmark()
 
 
-@remarked("NOT CHECKED: state, as the reference does not repeat")
+@remarked("NOT CHECKED: *, as the reference does not repeat")
 def test_a_state_that_the_reference_has_too(kernopt):
     def stepping():
         steps = itertools.count()

@@ -334,3 +334,14 @@ def test_torch_compile(kernopt):
     backend = "inductor" if kernopt.device.type == "cuda" else "aot_eager"
     compiled = torch.compile(lambda x: x + x, backend=backend, fullgraph=True)
     doubling(kernopt, compiled).benchmark()
+
+
+@gpu
+def test_torch_compile_with_cuda_graphs(kernopt):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return (x * self.bias).sum(0, keepdim=True)
+
+    model = Model(1, 100).cuda().requires_grad_(False)
+    compiled = torch.compile(model, mode="reduce-overhead")
+    kernopt.case(compiled, model, inputs=lambda: normal(30, 100)).benchmark()

@@ -106,6 +106,7 @@ def test_more_accuracy_than_the_reference(kernopt):
         return x.double().var(1, correction=0).float()
 
     kernopt.case(candidate, variance, inputs=lambda: normal(64, 500) + 30).check()
+    kernopt.case(candidate, variance, inputs=lambda: normal(64, 500) + 500).check()
 
 
 def test_float32_in_tl_dot(kernopt):
