@@ -31,11 +31,13 @@ def session(folder: str) -> bool:
     example = Path(__file__).parents[1] / "examples/sum"
     shutil.copytree(example, folder, dirs_exist_ok=True)
     floor = [sys.executable, "-c", "import torch; torch.zeros(1, device='cuda')"]
-    times = take_turns([floor, [*PYTEST, "--kernel=sum.py"]], folder, rounds=3)
-    floor_s, session_s = map(statistics.median, times)
-    ratio = session_s / floor_s
-    print(f"torch and one CUDA call {floor_s:.2f} s, sum {session_s:.2f} s: {ratio:.2f} times")
-    return ratio <= 2
+    checked = [*PYTEST, "--kernel=sum.py"]
+    times = take_turns([floor, [*checked, "--kernopt-checks-off=all"], checked], folder, rounds=3)
+    floor_s, plain_s, checked_s = map(statistics.median, times)
+    print(f"torch and one CUDA call: {floor_s:.2f} s")
+    for what, seconds in (("with the checks off", plain_s), ("with the default checks", checked_s)):
+        print(f"sum {what}: {seconds:.2f} s, {seconds / floor_s:.2f} times")
+    return plain_s <= 2 * floor_s  # The checks have their own target, in check_cost.py.
 
 
 def idle(folder: str) -> bool:

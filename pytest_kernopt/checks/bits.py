@@ -10,7 +10,7 @@ import torch
 # Bounds the float64 copies that a comparison makes, to about 200 MiB in all.
 CHUNK = 1 << 22
 # Up to here the host is quicker than a dozen launches, and loads none of torch's GPU modules.
-_FOR_THE_HOST = 1 << 14
+FOR_THE_HOST = 1 << 14
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -60,7 +60,7 @@ def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
             yield from chunks(*(each[part] for each in tensors))
     elif first.numel():
         flat = tuple(each.reshape(-1) for each in tensors)
-        yield tuple(each.cpu() for each in flat) if first.numel() <= _FOR_THE_HOST else flat
+        yield tuple(each.cpu() for each in flat) if first.numel() <= FOR_THE_HOST else flat
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -82,6 +82,6 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
     """Some thousands of evenly spaced values, widened, on the host."""
-    step = tensor.numel() // _FOR_THE_HOST | 1  # Odd, so that it does not follow one column.
+    step = tensor.numel() // FOR_THE_HOST | 1  # Odd, so that it does not follow one column.
     parts = [widen(chunk[::step].cpu()) for (chunk,) in chunks(tensor)]
     return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device="cpu")

@@ -28,9 +28,9 @@ def identical(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     if one.keys() != other.keys():
         return False
     pairing = pair_up(one, other, convert=False)
-    if pairing.odd_forms or pairing.misfits or pairing.unequal:
-        return False
-    return all(same_bits(pair.actual, pair.expected) for pair in pairing.pairs)
+    return pairing.has_same_form and all(
+        same_bits(pair.actual, pair.expected) for pair in pairing.pairs
+    )
 
 
 def describe(pair: Pair, tolerance: Tolerance, allowed: str | None = None) -> str:

@@ -33,6 +33,10 @@ class Pairing:
     # Parts that hold no numbers, and differ.
     unequal: list[str] = field(default_factory=list)
 
+    @property
+    def has_same_form(self) -> bool:
+        return not (self.odd_forms or self.misfits or self.unequal)
+
 
 def pair_up(
     actual: Mapping[str, Any],

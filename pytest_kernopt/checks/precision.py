@@ -25,6 +25,7 @@ _LOOKS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
 }
 # Rounding leaves no element much further off than the others; a wrong index does.
 _WORST_TO_TYPICAL = 100
+_FEWEST_TO_TELL = 16
 _NEAR = 0.1
 
 
@@ -56,7 +57,7 @@ def largest_error(values: torch.Tensor, exact: torch.Tensor) -> float:
 def _lower_precision(pair: Pair) -> str | None:
     got, want = sample(pair.actual), sample(pair.expected)
     usable = want.isfinite() & (want != 0)
-    if not usable.any():
+    if usable.count_nonzero() < _FEWEST_TO_TELL:
         return None
     share = float(((got - want)[usable] / want[usable]).abs().median())
     worst = largest_error(pair.actual, pair.expected)

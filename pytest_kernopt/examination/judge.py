@@ -15,6 +15,7 @@ from pytest_kernopt.checks.bits import chunks, is_inexact, is_plain, same_bits, 
 from pytest_kernopt.checks.cloning import clone, tensors_in
 from pytest_kernopt.checks.compare import EXACT, agree, describe
 from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.interval import Interval
 from pytest_kernopt.checks.pairing import Pair, leaves, pair_up
 from pytest_kernopt.examination.referee import OUTPUT, Answer, Draw, Referee
 from pytest_kernopt.examination.terms import Remarks, Terms
@@ -41,6 +42,7 @@ class Judge:
         self.own_check_passes_nan = False
         self._answers = weakref.WeakKeyDictionary[Draw, Answer]()
         self._tolerances = weakref.WeakKeyDictionary[Draw, dict[str, tuple[Tolerance, str]]]()
+        self._intervals = weakref.WeakKeyDictionary[Draw, dict[str, Interval]]()
         self._is_read: dict[str, bool] = {}
 
     def answer(self, draw: Draw) -> Answer:
@@ -77,13 +79,20 @@ class Judge:
 
     def is_plainly_right(self, draw: Draw, result: Result) -> bool:
         """A quick answer that runs none of the problem's code. False means: ask `judge`."""
-        pairing = pair_up(result, self.expected(draw, tuple(result)), convert=False)
-        if pairing.odd_forms or pairing.misfits or pairing.unequal or self.tightened:
+        if self.tightened:
             return False
-        return all(
-            is_close(pair)
-            if self._is_for_own_check(pair.name)
-            else agree(pair.actual, pair.expected, self._tolerance(draw, pair)[0])
+        if draw not in self._intervals:
+            expected = self.expected(draw, tuple(result))
+            pairs = leaves(expected).values() if all(map(Interval.suits, expected.values())) else ()
+            self._intervals[draw] = {
+                pair.name: Interval(pair.expected, self._plain_tolerance(draw, pair))
+                for pair in pairs
+            }
+        if intervals := self._intervals[draw]:
+            return all(interval.holds(result[name]) for name, interval in intervals.items())
+        pairing = pair_up(result, self.expected(draw, tuple(result)), convert=False)
+        return pairing.has_same_form and all(
+            agree(pair.actual, pair.expected, self._plain_tolerance(draw, pair))
             for pair in pairing.pairs
         )
 
@@ -128,6 +137,11 @@ class Judge:
     def tolerances_used(self, draw: Draw) -> dict[str, str]:
         used = {name: words for name, (_, words) in self._tolerances.get(draw, {}).items()}
         return {OUTPUT: "check_implementation", **used} if self.uses_own_check else used
+
+    def _plain_tolerance(self, draw: Draw, pair: Pair) -> Tolerance:
+        if self._is_for_own_check(pair.name):
+            return tolerances.at_scale(pair.expected, pair.precision)
+        return self._tolerance(draw, pair)[0]
 
     def _is_for_own_check(self, name: str) -> bool:
         return self.uses_own_check and name.startswith(OUTPUT) and not name[6:7].isidentifier()
@@ -272,8 +286,7 @@ class Judge:
             return False
         pairing = pair_up(result, expected, convert=False)
         self._terms.blot_out(draw.arguments, pairing.pairs, is_whole=False)
-        has_same_form = not (pairing.odd_forms or pairing.misfits or pairing.unequal)
-        return has_same_form and all(map(is_close, pairing.pairs))
+        return pairing.has_same_form and all(map(is_close, pairing.pairs))
 
 
 def is_close(pair: Pair) -> bool:
