@@ -207,8 +207,8 @@ class Case:
                 self._note(why_no_speedup="the reference launches nothing on the GPU")
         if timer.cache == "cold" and "floor" in examination.trials.checks:
             reference = self._record.reference_timing
-            if warning := floor.warning(
-                floor.bytes_read(examination),
+            if warning := floor.too_fast(
+                examination,
                 driver.memory_bytes_per_s(),
                 timing.median_us,
                 reference.median_us if reference else None,

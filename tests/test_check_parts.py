@@ -1,6 +1,7 @@
 """The parts of the checks that decide from plain data."""
 
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,12 @@ def test_recorded_sanitizer_logs(name, line):
     for _ in range(200):  # A log is read up to a limit, which can cut it anywhere.
         start, end = sorted(rng.sample(range(len(said)), 2))
         assert len(log.describe(log.errors_in(said[start:end], tool), tensors, {})) <= 3
+
+
+def test_only_a_race_with_no_source_line_can_be_a_librarys():
+    said = (DATA / "sanitizer_13.0_racecheck.log").read_text().replace("twice", "beats_cublas")
+    assert len(log.errors_in(said, "racecheck")) == 1
+    assert log.errors_in(re.sub(r" in \S+:\d+", "", said), "racecheck") == []
 
 
 def test_a_clean_log_and_a_tool_that_cannot_work():

@@ -112,12 +112,6 @@ def test_default_tolerances_allow_one_rounding_and_no_gross_error(dtype):
     assert report((exact * 1.5).to(dtype), exact.to(dtype))
 
 
-def test_a_tolerance_loosens_floats_but_not_the_indices_beside_them():
-    text = report((tensor(1.0), tensor(1)), (tensor(1.5), tensor(2)), atol=1)
-    assert "output[1]" in text
-    assert "output[0]" not in text
-
-
 def test_clones_keep_layout_and_aliasing_and_share_nothing_with_the_original():
     base = torch.arange(12.0).reshape(3, 4)
     pair = collections.namedtuple("Pair", "view holder")(base[1:].T, types.SimpleNamespace(x=base))

@@ -65,7 +65,7 @@ def test_setup_and_run_kernel(project):
     command = ("--kernel=k.py", "--ref=ref.py", "--rows=1_000", "--benchmark-json=out.json")
     result = project.run(*command, "--backend=cuda", "--seed=7", "--warmup=2", "--repeat=9")
     result.assert_outcomes(passed=1)
-    result.stdout.fnmatch_lines_random(["seed 7", "note: the reference changes x, and the*"])
+    result.stdout.fnmatch_lines_random(["seed 7", "NOT CHECKED: the reference changes x, and the*"])
     assert project.json("out.json")["benchmarks"][0]["stats"]["rounds"] == 9
 
     project.write("ref.py", "atol = 0\nrtol = 1e-5\ndef reference(x, y): y.copy_(x * 2)")

@@ -70,7 +70,14 @@ def test_markers_and_fixtures(project, isolation):
 
 @pytest.mark.parametrize(
     ("answer", "code"),
-    [('(True, "Maximum error: 0.0")', 0), ('""', 0), ('"too far"', 1), ("None", 4), ("fail()", 1)],
+    [
+        ('(True, "Maximum error: 0.0")', 0),
+        ('""', 0),
+        ('"too far"', 1),
+        ("None", 0),
+        ("7", 4),
+        ("fail()", 1),
+    ],
 )
 def test_check_implementation_decides(project, answer, code):
     project.doubling()

@@ -15,6 +15,7 @@ from pytest_kernopt.checks import poison as poisons
 from pytest_kernopt.checks.arena import Arena, Guard
 from pytest_kernopt.checks.bits import bytes_of, is_plain, placed_on
 from pytest_kernopt.checks.cloning import tensors_in
+from pytest_kernopt.device import memory
 from pytest_kernopt.device.gpu import is_capturing
 
 __tracebackhide__ = True
@@ -24,11 +25,12 @@ _UNINITIALISED = {
 }
 _INITIALISED = {
     *(name for kind in ("zeros", "ones", "full") for name in (kind, f"{kind}_like", f"new_{kind}")),
-    *("clone", "_to_copy", "constant_pad_nd", "cat"),
 }
 # Blocks are held until the call is over. Those past either limit are only poisoned.
 _MOST_BLOCKS = 64
 _LEAST_BUDGET_BYTES = 1 << 30
+# What is held must not be what the candidate then lacks.
+_SPARE_TIMES = 4
 
 
 class Allocations(TorchDispatchMode):
@@ -79,9 +81,16 @@ class Allocations(TorchDispatchMode):
         if name in ("resize_", "resize_as_"):
             return self._resize(func, args, kwargs)
         made = func(*args, **kwargs)
-        if name not in _UNINITIALISED and name not in _INITIALISED:
+        if not is_plain(made) or not made.numel() or is_capturing():
             return made
-        if "out" in kwargs or not is_plain(made) or not made.numel() or is_capturing():
+        is_factory = name in _UNINITIALISED or name in _INITIALISED
+        # Other results get only half of the blocks, so that the last output still has one.
+        if not is_factory and (self._arena is None or len(self.names) >= _MOST_BLOCKS // 2):
+            return made
+        given = (each for each in tensors_in((args, kwargs)) if is_plain(each))
+        if any(each.untyped_storage() is made.untyped_storage() for each in given):
+            return made
+        if func._schema.returns[0].alias_info is not None:
             return made
         return self._prepared(made, name.strip("_"), name in _UNINITIALISED)
 
@@ -103,6 +112,7 @@ class Allocations(TorchDispatchMode):
         if self._on_made is not None:
             self._on_made(name, storage)
         has_room = len(self.names) < _MOST_BLOCKS and storage.nbytes() <= self._budget_bytes
+        has_room = has_room and memory.has_room(_SPARE_TIMES * storage.nbytes(), made.device.type)
         if self._arena is not None and has_room and not made.is_pinned() and not _is_compiled():
             self._budget_bytes -= storage.nbytes()
             self.names.append(name)

@@ -72,6 +72,12 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     return all(torch.equal(*pair) for pair in chunks(one, other))
 
 
+def varies(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 1 and not same_bits(
+        tensor, tensor[(0,) * tensor.ndim].expand_as(tensor)
+    )
+
+
 def widen(values: torch.Tensor) -> torch.Tensor:
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from pytest_kernopt.checks.bits import is_plain
+
 Value = TypeVar("Value")
 
 _CODE = (type, types.ModuleType, types.FunctionType)
@@ -26,8 +28,15 @@ def clone(value: Value, replacements: Mapping[int, Any] | None = None) -> Value:
 
 def snapshot(value: Value) -> Value:
     """A copy of a result. An odd tensor stays itself, so that it can be seen for what it is."""
-    odd = (each for each in tensors_in(value) if type(each) is not torch.Tensor or vars(each))
-    return clone(value, {id(each): each for each in odd if type(each) is not torch.nn.Parameter})
+    settled = {}
+    for each in tensors_in(value):
+        is_odd = type(each) is not torch.Tensor or any(hasattr(torch.Tensor, k) for k in vars(each))
+        if is_odd and type(each) is not torch.nn.Parameter:
+            settled[id(each)] = each
+        elif is_plain(each) and (0 in each.stride() or vars(each)):
+            # With no labels, and with each element its own, so that it can be written.
+            settled[id(each)] = each.detach().clone(memory_format=torch.contiguous_format)
+    return clone(value, settled)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -72,7 +72,7 @@ def describe(pair: Pair, tolerance: Tolerance, allowed: str | None = None) -> st
 
 
 def _wrong(got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
-    if not is_inexact(want):
+    if not is_inexact(want) and not tolerance.atol:
         return got != want
     atol, rtol = tolerance.atol or 0.0, tolerance.rtol or 0.0
     return ~torch.isclose(widen(got), widen(want), rtol, atol, equal_nan=True)

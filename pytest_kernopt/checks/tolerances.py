@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from pytest_kernopt.base.settings import Tolerance
 from pytest_kernopt.checks.bits import chunks, sample, widen
-from pytest_kernopt.checks.compare import EXACT
+from pytest_kernopt.checks.compare import EXACT, agree
 
 # By the width of a real number, in bytes; bfloat16 has the precision of neither neighbour.
 _DEFAULTS = {
     8: Tolerance(1e-10, 1e-10),
     4: Tolerance(1e-4, 1e-4),
     2: Tolerance(1e-3, 2e-3),
-    1: Tolerance(1e-2, 0.25),
 }
 _BFLOAT16 = Tolerance(1e-2, 1.6e-2)
 # Another order of operations can err several times as much. One rounding to fp8 is too coarse
@@ -21,11 +22,15 @@ _BFLOAT16 = Tolerance(1e-2, 1.6e-2)
 _TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
 # Of the output's spread: what a candidate is held to where a constant would pass.
 _SHARE_OF_SPREAD = 0.05
+# How far a repeated value stands above all others, if it is a fill.
+_FILL_GAP = 10
 
 
 def default(dtype: torch.dtype) -> Tolerance:
     if dtype == torch.bfloat16:
         return _BFLOAT16
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        return Tolerance(1e-2, torch.finfo(dtype).eps)  # One step.
     if dtype.is_complex:
         return _DEFAULTS[dtype.itemsize // 2]
     return _DEFAULTS[dtype.itemsize] if dtype.is_floating_point else EXACT
@@ -33,11 +38,12 @@ def default(dtype: torch.dtype) -> Tolerance:
 
 def at_scale(expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
     """The dtype's default, with its atol in proportion to the output."""
-    tolerance, sizes = default(dtype), finite_sample(expected).abs()
-    if tolerance == EXACT or not sizes.any():
+    if (tolerance := default(dtype)) == EXACT:
         return tolerance
-    # A quartile, since a masked score of -1e30 would make any mean huge.
-    typical = 2 * float(sizes[sizes > 0].quantile(0.25))
+    sizes, fill = _sizes(expected)
+    if not sizes.any():
+        return tolerance
+    typical = 0.0 if fill in sizes else 2 * float(sizes[sizes > 0].quantile(0.25))
     scale = max(typical, min(1.0, rms(sizes)))
     return Tolerance(max((tolerance.atol or 0) * scale, _smallest_step(dtype)), tolerance.rtol)
 
@@ -52,21 +58,31 @@ def widened(
     rtol, own_rtol = tolerance.rtol or 0.0, default(dtype).rtol or 0.0
     times = _TIMES_FOR_FP8 if dtype.itemsize == 1 else _TIMES_REFERENCE_ERROR
     needed = beyond_rounding = 0.0
+    sizes, fill = _sizes(expected)
     for ours, theirs in chunks(expected, exact):
         size = widen(theirs).abs()
-        error = (widen(ours) - widen(theirs)).abs()
+        error = (widen(ours) - widen(theirs)).abs().where(widen(ours).abs() != fill, 0.0)
         needed = max(needed, _finite_max(times * error - rtol * size))
         beyond_rounding = max(beyond_rounding, _finite_max(error - own_rtol * size))
-    if beyond_rounding > min(0.1, 100 * own_rtol) * rms(finite_sample(expected)):
+    if beyond_rounding > min(0.1, 100 * own_rtol) * rms(sizes):
         return None
     return Tolerance(max(tolerance.atol or 0.0, needed), rtol)
 
 
 def to_spread(spread: float, centre: float, dtype: torch.dtype) -> Tolerance:
     """One that the constant `centre` cannot meet, for values that lie `spread` from it."""
-    least_rtol = max(2 * torch.finfo(dtype).eps, (default(dtype).rtol or 0) / 10)
+    least_rtol = max(_steps(2, dtype), (default(dtype).rtol or 0) / 10)
     rtol = _SHARE_OF_SPREAD * spread / max(spread, centre)
     return Tolerance(max(_SHARE_OF_SPREAD * spread, _smallest_step(dtype)), max(rtol, least_rtol))
+
+
+def to_change(change: float, dtype: torch.dtype) -> Tolerance:
+    """One that an input cannot meet, for an output that lies `change` from it."""
+    return Tolerance(max(_SHARE_OF_SPREAD * change, _smallest_step(dtype)), _steps(2, dtype))
+
+
+def is_rounding_apart(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:
+    return agree(one, other, Tolerance(_smallest_step(dtype), _steps(4, dtype)))
 
 
 def finite_sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,6 +92,23 @@ def finite_sample(tensor: torch.Tensor) -> torch.Tensor:
 
 def rms(values: torch.Tensor) -> float:
     return float(values.abs().square().mean().sqrt()) if len(values) else 0.0
+
+
+def _sizes(expected: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """Magnitudes without a fill value such as a masked score's -1e9, and that value, or NaN."""
+    sizes = finite_sample(expected).abs()
+    if len(sizes) < 2 or not sizes.any():
+        return sizes, math.nan
+    is_largest = sizes == sizes.max()
+    if is_largest.all():  # The sample may have missed all the others.
+        return sizes, float(sizes.max())
+    if is_largest.count_nonzero() > 1 and sizes.max() > _FILL_GAP * sizes[~is_largest].max():
+        return sizes[~is_largest], float(sizes.max())
+    return sizes, math.nan
+
+
+def _steps(count: int, dtype: torch.dtype) -> float:
+    return count * torch.finfo(dtype).eps
 
 
 def _smallest_step(dtype: torch.dtype) -> float:

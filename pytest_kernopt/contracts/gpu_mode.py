@@ -55,7 +55,7 @@ def _complaint(check: Callable[..., Any], inputs: Inputs, output: Any) -> str | 
         answer = check(*inputs.args, output)
     except AssertionError as failed:
         return str(failed) or "an assertion failed"
-    if isinstance(answer, str):
+    if answer is None or isinstance(answer, str):  # One that only asserts returns None.
         return answer or None
     passed, text = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")
     if getattr(passed, "shape", None) == ():

@@ -27,7 +27,8 @@ def load_subject(request: Request) -> Subject:
     constants = constants_in(request.problem.reference or request.candidate, request.shape)
     reference = request.load_reference(constants)
     runtime, seed, device = request.runtime, request.seed, request.runtime.device.kind
-    with flags.set_to(flags.PINNED) as problem_flags:
+    shared_flags = {**flags.pinned(), **request.reference_flags}
+    with flags.set_to(shared_flags) as problem_flags:
         old = reference_model(runtime, reference, seed) if reference else None
     own = read_outline(request.candidate).constants()  # It is often an edited copy of the problem.
     candidate = request.load_candidate({name: constants[name] for name in own if name in constants})
@@ -40,7 +41,7 @@ def load_subject(request: Request) -> Subject:
 
     with (
         runtime.stage("build"),  # Constructors call load_inline.
-        flags.set_to(flags.PINNED) as candidate_flags,
+        flags.set_to({**shared_flags, **candidate.flags}) as candidate_flags,
         request.undoing_tampering() as replaced,
     ):
         new = _construct(problem, candidate.required("ModelNew"), seed, device)

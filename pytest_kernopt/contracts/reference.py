@@ -42,7 +42,7 @@ class Reference:
                 self._function = kernelbench.forward(model)
             else:
                 self._function = required(module, self._contract.reference_names[-1])
-        with flags.set_to({**flags.PINNED, **loaded.flags}):
+        with flags.set_to({**flags.pinned(), **loaded.flags}):
             return self._function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -47,6 +47,10 @@ class Request:
             raise SetupError(f"the seed is {seed!r}; it must be a whole number below 2**63.")
         return seed
 
+    @property
+    def reference_flags(self) -> Mapping[str, Any]:
+        return self._references[-1].flags if self._references else {}
+
     def subject(self, contract: Contract) -> Subject:
         module = importlib.import_module(f"{__package__}.{contract.module}")
         subject: Subject = module.load_subject(self)
@@ -62,7 +66,7 @@ class Request:
             shape=self.shape,
             reshape=lambda shape: dataclasses.replace(self, shape=shape).subject(contract),
             problem_modules=self._problem_modules(),
-            problem_flags={**(reference.flags if reference else {}), **subject.problem_flags},
+            problem_flags={**self.reference_flags, **subject.problem_flags},
         )
 
     def load_reference(self, constants: Mapping[str, object] | None = None) -> ModuleType | None:
@@ -110,6 +114,7 @@ class PythonCandidate:
     def __init__(self, loaded: Loaded, replaced: tuple[str, ...]) -> None:
         self._replaced = replaced
         self.module = loaded.module
+        self.flags = loaded.flags
         self._loaded = loaded
 
     def required(self, name: str) -> Callable[..., Any]:
@@ -120,7 +125,7 @@ class PythonCandidate:
             subject,
             source_hash=self._loaded.source_hash,
             defines_triton_kernels=defines_kernels(self._loaded.local_modules),
-            candidate_flags={**self._loaded.flags, **subject.candidate_flags},
+            candidate_flags={**self.flags, **subject.candidate_flags},
             replaced=(*self._replaced, *subject.replaced),
         )
 

@@ -10,6 +10,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.checks.bits import varies
 
 __tracebackhide__ = True
 
@@ -54,7 +55,7 @@ def equalise(old: Seeded, new: Seeded) -> tuple[str, ...]:
         [n for n in each.parameters_in_order if n in shared] for each in (old, new)
     )
     # A model that draws more afterwards, for a workspace say, still got the same weights.
-    drawn = [name for name in new_order if _varies(theirs[name])]
+    drawn = [name for name in new_order if varies(theirs[name])]
     is_in_step = drew_as_much or (
         bool(drawn) and _has_same_values(ours[drawn[-1]], theirs[drawn[-1]])
     )
@@ -81,10 +82,6 @@ def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     state = model.state_dict(keep_vars=True).items()
     tensors = ((name, each) for name, each in state if isinstance(each, torch.Tensor))
     return {name: each.detach() for name, each in tensors if not torch.nn.parameter.is_lazy(each)}
-
-
-def _varies(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > 1 and bool((tensor != tensor.flatten()[0]).any())
 
 
 def _has_same_values(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

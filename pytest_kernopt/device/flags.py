@@ -1,64 +1,104 @@
-"""torch's switches that trade precision for speed."""
+"""torch's switches that trade precision for speed, or choose among its kernels."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-Flags = Mapping[str, Any]
-
 __tracebackhide__ = True
 
+Flags = Mapping[str, Any]
+
 # torch's defaults, but for cuDNN, which rounds float32 to TF32 unless it is told not to.
-PINNED: Flags = {
+_PINNED: Flags = {
     "float32_matmul_precision": "highest",
     "cudnn.allow_tf32": False,
     "allow_fp16_reduced_precision_reduction": True,
     "allow_bf16_reduced_precision_reduction": True,
     "allow_fp16_accumulation": False,
 }
-_OF_MATMUL = [name for name in PINNED if name.startswith("allow_")]
 _BACKENDS: Any = torch.backends
 
 
+class _Switch(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+# TF32 has two interfaces. Reading the older raises once both were used; writing it sets both.
+def _matmul_precision() -> str:
+    if _BACKENDS.mkldnn.matmul.fp32_precision == "bf16":
+        return "medium"
+    return "high" if _BACKENDS.cuda.matmul.fp32_precision == "tf32" else "highest"
+
+
+def _set_cudnn_tf32(is_allowed: bool) -> None:
+    _BACKENDS.set_flags("none")
+    _BACKENDS.cudnn.set_flags(_allow_tf32=is_allowed)
+
+
+def _attribute(owner: object, name: str) -> _Switch:
+    return _Switch(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name))
+
+
+_SWITCHES = {
+    "cudnn.allow_tf32": _Switch(
+        lambda: _BACKENDS.cudnn.conv.fp32_precision == "tf32", _set_cudnn_tf32
+    ),
+    "float32_matmul_precision": _Switch(_matmul_precision, torch.set_float32_matmul_precision),
+    **{n: _attribute(_BACKENDS.cuda.matmul, n) for n in _PINNED if n.startswith("allow_")},
+    # The rest are kept as the test has them, and only stopped from leaking between the sides.
+    "default_dtype": _Switch(
+        lambda: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    **{f"cudnn.{name}": _attribute(_BACKENDS.cudnn, name) for name in ("enabled", "benchmark")},
+    **{
+        f"autocast.{kind}": _Switch(
+            functools.partial(torch.is_autocast_enabled, kind),
+            functools.partial(torch.set_autocast_enabled, kind),
+        )
+        for kind in ("cuda", "cpu")
+    },
+    **{
+        f"{kind}_sdp": _Switch(
+            getattr(_BACKENDS.cuda, f"{kind}_sdp_enabled"),
+            getattr(_BACKENDS.cuda, f"enable_{kind}_sdp"),
+        )
+        for kind in ("flash", "mem_efficient", "cudnn", "math")
+    },
+}
+
+
 def read() -> dict[str, Any]:
-    """Through the newer of torch's two interfaces, as the older raises once both were used."""
-    matmul = "high" if _BACKENDS.cuda.matmul.fp32_precision == "tf32" else "highest"
-    is_medium = _BACKENDS.mkldnn.matmul.fp32_precision == "bf16"
-    return {
-        "float32_matmul_precision": "medium" if is_medium else matmul,
-        "cudnn.allow_tf32": _BACKENDS.cudnn.conv.fp32_precision == "tf32",
-        **{name: getattr(_BACKENDS.cuda.matmul, name) for name in _OF_MATMUL},
-    }
+    return {name: switch.read() for name, switch in _SWITCHES.items()}
+
+
+def pinned() -> dict[str, Any]:
+    return {**read(), **_PINNED}
 
 
 @contextlib.contextmanager
 def set_to(flags: Flags) -> Iterator[dict[str, Any]]:
     """Yields a dict that afterwards holds the flags which the block itself changed."""
     before, changes = read(), dict[str, Any]()
-    _write(flags, before)
+    _write(flags)
     try:
         yield changes
     finally:
-        after = read()
-        changes.update({name: after[name] for name in after if after[name] != flags[name]})
-        _write(before, after)
+        changes.update({name: value for name, value in read().items() if value != flags[name]})
+        _write(before)
 
 
 def describe(flags: Flags) -> str:
     return ", ".join(f"{name}={value}" for name, value in flags.items())
 
 
-def _write(flags: Flags, current: Flags) -> None:
-    """Through the older interface, which keeps the two in agreement."""
-    if flags == current:
-        return
-    _BACKENDS.set_flags("none")
-    _BACKENDS.cudnn.set_flags(_allow_tf32=flags["cudnn.allow_tf32"])
-    if read()["float32_matmul_precision"] != flags["float32_matmul_precision"]:
-        torch.set_float32_matmul_precision(flags["float32_matmul_precision"])
-    for name in _OF_MATMUL:
-        setattr(_BACKENDS.cuda.matmul, name, flags[name])
+def _write(flags: Flags) -> None:
+    for name, switch in _SWITCHES.items():
+        if switch.read() != flags[name]:
+            switch.write(flags[name])

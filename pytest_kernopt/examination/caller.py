@@ -162,7 +162,7 @@ class Caller:
         if guard is None:
             return f"{kernel} made an illegal memory access, far outside any tensor"
         side = "past the end" if guard.side == "end" else "before the start"
-        tensors = ("one of " if len(guard.names) > 1 else "") + ", ".join(guard.names)
+        tensors = ("one of " if len(guard.names) > 1 else "") + f"{', '.join(guard.names):.400}"
         return (
             f"{kernel} reads {side} of {tensors}: "
             "with an unmapped page there, it made an illegal memory access"

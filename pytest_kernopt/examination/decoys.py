@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.checks import tolerances
-from pytest_kernopt.checks.bits import as_integers, is_inexact, is_plain, same_bits, sample
+from pytest_kernopt.checks import bits, tolerances
+from pytest_kernopt.checks.bits import as_integers, is_inexact, is_plain, sample
 from pytest_kernopt.checks.pairing import Pair, leaves
 from pytest_kernopt.examination.judge import Judge, is_close
 from pytest_kernopt.examination.referee import OUTPUT, Draw, Referee
@@ -18,6 +18,7 @@ from pytest_kernopt.examination.terms import Remarks
 
 __tracebackhide__ = True
 
+_INPUTS_TRIED = 4
 _TAIL_SHARE = 100
 # Fewer elements can all be near zero by chance.
 _SHORTEST_TAIL = 8
@@ -46,7 +47,9 @@ class Decoys:
         for pair in self._pairs:
             found = (each[pair.name].expected for each in answers if pair.name in each)
             elsewhere = [each for each in found if each.shape == pair.expected.shape]
-            if passing := self._passing(pair, elsewhere):
+            if passing := self._passing(pair, elsewhere) or self._passing_inputs(pair):
+                if pair.name in self._judge.tightened and not self._judge.is_repeatable(self._draw):
+                    del self._judge.tightened[pair.name]  # Its one draw is no standard.
                 held = "; the candidate was also held to a tolerance at the output's scale"
                 self._remarks.warn(
                     f"WEAK CHECK: {pair.name} would pass with {' or with '.join(passing)}"
@@ -58,7 +61,7 @@ class Decoys:
         values = tolerances.finite_sample(expected)
         mean = values.mean().item() if len(values) else 0.0
         across_seeds = max((_mean_size(sample(e) - sample(expected)) for e in elsewhere), default=0)
-        varies = not same_bits(expected, expected[(0,) * expected.ndim].expand_as(expected))
+        varies = bits.varies(expected)
         if not varies and not across_seeds and len(self._pairs) > 1:
             return []  # A flag or a size, beside the outputs that matter.
         spread = _mean_size(values - mean) if varies else across_seeds
@@ -83,6 +86,25 @@ class Decoys:
                 spread, abs(mean), pair.precision
             )
         return passing
+
+    def _passing_inputs(self, pair: Pair) -> list[str]:
+        """A kernel that does nothing passes where the update is small, as an optimiser's is."""
+        expected, tensors = pair.expected, self._draw.arguments.tensors
+        form = expected.shape, expected.dtype, expected.device
+        alike = [
+            name
+            for name, each in tensors.items()
+            if is_plain(each) and (each.shape, each.dtype, each.device) == form
+        ]
+        for name in alike[:_INPUTS_TRIED] if is_inexact(expected) else ():
+            decoy = self._judge.with_decoy(self._draw, pair.name, tensors[name].detach()).actual
+            if tolerances.is_rounding_apart(decoy, expected, pair.precision):
+                continue
+            if self._passes(pair, decoy):
+                change = _mean_size(sample(expected) - sample(decoy))
+                self._judge.tightened[pair.name] = tolerances.to_change(change, pair.precision)
+                return [f"{name} as it was"]
+        return []
 
     def _passes(self, pair: Pair, decoy: torch.Tensor) -> bool:
         return self._judge.would_accept(self._draw, pair.name, decoy)

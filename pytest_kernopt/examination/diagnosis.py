@@ -24,6 +24,10 @@ _FIRST_CALL = (
     "added to, and restore_value for one that is changed in place"
 )
 _RACE = "look for a missing barrier or atomic, and for a counter or workspace that is never reset"
+_VALUES = (
+    "look for an error that the first seed's values happened to hide, or for something that is "
+    "kept from an earlier call"
+)
 # Each side of a comparison is repeated, so that a race is not taken for something else.
 _REPEATS = 2
 
@@ -71,4 +75,9 @@ def explained(
     if call is None:
         return finding
     why = f"it is right at first, and wrong on {call}"
-    return finding.explained_by("state", why, f"{_RACE}, or for values that it cannot handle")
+    if draw is trials.referee.first:
+        return finding.explained_by("state", why, _RACE)
+    slot = trials.caller.slot(draw.arguments)
+    if passes(poison):
+        return finding.explained_by("state", f"{why}, though not at other addresses", RECOMPUTE)
+    return finding.explained_by("state", f"{why} (the seed plus {draw.number})", _VALUES)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pytest_kernopt.checks.bits import is_plain, writable
 from pytest_kernopt.examination.sequence import Examination
 from pytest_kernopt.tables import format_us
@@ -10,15 +12,25 @@ from pytest_kernopt.tables import format_us
 _MARGIN = 0.9
 
 
-def bytes_read(examination: Examination) -> int:
-    """The inputs, once. What is written may still be in L2 when the call ends."""
-    tensors, ignored = (
-        examination.first.arguments.tensors,
-        examination.trials.referee.ignored_inputs,
+def too_fast(
+    examination: Examination, bytes_per_s: float, median_us: float, reference_us: float | None
+) -> str | None:
+    trials = examination.trials
+    figures = bytes_per_s, median_us, reference_us
+    # Asking what the reference reads takes a run of it for each input, so it is put off.
+    if not warning(_bytes_read(examination, bool), *figures):
+        return None
+    is_read = (
+        trials.judge.reads if trials.judges_values else lambda name: name not in trials.changed
     )
+    return warning(_bytes_read(examination, is_read), *figures)
+
+
+def _bytes_read(examination: Examination, is_read: Callable[[str], bool]) -> int:
+    """The inputs, once. What is written may still be in L2 when the call ends."""
     largest: dict[object, int] = {}
-    for name, each in tensors.items():
-        if is_plain(each) and each.is_cuda and name not in ignored:
+    for name, each in examination.first.arguments.tensors.items():
+        if is_plain(each) and each.is_cuda and is_read(name):
             storage = each.untyped_storage()
             nbytes = min(writable(each).nbytes, storage.nbytes())
             largest[storage] = max(largest.get(storage, 0), nbytes)

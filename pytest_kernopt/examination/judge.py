@@ -17,6 +17,7 @@ from pytest_kernopt.checks.compare import EXACT, agree, describe
 from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.interval import Interval
 from pytest_kernopt.checks.pairing import Pair, leaves, pair_up
+from pytest_kernopt.device.gpu import still_works
 from pytest_kernopt.examination.referee import OUTPUT, Answer, Draw, Referee
 from pytest_kernopt.examination.terms import Remarks, Terms
 
@@ -37,7 +38,7 @@ class Judge:
         self._remarks = remarks
         self._declared = terms.tolerance.over(referee.subject.tolerance)
         self.uses_own_check = referee.subject.verify is not None and not terms.tolerance.given
-        # For the outputs whose tolerance a constant would meet.
+        # For the outputs whose tolerance a constant, or an input, would meet.
         self.tightened: dict[str, Tolerance] = {}
         self.own_check_passes_nan = False
         self._answers = weakref.WeakKeyDictionary[Draw, Answer]()
@@ -69,13 +70,14 @@ class Judge:
         """Whether the reference's result depends on what an argument holds."""
         if name not in self._is_read:
             self._is_read[name] = self._changes_with(name, self._referee.first)
-            if not self._is_read[name]:
-                self._referee.ignored_inputs.add(name)
         return self._is_read[name]
 
     def is_repeatable(self, draw: Draw) -> bool:
         """False for a reference that keeps a state or draws random numbers."""
         return self._is_like_the_answer(draw, self._referee.answer(draw.arguments))
+
+    def can_judge_again(self, draw: Draw) -> bool:
+        return self.uses_own_check or self.is_repeatable(draw)
 
     def is_plainly_right(self, draw: Draw, result: Result) -> bool:
         """A quick answer that runs none of the problem's code. False means: ask `judge`."""
@@ -164,6 +166,9 @@ class Judge:
         try:
             complaint = self._referee.complaint(draw.arguments, result.get(OUTPUT))
         except SetupError as error:
+            if not still_works(self._referee.runtime.device):
+                what = "check_implementation faults on the GPU with this output"
+                raise Finding("outputs", what, "look for a wrong or unwritten index") from None
             # Such checks often trip over a bad output; only a sound one clears the candidate.
             if error.__cause__ is None or not (faults := details()):
                 raise
@@ -205,8 +210,14 @@ class Judge:
         if pair.name in known:
             return known[pair.name]
         default = tolerances.default(pair.precision)
-        if default == EXACT:  # A tolerance is meant for the floats; indices stay exact.
+        if default == EXACT:
+            # Beside floats, a tolerance is not meant for indices; it may be for quantised values.
+            others = (each.expected for each in leaves(self.expected(draw)).values())
+            is_meant = pair.expected.itemsize == 1 or not any(map(is_inexact, others))
+            steps = int(min(self._declared.atol or 0, 2**53)) * (pair.precision != torch.bool)
             chosen = EXACT, "no difference"
+            if steps and is_meant:
+                chosen = Tolerance(steps, 0.0), f"a difference of {steps}"
         elif self._declared.given or "tolerance" not in self._terms.checks:
             if self._declared.given and draw.arguments.inputs.outputs:
                 default = _FLOAT32_IN_PLACE if pair.precision == torch.float32 else default
@@ -231,7 +242,7 @@ class Judge:
         if not agree(pair.actual, pair.expected, tolerance):
             raise Finding(
                 "decoys",
-                "it meets the tolerance, but so would a constant, and it misses one that is "
+                "it meets the tolerance, but so would a decoy, and it misses one that is "
                 f"scaled to the output\n{describe(pair, tolerance, f'{tolerance:.3g}')}",
                 "correct the kernel, and give the problem a tolerance that suits its output",
             )
@@ -265,19 +276,20 @@ class Judge:
         if not is_plain(draw.arguments.tensors.get(name)):
             return True
         try:
-            changed = draw.arguments.copy()
-            if is_inexact(tensor := changed.tensors[name]):
-                poison.fill(tensor, poison.NAN)
-            else:  # Poison would be no valid index.
-                writable(tensor).fill_(0 if tensor.any() else 1)
-            answer = self._referee.answer(changed)
-            if self._is_like_the_answer(draw, answer):
-                return False
-            # A reference that differs from itself tells only by the NaN that it passes on.
-            pairs = pair_up({**answer.written, OUTPUT: answer.returned}, self.expected(draw), False)
-            return any(map(_stray_non_finite, pairs.pairs)) or self.is_repeatable(draw)
+            # Ordinary values first: on NaN a reference can assert, or never converge.
+            for change in (_shift, _spoil):
+                changed = draw.arguments.copy()
+                change(changed.tensors[name].detach())
+                answer = self._referee.answer(changed)
+                if not self._is_like_the_answer(draw, answer):
+                    # A reference that differs from itself tells only by the NaN that it passes on.
+                    result = {**answer.written, OUTPUT: answer.returned}
+                    pairs = pair_up(result, self.expected(draw), convert=False).pairs
+                    if any(map(_stray_non_finite, pairs)) or self.is_repeatable(draw):
+                        return True
         except (SetupError, KeyError):
             return True
+        return False
 
     def _is_like_the_answer(self, draw: Draw, other: Answer) -> bool:
         expected = self.expected(draw, tuple(self.answer(draw).written))
@@ -287,6 +299,19 @@ class Judge:
         pairing = pair_up(result, expected, convert=False)
         self._terms.blot_out(draw.arguments, pairing.pairs, is_whole=False)
         return pairing.has_same_form and all(map(is_close, pairing.pairs))
+
+
+def _shift(tensor: torch.Tensor) -> None:
+    """To other values that are still valid indices, or still probabilities."""
+    if is_inexact(tensor) and tensor.itemsize > 1 and 0 not in tensor.stride():
+        tensor.nan_to_num_().mul_(0.5).add_(0.25)
+    else:
+        writable(tensor).fill_(0 if writable(tensor).any() else 1)
+
+
+def _spoil(tensor: torch.Tensor) -> None:
+    if is_inexact(tensor):
+        poison.fill(tensor, poison.NAN)
 
 
 def is_close(pair: Pair) -> bool:

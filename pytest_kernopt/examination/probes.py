@@ -30,10 +30,11 @@ def against_guard_pages(trials: Trials, draw: Draw, allocations: list[str], call
     storages = {**draw.arguments.storages(), **weights.storages()}
     on_gpu = [name for name, each in storages.items() if each.device.type == "cuda"]
     names = list(dict.fromkeys([*on_gpu, *allocations]))
-    singly = len(_SIDES) * len(names) * (call_s + _MAPPING_S) <= _SINGLY_FOR_S
+    affordable = max(1, int(_SINGLY_FOR_S / len(_SIDES) / (call_s + _MAPPING_S)))
+    groups = [*([name] for name in names[: affordable - 1]), names[affordable - 1 :]]
     arena.why_no_guards = None
     for side in _SIDES:
-        for group in [[name] for name in names] if singly else [names]:
+        for group in filter(None, groups):
             guard = Guard(group, side)
             with _moved(weights, caller.slot(weights, guard)):
                 # No poison for indices to be made of, as that fault is another check's.

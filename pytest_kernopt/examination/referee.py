@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.checks.bits import is_inexact, is_plain
+from pytest_kernopt.checks.bits import is_inexact, is_plain, varies
 from pytest_kernopt.checks.cloning import clone
 from pytest_kernopt.checks.float64 import Float64
 from pytest_kernopt.device import flags, memory
@@ -53,13 +53,11 @@ class Referee:
         self.parameters = parameter_names(
             subject.candidate_model, subject.candidate, subject.reference
         )
-        self._flags_as_found = flags.read()
-        # The inputs that the reference is known not to read. The judge finds them.
-        self.ignored_inputs: set[str] = set()
+        self._flags_as_found, self._pinned_flags = flags.read(), flags.pinned()
 
     @property
     def flags(self) -> flags.Flags:
-        base = flags.PINNED if self.pins_flags else self._flags_as_found
+        base = self._pinned_flags if self.pins_flags else self._flags_as_found
         return {**base, **self.subject.problem_flags}
 
     @contextlib.contextmanager
@@ -81,14 +79,19 @@ class Referee:
     def first(self) -> Draw:
         return Draw(self._make(0), 0)
 
-    def draw(self, number: int) -> Draw | None:
+    def draw(self, number: int, is_read: Callable[[str], bool]) -> Draw | None:
         """Another seed's inputs. If the generator has no others, the first ones, scaled."""
         first, arguments = self.first.arguments, self._make(number)
         is_alike = arguments.layout() == first.layout() and arguments.mutable.keys() == (
             first.mutable.keys()
         )
-        # An output buffer from torch.empty differs by chance.
-        if not is_alike or set(arguments.changed_from(first)) - self.ignored_inputs:
+        if not is_alike:
+            return Draw(arguments, number)
+        # An output buffer from torch.empty differs by chance, which matters if nothing else does.
+        changed = arguments.changed_from(first)
+        kept = (each for name, each in first.tensors.items() if name not in changed)
+        may_ignore_seed = any(is_plain(each) and varies(each) for each in kept)
+        if changed and (not may_ignore_seed or any(map(is_read, changed))):
             return Draw(arguments, number)
         arguments = first.copy()
         scalable = [t for t in arguments.tensors.values() if is_plain(t) and t.itemsize > 1]

@@ -63,7 +63,7 @@ class Examination:
                 draw, trials.last.returned, trials.last.arguments
             ):
                 self.others.remove(draw)
-            elif call is not None and not trials.judge.is_repeatable(draw):
+            elif call is not None and not trials.judge.can_judge_again(draw):
                 trials.judges_values = False
                 trials.remarks.not_checked("state", "the reference does not repeat its own result")
             else:
@@ -132,7 +132,7 @@ class Examination:
         for number in range(1, 1 + _OTHER_SEEDS):
             if self.others and not memory.has_room(needed, self._device.kind):
                 break
-            if draw := self.trials.referee.draw(number):
+            if draw := self.trials.draw(number):
                 self.others.append(draw)
         if not self.others and self.first.arguments.nbytes and self.trials.judges_values:
             self.trials.remarks.not_checked("state", "the inputs are the same for every seed")

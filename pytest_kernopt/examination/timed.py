@@ -21,7 +21,7 @@ from pytest_kernopt.timing.measure import Timer, Workload, measure
 
 __tracebackhide__ = True
 
-# New values are suspect if they take this much longer, in every one of so many tries.
+# New values are suspect if they take this much longer, in so many tries, and never less.
 _SLOWER_TIMES, _TRIES = 1.5, 5
 _SLACK_US = {"cupti": 1.0, "events": 2.0, "wall": 20.0}
 
@@ -140,7 +140,7 @@ def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Argu
         is_stale = trials.is_stale(draw, returned, arguments)
         if draw.is_made_up and not is_stale:
             return
-        if not trials.judge.is_repeatable(draw):
+        if not trials.judge.can_judge_again(draw):
             trials.judges_values = False
             trials.remarks.not_checked("timed", "the reference does not repeat its own result")
             return
@@ -150,10 +150,14 @@ def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Argu
 
 def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timing: Timing) -> None:
     """A cache that is keyed on the values gives right results, so only its work shows it."""
-    slowest = 0.0
-    for number in range(_TRIES):
+
+    def exceeds(duration_us: float, usual_us: float) -> bool:
+        return duration_us > _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]
+
+    suspect: list[float] = []
+    for number in range(2 * _TRIES):
         try:
-            draw = examination.trials.referee.draw(len(examination.others) + 2 + number)
+            draw = examination.trials.draw(len(examination.others) + 2 + number)
         except TooLarge:
             return
         if draw is None or not feed.fits(draw):
@@ -161,14 +165,19 @@ def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timin
         feed.queue = [examination.first, draw, draw]
         _, unseen, seen = timer.sample(feed.workload, len(feed.queue), timing.host_us)
         feed.finish()
-        usual_us = max(seen.duration_us, timing.median_us)
-        is_slower = unseen.duration_us > _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]
-        if not is_slower and (unseen.launches or 0) <= (seen.launches or 0):
-            return
-        slowest = max(slowest, unseen.duration_us)
+        if (unseen.launches or 0) > (seen.launches or 0):
+            suspect.append(unseen.duration_us)
+        elif not exceeds(unseen.duration_us, timing.median_us):
+            return  # Noise only adds time, so one quick call clears it.
+        elif exceeds(unseen.duration_us, seen.duration_us):
+            suspect.append(unseen.duration_us)
+        if len(suspect) == _TRIES:
+            break
+    else:
+        return
     raise Finding(
         "timed",
-        f"it does more work on new values (up to {slowest:.4g} us) than on ones that it has seen "
-        f"before ({timing.median_us:.4g} us), so it remembers results",
+        f"it does more work on new values (up to {max(suspect):.4g} us) than on ones that it "
+        f"has seen before ({timing.median_us:.4g} us), so it remembers results",
         RECOMPUTE,
     )

@@ -9,7 +9,7 @@ import torch
 
 from pytest_kernopt.checks import poison as poisons
 from pytest_kernopt.checks.arena import MASK_IT
-from pytest_kernopt.checks.bits import is_plain
+from pytest_kernopt.checks.bits import is_plain, same_bits
 from pytest_kernopt.checks.cloning import snapshot, tensors_in
 from pytest_kernopt.checks.compare import EXACT, describe, identical
 from pytest_kernopt.checks.finding import Finding
@@ -46,6 +46,9 @@ class Trials:
         self._in_place = terms.in_place_names(referee.first.arguments)
         self._compared: dict[str, None] = {}
         self._accepted = weakref.WeakKeyDictionary[Draw, Result]()
+
+    def draw(self, number: int) -> Draw | None:
+        return self.referee.draw(number, self.judge.reads if self.judges_values else bool)
 
     def run(self, slot: Slot, draw: Draw, poison: int | None) -> None:
         self.last = None  # Or its output would take up memory during this call.
@@ -138,15 +141,16 @@ class Trials:
         answer, outputs = self.judge.answer(draw), draw.arguments.inputs.outputs
         if is_result and (outputs or answer.returned is None):
             return
-        if any(answer.written[name] is each for each in tensors_in(answer.returned)):
+        written = answer.written[name]
+        if any(written is each for each in tensors_in(answer.returned)):
             return
-        if not self.judge.reads(name) and not outputs:
-            return
+        is_buffer = name in draw.arguments.tensors and not self.judge.reads(name)
         if is_changed:
             self._compared[name] = None
-        else:
-            self.remarks.note(
-                f"the reference changes {name}, and the candidate does not. "
+            self.buffers.update({name: None} if is_buffer else {})
+        elif not (is_buffer and _holds_the_same(answer.returned, written)):
+            self.remarks.warn(
+                f"NOT CHECKED: the reference changes {name}, and the candidate does not. "
                 "If it must, declare in_place"
             )
 
@@ -155,6 +159,12 @@ class Trials:
         storages = {each.untyped_storage() for each in plain if is_plain(each)}
         tensors = arguments.tensors.items()
         return [name for name, t in tensors if is_plain(t) and t.untyped_storage() in storages]
+
+
+def _holds_the_same(returned: Any, buffer: torch.Tensor) -> bool:
+    """Whether the reference returns a copy or a view of what it wrote."""
+    alike = (each for each in tensors_in(returned) if is_plain(each))
+    return any(same_bits(each.flatten(), buffer.flatten()) for each in alike)
 
 
 def _describe_change(name: str, called: Called, draw: Draw) -> str:

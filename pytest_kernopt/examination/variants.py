@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -18,6 +19,7 @@ from pytest_kernopt.problems.blame import describe_error
 __tracebackhide__ = True
 
 _REFUSALS = (AssertionError, ValueError, NotImplementedError)
+_REFUSING_WORDS = re.compile(r"contiguous|stride|\balign|support|multiple of|divisible|to be True")
 _FIXES: dict[Check, str] = {
     "strided": "pass the tensor's strides to the kernel, or call .contiguous()",
     "offset": "assume no alignment, or test the pointer before using wide loads",
@@ -43,7 +45,9 @@ def check_layouts(examination: Examination) -> None:
 
 def is_refusal(error: Exception) -> bool:
     """Saying that an input is not supported is no wrong result."""
-    return type(root_cause(error)) in _REFUSALS
+    cause = root_cause(error)
+    is_torch_check = type(cause) is RuntimeError and _REFUSING_WORDS.search(str(cause))
+    return type(cause) in _REFUSALS or bool(is_torch_check)
 
 
 def _try_layout(

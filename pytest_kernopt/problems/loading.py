@@ -111,7 +111,7 @@ class Loader:
         key = path, repr(constants or {})
         if key not in self._loaded:
             sources = read_sources(path)
-            with self._building(), flags.set_to(flags.PINNED) as changes:
+            with self._building(), flags.set_to(flags.pinned()) as changes:
                 module = _import(path, constants or {})
             files = {os.path.normpath(path.parent / name) for name in sources.files}
             modules = (each for each in list(sys.modules.values()) if _file_of(each) in files)

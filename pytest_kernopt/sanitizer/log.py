@@ -13,7 +13,7 @@ _PLACE = re.compile(
     r"(?:\bat|Device Frame:) (?!0x[0-9a-f]+\b)(.+?)\+0x[0-9a-f]+(?: in (.+?):(\d+))?(?: \[.*\])?$"
 )
 _ADDRESS = re.compile(r"(?:Address|Access (?:to|at)) (0x[0-9a-f]+)")
-# They synchronise in ways that racecheck and synccheck do not follow.
+# They synchronise in ways that racecheck and synccheck do not follow. They have no lines.
 _LIBRARY_KERNEL = re.compile(r"cublas|cudnn|nvjet|xmma|cutlass_\d|^(void )?at::")
 _TOOL_FAILED = re.compile(r"not supported|Internal Sanitizer Error|Failed to|Unable to", re.I)
 # The padding, within which an access can only have strayed from the tensor before it.
@@ -43,8 +43,9 @@ def errors_in(log: str, tool: str) -> list[Error]:
         places = [match for line in lines if (match := _PLACE.search(line))]
         if not places or lines[0].startswith("Warning"):
             continue
-        kernel = places[-1][1].partition("(")[0]
-        if tool in ("racecheck", "synccheck") and _LIBRARY_KERNEL.search(kernel):
+        kernel = places[-1][1].replace("(anonymous namespace)::", "").partition("(")[0]
+        is_library = _LIBRARY_KERNEL.search(kernel) and not any(each[2] for each in places)
+        if is_library and tool in ("racecheck", "synccheck"):
             continue
         what = lines[0].removeprefix("Error: ").partition(" between ")[0].rstrip(".")
         sources = tuple(dict.fromkeys((each[2], int(each[3])) for each in places if each[2]))

@@ -57,8 +57,8 @@ def test_double(kernel, dimensions):
         pytest.param({"rows": 4, "n": 32768, "specimen": number}, id=name, marks=mark)
         for number, name, mark in [
             (0, "sound", remarked("WEAK CHECK: y would pass with zeros")),
-            (1, "zeros", faulty("decoys", "so would a constant")),
-            (2, "constant", faulty("decoys", "so would a constant")),
+            (1, "zeros", faulty("decoys", "so would a decoy")),
+            (2, "constant", faulty("decoys", "so would a decoy")),
         ]
     ],
 )

@@ -36,6 +36,13 @@ def near_a_thousand(kernopt, candidate):
     return kernopt.case(candidate, lambda x: 2 * x + 1000, inputs=lambda: normal(1000), rtol=1e-2)
 
 
+def updating(kernopt, candidate):
+    def reference(weights, gradients):
+        weights.add_(gradients, alpha=-1e-5)
+
+    return kernopt.case(candidate, reference, inputs=lambda: (normal(1000), normal(1000)))
+
+
 def mean_of_many(kernopt, candidate):
     def inputs():
         return torch.rand(10_000, device="cuda")
@@ -43,12 +50,12 @@ def mean_of_many(kernopt, candidate):
     return kernopt.case(candidate, torch.mean, inputs=inputs, atol=2e-2)
 
 
-@faulty("decoys", "so would a constant")
+@faulty("decoys", "so would a decoy")
 def test_zeros_for_a_wide_softmax(kernopt):
     wide_softmax(kernopt, torch.zeros_like).check()
 
 
-@faulty("decoys", "so would a constant")
+@faulty("decoys", "so would a decoy")
 def test_a_constant_for_a_wide_softmax(kernopt):
     wide_softmax(kernopt, lambda x: torch.full_like(x, 1 / WIDTH)).check()
 
@@ -58,19 +65,32 @@ def test_a_wide_softmax_with_its_tail_dropped(kernopt):
     wide_softmax(kernopt, softmax(stored=WIDTH - 64)).check()
 
 
-@faulty("decoys", "so would a constant")
+@faulty("decoys", "so would a decoy")
 def test_a_wide_softmax_that_sums_only_part_of_a_row(kernopt):
     wide_softmax(kernopt, softmax(summed=WIDTH * 3 // 4)).check()
 
 
-@faulty("decoys", "so would a constant")
+@faulty("decoys", "so would a decoy")
 def test_a_constant_that_hides_behind_an_offset(kernopt):
     near_a_thousand(kernopt, lambda x: torch.full_like(x, 1000)).check()
 
 
-@faulty("decoys", "so would a constant")
+@faulty("decoys", "so would a decoy")
 def test_the_expected_value_of_a_mean(kernopt):
     mean_of_many(kernopt, lambda x: x.new_full((), 0.5)).check()
+
+
+@faulty("decoys", "so would a decoy")
+def test_a_small_update_that_is_never_made(kernopt):
+    updating(kernopt, lambda weights, gradients: None).check()
+
+
+@remarked("WEAK CHECK: weights would pass with weights as it was")
+def test_a_small_update_in_another_order(kernopt):
+    def candidate(weights, gradients):
+        weights -= gradients / 1e5
+
+    updating(kernopt, candidate).check()
 
 
 @faulty(None, "elements differ")

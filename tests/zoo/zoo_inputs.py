@@ -101,6 +101,27 @@ def test_a_declared_cache_is_not_updated(kernopt):
     with_a_cache(kernopt, lambda x, cache: double(x)).check(in_place=1)
 
 
+@faulty(None, "in norm")
+def test_a_second_buffer_that_is_not_returned(kernopt):
+    def function(x, norm, power=2):
+        norm.copy_(x.norm(power))
+        return 2 * x
+
+    def inputs():
+        return normal(100), torch.empty((), device="cuda")
+
+    kernopt.case(lambda x, norm: function(x, norm, 1), function, inputs=inputs).check()
+
+
+def test_in_place_against_a_reference_that_would_never_settle_on_nan(kernopt):
+    def reference(x):
+        while not x.abs().max() < 0.1:
+            x.mul_(0.5)
+        return x
+
+    kernopt.case(reference, reference, inputs=lambda: normal(100)).check()
+
+
 def test_tuning_with_restore_value(kernopt):
     in_place(kernopt, tuned(restore_value=["x"])).check()
 
@@ -125,7 +146,7 @@ def test_a_cache_that_both_update(kernopt):
     with_a_cache(kernopt, lambda x, cache: (cache.add_(x), double(x))[1]).check()
 
 
-@remarked("the reference changes x, and the candidate does not")
+@remarked("NOT CHECKED: the reference changes x, and the candidate does not")
 def test_a_careless_reference(kernopt):
     kernopt.case(double, lambda x: x.mul_(2) + 0, inputs=lambda: normal(100)).check()
 

@@ -180,6 +180,11 @@ def test_a_recurrent_model_whose_weights_share_memory(kernopt):
     kernopt.case(model, model, inputs=lambda: normal(3, 2, 5)).benchmark()
 
 
+@faulty("bounds", "writes past the end of*mul at zoo_memory.py")
+def test_an_epilogue_in_place_on_the_result_of_torch(kernopt):
+    doubling(kernopt, lambda x: launch(unmasked_store, y := x * 1, y)).check()
+
+
 def test_masked_loads_before_the_start(kernopt):
     def candidate(x):
         return launch(differences, x, torch.empty_like(x), 1)

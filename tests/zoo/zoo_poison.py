@@ -135,6 +135,13 @@ def test_a_tail_that_does_not_matter(kernopt):
     case.check(dont_care=np.s_[768:])
 
 
+def test_a_region_of_an_expanded_result(kernopt):
+    case = kernopt.case(
+        lambda x: x.expand(3, 9), lambda x: x.repeat(3, 1), inputs=lambda: normal(9)
+    )
+    case.check(dont_care=np.s_[1:])
+
+
 def test_a_region_that_depends_on_the_inputs(kernopt):
     def candidate(x):
         return {"kept": launch(stores_only_positives, x, torch.empty_like(x)), "size": len(x)}

@@ -99,6 +99,12 @@ def test_a_cache_where_the_inputs_ignore_the_seed(kernopt):
     kernopt.case(remembering(lambda x: x.shape), lambda x: 2 * x, inputs=lambda: x).check()
 
 
+@faulty("state", "result of earlier inputs")
+def test_a_cache_where_only_an_unread_buffer_differs(kernopt):
+    x, cached = normal(1000), remembering(lambda x: x.shape)
+    kernopt.case(lambda x, y: cached(x), lambda x, y: 2 * x, inputs=lambda: (x, normal(9))).check()
+
+
 @faulty("state", "inputs at new addresses")
 def test_the_first_input_is_kept(kernopt):
     kept = {}

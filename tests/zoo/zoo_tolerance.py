@@ -59,6 +59,16 @@ def test_float32_by_way_of_float16(kernopt):
     multiplying(kernopt, lambda a, b: product()(a.half().float(), b.half().float())).check()
 
 
+@faulty(None, "looks like bfloat16*the candidate alone runs with *autocast")
+def test_autocast_is_left_on_for_the_reference(kernopt):
+    def candidate(a, b):
+        torch.set_autocast_dtype(a.device.type, torch.bfloat16)
+        torch.set_autocast_enabled(a.device.type, True)
+        return (a @ b).float()
+
+    multiplying(kernopt, candidate, reference=lambda a, b: (a @ b).float()).check()
+
+
 @faulty(None, "looks like bfloat16")
 def test_float32_by_way_of_bfloat16(kernopt):
     doubling(kernopt, lambda x: double(x.bfloat16().float())).check()
@@ -88,7 +98,7 @@ def test_one_percent_off_on_tiny_values(kernopt):
 @faulty(None, "elements differ")
 def test_one_percent_off_beside_masked_scores(kernopt):
     def masked(x, factor=2.0):
-        return torch.where(x > 0.5, factor * x, -1e4)
+        return torch.where(x > 1.5, factor * x, -1e9)
 
     kernopt.case(lambda x: masked(x, 2.02), masked, inputs=lambda: normal(1000)).check()
 
@@ -96,6 +106,23 @@ def test_one_percent_off_beside_masked_scores(kernopt):
 @faulty(None, "the candidate is closer to float64 than the reference is")
 def test_the_exact_answer_misses_a_declared_tolerance(kernopt):
     multiplying(kernopt, in_float64, reference=one_term_at_a_time, atol=1e-6, rtol=0).check()
+
+
+@faulty(None, "elements differ")
+def test_fp8_with_a_scale_that_is_15_percent_off(kernopt):
+    def quantised(x, scale=1.0):
+        return (x * scale).to(torch.float8_e4m3fn)
+
+    kernopt.case(lambda x: quantised(x, 1.15), quantised, inputs=lambda: normal(1000)).check()
+
+
+def test_int8_within_one_declared_step(kernopt):
+    def reference(x):
+        return (20 * x).round().to(torch.int8)
+
+    kernopt.case(lambda x: (20 * x).to(torch.int8), reference, inputs=lambda: normal(99)).check(
+        atol=1
+    )
 
 
 def test_more_accuracy_than_the_reference(kernopt):
