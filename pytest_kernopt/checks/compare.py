@@ -80,3 +80,9 @@ def _wrong(got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance) -> torch
 
 def _number(value: complex) -> str:
     return str(value) if isinstance(value, int) else f"{value:.8g}"
+
+
+def count_non_finite(pair: Pair) -> int:
+    """The elements that are NaN or infinite where the expected ones are not."""
+    parts = ((widen(got), widen(want)) for got, want in chunks(pair.actual, pair.expected))
+    return sum(int((~got.isfinite() & want.isfinite()).count_nonzero()) for got, want in parts)

@@ -7,8 +7,9 @@ import math
 import torch
 
 from pytest_kernopt.base.settings import Tolerance
-from pytest_kernopt.checks.bits import chunks, sample, widen
+from pytest_kernopt.checks.bits import chunks, same_bits, sample, widen
 from pytest_kernopt.checks.compare import EXACT, agree
+from pytest_kernopt.checks.pairing import Pair
 
 # By the width of a real number, in bytes; bfloat16 has the precision of neither neighbour.
 _DEFAULTS = {
@@ -43,7 +44,8 @@ def at_scale(expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
     sizes, fill = _sizes(expected)
     if not sizes.any():
         return tolerance
-    typical = 0.0 if fill in sizes else 2 * float(sizes[sizes > 0].quantile(0.25))
+    has_quartile = len(sizes) > 1 and fill not in sizes
+    typical = 2 * float(sizes[sizes > 0].quantile(0.25)) if has_quartile else 0.0
     scale = max(typical, min(1.0, rms(sizes)))
     return Tolerance(max((tolerance.atol or 0) * scale, _smallest_step(dtype)), tolerance.rtol)
 
@@ -79,6 +81,20 @@ def to_spread(spread: float, centre: float, dtype: torch.dtype) -> Tolerance:
 def to_change(change: float, dtype: torch.dtype) -> Tolerance:
     """One that an input cannot meet, for an output that lies `change` from it."""
     return Tolerance(max(_SHARE_OF_SPREAD * change, _smallest_step(dtype)), _steps(2, dtype))
+
+
+def is_close(pair: Pair) -> bool:
+    return same_bits(pair.actual, pair.expected) or agree(
+        pair.actual, pair.expected, at_scale(pair.expected, pair.precision)
+    )
+
+
+def is_rounding_noise(expected: torch.Tensor, exact: torch.Tensor) -> bool:
+    """Whether all that varies in an output is gone in float64, as with a mean of centred values."""
+    ours, theirs = map(finite_sample, (expected, exact))
+    if len(ours) > 1:
+        ours, theirs = ours - ours.mean(), theirs - theirs.mean()
+    return rms(theirs) < rms(ours) / 2
 
 
 def is_rounding_apart(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:

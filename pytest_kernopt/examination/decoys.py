@@ -12,9 +12,8 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks import bits, tolerances
 from pytest_kernopt.checks.bits import as_integers, is_inexact, is_plain, sample
 from pytest_kernopt.checks.pairing import Pair, leaves
-from pytest_kernopt.examination.judge import Judge, is_close
-from pytest_kernopt.examination.referee import OUTPUT, Draw, Referee
-from pytest_kernopt.examination.terms import Remarks
+from pytest_kernopt.examination.referee import OUTPUT, Draw
+from pytest_kernopt.examination.trials import Trials
 
 __tracebackhide__ = True
 
@@ -25,12 +24,14 @@ _SHORTEST_TAIL = 8
 
 
 class Decoys:
-    def __init__(self, referee: Referee, judge: Judge, remarks: Remarks) -> None:
-        self._referee = referee
-        self._judge = judge
-        self._remarks = remarks
-        self._draw = referee.first
-        pairs = leaves(judge.expected(self._draw)).values()
+    def __init__(self, trials: Trials) -> None:
+        self._referee = trials.referee
+        self._answers = trials.answers
+        self._judge = trials.judge
+        self._remarks = trials.remarks
+        self._tightened = trials.judge.allowance.tightened
+        self._draw = trials.referee.first
+        pairs = leaves(self._answers.expected(self._draw)).values()
         self._pairs = [pair for pair in pairs if pair.expected.numel()]
 
     def try_nan(self) -> None:
@@ -43,17 +44,17 @@ class Decoys:
 
     def try_all(self, others: Sequence[Draw]) -> None:
         """Report the decoys that pass, and tighten the tolerance where a constant does."""
-        answers = [leaves(self._judge.expected(each)) for each in others]
+        answers = [leaves(self._answers.expected(each)) for each in others]
         for pair in self._pairs:
             found = (each[pair.name].expected for each in answers if pair.name in each)
             elsewhere = [each for each in found if each.shape == pair.expected.shape]
             if passing := self._passing(pair, elsewhere) or self._passing_inputs(pair):
-                if pair.name in self._judge.tightened and not self._judge.is_repeatable(self._draw):
-                    del self._judge.tightened[pair.name]  # Its one draw is no standard.
+                if pair.name in self._tightened and not self._answers.is_repeatable(self._draw):
+                    del self._tightened[pair.name]  # Its one draw is no standard.
                 held = "; the candidate was also held to a tolerance at the output's scale"
                 self._remarks.warn(
                     f"WEAK CHECK: {pair.name} would pass with {' or with '.join(passing)}"
-                    + held * (pair.name in self._judge.tightened)
+                    + held * (pair.name in self._tightened)
                 )
 
     def _passing(self, pair: Pair, elsewhere: list[torch.Tensor]) -> list[str]:
@@ -82,9 +83,7 @@ class Decoys:
 
         is_constant_enough = zeros_pass or "a constant" in passing or (not varies and passing)
         if is_constant_enough and spread and is_inexact(expected):
-            self._judge.tightened[pair.name] = tolerances.to_spread(
-                spread, abs(mean), pair.precision
-            )
+            self._tightened[pair.name] = tolerances.to_spread(spread, abs(mean), pair.precision)
         return passing
 
     def _passing_inputs(self, pair: Pair) -> list[str]:
@@ -102,7 +101,7 @@ class Decoys:
                 continue
             if self._passes(pair, decoy):
                 change = _mean_size(sample(expected) - sample(decoy))
-                self._judge.tightened[pair.name] = tolerances.to_change(change, pair.precision)
+                self._tightened[pair.name] = tolerances.to_change(change, pair.precision)
                 return [f"{name} as it was"]
         return []
 
@@ -123,7 +122,7 @@ class Decoys:
                 decoy = leaves({**answer.written, OUTPUT: answer.returned})[pair.name].expected
         if decoy is None or decoy.shape != pair.expected.shape:
             return False
-        is_decoy = not is_close(self._judge.with_decoy(self._draw, pair.name, decoy))
+        is_decoy = not tolerances.is_close(self._judge.with_decoy(self._draw, pair.name, decoy))
         return is_decoy and self._passes(pair, decoy)
 
 

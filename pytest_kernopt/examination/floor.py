@@ -21,7 +21,7 @@ def too_fast(
     if not warning(_bytes_read(examination, bool), *figures):
         return None
     is_read = (
-        trials.judge.reads if trials.judges_values else lambda name: name not in trials.changed
+        trials.answers.reads if trials.judges_values else lambda name: name not in trials.changed
     )
     return warning(_bytes_read(examination, is_read), *figures)
 

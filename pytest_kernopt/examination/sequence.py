@@ -139,12 +139,12 @@ class Examination:
 
     def _try_decoys(self, slot: Slot) -> None:
         trials, judge = self.trials, self.trials.judge
-        decoys = Decoys(trials.referee, judge, trials.remarks)
+        decoys = Decoys(trials)
         if "outputs" in self._checks:
             decoys.try_nan()
         if "decoys" in self._checks:
             decoys.try_all([each for each in self.others if not each.is_made_up])
-        if judge.tightened or judge.own_check_passes_nan:
+        if judge.allowance.tightened or judge.own_check_passes_nan:
             trials.forget_accepted()
             self.trial(slot, self.first, poisons.NAN, None)
 

@@ -111,9 +111,7 @@ def time_reference(examination: Examination, timer: Timer, sampling: Sampling) -
     trials, referee = examination.trials, examination.trials.referee
     assert referee.subject.reference is not None
     with referee.running("timing the reference"):
-        changes_inputs = not trials.judge.answer(referee.first).written.keys() <= set(
-            trials.buffers
-        )
+        changes_inputs = not trials.answers.of(referee.first).written.keys() <= set(trials.buffers)
         feed = Feed(referee.subject.reference, [referee.first], changes_inputs)
         return _measure(feed, timer, sampling)
 

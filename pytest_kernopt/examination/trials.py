@@ -14,9 +14,10 @@ from pytest_kernopt.checks.cloning import snapshot, tensors_in
 from pytest_kernopt.checks.compare import EXACT, describe, identical
 from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.pairing import leaves, pair_up
+from pytest_kernopt.examination.answers import Answers, Result
 from pytest_kernopt.examination.caller import Called, Caller
 from pytest_kernopt.examination.inputs import Arguments, Slot
-from pytest_kernopt.examination.judge import Judge, Result
+from pytest_kernopt.examination.judge import Judge
 from pytest_kernopt.examination.referee import OUTPUT, Draw, Referee
 from pytest_kernopt.examination.terms import Remarks, Terms
 
@@ -35,7 +36,8 @@ class Trials:
         self.caller = caller
         self.checks = terms.checks
         self.remarks = remarks
-        self.judge = Judge(referee, terms, remarks)
+        self.answers = Answers(referee, terms)
+        self.judge = Judge(referee, self.answers, terms)
         # False with no reference, or with one that does not repeat itself.
         self.judges_values = referee.subject.reference is not None
         # The arguments that hold a result, and whose contents the reference does not read.
@@ -48,7 +50,7 @@ class Trials:
         self._accepted = weakref.WeakKeyDictionary[Draw, Result]()
 
     def draw(self, number: int) -> Draw | None:
-        return self.referee.draw(number, self.judge.reads if self.judges_values else bool)
+        return self.referee.draw(number, self.answers.reads if self.judges_values else bool)
 
     def run(self, slot: Slot, draw: Draw, poison: int | None) -> None:
         self.last = None  # Or its output would take up memory during this call.
@@ -95,7 +97,7 @@ class Trials:
             self.remarks.note(NON_DETERMINISTIC)
 
     def result(self, draw: Draw, returned: Any, arguments: Arguments) -> Result:
-        names = self.judge.expected(draw, tuple(self._compared))
+        names = self.answers.expected(draw, tuple(self._compared))
         values = {**arguments.by_name, **arguments.mutable}
         return {**{name: values.get(name) for name in names}, OUTPUT: returned}
 
@@ -109,7 +111,7 @@ class Trials:
 
     def count_poison(self, draw: Draw, called: Called, poison: int) -> dict[str, int]:
         result = self.result(draw, called.returned, called.arguments)
-        pairs = pair_up(result, self.judge.expected(draw), convert=False).pairs
+        pairs = pair_up(result, self.answers.expected(draw), convert=False).pairs
         counts = {
             pair.name: poisons.count(pair.actual, poison) - poisons.count(pair.expected, poison)
             for pair in pairs
@@ -121,30 +123,30 @@ class Trials:
         """Tell the buffers for results from the inputs, which must stay as they were."""
         outputs = draw.arguments.inputs.outputs
         results = {*outputs, *self._held_in(called.returned, called.arguments)}
-        answer = self.judge.answer(draw)
+        answer = self.answers.of(draw)
         if answer.returned is None and not outputs:
             results.update(answer.written)
         for name in called.arguments.mutable:
             if name in self._in_place or name in self.buffers:
                 continue
-            if name in results and name in draw.arguments.tensors and not self.judge.reads(name):
+            if name in results and name in draw.arguments.tensors and not self.answers.reads(name):
                 self.buffers[name] = None
             elif name in answer.written:
                 self._sort_written(name, name in changed, name in results, draw)
             elif name in changed and "inputs" in self.checks:
                 # Described first, as a reference that is given poison can ruin the GPU.
                 finding = Finding("inputs", _describe_change(name, called, draw), _LEAVE_IT)
-                if self.judge.reads(name):
+                if self.answers.reads(name):
                     raise finding
 
     def _sort_written(self, name: str, is_changed: bool, is_result: bool, draw: Draw) -> None:
-        answer, outputs = self.judge.answer(draw), draw.arguments.inputs.outputs
+        answer, outputs = self.answers.of(draw), draw.arguments.inputs.outputs
         if is_result and (outputs or answer.returned is None):
             return
         written = answer.written[name]
         if any(written is each for each in tensors_in(answer.returned)):
             return
-        is_buffer = name in draw.arguments.tensors and not self.judge.reads(name)
+        is_buffer = name in draw.arguments.tensors and not self.answers.reads(name)
         if is_changed:
             self._compared[name] = None
             self.buffers.update({name: None} if is_buffer else {})
