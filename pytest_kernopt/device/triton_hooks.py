@@ -74,6 +74,11 @@ class TritonHooks:
         wrap(autotuner.Autotuner, "prune_configs", note_tuner)
 
 
+def without_launch_handle(returned: Any) -> Any:
+    """`return kernel[grid](...)` gives the compiled kernel on a GPU, and None if interpreted."""
+    return None if type(returned).__module__.startswith("triton.compiler") else returned
+
+
 def defines_kernels(modules: Iterable[ModuleType]) -> bool:
     jit = sys.modules.get("triton.runtime.jit")
     return jit is not None and any(

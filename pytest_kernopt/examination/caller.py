@@ -23,6 +23,7 @@ from pytest_kernopt.checks.threads import JOIN_IT, ThreadWatch
 from pytest_kernopt.device import driver, flags, pages
 from pytest_kernopt.device.gpu import is_capturing, keeping_the_stream, still_works, synchronize
 from pytest_kernopt.device.patching import wrapped
+from pytest_kernopt.device.triton_hooks import without_launch_handle
 from pytest_kernopt.examination.inputs import Arguments, Slot
 from pytest_kernopt.examination.referee import OUTPUT, Referee
 
@@ -117,7 +118,7 @@ class Caller:
                     watches.enter_context(allocations)
                     watches.enter_context(runtime.native.allocating(allocations.allocate_bytes))
                 with threads:
-                    returned = call()
+                    returned = without_launch_handle(call())
             result = {OUTPUT: returned, **arguments.tensors}
             on_return = snapshot(result) if threads.alive else None
             late = threads.settle()

@@ -11,13 +11,13 @@ import torch
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks.bits import is_inexact, is_plain
 from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.refusals import is_refusal
 from pytest_kernopt.examination.caller import Caller
 from pytest_kernopt.examination.inputs import Arguments
 from pytest_kernopt.examination.referee import Referee
 from pytest_kernopt.examination.sequence import Examination
 from pytest_kernopt.examination.terms import Remarks, Terms
 from pytest_kernopt.examination.trials import Trials
-from pytest_kernopt.examination.variants import is_refusal
 from pytest_kernopt.problems.blame import describe_error
 from pytest_kernopt.problems.subject import Subject
 

@@ -16,6 +16,7 @@ from pytest_kernopt.checks.cloning import clone
 from pytest_kernopt.checks.float64 import Float64
 from pytest_kernopt.device import flags, memory
 from pytest_kernopt.device.gpu import synchronize
+from pytest_kernopt.device.triton_hooks import without_launch_handle
 from pytest_kernopt.examination.inputs import Arguments, parameter_names
 from pytest_kernopt.problems.blame import problem_at_fault
 from pytest_kernopt.problems.subject import Subject
@@ -150,7 +151,7 @@ class Referee:
     def _call(self, arguments: Arguments) -> Any:
         assert self.subject.reference is not None
         self.seed_call()
-        return arguments.inputs.bound_to(self.subject.reference)()
+        return without_launch_handle(arguments.inputs.bound_to(self.subject.reference)())
 
     def _make(self, number: int) -> Arguments:
         with self.running("making the inputs"):

@@ -8,9 +8,10 @@ import time
 from collections.abc import Iterator
 
 from pytest_kernopt.base.check_names import Check
-from pytest_kernopt.base.errors import KernoptError, NeedsGpu, TooLarge
+from pytest_kernopt.base.errors import KernoptError, NeedsGpu, SetupError, TooLarge
 from pytest_kernopt.checks import poison as poisons
 from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.refusals import is_refusal
 from pytest_kernopt.device import memory
 from pytest_kernopt.device.autotune import Configurations
 from pytest_kernopt.device.gpu import still_works
@@ -20,13 +21,13 @@ from pytest_kernopt.examination.diagnosis import explained
 from pytest_kernopt.examination.inputs import Slot
 from pytest_kernopt.examination.referee import Draw
 from pytest_kernopt.examination.trials import Trials
-from pytest_kernopt.problems.blame import describe_error
+from pytest_kernopt.problems.blame import NOT_JUDGED, describe_error
 
 __tracebackhide__ = True
 
 _OTHER_SEEDS = 2
 # A fault that shows once in several calls gets its chance, where calls are quick.
-_MOST_REPEATS = 24
+_LEAST_REPEATS, _MOST_REPEATS, _QUICK_CALL_S = 8, 24, 0.02
 _REPEATS_FOR_S = {"cuda": 0.03, "cpu": 0.25}
 # A further draw takes its inputs, two results, and a reference's working memory.
 _ROOM_FOR_A_DRAW = 8
@@ -68,6 +69,10 @@ class Examination:
                 trials.remarks.not_checked("state", "the reference does not repeat its own result")
             else:
                 raise self._explained(finding, slot, draw, poison, call) from None
+        except Exception as error:
+            if not (draw.is_made_up and is_refusal(error)):
+                raise
+            self.others.remove(draw)
 
     @contextlib.contextmanager
     def optional(self, check: Check, call: str) -> Iterator[None]:
@@ -118,7 +123,7 @@ class Examination:
         if self._probed or self._device.kind != "cuda" or self.trials.last is None:
             return
         self._probed = True
-        allocations, call_s = self.trials.last.allocations, self.trials.last.seconds
+        allocations, call_s = self.trials.last.allocations, self.trials.quickest_s
         self.trials.last = None
         if "streams" in self._checks:
             with self.optional("streams", "a call with its streams held"):
@@ -128,14 +133,22 @@ class Examination:
                 probes.against_guard_pages(self.trials, self.first, allocations, call_s)
 
     def _draw_others(self) -> None:
+        why = "the inputs are the same for every seed"
         needed = _ROOM_FOR_A_DRAW * self.first.arguments.nbytes
         for number in range(1, 1 + _OTHER_SEEDS):
             if self.others and not memory.has_room(needed, self._device.kind):
                 break
-            if draw := self.trials.draw(number):
-                self.others.append(draw)
+            try:
+                if draw := self.trials.draw(number):
+                    if self.trials.judges_values:
+                        self.trials.answers.of(draw)
+                    self.others.append(draw)
+            except SetupError as error:
+                if isinstance(error, TooLarge) or not still_works(self._device):
+                    raise
+                why = "with another seed " + str(error).partition("\n")[0].replace(NOT_JUDGED, "")
         if not self.others and self.first.arguments.nbytes and self.trials.judges_values:
-            self.trials.remarks.not_checked("state", "the inputs are the same for every seed")
+            self.trials.remarks.not_checked("state", why)
 
     def _try_decoys(self, slot: Slot) -> None:
         trials, judge = self.trials, self.trials.judge
@@ -162,8 +175,9 @@ class Examination:
 
         until = time.perf_counter() + _REPEATS_FOR_S[self._device.kind]
         for number, poison in zip(range(_MOST_REPEATS), itertools.cycle(poisons.POISONS)):
-            call_s = self.trials.last.seconds if self.trials.last else 0.0
-            if time.perf_counter() + call_s > until:
+            call_s = self.trials.quickest_s
+            is_owed = number < _LEAST_REPEATS and call_s < _QUICK_CALL_S
+            if not is_owed and time.perf_counter() + call_s > until:
                 break
             draws = [self.first, *self.others]
             self._later("state", slot, draws[number % len(draws)], poison, "a later call")

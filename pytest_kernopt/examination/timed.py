@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pytest_kernopt.base.errors import TooLarge
+from pytest_kernopt.base.errors import SetupError, TooLarge
 from pytest_kernopt.base.records import Timing
 from pytest_kernopt.base.settings import Sampling
 from pytest_kernopt.checks import poison
 from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.device import memory
+from pytest_kernopt.device.triton_hooks import without_launch_handle
 from pytest_kernopt.examination.diagnosis import RECOMPUTE
 from pytest_kernopt.examination.inputs import Arguments, Slot
 from pytest_kernopt.examination.referee import Draw
@@ -63,7 +64,7 @@ class Feed:
 
     def finish(self) -> None:
         if self._returned:
-            self.after(self._draw, self._returned.pop(), self._arguments)
+            self.after(self._draw, without_launch_handle(self._returned.pop()), self._arguments)
 
     def _call_and_keep(self) -> None:
         self._returned = [self._call()]
@@ -156,7 +157,7 @@ def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timin
     for number in range(2 * _TRIES):
         try:
             draw = examination.trials.draw(len(examination.others) + 2 + number)
-        except TooLarge:
+        except SetupError:  # The check has said what it lacks.
             return
         if draw is None or not feed.fits(draw):
             return

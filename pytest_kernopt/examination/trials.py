@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -45,6 +46,7 @@ class Trials:
         # The arguments that a call changes, so that they must be restored for the next.
         self.changed: dict[str, None] = {}
         self.last: Called | None = None
+        self.quickest_s = math.inf
         self._in_place = terms.in_place_names(referee.first.arguments)
         self._compared: dict[str, None] = {}
         self._accepted = weakref.WeakKeyDictionary[Draw, Result]()
@@ -55,6 +57,7 @@ class Trials:
     def run(self, slot: Slot, draw: Draw, poison: int | None) -> None:
         self.last = None  # Or its output would take up memory during this call.
         called = self.last = self.caller.call(slot.load(draw.arguments), poison, self.buffers)
+        self.quickest_s = min(self.quickest_s, called.seconds)
         if "bounds" in self.checks and (name := slot.written_between_elements(draw.arguments)):
             what = f"it writes outside {name}, to memory that this view of a tensor skips"
             raise Finding("bounds", what, f"use the strides of {name}; {MASK_IT}")

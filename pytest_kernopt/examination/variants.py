@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,14 +11,12 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks import poison
 from pytest_kernopt.checks.bits import is_inexact, is_plain, writable
 from pytest_kernopt.checks.finding import Finding
-from pytest_kernopt.device.autotune import root_cause
+from pytest_kernopt.checks.refusals import is_refusal
 from pytest_kernopt.examination.sequence import Examination
 from pytest_kernopt.problems.blame import describe_error
 
 __tracebackhide__ = True
 
-_REFUSALS = (AssertionError, ValueError, NotImplementedError)
-_REFUSING_WORDS = re.compile(r"contiguous|stride|\balign|support|multiple of|divisible|to be True")
 _FIXES: dict[Check, str] = {
     "strided": "pass the tensor's strides to the kernel, or call .contiguous()",
     "offset": "assume no alignment, or test the pointer before using wide loads",
@@ -41,13 +38,6 @@ def check_layouts(examination: Examination) -> None:
                 with examination.optional(check, f"a {check} {name}"):
                     for words, variant in lay_out(tensor):
                         _try_layout(examination, check, name, words, variant)
-
-
-def is_refusal(error: Exception) -> bool:
-    """Saying that an input is not supported is no wrong result."""
-    cause = root_cause(error)
-    is_torch_check = type(cause) is RuntimeError and _REFUSING_WORDS.search(str(cause))
-    return type(cause) in _REFUSALS or bool(is_torch_check)
 
 
 def _try_layout(

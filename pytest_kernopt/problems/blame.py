@@ -11,6 +11,8 @@ from pytest_kernopt.base.frames import OUR_FOLDER
 
 __tracebackhide__ = True
 
+NOT_JUDGED = ", so the candidate was not judged"
+
 
 @contextlib.contextmanager
 def problem_at_fault(doing: str) -> Iterator[None]:
@@ -22,9 +24,7 @@ def problem_at_fault(doing: str) -> Iterator[None]:
     except SyntaxError as error:
         raise SetupError(f"{doing} failed: {describe_syntax_error(error)}") from None
     except Exception as error:
-        raise SetupError(
-            f"{doing} failed, so the candidate was not judged: {describe_error(error)}"
-        ) from error
+        raise SetupError(f"{doing} failed{NOT_JUDGED}: {describe_error(error)}") from error
 
 
 def describe_error(error: Exception) -> str:

@@ -122,6 +122,10 @@ def test_in_place_against_a_reference_that_would_never_settle_on_nan(kernopt):
     kernopt.case(reference, reference, inputs=lambda: normal(100)).check()
 
 
+def test_a_launch_whose_handle_is_returned(kernopt):
+    in_place(kernopt, lambda x: double_in_place[(4,)](x, len(x), BLOCK)).benchmark()
+
+
 def test_tuning_with_restore_value(kernopt):
     in_place(kernopt, tuned(restore_value=["x"])).check()
 

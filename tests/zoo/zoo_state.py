@@ -256,6 +256,20 @@ def test_fixed_inputs_whose_structure_it_relies_on(kernopt):
     kernopt.case(lambda x: x.clone(), lambda x: x / x.sum(), inputs=lambda: shares).benchmark()
 
 
+def test_fixed_inputs_whose_structure_it_asserts(kernopt):
+    def candidate(x):
+        assert x.max() == 1
+        return x + x
+
+    x = normal(100).sign()
+    kernopt.case(candidate, lambda x: 2 * x, inputs=lambda: x).benchmark()
+
+
+@remarked("NOT CHECKED: state, as with another seed making the inputs failed: IndexError")
+def test_inputs_that_can_be_made_only_once(kernopt):
+    kernopt.case(torch.neg, torch.neg, inputs=[normal(100)].pop).benchmark()
+
+
 @remarked("NOT CHECKED: *, as the reference does not repeat")
 def test_a_state_that_the_reference_has_too(kernopt):
     def stepping():
