@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 
 MOST_ADDED_S, MOST_SHIFT = 0.3, 0.02
+# Fixed, or the luck of the stopping rule would drown the difference.
+COUNTS = ("--kernopt-warmup=40", "--kernopt-repeat=160")
 TEST = """
 import json, time
 import pytest
@@ -25,17 +27,17 @@ def test_cost(kernel, shape, turn, off):
     kernel.check(off=off)
     result = kernel.benchmark() if shape["size"] > 1e6 else None
     figures = [time.perf_counter() - began]
-    figures += [result.median_us, result.host_us, len(result.samples_us)] if result else []
+    figures += [result.median_us, result.host_us] if result else []
     with open("figures", "a") as file:
         print(json.dumps([shape["size"], off, turn, figures]), file=file)
 """
 
 
 def measure(folder: Path) -> dict[int, dict[str, list[float]]]:
-    """By size and by what is off, the medians of the seconds, the two times and the samples."""
+    """By size and by what is off, the medians of the seconds, device time and host time."""
     shutil.copytree(Path(__file__).parents[1] / "examples/sum", folder, dirs_exist_ok=True)
     (folder / "test_cost.py").write_text(TEST)
-    command = [sys.executable, "-m", "pytest", "-q", "test_cost.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "test_cost.py", *COUNTS]
     subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
     turns = collections.defaultdict(lambda: collections.defaultdict(list))
     for size, off, turn, figures in map(json.loads, (folder / "figures").read_text().splitlines()):
@@ -54,7 +56,6 @@ def report(size: int, without: list[float], checked: list[float]) -> bool:
         shift = checked[1] / without[1] - 1
         line += f"; device {without[1]:.2f} to {checked[1]:.2f} us ({shift:+.2%})"
         line += f"; host {without[2]:.1f} to {checked[2]:.1f} us"
-        line += f"; {without[3]:.0f} to {checked[3]:.0f} samples"
     print(line)
     return added_s <= MOST_ADDED_S and abs(shift) < MOST_SHIFT
 
