@@ -105,6 +105,8 @@ def project(pytester, monkeypatch, request, tmp_path_factory):
     for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "TRITON_INTERPRET"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "200")
+    # Tests run side by side, where each one's pool of threads would spin against the others'.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
     monkeypatch.setenv("KERNOPT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "builds"))
     if not request.node.get_closest_marker("gpu"):

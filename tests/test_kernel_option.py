@@ -163,7 +163,7 @@ def test_short_forms_work_beside_a_conftest_that_owns_them(project):
         ("--kernel=double.py --atol=nan", "*--kernopt-atol is 'nan'; it must be a number*"),
         ("--kernel=double.py --kernopt-timer=fast", "*must be one of auto, cupti, events."),
         ("--kernel=double.py --backend=hip", "*must be one of auto, cuda, cutlass, triton."),
-        ("--kernel=double.py --arch=hopper", "*--kernopt-arch is 'hopper'; it must name one*"),
+        ("--kernel=double.py --arch=hopper", "*--arch is 'hopper'; it must name one*"),
         ("--kernel=double.py --gpu=3", "*GPU 3 was asked for, but*"),
         ("--kernel=double.py test_plain.py", "*none of these tests uses the `kernel` fixture*"),
         ("--kernel=double.py double.py", "*Name no test path to run the built-in tests."),
