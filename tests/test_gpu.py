@@ -60,8 +60,10 @@ def test_what_the_timer_counts(project):
         import pytest, torch
         from gpu_kernels import spin
 
-        def timed(kernopt, function, reference=None):
-            return kernopt.case(function, reference, inputs=tuple).benchmark()
+        def timed(kernopt, function, reference=None, off=()):
+            case = kernopt.case(function, reference, inputs=tuple)
+            case.check(off=off)
+            return case.benchmark()
 
         def test_host_time_between_launches_is_not_device_time(kernopt):
             def slow_host():
@@ -75,7 +77,7 @@ def test_what_the_timer_counts(project):
                 spin(10)
                 with torch.cuda.stream(side):
                     spin(500)
-            assert 500 <= timed(kernopt, on_side_stream).median_us < 700
+            assert 500 <= timed(kernopt, on_side_stream, off="streams").median_us < 700
 
         def test_torchs_own_sleep_counts(kernopt):
             assert timed(kernopt, lambda: torch.cuda._sleep(1_000_000)).median_us > 300
@@ -184,7 +186,7 @@ def test_ncu_in_a_suite(project):
             def from_a_thread(x):
                 thread = threading.Thread(target=x.neg_); thread.start(); thread.join()
                 return x
-            kernopt.case(from_a_thread, torch.neg, inputs=ones, name="thread").check()
+            kernopt.case(from_a_thread, torch.neg, inputs=ones, name="thread").check(in_place=0)
             assert kernopt.case(torch.sum, inputs=ones, name="direct")(ones()) == 1024
 
         def test_only_copies(kernopt): kernopt.case(torch.clone, inputs=ones).benchmark()
