@@ -87,3 +87,8 @@ class Settings:
     max_iterations: int | None = None
     memory: Path | None = None
     tags: str | None = None
+
+    @property
+    def tool_timeout_s(self) -> float:
+        """A test's deadline under ncu or the sanitizer, which slow it many times over."""
+        return max(self.build_timeout_s, self.timeout_s or 0)

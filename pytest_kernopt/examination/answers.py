@@ -52,7 +52,7 @@ class Answers:
         """The reference's float64 result. Not kept, as it is large and seldom needed."""
         if (answer := self._referee.answer_in_float64(draw.arguments)) is None:
             return None
-        exact = leaves({**answer.written, OUTPUT: answer.returned}).get(pair.name)
+        exact = leaves(answer.whole).get(pair.name)
         if exact is None or exact.expected.shape != pair.expected.shape:
             return None
         is_wider = exact.expected.itemsize > pair.expected.itemsize or (
@@ -85,8 +85,7 @@ class Answers:
                 answer = self._referee.answer(changed)
                 if not self._is_like_the_answer(draw, answer):
                     # A reference that differs from itself tells only by the NaN that it passes on.
-                    result = {**answer.written, OUTPUT: answer.returned}
-                    pairs = pair_up(result, self.expected(draw), convert=False).pairs
+                    pairs = pair_up(answer.whole, self.expected(draw), convert=False).pairs
                     if any(map(count_non_finite, pairs)) or self.is_repeatable(draw):
                         return True
         except (SetupError, KeyError):
@@ -95,10 +94,9 @@ class Answers:
 
     def _is_like_the_answer(self, draw: Draw, other: Answer) -> bool:
         expected = self.expected(draw, tuple(self.of(draw).written))
-        result = {**other.written, OUTPUT: other.returned}
-        if not expected.keys() <= result.keys():
+        if not expected.keys() <= other.whole.keys():
             return False
-        pairing = pair_up(result, expected, convert=False)
+        pairing = pair_up(other.whole, expected, convert=False)
         self._terms.blot_out(draw.arguments, pairing.pairs, is_whole=False)
         return pairing.has_same_form and all(map(tolerances.is_close, pairing.pairs))
 

@@ -12,7 +12,7 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks import bits, tolerances
 from pytest_kernopt.checks.bits import as_integers, is_inexact, is_plain, sample
 from pytest_kernopt.checks.pairing import Pair, leaves
-from pytest_kernopt.examination.referee import OUTPUT, Draw
+from pytest_kernopt.examination.referee import Draw
 from pytest_kernopt.examination.trials import Trials
 
 __tracebackhide__ = True
@@ -61,7 +61,8 @@ class Decoys:
         expected, passing = pair.expected, []
         values = tolerances.finite_sample(expected)
         mean = values.mean().item() if len(values) else 0.0
-        across_seeds = max((_mean_size(sample(e) - sample(expected)) for e in elsewhere), default=0)
+        sampled = sample(expected)
+        across_seeds = max((_mean_size(sample(each) - sampled) for each in elsewhere), default=0)
         varies = bits.varies(expected)
         if not varies and not across_seeds and len(self._pairs) > 1:
             return []  # A flag or a size, beside the outputs that matter.
@@ -118,8 +119,7 @@ class Decoys:
         elif is_inexact(inputs[largest]):
             arguments = self._draw.arguments.copy({largest: _without_tail(inputs[largest])})
             with contextlib.suppress(SetupError, KeyError):
-                answer = self._referee.answer(arguments)
-                decoy = leaves({**answer.written, OUTPUT: answer.returned})[pair.name].expected
+                decoy = leaves(self._referee.answer(arguments).whole)[pair.name].expected
         if decoy is None or decoy.shape != pair.expected.shape:
             return False
         is_decoy = not tolerances.is_close(self._judge.with_decoy(self._draw, pair.name, decoy))

@@ -44,6 +44,10 @@ class Answer:
     written: dict[str, Any]
     untouched_outputs: tuple[str, ...] = ()
 
+    @property
+    def whole(self) -> dict[str, Any]:
+        return {**self.written, OUTPUT: self.returned}
+
 
 class Referee:
     def __init__(self, subject: Subject, runtime: Runtime, on_benchmark_shape: bool) -> None:

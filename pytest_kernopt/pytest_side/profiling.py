@@ -40,6 +40,7 @@ class Profiler:
         self._config = config
         self._sys_path = sys_path
         self._ncu = ncu
+        self._timeout_s = settings_of(config).tool_timeout_s
         numbers = itertools.count()
         self._captures = {
             item: Capture(test.cases, tuple(range_name(next(numbers)) for _ in test.cases))
@@ -83,7 +84,7 @@ class Profiler:
                     self.failures.setdefault(item, ruined)
                     break
             else:
-                worker.finish(self._timeout_s())
+                worker.finish(self._timeout_s)
             stdout = worker.process.whole_stdout()
         finally:
             worker.close()
@@ -95,18 +96,13 @@ class Profiler:
         self, worker: Worker, item: pytest.Item, nextitem: pytest.Item | None
     ) -> None:
         capture = self._captures[item]
-        for report in remote.run_in_worker(worker, item, nextitem, self._timeout_s(), capture):
+        for report in remote.run_in_worker(worker, item, nextitem, self._timeout_s, capture):
             if report.failed:
                 fault: Fault = (
                     "setup" if reports.detach(report).fault == "setup" else "profile_failed"
                 )
                 message = f"the test failed under ncu:\n{report.longreprtext}\n{report.capstdout}"
                 self.failures.setdefault(item, ProfileFailure(fault, message.rstrip()))
-
-    def _timeout_s(self) -> float:
-        """ncu replays each kernel dozens of times, so the usual deadline is too short."""
-        settings = settings_of(self._config)
-        return max(settings.build_timeout_s, settings.timeout_s or 0)
 
     def _export(self, report: Path, pass_name: str) -> list[KernelProfile]:
         kernels = parse_raw_page(tool.export_page(self._ncu, report, *RAW_PAGE), self._labels)

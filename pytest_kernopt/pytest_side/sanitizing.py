@@ -44,11 +44,10 @@ class _Tool:
 
     def run(self, item: pytest.Item, files: Sequence[str], findings: reports.Findings) -> list[str]:
         """Lines on the errors that it found. Raises SetupError if it could not look."""
-        settings = settings_of(item.config)
         self._tensors.write_bytes(b"")
         self.worker.collect(files)
         capture = Capture(findings.cases, (str(self._tensors),) * len(findings.cases), "sanitizer")
-        timeout_s = max(settings.build_timeout_s, settings.timeout_s or 0)
+        timeout_s = settings_of(item.config).tool_timeout_s
         ran = list(remote.run_in_worker(self.worker, item, None, timeout_s, capture))
         said = self._new_in_log()
         # The limit on reports is for the whole process, where it would hide a later test's.

@@ -11,11 +11,10 @@ from pathlib import Path
 import torch
 
 from pytest_kernopt.device import driver
-from pytest_kernopt.timing.trace import FENCE, FLUSH, HOLD
+from pytest_kernopt.timing.trace import FENCE, FILL_SHARED, FLUSH, HOLD
 
 __tracebackhide__ = True
 
-FILL_SHARED = "kernopt_fill_shared"
 # A margin, since no GPU promises to evict in order.
 _FLUSH_TIMES_L2 = 4
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 FLUSH, HOLD, FENCE = "kernopt_flush", "kernopt_hold", "kernopt_fence"
+FILL_SHARED = "kernopt_fill_shared"
 
 
 class Activity(NamedTuple):
