@@ -1,0 +1,1 @@
+"""The knowledge base in ../reference, and searching it and the web."""
