@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pytest_kernopt.base.check_names import BY_DEFAULT, Checks, Names
-from pytest_kernopt.base.errors import NeedsGpu, NoLaunch, StrayAccess, WrongResult
+from pytest_kernopt.base.errors import NeedsGpu, NoLaunch, StrayAccess, TooLarge, WrongResult
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.base.settings import Sampling, Tolerance
 from pytest_kernopt.checks.finding import Finding
-from pytest_kernopt.device import driver, flags
+from pytest_kernopt.device import driver, flags, memory
 from pytest_kernopt.device.gpu import synchronize
 from pytest_kernopt.examination import floor, ragged, timed, variants
 from pytest_kernopt.examination.caller import Caller
+from pytest_kernopt.examination.footprint import footprint
 from pytest_kernopt.examination.referee import Referee
 from pytest_kernopt.examination.sequence import Examination
 from pytest_kernopt.examination.terms import Remarks, Terms
@@ -45,6 +46,7 @@ class Conditions:
     # Benchmark shapes would take the interpreter hours.
     on_benchmark_shape: bool
     will_run_again: bool
+    wants_profile: bool
 
 
 class Case:
@@ -198,6 +200,9 @@ class Case:
         timer, sampling = self._runtime.timer, self._conditions.sampling
         timing = timed.time_candidate(examination, timer, sampling)
         self._note(timing=timing)
+        if self._conditions.wants_profile and timer.name != "wall":
+            with contextlib.suppress(TooLarge), memory.shortage_as_too_large("one more call"):
+                self._note(footprint=footprint(examination, is_traced=timer.name == "cupti"))
         if self._subject.reference is not None and not self._record.why_no_speedup:
             # No verdict rests on its time, so a slow or noisy reference gets less of the session.
             brief = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)

@@ -6,7 +6,8 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_kernopt.base.records import Build, CaseRecord, Device, KernelProfile, TestRecord
+from pytest_kernopt.base.profiles import Footprint
+from pytest_kernopt.base.records import Build, CaseRecord, Device, TestRecord
 from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
 
 _LEGENDS = {
@@ -17,6 +18,7 @@ _LEGENDS = {
 RANKINGS = {"geom": "geometric mean", "mean": "mean", "last": "last shape"}
 _MAX_NAME = 40
 _BUILD_ROWS = 12
+_LAUNCH_ROWS = 5
 _BUILD_WARNINGS = 5
 
 
@@ -25,6 +27,12 @@ def format_us(microseconds: float) -> str:
         if microseconds >= scale:
             return f"{microseconds / scale:.2f} {unit}"
     return f"{microseconds:.2f} us"
+
+
+def format_rate(achieved: float, peak: float, unit: str) -> str:
+    prefix, scale = ("T", 1e12) if peak >= 1e13 else ("G", 1e9)
+    digits = 0 if achieved >= 100 * scale else 1
+    return f"{achieved / scale:,.{digits}f} of {peak / scale:,.0f} {prefix}{unit}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -74,7 +82,7 @@ def timing_table(tests: Iterable[TestRecord]) -> list[str]:
     if on_gpu:
         legend.append("host time: until the call returns to Python")
     notes = [f"note: {label}: {note}" for label, case, _ in timed for note in case_notes(case)]
-    return _align(rows) + legend + notes
+    return align(rows) + legend + notes
 
 
 def case_notes(case: CaseRecord) -> list[str]:
@@ -114,18 +122,41 @@ def build_table(tests: Iterable[TestRecord]) -> list[str]:
     return [line for build in builds.values() for line in _build_lines(build)]
 
 
-def profile_table(kernels: Sequence[KernelProfile], max_rows: int | None = None) -> list[str]:
-    """Each case's launches, in order. Past `max_rows` a case, the longest are kept."""
+def footprint_table(tests: Iterable[TestRecord]) -> list[str]:
+    """What stands in for a profile where there is none."""
     lines = []
-    for case in dict.fromkeys(kernel.case for kernel in kernels):
-        launches = [kernel for kernel in kernels if kernel.case == case]
-        longest = sorted(launches, key=lambda kernel: -(kernel.duration_us or 0))[:max_rows]
-        shown = [kernel for kernel in launches if any(kernel is each for each in longest)]
-        rows = [["kernel", "time", "compute", "memory", "DRAM", "L2 hits", "occupancy", "regs"]]
-        rows += map(_profile_row, shown)
-        lines += [case or "outside any case", *(f"  {line}" for line in _align(rows))]
-        if hidden := len(launches) - len(shown):
-            lines.append(f"  and {hidden} shorter")
+    for test in tests:
+        for case in test.cases if test.status == "passed" else ():
+            if case.footprint and case.timing:
+                body = _footprint_lines(case.footprint, case.timing.median_us)
+                label = case.label(test.name.partition("::")[2])
+                lines += [f"{label}, with no counters", *(f"  {line}" for line in body)]
+    return lines
+
+
+def _footprint_lines(footprint: Footprint, median_us: float) -> list[str]:
+    rows = [["kernel", "time", "blocks", "threads", "registers", "spills and stack", "shared"]]
+    rows[0] += ["max occupancy", "limited by"]
+    rows += [
+        [
+            short(each.name),
+            format_us(each.duration_us),
+            *(f"{count:,}" for count in (each.blocks, each.threads, each.registers)),
+            "-" if each.local_bytes is None else f"{each.local_bytes:,} B",
+            f"{each.shared_bytes:,} B",
+            f"{each.max_occupancy_pct:.0f}%",
+            each.occupancy_limit,
+        ]
+        for each in footprint.launches[:_LAUNCH_ROWS]
+    ]
+    lines = align(rows) if footprint.launches else []
+    lines += ["and shorter ones"] * (len(footprint.launches) > _LAUNCH_ROWS)
+    if footprint.bytes and footprint.peak_bytes_per_s:
+        bytes_per_s, peak = 1e6 * footprint.bytes / median_us, footprint.peak_bytes_per_s
+        lines.append(
+            f"bandwidth: {format_rate(bytes_per_s, peak, 'B/s')} ({bytes_per_s / peak:.0%}), "
+            f"if it moves its {footprint.bytes / 1e6:,.2f} MB of arguments and results once"
+        )
     return lines
 
 
@@ -155,34 +186,18 @@ def _build_lines(build: Build) -> list[str]:
         sizes = (
             f"{size:,} B" for size in (*spills, kernel.stack_bytes, kernel.static_shared_bytes)
         )
-        rows.append([_short(kernel.name), str(kernel.registers), *sizes])
+        rows.append([short(kernel.name), str(kernel.registers), *sizes])
     how = "from the cache" if build.cached else f"in {build.seconds:.1f} s"
-    lines = [f"built for {build.arch}, {how}", *(f"  {line}" for line in _align(rows))]
+    lines = [f"built for {build.arch}, {how}", *(f"  {line}" for line in align(rows))]
     if (hidden := len(build.kernels) - _BUILD_ROWS) > 0:
         lines.append(f"  and {hidden} more")
     return lines + [f"note: {warning:.300}" for warning in build.warnings[:_BUILD_WARNINGS]]
 
 
-def _short(name: str) -> str:
-    return name if len(name) <= _MAX_NAME else name[: _MAX_NAME - 3] + "..."
+def short(text: str, width: int = _MAX_NAME) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
 
 
-def _profile_row(kernel: KernelProfile) -> list[str]:
-    shares = (
-        kernel.compute_pct,
-        kernel.memory_pct,
-        kernel.dram_pct,
-        kernel.l2_hit_pct,
-        kernel.occupancy_pct,
-    )
-    return [
-        _short(kernel.name),
-        "-" if kernel.duration_us is None else format_us(kernel.duration_us),
-        *("-" if share is None else f"{share:.0f}%" for share in shares),
-        "-" if kernel.registers is None else f"{kernel.registers:.0f}",
-    ]
-
-
-def _align(rows: list[list[str]]) -> list[str]:
+def align(rows: list[list[str]]) -> list[str]:
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

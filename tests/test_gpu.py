@@ -143,6 +143,9 @@ def test_ncu_captures_one_warmed_call_of_the_candidate(project):
     result = project.run("--kernel=sum_two_pass.py", "--ncu")
     result.assert_outcomes(passed=11)
     result.stdout.fnmatch_lines(["task.yml::test_benchmark?size52428800?", "  sum_blocks * us *%*"])
+    result.stdout.fnmatch_lines(
+        ["  sum_blocks: dram_bound*", "* at sum_two_pass.py:*", "*?fusion?*"]
+    )
     folder = project.runs()[0] / "iter_v0"
     profile = project.json(folder / "benchmark_result.json")["profile"]
     assert [kernel["name"] for kernel in profile] == ["sum_blocks", "reduce_kernel"]
@@ -215,21 +218,3 @@ def test_ncu_in_a_suite(project):
     )
     assert len(project.json("out.json")["benchmarks"]) == 1
     assert len(list(project.path.glob(".pytest_cache/d/kernopt/ncu-*/*.ncu-rep"))) == 2
-
-
-def test_denied_counters_are_explained_before_any_work(project):
-    ncu = project.doubling().write(
-        "denied-ncu",
-        """
-        #!/bin/sh
-        while [ "${1#--}" != "$1" ]; do shift; done
-        echo "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission"
-        exec "$@"
-        """,
-    )
-    ncu.chmod(0o755)
-    result = project.run("--kernel=double.py", "--ncu", f"--ncu-bin={ncu}")
-    assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.stderr.fnmatch_lines(["*may not read the GPU's counters*"])
-    assert project.json("optimize_runs/preflight_check.json")["ready"] is False
-    assert not project.runs()

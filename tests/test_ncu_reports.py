@@ -1,46 +1,163 @@
-"""Reading ncu's output. The CSV files are exports of one H200 report by two ncu versions."""
+"""Reading reports. ncu_*.csv are whole exports of one H200 report by two ncu versions; the others
+come from tests/planted/record.py."""
 
 import csv
 import io
+import lzma
 import random
+import re
 from pathlib import Path
 
 import pytest
 
-from pytest_kernopt import tables
-from pytest_kernopt.ncu import tool
-from pytest_kernopt.ncu.report import parse_raw_page, range_name
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.diagnosis.diagnose import Source, diagnose_all
+from pytest_kernopt.ncu import framing, metrics, raw_page, tool
+from pytest_kernopt.ncu.report import MAX_LAUNCHES, read_report
 
-RECORDED = sorted((Path(__file__).parent / "data").glob("ncu_*.csv"))
-CASES = {range_name(0): "first", range_name(1): "second"}
+DATA = Path(__file__).parent / "data"
+EXPORT = (DATA / "planted_triton.csv").read_text()
+REPORT = lzma.decompress((DATA / "transpose.ncu-rep.xz").read_bytes())
 
 
-@pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.stem)
-def test_a_recorded_report(path):
-    kernels = parse_raw_page("==WARNING== harmless\n" + path.read_text(), CASES)
+def rewritten(text, change=lambda cell: cell, **dialect):
+    rows = list(csv.reader(io.StringIO(text)))
+    writer = csv.writer(out := io.StringIO(), **dialect)
+    writer.writerows([*rows[:2], *([change(cell) for cell in row] for row in rows[2:])])
+    return out.getvalue()
+
+
+def in_locale(thousands, decimal):
+    def change(cell):
+        if not re.fullmatch(r"[\d,.]+", cell):
+            return cell
+        whole, point, part = cell.replace(",", "").partition(".")
+        return f"{int(whole):,}".replace(",", thousands) + decimal * bool(point) + part
+
+    return change
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("ncu_*.csv")), ids=lambda path: path.stem)
+def test_a_whole_export(path):
+    ranges = {tool.range_name(0): Source("first"), tool.range_name(1): Source("second")}
+    kernels = diagnose_all(read_report(path), ranges=ranges)
     assert [kernel.case for kernel in kernels] == ["first", "first", "second", "second"]
     first = kernels[0]
-    assert "reduce_kernel" in first.name
-    assert (first.duration_us, first.registers) == (7.328, 32)
+    assert (first.name, first.duration_us, first.registers) == ("reduce_kernel", 7.328, 32)
     shares = (first.compute_pct, first.dram_pct, first.occupancy_pct, first.l2_hit_pct)
     assert shares == pytest.approx((8.52, 12.15, 24.75, 17.13), abs=0.01)
-    lines = tables.profile_table(kernels, max_rows=1)
-    assert "7.33 us" in lines[2]
-    assert lines[3] == "  and 1 shorter"
+    assert first.time_share + kernels[1].time_share == pytest.approx(1)
 
 
-def test_a_missing_metric_is_never_read_as_zero():
-    rows = list(csv.reader(io.StringIO(RECORDED[0].read_text())))
-    whole = vars(parse_raw_page(RECORDED[0].read_text(), CASES)[0])
-    rng, lacking = random.Random(0), set()
-    for _ in range(20):
-        kept = [i for i, name in enumerate(rows[0]) if "__" not in name or rng.random() < 0.5]
-        rng.shuffle(kept)
-        csv.writer(text := io.StringIO()).writerows([row[i] for i in kept] for row in rows)
-        partial = vars(parse_raw_page(text.getvalue(), CASES)[0])
-        assert all(partial[name] in (None, whole[name]) for name in whole)
-        lacking |= {name for name in whole if partial[name] is None}
-    assert lacking == set(whole) - {"case", "name"}
+def test_a_whole_report_has_its_launches_in_order_and_their_lines(tmp_path):
+    (path := tmp_path / "no suffix").write_bytes(REPORT)
+    padded, on_a_side_stream, unpadded = diagnose_all(read_report(path))
+    assert (padded.bottleneck, on_a_side_stream.name) == ("dram_bound", "clear")
+    (finding,) = unpadded.findings
+    (line,) = finding.lines
+    assert (finding.id, Path(line.file).name, line.share) == ("bank_conflicts", "transpose.cu", 1)
+    source = (DATA.parent / "planted/transpose.cu").read_text().splitlines()
+    assert line.text == source[line.line - 1].strip()
+    assert line.text.endswith("tile[threadIdx.x][i];")
+    # The padded kernel shows what the conflicts really cost.
+    saved = 1 - padded.duration_us / unpadded.duration_us
+    assert finding.time_share == pytest.approx(saved, abs=0.1)
+
+
+def test_scaled_units_give_what_base_units_give():
+    scaled, base = (read_report(DATA / f"planted_{name}.csv")[0] for name in ("cuda", "targeted"))
+    assert "Tbyte/s" in (DATA / "planted_cuda.csv").read_text()
+    for metric in (metrics.DURATION_NS, metrics.DRAM_BYTES_PER_S, metrics.DRAM_HZ):
+        assert scaled[metric] == pytest.approx(base[metric], rel=0.05)
+    assert scaled[metrics.SHARED_BYTES] == base[metrics.SHARED_BYTES]
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "expected"),
+    [
+        ("gpu__time_duration.sum", "usecond", 2e3),
+        ("gpu__time_duration.sum", "second", 2e9),
+        ("dram__cycles_elapsed.avg.per_second", "cycle/nsecond", 2e9),
+        ("dram__bytes.sum.per_second", "Gbyte/second", 2e9),
+    ],
+)
+def test_the_units_of_older_versions(name, unit, expected):
+    (launch,) = raw_page.parse(f"ID,Kernel Name,{name}\n,,{unit}\n0,k,2\n")
+    assert launch.values == {name: pytest.approx(expected)}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"==PROF== Connected\nthe program's own, output\n{EXPORT}==PROF== Disconnected\n".encode(),
+        rewritten(EXPORT).encode("utf-8-sig"),
+        rewritten(EXPORT, delimiter="\t").encode("utf-16"),
+        rewritten(EXPORT, in_locale(".", ","), delimiter=";").encode(),
+        rewritten(EXPORT, in_locale("\u202f", ",")).encode(),
+        rewritten(EXPORT, in_locale("'", ".")).encode(),
+    ],
+    ids=["live", "spreadsheet", "powershell", "german", "french", "swiss"],
+)
+def test_an_export_as_others_save_it(tmp_path, content):
+    (path := tmp_path / "export.csv").write_bytes(content)
+    assert read_report(path) == raw_page.parse(EXPORT)
+
+
+@pytest.mark.parametrize(
+    ("signature", "name"),
+    [
+        ("void at::native::fill<4, at::F<float>::operator()(int)>(int, T1)", "fill"),
+        ("void (anonymous namespace)::add(float *)", "add"),
+        ("void <unnamed>::add<(bool)1>(float *)", "add"),
+        ("triton_poi_fused_0", "triton_poi_fused_0"),
+    ],
+)
+def test_a_signature_gives_the_functions_name(signature, name):
+    assert raw_page.function_name(signature) == name
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "cannot be read: No such file"),
+        (b"", "is empty"),
+        (random.Random(0).randbytes(4000), "no row of column names"),
+        (REPORT[: len(REPORT) * 9 // 10], "cut short or damaged"),
+        (REPORT[:10], "reads no launch|cannot read|holds no launch"),
+        (b"==WARNING== No kernels were profiled.\n", "ncu said: No kernels were profiled"),
+        ("".join(EXPORT.splitlines(True)[:2]).encode(), "holds no launch"),
+        (EXPORT[:-300].encode(), "cut short|cells"),
+        ("".join(EXPORT.splitlines(True)[::2]).encode(), "does not give the units"),
+        (b'"ID","Kernel Name","Metric Name"\n"0","k","Duration"\n', "details page.*--page raw"),
+        (b"ID,Kernel Name,a__b\n,,%\n" + b"0,k,1\n" * (MAX_LAUNCHES + 1), "the limit is 5,000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_report_is_an_error(tmp_path, content, words):
+    if content is not None:
+        (tmp_path / "report").write_bytes(content)
+    with pytest.raises(SetupError, match=words):
+        read_report(tmp_path / "report")
+
+
+def test_a_cut_at_any_place_is_noticed():
+    rng = random.Random(0)
+    assert framing.is_whole(io.BytesIO(REPORT))
+    for _ in range(200):
+        assert not framing.is_whole(io.BytesIO(REPORT[: rng.randrange(len(REPORT))]))
+
+
+def test_a_damaged_export_is_refused_or_read_and_never_crashes():
+    rng, outcomes = random.Random(0), set()
+    for _ in range(60):
+        text = list(EXPORT)
+        for _ in range(rng.choice([1, 30])):
+            text[rng.randrange(len(text))] = rng.choice('09-.,"\n\0e')
+        try:
+            outcomes.add(len(diagnose_all(raw_page.parse("".join(text)))))
+        except ValueError as error:
+            outcomes.add(type(error))
+    assert outcomes == {ValueError, len(raw_page.parse(EXPORT))}
 
 
 @pytest.mark.parametrize("pass_name", tool.PASSES)

@@ -16,6 +16,8 @@ from pytest_kernopt.timing import kineto
     [
         ("triton.runtime.jit", "JITFunction._do_compile", ()),
         ("triton.runtime.jit", "KernelInterface", ()),
+        ("triton.knobs", "runtime.launch_enter_hook.add", ()),
+        ("triton.compiler.compiler", "LazyDict", ("data",)),
         ("triton.runtime.autotuner", "Autotuner.prune_configs", ()),
         ("triton.runtime.autotuner", "Autotuner.run", ()),
         ("triton.runtime.interpreter", "InterpretedFunction.run", ()),
@@ -67,6 +69,7 @@ def test_torchs_profiler_results_still_hold_activities():
         torch.ones(1000).sum()
     found = kineto.activities(profiler, torch.autograd.DeviceType.CPU)
     assert any(each.name == "aten::sum" and each.end_ns > each.start_ns for each in found)
+    assert callable(profiler.kineto_results.save)
 
 
 def test_the_controller_imports_neither_torch_nor_triton():

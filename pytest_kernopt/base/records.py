@@ -6,6 +6,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from pytest_kernopt.base.profiles import Footprint
+
 TimerName = Literal["cupti", "events", "wall"]
 # What a worker is busy with, which decides its deadline and whom a hang is held against.
 Stage = Literal["test", "build", "problem"]
@@ -102,6 +104,7 @@ class CaseRecord:
     candidate_flags: dict[str, Any] = field(default_factory=dict)
     timing: Timing | None = None
     reference_timing: Timing | None = None
+    footprint: Footprint | None = None
     why_not_timed: str | None = None
     why_no_speedup: str | None = None
     autotune_choices: dict[str, str] = field(default_factory=dict)
@@ -127,18 +130,3 @@ class TestRecord:
     cases: tuple[CaseRecord, ...]
     # Why it was skipped, if that was for want of a GPU.
     why_not_run: str | None = None
-
-
-@dataclass(frozen=True)
-class KernelProfile:
-    """One launch in an ncu report. A figure that the report lacks is None, never zero."""
-
-    case: str | None
-    name: str
-    duration_us: float | None
-    compute_pct: float | None
-    memory_pct: float | None
-    dram_pct: float | None
-    occupancy_pct: float | None
-    l2_hit_pct: float | None
-    registers: float | None

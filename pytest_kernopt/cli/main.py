@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.cli import doctor, init
+from pytest_kernopt.cli import analyze, docs, doctor, init
 
 # pytest's code for a fault of the command or the machine.
 _USAGE_ERROR = 4
-_COMMANDS = {"doctor": doctor, "init": init}
+_COMMANDS = {"doctor": doctor, "init": init, "analyze": analyze, "docs": docs}
 
 
 class _Parser(argparse.ArgumentParser):

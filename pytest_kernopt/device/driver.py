@@ -7,10 +7,19 @@ import ctypes
 import functools
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.device.occupancy import SmLimits
 
 # From cuda.h.
 _MEMORY_CLOCK_KHZ, _BUS_BITS, _SHARED_BYTES_PER_BLOCK = 36, 37, 97
-_MOST_DYNAMIC_SHARED = 8
+_SM_LIMITS = {
+    "sms": 16,
+    "threads": 39,
+    "shared_bytes": 81,
+    "registers": 82,
+    "blocks": 106,
+    "reserved_shared_bytes": 111,
+}
+_LOCAL_BYTES, _REGISTERS, _MOST_DYNAMIC_SHARED = 3, 4, 8
 _ILLEGAL_ADDRESS = 700
 _EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry nothing() {ret;}"
 
@@ -64,6 +73,18 @@ def most_shared_bytes() -> int:
 def memory_bytes_per_s() -> float:
     """The peak, from the memory's clock and the width of its bus, at two transfers a cycle."""
     return 2 * 1000 * _attribute(_MEMORY_CLOCK_KHZ) * _attribute(_BUS_BITS) / 8
+
+
+def sm_limits() -> SmLimits:
+    return SmLimits(**{name: _attribute(number) for name, number in _SM_LIMITS.items()})
+
+
+def registers_and_local_bytes(function: int) -> tuple[int, int]:
+    """Of each thread of a loaded kernel."""
+    registers, local_bytes = ctypes.c_int(), ctypes.c_int()
+    for value, number in ((registers, _REGISTERS), (local_bytes, _LOCAL_BYTES)):
+        call("cuFuncGetAttribute", ctypes.byref(value), number, ctypes.c_void_p(function))
+    return registers.value, local_bytes.value
 
 
 class PtxModule:

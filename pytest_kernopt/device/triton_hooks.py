@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -72,6 +72,24 @@ class TritonHooks:
             return prune_configs(tuner, *args, **kwargs)
 
         wrap(autotuner.Autotuner, "prune_configs", note_tuner)
+
+
+@contextlib.contextmanager
+def launched_functions() -> Iterator[dict[int, str]]:
+    """The driver's handle and the name of each Triton kernel that is launched meanwhile."""
+    launched: dict[int, str] = {}
+
+    def note(metadata: Any) -> None:
+        facts = metadata.data
+        launched[facts["function"]] = facts["name"]
+
+    knobs = sys.modules.get("triton.knobs")
+    hooks = knobs and knobs.runtime.launch_enter_hook
+    with contextlib.ExitStack() as stack:
+        if hooks is not None and hasattr(hooks, "add"):  # A profiler may have put in its own.
+            hooks.add(note)
+            stack.callback(hooks.remove, note)
+        yield launched
 
 
 def without_launch_handle(returned: Any) -> Any:

@@ -16,8 +16,8 @@ from pytest_kernopt.device import memory
 from pytest_kernopt.device.autotune import Configurations
 from pytest_kernopt.device.gpu import still_works
 from pytest_kernopt.examination import probes
+from pytest_kernopt.examination.culprit import explained
 from pytest_kernopt.examination.decoys import Decoys
-from pytest_kernopt.examination.diagnosis import explained
 from pytest_kernopt.examination.inputs import Slot
 from pytest_kernopt.examination.referee import Draw
 from pytest_kernopt.examination.trials import Trials
@@ -204,7 +204,10 @@ class Examination:
         self, finding: Finding, slot: Slot, draw: Draw, poison: int, call: str | None
     ) -> Finding:
         """A stray read or an unjoined stream, which raise here, go before other causes."""
-        with contextlib.suppress(NeedsGpu, TooLarge), memory.shortage_as_too_large("a diagnosis"):
+        with (
+            contextlib.suppress(NeedsGpu, TooLarge),
+            memory.shortage_as_too_large("finding the cause"),
+        ):
             finding = explained(finding, self.trials, slot, draw, poison, call)
             self._probe(slot)
         return finding

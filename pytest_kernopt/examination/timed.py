@@ -14,7 +14,7 @@ from pytest_kernopt.checks import poison
 from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.device import memory
 from pytest_kernopt.device.triton_hooks import without_launch_handle
-from pytest_kernopt.examination.diagnosis import RECOMPUTE
+from pytest_kernopt.examination.culprit import RECOMPUTE
 from pytest_kernopt.examination.inputs import Arguments, Slot
 from pytest_kernopt.examination.referee import Draw
 from pytest_kernopt.examination.sequence import Examination

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from pytest_kernopt import tables
+from pytest_kernopt.diagnosis.text import describe
 from pytest_kernopt.loop.memory import Entry
 from pytest_kernopt.loop.records import Evaluation, Iteration, Manifest
 from pytest_kernopt.loop.tags import HEADING
@@ -80,7 +81,10 @@ def _evidence(iteration: Iteration, evaluation: Evaluation) -> list[str]:
         *section("Result", overview),
         *section("Build", tables.build_table(evaluation.tests)),
         *section("Times", tables.timing_table(evaluation.tests)),
-        *section("Profile", tables.profile_table(evaluation.profile)),
+        *section("Diagnosis", describe(evaluation.profile)),
+        *section(
+            "Launches", [] if evaluation.profile else tables.footprint_table(evaluation.tests)
+        ),
     ]
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_kernopt.base.records import Device, KernelProfile, Ranking, TestRecord, Timing
+from pytest_kernopt.base.profiles import KernelProfile
+from pytest_kernopt.base.records import Device, Ranking, TestRecord, Timing
 
 Outcome = Literal["positive", "negative", "rejected", "inconclusive"]
 

@@ -118,10 +118,10 @@ class Run:
         )
 
     def _latest(self) -> Path | None:
-        for path in sorted(self._root.glob(f"run_*/{MANIFEST}"), reverse=True):
+        for run in runs_newest_first(self._root):
             try:
-                if read_record(path, Manifest).scope == self._scope:
-                    return path.parent
+                if read_record(run / MANIFEST, Manifest).scope == self._scope:
+                    return run
             except SetupError as error:
                 self.warnings.append(f"passed over a run: {error}")
         return None
@@ -158,6 +158,18 @@ class Run:
             return read_record(self._folder / manifest.best.folder / RESULT, Evaluation)
         except SetupError as error:
             raise SetupError(f"{error} Or start afresh with --kernopt-new-run.") from None
+
+
+def runs_newest_first(root: Path) -> list[Path]:
+    return sorted((path.parent for path in root.glob(f"run_*/{MANIFEST}")), reverse=True)
+
+
+def latest_iteration(run: Path) -> Path:
+    if not (run / MANIFEST).is_file():
+        raise SetupError(f"{run} has no {MANIFEST}. Name a run's folder, as in {RUNS}/run_*.")
+    if not (iterations := read_record(run / MANIFEST, Manifest).iterations):
+        raise SetupError(f"{run} has no iteration yet. Run pytest --kernel=FILE first.")
+    return run / iterations[-1].folder
 
 
 def _is_waiting_for_verdict(iterations: tuple[Iteration, ...], evaluation: Evaluation) -> bool:

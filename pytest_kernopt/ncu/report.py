@@ -1,52 +1,120 @@
-"""The main figures of a report, from ncu's raw CSV page."""
+"""Reading a report from anywhere: an .ncu-rep, or its raw page as CSV."""
 
 from __future__ import annotations
 
-import csv
-import io
-import math
-import re
-from collections.abc import Mapping
+import codecs
+import contextlib
+import importlib.util
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 
-from pytest_kernopt.base.records import KernelProfile
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.plain import from_plain
+from pytest_kernopt.ncu import framing, raw_page, tool
+from pytest_kernopt.ncu.launch import Launch
+from pytest_kernopt.ncu.metrics import WANTED
+from pytest_kernopt.problems.sources import read_limited
 
-RAW_PAGE = ("--page=raw", "--csv", "--print-units=base", "--print-kernel-base=function")
-
-_RANGE = re.compile(r"kernopt_case_\d+")
-_PEAK = "avg.pct_of_peak_sustained"
-
-
-def range_name(number: int) -> str:
-    """The NVTX range around a case's call. A number, since ncu's export does not quote names."""
-    return f"kernopt_case_{number}"
-
-
-def parse_raw_page(text: str, cases: Mapping[str, str]) -> list[KernelProfile]:
-    """One record per launch. `cases` gives the case behind each range name."""
-    lines = (line for line in io.StringIO(text) if not line.startswith("=="))
-    return [_kernel(row, cases) for row in csv.DictReader(lines) if row.get("ID")]
+MAX_LAUNCHES = 5000
+_MAX_CSV_BYTES, _MAX_REPORT_BYTES = 256 << 20, 4 << 30
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"  # An .ncu-repz.
+_FEWER = "Profile fewer launches, with ncu's --kernel-name or --launch-count."
+_EXPORT = "Give the .ncu-rep, or the output of `ncu --import REPORT --page raw --csv`."
 
 
-def _kernel(row: dict[str, str], cases: Mapping[str, str]) -> KernelProfile:
-    ranges = " ".join(value for name, value in row.items() if "Start/Stop_Range" in name)
-    match = _RANGE.search(ranges)
-    duration_ns = _number(row, "gpu__time_duration.sum")
-    return KernelProfile(
-        case=cases.get(match[0]) if match else None,
-        name=row["Kernel Name"],
-        duration_us=None if duration_ns is None else duration_ns / 1000,
-        compute_pct=_number(row, f"sm__throughput.{_PEAK}_elapsed"),
-        memory_pct=_number(row, f"gpu__compute_memory_throughput.{_PEAK}_elapsed"),
-        dram_pct=_number(row, f"gpu__dram_throughput.{_PEAK}_elapsed"),
-        occupancy_pct=_number(row, f"sm__warps_active.{_PEAK}_active"),
-        l2_hit_pct=_number(row, "lts__t_sector_hit_rate.pct"),
-        registers=_number(row, "launch__registers_per_thread"),
+class NoLaunches(SetupError):
+    """The report is in order, and empty."""
+
+
+def read_report(path: Path, ncu_bin: str | None = None) -> list[Launch]:
+    """Its launches in order; at least one."""
+    launches = _read_binary(path, ncu_bin) if _is_binary(path) else _read_csv(path)
+    _refuse_too_many(path, len(launches))
+    if not launches:
+        raise NoLaunches(f"{path} holds no launch. See that ncu's filters match a kernel.")
+    return launches
+
+
+def _is_binary(path: Path) -> bool:
+    try:
+        if not path.is_dir() and not path.is_file() and path.exists():
+            return False  # A pipe, which can be read only once.
+        with path.open("rb") as file:
+            if not (start := file.read(len(framing.MAGIC))):
+                raise SetupError(f"{path} is empty. Profile again, and look for ncu's errors.")
+            if start not in (framing.MAGIC, _ZSTD_MAGIC):
+                return False
+            if path.stat().st_size > _MAX_REPORT_BYTES:
+                raise SetupError(f"{path} is over {_MAX_REPORT_BYTES >> 30} GiB. {_FEWER}")
+            if start == framing.MAGIC and not framing.is_whole(file):
+                raise SetupError(f"{path} is cut short or damaged. Copy it, or profile, again.")
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    return True
+
+
+def _read_csv(path: Path) -> list[Launch]:
+    content = read_limited(path, _MAX_CSV_BYTES)
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw_page.parse(content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"))
+    except ValueError as error:
+        why = "it is damaged, or no report" if path.suffix.startswith(".ncu-rep") else error
+        raise SetupError(f"{path} cannot be analysed: {why}. {_EXPORT}") from None
+
+
+def _read_binary(path: Path, ncu_bin: str | None) -> list[Launch]:
+    ncu = None
+    with contextlib.suppress(SetupError) if ncu_bin is None else contextlib.nullcontext():
+        ncu = tool.find_ncu(ncu_bin)
+    readers = list(_module_folders(ncu))
+    for folder in readers:  # One that is older than the report may read nothing of it.
+        if launches := _extract(path, folder):
+            return launches
+    if ncu is not None:
+        with contextlib.suppress(ValueError):
+            return raw_page.parse(tool.export_page(ncu, path, *raw_page.OPTIONS))
+        return []
+    if readers:
+        raise SetupError(
+            f"ncu_report reads no launch from {path}. It is empty or damaged, or needs "
+            "`pip install --upgrade ncu-report`."
+        )
+    raise SetupError(
+        f"{path} takes NVIDIA's reader, and neither ncu nor its ncu_report module is here. Run "
+        "`pip install ncu-report`, or export the report with `ncu --import FILE --page raw --csv`."
     )
 
 
-def _number(row: dict[str, str], metric: str) -> float | None:
+def _module_folders(ncu: str | None) -> Iterator[tuple[str, ...]]:
+    """What to put on sys.path, for each copy of ncu_report."""
+    if importlib.util.find_spec("ncu_report"):
+        yield ()
+    if ncu is not None:
+        yield from ((str(folder),) for folder in tool.python_folders(ncu))
+
+
+def _extract(path: Path, folder: tuple[str, ...]) -> list[Launch]:
+    # With -c, the script's own folder stays off sys.path, and this takes the current one off.
+    start = "import runpy, sys; del sys.path[0]; runpy.run_path(sys.argv.pop(1), None, '__main__')"
+    script = [sys.executable, "-c", start, str(Path(__file__).with_name("extract.py"))]
+    arguments = [str(path.absolute()), WANTED.pattern, str(MAX_LAUNCHES), *folder]
     try:
-        value = float(row[metric].replace(",", ""))
-    except (KeyError, ValueError):
-        return None
-    return value if math.isfinite(value) else None
+        done = subprocess.run(
+            [*script, *arguments], capture_output=True, timeout=tool.READ_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise SetupError(f"reading {path} takes too long. {_FEWER}") from None
+    if done.returncode != 0:
+        return []
+    extracted = json.loads(done.stdout.splitlines()[-1])
+    _refuse_too_many(path, extracted["count"])
+    return [from_plain(Launch, each) for each in extracted["launches"]]
+
+
+def _refuse_too_many(path: Path, count: int) -> None:
+    if count > MAX_LAUNCHES:
+        raise SetupError(f"{path} has {count:,} launches; the limit is {MAX_LAUNCHES:,}. {_FEWER}")

@@ -11,12 +11,13 @@ from pathlib import Path
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.programs import find_cuda_program
 
+_INSTALLS = Path("/opt/nvidia/nsight-compute")
 _TARGETED = ("LaunchStats", "Occupancy", "SpeedOfLight", "MemoryWorkloadAnalysis", "SchedulerStats")
 PASSES = {
     "targeted": tuple(f"--section={section}" for section in _TARGETED),
     "full": ("--set=full", "--import-source=yes"),
 }
-_EXPORT_TIMEOUT_S = 600
+READ_TIMEOUT_S = 600
 _PROBE_TIMEOUT_S = 120
 _PROBE_METRIC = "sm__cycles_elapsed.max"
 _PROBE = (
@@ -28,7 +29,8 @@ _REMEDIES = {
     "ERR_NVGPUCTRPERM": (
         "This user may not read the GPU's counters. Run as root, give the container "
         "--cap-add=SYS_ADMIN, or load the driver with NVreg_RestrictProfilingToAdminUsers=0. "
-        "Where none is allowed, as on many rented GPUs, leave out --ncu."
+        "Where none is allowed, as on many rented GPUs, leave out --ncu; registers, spills, "
+        "occupancy and bandwidth are shown without it."
     ),
     "resource was unavailable": (
         "Another tool holds the GPU's counters. Stop it (for DCGM: dcgmi profile --pause)."
@@ -39,8 +41,21 @@ _KERNEL_ERRORS = ("LaunchFailed", "application returned an error", "Failed to pr
 
 
 def find_ncu(named: str | None) -> str:
-    installs = sorted(Path("/opt/nvidia/nsight-compute").glob("*"), reverse=True)
+    installs = sorted(_INSTALLS.glob("*"), reverse=True)
     return find_cuda_program("ncu", named, "--ncu needs Nsight Compute", installs)
+
+
+def python_folders(ncu: str) -> list[Path]:
+    """Where this ncu may keep ncu_report. The toolkit's bin/ncu starts the newest install."""
+    beside = Path(ncu).resolve().parent
+    installs = [*beside.parent.glob("nsight-compute-*"), *_INSTALLS.glob("*")]
+    folders = (each / "extras/python" for each in (beside, *sorted(installs, reverse=True)))
+    return [each for each in dict.fromkeys(folders) if (each / "ncu_report.py").is_file()]
+
+
+def range_name(number: int) -> str:
+    """The NVTX range around a case's call. A number, since ncu's export does not quote names."""
+    return f"kernopt_case_{number}"
 
 
 def profile_command(ncu: str, pass_name: str, report: Path) -> list[str]:
@@ -86,11 +101,11 @@ def export_page(ncu: str, report: Path, *options: str) -> str:
             encoding="utf-8",
             errors="replace",
             env={**os.environ, "LC_ALL": "C"},
-            timeout=_EXPORT_TIMEOUT_S,
+            timeout=READ_TIMEOUT_S,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise SetupError(f"ncu took too long to read {report}. Mark fewer tests.") from None
+        raise SetupError(f"ncu took too long to read {report}. Profile fewer launches.") from None
     if done.returncode != 0:
         raise SetupError(f"ncu cannot read {report}: {(done.stdout + done.stderr).strip()}")
     return done.stdout

@@ -25,6 +25,7 @@ from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.problems.sources import read_outline, read_source, read_sources
 from pytest_kernopt.sanitizer.tool import find_sanitizer
 
+COUNTERS = "ncu counters"
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 
 
@@ -40,7 +41,7 @@ class Inspection:
         self._files: list[Path] = []
         self._nvcc: toolchain.Nvcc | None = None
         if settings.ncu:
-            self._needs |= {"ncu", "ncu counters"}
+            self._needs |= {"ncu", COUNTERS}
         if settings.sanitize:
             self._needs.add("compute-sanitizer")
         self._gpu_option = "--ncu" if settings.ncu else "--kernopt-sanitize" * settings.sanitize
@@ -73,7 +74,7 @@ class Inspection:
         if driver.is_installed():
             nvml.start()  # Now, while the caller waits for the device.
             if found_ncu:
-                self.check("ncu counters", self._probe_counters)
+                self.check(COUNTERS, self._probe_counters)
         elif self._gpu_option:
             self._checks.append(Check("GPU", "failed", _needs_gpu(self._gpu_option, NO_DRIVER)))
 

@@ -11,7 +11,8 @@ import pytest
 
 from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.records import Device, KernelProfile
+from pytest_kernopt.base.profiles import KernelProfile
+from pytest_kernopt.base.records import Device
 from pytest_kernopt.ncu import tool
 from pytest_kernopt.preflight.report import Preflight
 from pytest_kernopt.pytest_side import markers, reports

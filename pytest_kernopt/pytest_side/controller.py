@@ -97,6 +97,12 @@ class Controller:
         ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         if self._ledger.setup_failed and ran_to_the_end:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        if (
+            self._conclusion
+            and self._preflight.why_no_counters
+            and exitstatus == pytest.ExitCode.OK
+        ):
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def _prepare(self, items: list[pytest.Item]) -> None:
         settings = settings_of(self._config)
@@ -109,6 +115,9 @@ class Controller:
         device, lines = self._device(), self._terminal.closing_lines
         if not device.why_not_on_gpu:
             lines += [f"note: {c.name}: {c.detail}" for c in report.checks if c.status == "warning"]
+        if why_not := self._preflight.why_no_counters:
+            self._terminal.progress(f"kernopt: going on without a profile. {why_not}\n")
+            lines.append(f"NOT PROFILED: {why_not}")
         if self._lacks_required_gpu():
             self._ledger.setup_failed = True
             lines.append(

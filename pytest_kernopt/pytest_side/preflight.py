@@ -1,4 +1,4 @@
-"""A session's preflight, which ends the session at the first step that fails."""
+"""A session's preflight, which ends the session at the first step that it cannot do without."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import pytest
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device
 from pytest_kernopt.loop.run import RUNS
-from pytest_kernopt.preflight.checks import Inspection
+from pytest_kernopt.preflight.checks import COUNTERS, Inspection
 from pytest_kernopt.preflight.report import Preflight
 from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
 
@@ -23,7 +23,13 @@ class SessionPreflight:
 
     @property
     def ncu(self) -> str | None:
-        return self._inspection.ncu
+        return None if self.why_no_counters else self._inspection.ncu
+
+    @property
+    def why_no_counters(self) -> str | None:
+        """The one failure that does not stop a session, which still has figures to give."""
+        failed = (each for each in self._inspection.report.checks if each.status == "failed")
+        return next((each.detail for each in failed if each.name == COUNTERS), None)
 
     def check_files(self) -> None:
         self._inspection.check_files(as_pair=self._settings.ref is not None)
@@ -45,7 +51,8 @@ class SessionPreflight:
 
     def _stop_unless_ready(self) -> None:
         report, settings = self._inspection.report, self._settings
-        if not (failures := [check.detail for check in report.checks if check.status == "failed"]):
+        failures = [check.detail for check in report.checks if check.status == "failed"]
+        if failures in ([], [self.why_no_counters]):
             return
         is_recorded = settings.record and not self._config.option.collectonly
         if is_recorded and settings.kernel and settings.kernel.is_file():

@@ -9,15 +9,21 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.records import Fault, KernelProfile, TestRecord
+from pytest_kernopt.base.profiles import KernelProfile
+from pytest_kernopt.base.records import Fault, TestRecord
+from pytest_kernopt.base.settings import BACKENDS
+from pytest_kernopt.contracts import detect
+from pytest_kernopt.diagnosis import text
+from pytest_kernopt.diagnosis.diagnose import Source, diagnose_all
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.isolation.worker import Worker
 from pytest_kernopt.loop.files import write_text
 from pytest_kernopt.ncu import tool
-from pytest_kernopt.ncu.report import RAW_PAGE, parse_raw_page, range_name
-from pytest_kernopt.pytest_side import remote, reports
+from pytest_kernopt.ncu.report import NoLaunches, read_report
+from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.pytest_side import markers, remote, reports
+from pytest_kernopt.pytest_side.collection import uses_kernel
 from pytest_kernopt.pytest_side.configuration import settings_of
 
 
@@ -43,11 +49,11 @@ class Profiler:
         self._timeout_s = settings_of(config).tool_timeout_s
         numbers = itertools.count()
         self._captures = {
-            item: Capture(test.cases, tuple(range_name(next(numbers)) for _ in test.cases))
+            item: Capture(test.cases, tuple(tool.range_name(next(numbers)) for _ in test.cases))
             for item, test in tests.items()
         }
-        self._labels = {
-            name: case.label(tests[item].name)
+        self._ranges = {
+            name: _source(item, case.label(tests[item].name))
             for item, capture in self._captures.items()
             for name, case in zip(capture.labels, capture.cases, strict=True)
         }
@@ -105,9 +111,13 @@ class Profiler:
                 self.failures.setdefault(item, ProfileFailure(fault, message.rstrip()))
 
     def _export(self, report: Path, pass_name: str) -> list[KernelProfile]:
-        kernels = parse_raw_page(tool.export_page(self._ncu, report, *RAW_PAGE), self._labels)
-        ranges = [f"NVTX range {name}: {label}" for name, label in self._labels.items()]
-        summary = "\n".join([*tables.profile_table(kernels), "", *ranges, ""])
+        try:
+            launches = read_report(report, self._ncu)
+        except NoLaunches:
+            return []
+        kernels = diagnose_all(launches, ranges=self._ranges)
+        ranges = [f"NVTX range {name}: {each.case}" for name, each in self._ranges.items()]
+        summary = "\n".join([*text.describe(kernels, whole=True), "", *ranges, ""])
         write_text(report.with_name(f"{pass_name}_summary.txt"), summary)
         details = tool.export_page(self._ncu, report, "--page=details")
         write_text(report.with_name(f"{pass_name}_details.txt"), details)
@@ -116,7 +126,7 @@ class Profiler:
     def _empty_profile(self, item: pytest.Item, kernels: Sequence[KernelProfile]) -> str | None:
         capture = self._captures[item]
         called = [
-            self._labels[name]
+            self._ranges[name].case
             for name, case in zip(capture.labels, capture.cases, strict=True)
             if case.called
         ]
@@ -126,3 +136,11 @@ class Profiler:
         if missing := [label for label in called if label not in profiled]:
             return f"ncu saw no kernel in {missing[0]}. It does not profile copies and fills."
         return None
+
+
+def _source(item: pytest.Item, case: str) -> Source:
+    if not uses_kernel(item) or (candidate := markers.bind(item).candidate) is None:
+        return Source(case)
+    asked = settings_of(item.config).build.backend
+    backend = detect.backend_of(candidate, read_sources(candidate), asked)
+    return Source(case, backend if backend in BACKENDS else None, candidate.name)

@@ -10,7 +10,8 @@ import pytest
 from pytest_kernopt import tables
 from pytest_kernopt.base import cache
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.records import Device, KernelProfile, Ranking
+from pytest_kernopt.base.profiles import KernelProfile
+from pytest_kernopt.base.records import Device, Ranking
 from pytest_kernopt.contracts import detect
 from pytest_kernopt.loop.documents import describe_iteration
 from pytest_kernopt.loop.records import Evaluation, Scope

@@ -9,12 +9,11 @@ from typing import Any
 import pytest
 
 from pytest_kernopt import tables
-from pytest_kernopt.base.records import KernelProfile
+from pytest_kernopt.base.profiles import KernelProfile
+from pytest_kernopt.diagnosis import text
 from pytest_kernopt.pytest_side.configuration import display_path, is_distributed, settings_of
 from pytest_kernopt.pytest_side.ledger import Ledger
 from pytest_kernopt.pytest_side.reports import NCU_PHASE
-
-_LAUNCHES_SHOWN = 5
 
 
 class Terminal:
@@ -24,15 +23,15 @@ class Terminal:
         self._ledger = ledger
         self._profile_lines: list[str] = []
 
-    def progress(self, text: str) -> None:
+    def progress(self, step: str) -> None:
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         if reporter is not None and self._config.get_verbosity() >= 0:
-            reporter.write(f"\n{text}", flush=True)
+            reporter.write(f"\n{step}", flush=True)
 
     def show_profile(self, kernels: Sequence[KernelProfile], folder: Path | None) -> None:
         self._profile_lines = [
             "Nsight Compute, one warmed call; compute, memory and DRAM are shares of their peaks",
-            *tables.profile_table(kernels, _LAUNCHES_SHOWN),
+            *text.describe(kernels),
             *([f"reports: {display_path(self._config, folder)}"] if folder else []),
         ]
 
@@ -71,7 +70,8 @@ class Terminal:
             verdicts.insert(0, f"note: the command line sets the tolerance: {tolerance}")
         reporter.section(f"kernopt: {kernel.name if kernel else 'kernel tests'} on {device.name}")
         figures = tables.build_table(tests), tables.timing_table(tests)
-        blocks = filter(None, (*figures, self._profile_lines, verdicts))
+        profile = self._profile_lines or tables.footprint_table(tests)
+        blocks = filter(None, (*figures, profile, verdicts))
         for line in "\n\n".join(map("\n".join, blocks)).splitlines():
             is_alarming = line.startswith(("WEAK CHECK", "TOO FAST"))
             is_caveat = line.startswith(("NOT ", "note:"))

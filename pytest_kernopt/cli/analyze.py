@@ -1,0 +1,44 @@
+"""Say what limits the kernels of an Nsight Compute report, or what changed between two."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+from pytest_kernopt.base.plain import to_plain
+from pytest_kernopt.base.profiles import KernelProfile
+from pytest_kernopt.base.settings import BACKENDS
+from pytest_kernopt.diagnosis import text
+from pytest_kernopt.diagnosis.comparison import compare
+from pytest_kernopt.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.ncu.report import read_report
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("report", type=Path, help="an .ncu-rep, or its export by --page raw --csv")
+    add("later", nargs="?", type=Path, help="a second report, to compare with the first")
+    add("--all", action="store_true", help="every kernel and finding, with ncu's metrics")
+    add("--backend", choices=BACKENDS, help="whose advice to give (default: told from the report)")
+    add("--ncu-bin", metavar="PATH", help="the ncu to read with, if ncu-report is not installed")
+
+
+def run(options: argparse.Namespace) -> bool:
+    paths = filter(None, (options.report, options.later))
+    reports = [diagnose_all(read_report(path, options.ncu_bin), options.backend) for path in paths]
+    result = {"kernels": [_shown(kernel, options.all) for kernel in reports[-1]]}
+    if options.later is None:
+        lines = text.describe(reports[0], options.all)
+    else:
+        comparison = compare(*reports)
+        lines = text.describe_comparison(comparison)
+        result["comparison"] = to_plain(comparison)
+    print(json.dumps(result, indent=1) if options.json else "\n".join(lines))
+    return True
+
+
+def _shown(kernel: KernelProfile, whole: bool) -> object:
+    findings = kernel.findings if whole else kernel.findings[: text.FINDINGS_SHOWN]
+    return to_plain(dataclasses.replace(kernel, findings=findings))

@@ -1,0 +1,115 @@
+"""Search the knowledge base, and with --web the official documentation."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.plain import to_plain
+from pytest_kernopt.base.settings import BACKENDS
+from pytest_kernopt.base.text import one_line
+from pytest_kernopt.diagnosis.groups import longest_first
+from pytest_kernopt.diagnosis.text import FINDINGS_SHOWN
+from pytest_kernopt.knowledge import search
+from pytest_kernopt.knowledge.entries import Entry, all_entries
+from pytest_kernopt.loop import web_log
+from pytest_kernopt.loop.files import read_record
+from pytest_kernopt.loop.records import Evaluation
+from pytest_kernopt.loop.run import RESULT, RUNS, latest_iteration, runs_newest_first
+
+_ENTRIES_SHOWN, _MAX_QUERY = 4, 500
+
+
+@dataclass(frozen=True)
+class Answer:
+    query: str
+    entries: tuple[Entry, ...]
+    web: web_log.WebSearch | None
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("query", nargs="*", help="words, a finding's id, or entries such as triton/split_k")
+    add("--run-dir", type=Path, metavar="DIR", help="with no query, ask about its latest findings")
+    add("--backend", choices=BACKENDS, help="default: the query's, else the run's, else all")
+    add("--web", action="store_true", help="also send the query to Exa")
+
+
+def run(options: argparse.Namespace) -> bool:
+    query = " ".join(options.query).strip()
+    if not query and options.run_dir is None:
+        raise SetupError("give a query, such as `kernopt docs bank conflicts`, or --run-dir.")
+    if len(query) > _MAX_QUERY:
+        raise SetupError(f"the query is over {_MAX_QUERY} characters. Give a few keywords.")
+    here = next(iter(runs_newest_first(Path(RUNS))), None) if options.web else None
+    iteration = latest_iteration(folder) if (folder := options.run_dir or here) else None
+    evaluation = read_record(iteration / RESULT, Evaluation) if iteration else None
+    backend = options.backend or search.backend_in(query)
+    backend = backend or (evaluation.backend if evaluation else None)
+    backend = backend if backend in BACKENDS else None
+    if query:
+        queries = {query: search.search(query, backend, _ENTRIES_SHOWN)}
+    else:
+        assert evaluation is not None
+        queries = _from_findings(evaluation, backend)
+    answers = [
+        Answer(
+            asked,
+            tuple(found),
+            web_log.search_web(asked, backend, iteration) if options.web else None,
+        )
+        for asked, found in queries.items()
+    ]
+    if options.json:
+        print(json.dumps({"results": to_plain(answers)}, indent=1))
+    else:
+        print("\n\n".join("\n".join(_lines(answer, iteration)) for answer in answers))
+    return not any(each.web and each.web.status == "refused" for each in answers)
+
+
+def _from_findings(evaluation: Evaluation, backend: str | None) -> dict[str, list[Entry]]:
+    """A query holds no name or source of the user's, since it may go to the web."""
+    if not evaluation.profile:
+        raise SetupError("the run's latest iteration has no profile. Add --ncu, or give a query.")
+    groups = longest_first(evaluation.profile)
+    findings = [finding for group in groups for finding in group.longest.findings]
+    queries: dict[str, list[Entry]] = {}
+    for finding in findings:
+        found = [
+            all_entries()[each.entry] for each in finding.changes if each.entry in all_entries()
+        ]
+        topic = f"{backend or 'cuda'} kernel {finding.id.replace('_', ' ')}"
+        queries.setdefault(f"{topic}: {found[0].title}" if found else topic, found)
+    if not queries:
+        raise SetupError("the run's latest profile has no finding to ask about. Give a query.")
+    return dict(list(queries.items())[:FINDINGS_SHOWN])
+
+
+def _lines(answer: Answer, iteration: Path | None) -> list[str]:
+    is_named = bool(search.named_in(answer.query))
+    whole = answer.entries if is_named else answer.entries[:1]
+    lines = [] if is_named else [f"query: {one_line(answer.query, _MAX_QUERY)}", ""]
+    lines += [f"[{entry.name}]\n{entry.text}" for entry in whole]
+    lines += [f"also: {entry.name}: {entry.title}" for entry in answer.entries[len(whole) :]]
+    if not answer.entries:
+        lines.append("no entry matches. Try a finding's id, or words such as occupancy or split-K")
+    return lines + (_web_lines(answer.web, iteration) if answer.web else [])
+
+
+def _web_lines(web: web_log.WebSearch, iteration: Path | None) -> list[str]:
+    if web.status != "done":
+        return ["", f"NO WEB SEARCH: {web.message}. The results above are local."]
+    if iteration is None:
+        lines = ["", "web search, not counted or logged, as there is no run here:"]
+    else:
+        log = os.path.relpath(iteration / web_log.NAME)
+        lines = ["", f"web search {web.number} of {web_log.MAX_SEARCHES}, logged in {log}:"]
+    for hit in web.hits:
+        lines += [f"  {hit.title}{'' if hit.is_official else ' (not official)'}", f"  {hit.url}"]
+        lines += textwrap.wrap(hit.excerpt, 100, initial_indent="    ", subsequent_indent="    ")
+    return lines + ["  nothing found; try other words"] * (not web.hits)

@@ -1,0 +1,28 @@
+"""What a kernel was written in, as far as its report shows."""
+
+from __future__ import annotations
+
+import re
+
+from pytest_kernopt.ncu.launch import Launch
+
+_LIBRARY = re.compile(
+    r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
+    r"|\b(maxwell|volta|turing|ampere|hopper)_\w*(gemm|conv)|\bgemv(2[NT]|x|NSP)"
+)
+
+
+def is_library(launch: Launch) -> bool:
+    """One of cuBLAS's, cuDNN's, torch's or CUB's, which the user calls and does not edit."""
+    return bool(_LIBRARY.search(f"{launch.name} {launch.signature}"))
+
+
+def backend_of(launch: Launch) -> str:
+    files = " ".join({line.file for line in launch.lines})
+    if re.search(r"\.py\b", files):
+        return "triton"
+    if re.search(r"\b(cutlass|cute)(::|/)", f"{launch.signature} {files}"):
+        return "cutlass"
+    # An export has no source. Triton's kernels have C names, so no list of parameters.
+    is_from_python = re.match("python|pytest", launch.process) and "(" not in launch.signature
+    return "triton" if is_from_python and not is_library(launch) else "cuda"

@@ -1,0 +1,79 @@
+"""Registers, spills, occupancy and bytes of one call, for GPUs whose counters are denied."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from pytest_kernopt.base.profiles import Footprint, TracedLaunch
+from pytest_kernopt.base.records import Build
+from pytest_kernopt.checks.cloning import tensors_in
+from pytest_kernopt.device import driver
+from pytest_kernopt.device.occupancy import max_occupancy
+from pytest_kernopt.device.triton_hooks import launched_functions
+from pytest_kernopt.examination import floor
+from pytest_kernopt.examination.sequence import Examination
+from pytest_kernopt.ncu.raw_page import function_name
+from pytest_kernopt.timing import kineto
+from pytest_kernopt.timing.trace import FLUSH
+
+__tracebackhide__ = True
+
+_MOST_LAUNCHES = 50
+
+
+def footprint(examination: Examination, is_traced: bool) -> Footprint:
+    """With no CUPTI trace, there are only the bytes."""
+    trials = examination.trials
+    subject, runtime = trials.referee.subject, trials.referee.runtime
+    arguments, returned = examination.first.arguments.copy(), []
+    call = arguments.inputs.bound_to(subject.candidate)
+    events: list[dict[str, Any]] = []
+
+    def call_once() -> None:
+        runtime.rig.flush()
+        returned.append(call())
+        torch.cuda.synchronize()
+
+    with trials.caller.running(), launched_functions() as functions:
+        trials.referee.seed_call()
+        if is_traced:
+            events = kineto.kernel_events(call_once)
+        else:
+            call_once()
+    known = [(name, *driver.registers_and_local_bytes(each)) for each, name in functions.items()]
+    known += _local_bytes(subject.build)
+    longest = sorted(events, key=lambda event: -event["dur"])
+    launches = [_launch(each, known) for each in longest if each["name"] != FLUSH]
+    return Footprint(
+        launches=tuple(launches[:_MOST_LAUNCHES]),
+        bytes=floor.bytes_of([*arguments.tensors.values(), *tensors_in(returned)]),
+        peak_bytes_per_s=driver.memory_bytes_per_s(),
+    )
+
+
+def _local_bytes(build: Build | None) -> Iterable[tuple[str, int, int]]:
+    for kernel in build.kernels if build else ():
+        yield function_name(kernel.name), kernel.registers, kernel.stack_bytes
+
+
+def _launch(event: dict[str, Any], known: list[tuple[str, int, int]]) -> TracedLaunch:
+    name, facts = function_name(event["name"]), event["args"]
+    blocks, threads = math.prod(facts["grid"]), math.prod(facts["block"])
+    registers, shared = facts["registers per thread"], facts["shared memory"]
+    local = {size for *kernel, size in known if kernel == [name, registers]}
+    percent, limit = max_occupancy(driver.sm_limits(), blocks, threads, registers, shared)
+    return TracedLaunch(
+        name=name,
+        duration_us=float(event["dur"]),
+        blocks=blocks,
+        threads=threads,
+        registers=registers,
+        shared_bytes=shared,
+        local_bytes=local.pop() if len(local) == 1 else None,
+        max_occupancy_pct=percent,
+        occupancy_limit=limit,
+    )

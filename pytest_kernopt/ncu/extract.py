@@ -1,0 +1,110 @@
+"""A script that prints an .ncu-rep's launches as JSON, through NVIDIA's ncu_report module.
+
+It has its own process, as that module is native code, comes in several versions, and may crash on
+a damaged file. Arguments: the report, a pattern of metric names, the most launches to read, and
+the module's folder unless it is installed.
+"""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_PER_INSTRUCTION = {
+    "samples": "smsp__pcsamp_sample_count",
+    "memory_samples": "smsp__pcsamp_warps_issue_stalled_long_scoreboard",
+    "barrier_samples": "smsp__pcsamp_warps_issue_stalled_barrier",
+    "sectors": "memory_l2_theoretical_sectors_global",
+    "ideal_sectors": "memory_l2_theoretical_sectors_global_ideal",
+    "shared_passes": "memory_l1_wavefronts_shared",
+    "ideal_shared_passes": "memory_l1_wavefronts_shared_ideal",
+    "instructions": "inst_executed",
+    "lanes": "thread_inst_executed_true",
+}
+_OPCODES = {
+    "local": re.compile(r"\b(LDL|STL)\b"),
+    "atomic": re.compile(r"\b(ATOM[GS]?|REDG?)\b"),
+    "fp64": re.compile(r"\bD(ADD|MUL|FMA|SETP)\b|\.F64\b"),
+    "fma": re.compile(r"\b(FFMA|HFMA2)\b"),
+}
+_INSTRUCTION_BYTES = 16
+
+
+def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
+    names = filter(wanted.fullmatch, action.metric_names())
+    values = {name: action.metric_by_name(name).value() for name in names}
+    gpu = action.metric_by_name("device__attribute_display_name")
+    nvtx = action.nvtx_state()
+    domains = [nvtx.domain_by_id(each) for each in nvtx.domains()] if nvtx is not None else []
+    return {
+        "name": action.name(),
+        "values": {
+            name: float(value)
+            for name, value in values.items()
+            if isinstance(value, (int, float)) and math.isfinite(value)
+        },
+        "gpu": None if gpu is None else gpu.as_string(),
+        "signature": action.name(action.NameBase_DEMANGLED),
+        "ranges": " ".join(name for each in domains for name in each.start_end_ranges()),
+        "lines": _lines(action),
+    }
+
+
+def _lines(action: Any) -> list[dict[str, Any]]:
+    counts: dict[tuple[str, int], dict[str, float]] = {}
+    for what, address, count in _instruction_counts(action):
+        if (place := action.source_info(address)) is not None:
+            line = place.file_name(), place.line()
+            counts.setdefault(line, collections.defaultdict(float))[what] += count
+    files = {name: text.split("\n") for name, text in action.source_files().items() if text}
+    return [
+        {
+            "file": file,
+            "line": line,
+            "text": files[file][line - 1] if 0 < line <= len(files.get(file, ())) else None,
+            "counts": each,
+        }
+        for (file, line), each in counts.items()
+    ]
+
+
+def _instruction_counts(action: Any) -> Iterator[tuple[str, int, float]]:
+    for what, name in _PER_INSTRUCTION.items():
+        metric = action.metric_by_name(name)
+        if metric is None or not metric.has_correlation_ids():
+            continue
+        addresses = metric.correlation_ids()
+        for index in range(metric.num_instances()):
+            if not (count := metric.as_double(index)):
+                continue
+            address = addresses.as_uint64(index)
+            # A warp at a barrier is sampled at the instruction that follows it.
+            yield what, address - _INSTRUCTION_BYTES * (what == "barrier_samples"), count
+            if what == "instructions":
+                code = action.sass_by_pc(address)
+                yield from (
+                    (kind, address, count) for kind, op in _OPCODES.items() if op.search(code)
+                )
+
+
+def main(report: str, pattern: str, most: str, *folder: str) -> None:
+    sys.path[:0] = folder
+    loaded = importlib.import_module("ncu_report").load_report(report)
+    ranges = [loaded.range_by_idx(index) for index in range(loaded.num_ranges())]
+    count, wanted = sum(each.num_actions() for each in ranges), re.compile(pattern)
+    launches = [
+        _launch(each.action_by_idx(index), wanted)
+        for each in (ranges if count <= int(most) else ())
+        for index in range(each.num_actions())
+    ]
+    print(f"\n{json.dumps({'count': count, 'launches': launches})}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
