@@ -155,7 +155,7 @@ def _footprint_lines(footprint: Footprint, median_us: float) -> list[str]:
         bytes_per_s, peak = 1e6 * footprint.bytes / median_us, footprint.peak_bytes_per_s
         lines.append(
             f"bandwidth: {format_rate(bytes_per_s, peak, 'B/s')} ({bytes_per_s / peak:.0%}), "
-            f"if it moves its {footprint.bytes / 1e6:,.2f} MB of arguments and results once"
+            f"if it moves its {footprint.bytes / 1e6:,.2f} MB of tensors once"
         )
     return lines
 

@@ -173,7 +173,7 @@ def test_the_text_leads_with_the_kernel_that_takes_the_time():
 def test_a_finding_is_not_called_gone_when_the_later_report_cannot_show_it():
     name = "bank_conflicts__32_way"
     comparison = compare([diagnose(CUDA[name])], [diagnose(TARGETED[name])])
-    assert "bank_conflicts" not in comparison.kernels[0].findings
+    assert (comparison.kernels[0].findings, comparison.kernels[0].bottleneck_after) == ({}, None)
     assert "only one report has the metrics" in comparison.notes[0]
 
 
@@ -201,3 +201,14 @@ def test_the_command(project):
     result = project.kernopt("analyze", "a", "missing.ncu-rep", "--json")
     assert (result.ret, result.outlines) == (4, [])
     result.stderr.fnmatch_lines(["kernopt: missing.ncu-rep cannot be read*"])
+
+
+def test_a_librarys_double_precision_product_is_no_mistake():
+    on_the_fp64_pipe = dataclasses.replace(CUDA["fp64_math__chains"], name="volta_dgemm_64x64_nn")
+    assert ids(diagnose(on_the_fp64_pipe)) == ["compute_bound"]
+
+
+@pytest.mark.parametrize("report", [CUDA, TARGETED], ids=["full", "targeted"])
+@pytest.mark.parametrize("name", ["compute_bound__fma", "compute_bound__hash"])
+def test_a_busy_pipe_leaves_no_room_whether_or_not_flops_are_counted(report, name):
+    assert diagnose(report[name]).roofline.max_speedup < 1.15

@@ -105,3 +105,31 @@ def test_denied_counters_are_explained_and_the_other_figures_given(project):
     local = {each["name"]: each["local_bytes"] for each in footprint["launches"]}
     assert local.pop("scaled") > 0
     assert local == {"vectorized_elementwise_kernel": None}
+
+
+def test_the_bytes_behind_the_bandwidth(project):
+    project.write(
+        "test_bytes.py",
+        """
+        import pytest, torch
+        pytestmark = pytest.mark.ncu
+        def million(): return torch.rand(1000, 1000, device="cuda")
+
+        def test_in_place(kernopt):
+            case = kernopt.case(torch.Tensor.neg_, torch.neg, inputs=million)
+            case.check(in_place=0)
+            case.benchmark()
+
+        def test_views(kernopt):
+            kernopt.case(torch.add, torch.add, inputs=lambda: million().chunk(2)).benchmark()
+
+        def test_weights(kernopt):
+            layer = torch.nn.Linear(1000, 1000, bias=False, device="cuda")
+            kernopt.case(layer, inputs=lambda: torch.rand(10, 1000, device="cuda")).benchmark()
+        """,
+    )
+    result = project.run()
+    result.assert_outcomes(passed=3)
+    result.stdout.fnmatch_lines(
+        [f"  bandwidth: * its {each} MB*" for each in ("8.00", "6.00", "4.08")]
+    )

@@ -128,6 +128,8 @@ def test_a_signature_gives_the_functions_name(signature, name):
         ("".join(EXPORT.splitlines(True)[:2]).encode(), "holds no launch"),
         (EXPORT[:-300].encode(), "cut short|cells"),
         ("".join(EXPORT.splitlines(True)[::2]).encode(), "does not give the units"),
+        (b"ID,Kernel Name,gpu__time_duration.sum\n,,ns\n0,k,n/a\n", "no value that can be used"),
+        (EXPORT.replace('"1.', '"1,', 40).encode(), "decimal comma"),
         (b'"ID","Kernel Name","Metric Name"\n"0","k","Duration"\n', "details page.*--page raw"),
         (b"ID,Kernel Name,a__b\n,,%\n" + b"0,k,1\n" * (MAX_LAUNCHES + 1), "the limit is 5,000"),
     ],
@@ -142,9 +144,22 @@ def test_a_bad_report_is_an_error(tmp_path, content, words):
 
 def test_a_cut_at_any_place_is_noticed():
     rng = random.Random(0)
-    assert framing.is_whole(io.BytesIO(REPORT))
+    assert framing.declared_launches(io.BytesIO(REPORT)) == 3
     for _ in range(200):
-        assert not framing.is_whole(io.BytesIO(REPORT[: rng.randrange(len(REPORT))]))
+        with pytest.raises(ValueError, match=r"^$"):
+            framing.declared_launches(io.BytesIO(REPORT[: rng.randrange(len(REPORT))]))
+
+
+def test_a_report_with_a_hole_is_refused_or_gives_every_launch(tmp_path):
+    rng, outcomes = random.Random(0), set()
+    for _ in range(8):
+        at = rng.randrange(len(REPORT) - 4096)
+        (tmp_path / "report").write_bytes(REPORT[:at] + rng.randbytes(4096) + REPORT[at + 4096 :])
+        try:
+            outcomes.add(len(read_report(tmp_path / "report")))
+        except SetupError:
+            outcomes.add("refused")
+    assert outcomes - {3} == {"refused"}
 
 
 def test_a_damaged_export_is_refused_or_read_and_never_crashes():

@@ -91,7 +91,7 @@ class TracedLaunch:
 
 @dataclass(frozen=True)
 class Footprint:
-    """One call's launches, and the bytes of its arguments and result, each counted once."""
+    """One call's launches, and the bytes that it moves if it reads and writes everything once."""
 
     launches: tuple[TracedLaunch, ...]
     bytes: int

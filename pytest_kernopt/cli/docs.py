@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import textwrap
@@ -46,17 +47,14 @@ def run(options: argparse.Namespace) -> bool:
         raise SetupError("give a query, such as `kernopt docs bank conflicts`, or --run-dir.")
     if len(query) > _MAX_QUERY:
         raise SetupError(f"the query is over {_MAX_QUERY} characters. Give a few keywords.")
-    here = next(iter(runs_newest_first(Path(RUNS))), None) if options.web else None
-    iteration = latest_iteration(folder) if (folder := options.run_dir or here) else None
-    evaluation = read_record(iteration / RESULT, Evaluation) if iteration else None
-    backend = options.backend or search.backend_in(query)
-    backend = backend or (evaluation.backend if evaluation else None)
-    backend = backend if backend in BACKENDS else None
+    folder = options.run_dir or (_newest_run_here() if options.web else None)
+    iteration = latest_iteration(folder) if folder else None
+    backend = options.backend or search.backend_in(query) or _backend_of(iteration)
     if query:
         queries = {query: search.search(query, backend, _ENTRIES_SHOWN)}
     else:
-        assert evaluation is not None
-        queries = _from_findings(evaluation, backend)
+        assert iteration is not None
+        queries = _from_findings(read_record(iteration / RESULT, Evaluation), backend)
     answers = [
         Answer(
             asked,
@@ -70,6 +68,18 @@ def run(options: argparse.Namespace) -> bool:
     else:
         print("\n\n".join("\n".join(_lines(answer, iteration)) for answer in answers))
     return not any(each.web and each.web.status == "refused" for each in answers)
+
+
+def _newest_run_here() -> Path | None:
+    folders = (Path.cwd(), *Path.cwd().parents)
+    return next((run for folder in folders for run in runs_newest_first(folder / RUNS)), None)
+
+
+def _backend_of(iteration: Path | None) -> str | None:
+    with contextlib.suppress(SetupError):  # It only narrows the search.
+        backend = iteration and read_record(iteration / RESULT, Evaluation).backend
+        return backend if backend in BACKENDS else None
+    return None
 
 
 def _from_findings(evaluation: Evaluation, backend: str | None) -> dict[str, list[Entry]]:

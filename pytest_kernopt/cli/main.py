@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -33,3 +34,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SetupError as error:
         print(f"kernopt: {error}", file=sys.stderr)
         return _USAGE_ERROR
+    except BrokenPipeError:  # As under `head`. Python would try to flush again as it ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

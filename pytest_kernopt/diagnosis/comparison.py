@@ -61,13 +61,22 @@ def _by_name(kernels: Sequence[KernelProfile]) -> dict[str, Group]:
 
 
 def _change(old: Group | None, new: Group | None) -> KernelChange:
+    # What a report shows in place of a cause that it cannot show is no change.
+    is_blind = (
+        old
+        and new
+        and (
+            old.longest.bottleneck in new.longest.abstained
+            or new.longest.bottleneck in old.longest.abstained
+        )
+    )
     return KernelChange(
         name_before=old.longest.name if old else None,
         name_after=new.longest.name if new else None,
         duration_us=Pair(old.duration_us if old else None, new.duration_us if new else None),
-        bottleneck_before=old.longest.bottleneck if old else None,
-        bottleneck_after=new.longest.bottleneck if new else None,
-        findings=_findings(old.longest, new.longest) if old and new else {},
+        bottleneck_before=old.longest.bottleneck if old and not is_blind else None,
+        bottleneck_after=new.longest.bottleneck if new and not is_blind else None,
+        findings=_findings(old.longest, new.longest) if old and new and not is_blind else {},
         figures=_moved(_figures(old), _figures(new)) if old and new else {},
     )
 

@@ -106,7 +106,7 @@ def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
     ids = sorted(claims, key=lambda id: -(_MAJOR if id in limits else claims[id].share))
     for id in limits.keys() & claims.keys():
         if claims[id].kind == AT_LIMIT and not {*abstained}.isdisjoint(_WASTED_BY[id]):
-            claims[id] = claims[id]._replace(kind="any")
+            claims[id] = claims[id]._replace(kind="saturated")
     at_limit = bool(ids) and claims[ids[0]].kind == AT_LIMIT
     duration_ns = launch.get(m.DURATION_NS)
     return KernelProfile(

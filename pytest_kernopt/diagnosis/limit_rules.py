@@ -18,7 +18,11 @@ from pytest_kernopt.ncu.launch import Missing
 
 # Of a unit's peak, while the kernel is under way.
 _SETS_THE_PACE, _AT_LIMIT = 0.52, 0.8
+# The launch's length is an estimate, so not much is made to rest on it.
+_MOST_OVERHEAD = 0.15
 _CLOSE = 0.7
+# Even the best loop spends some of its issue slots on loads.
+_OTHER_INSTRUCTIONS = 0.06
 # A stream keeps L2 this much busier than DRAM.
 _L2_LEAD = 0.06
 AT_LIMIT = "at_limit"
@@ -31,7 +35,8 @@ def dram_bound(budget: Budget) -> Claim | None:
     evidence, busy = f"DRAM runs at {dram:.0%} of its peak", dram
     if _streams(budget) and (l2 := budget.units["l2"]) > dram:
         evidence, busy = f"{evidence}, and L2 at {l2:.0%}", max(dram, l2 - _L2_LEAD)
-    return _claim(budget, busy, evidence, m.DRAM, m.L2, m.DRAM_BYTES_PER_S)
+    kind = AT_LIMIT if _is_at_limit(budget, busy) else "any"
+    return Claim(_share(busy), evidence, (m.DRAM, m.L2, m.DRAM_BYTES_PER_S), kind)
 
 
 def compute_bound(budget: Budget) -> Claim | None:
@@ -40,24 +45,31 @@ def compute_bound(budget: Budget) -> Claim | None:
     busy = budget.units[unit]
     if unit == "tensor":
         evidence = f"the tensor cores are {busy:.0%} busy"
-        return _claim(budget, busy, evidence, m.TENSOR, m.DRAM, kind="tensor")
+        kind = AT_LIMIT if _is_at_limit(budget, busy) else "tensor"
+        return Claim(_share(busy), evidence, (m.TENSOR, m.DRAM), kind)
     evidence = f"the schedulers issue in {budget.launch[m.ISSUE]:.0f}% of the cycles"
-    if pipe := busiest_pipe(budget.launch):
-        evidence += f", and {pipe[0]} is {pipe[1]:.0%} busy"
-    return _claim(budget, busy, evidence, m.ISSUE, *([m.PIPES[pipe[0]]] if pipe else []), m.DRAM)
+    if (pipe := busiest_pipe(budget.launch)) is None:
+        return Claim(_share(busy), evidence, (m.ISSUE, m.DRAM))
+    # Busy schedulers alone are no limit, as they may be issuing index arithmetic.
+    kind = AT_LIMIT if _is_at_limit(budget, min(busy, pipe[1] + _OTHER_INSTRUCTIONS)) else "any"
+    evidence += f", and {pipe[0]} is {pipe[1]:.0%} busy"
+    return Claim(_share(busy), evidence, (m.ISSUE, m.PIPES[pipe[0]], m.DRAM), kind)
 
 
 def cache_bound(budget: Budget) -> Claim | None:
-    dram = budget.launch[m.DRAM]
+    launch = budget.launch
+    dram = launch[m.DRAM]
     if (unit := _pace_setter(budget)) not in ("l1", "l2"):
         return None
+    kind, why = unit, "most of its traffic stays on the chip"
+    if unit == "l2" and launch[m.STORED_SECTORS] > launch[m.L2_SECTORS] / 2:
+        kind, why = "stores", "it mostly writes, and L2 still holds that when it ends"
     name = "L2" if unit == "l2" else "the L1 and shared-memory unit"
     return Claim(
         budget.working,
-        f"{name} is {budget.units[unit]:.0%} busy and DRAM {dram:.0f}%: "
-        "most of its traffic stays on the chip",
+        f"{name} is {budget.units[unit]:.0%} busy and DRAM {dram:.0f}%: {why}",
         (m.L2 if unit == "l2" else m.L1_WHILE_ACTIVE, m.DRAM),
-        unit,
+        kind,
     )
 
 
@@ -87,13 +99,13 @@ def _streams(budget: Budget) -> bool:
         return budget.units["dram"] > 0.5 * budget.units["l2"]
 
 
-def _claim(
-    budget: Budget, busy: float, evidence: str, *metrics: m.Metric, kind: str = "any"
-) -> Claim:
-    if _under_way(budget, busy) >= _AT_LIMIT:
-        kind = AT_LIMIT
-    return Claim(min(1.0, busy / ATTAINABLE), evidence, metrics, kind)
+def _share(busy: float) -> float:
+    return ratio(busy, ATTAINABLE)
+
+
+def _is_at_limit(budget: Budget, busy: float) -> bool:
+    return _under_way(budget, busy) >= _AT_LIMIT
 
 
 def _under_way(budget: Budget, busy: float) -> float:
-    return ratio(busy, 1 - min(budget.overhead, 0.5))
+    return ratio(busy, 1 - min(budget.overhead, _MOST_OVERHEAD))

@@ -13,7 +13,7 @@ from pytest_kernopt.diagnosis.budget import (
     counted,
     ratio,
 )
-from pytest_kernopt.diagnosis.origin import is_library
+from pytest_kernopt.diagnosis.origin import is_library, is_library_product
 from pytest_kernopt.ncu import metrics as m
 from pytest_kernopt.ncu.launch import Launch
 
@@ -24,7 +24,7 @@ _USUALLY_MASKED = 10
 _CONVERSION_TIME = 8
 # Tensor cores speed a product up several times; they do not make it free.
 _TENSOR_SAVING = 0.8
-_TENSOR_IDLE_PCT = 5
+_IDLE_PCT = 5
 
 
 def divergence(budget: Budget) -> Claim:
@@ -45,8 +45,10 @@ def divergence(budget: Budget) -> Claim:
     )
 
 
-def fp64_math(budget: Budget) -> Claim:
+def fp64_math(budget: Budget) -> Claim | None:
     launch = budget.launch
+    if is_library_product(launch):
+        return None
     doubles = launch[m.FP64] / 100
     conversions = min(launch[m.SPECIAL] / 100, _CONVERSION_TIME * doubles)
     part = ratio(max(doubles, conversions), max(launch[m.ISSUE] / 100, budget.units["pipe"]))
@@ -65,7 +67,7 @@ def fp64_math(budget: Budget) -> Claim:
 def tensor_cores_idle(budget: Budget) -> Claim | None:
     launch = budget.launch
     # A library's kernel leaves them idle only where its caller asked for that precision.
-    if launch[m.TENSOR_PRODUCTS] > _TENSOR_IDLE_PCT or is_library(launch):
+    if launch[m.TENSOR_PRODUCTS] > _IDLE_PCT or is_library(launch):
         return None
     if not (fmas_per_load := _fmas_per_load_if_product(launch)):
         return None
@@ -83,8 +85,9 @@ def tensor_cores_idle(budget: Budget) -> Claim | None:
 
 
 def _fmas_per_load_if_product(launch: Launch) -> float | None:
-    # Older versions do not count half precision, and such a product is then missed.
-    halves = launch.get(m.OPERATIONS["hfma"]) or 0
+    # Older versions do not count half precision, which matters only if there is any.
+    is_counted = launch.get(m.OPERATIONS["hfma"]) is not None
+    halves = launch[m.OPERATIONS["hfma"]] if is_counted or launch[m.HALVES] > _IDLE_PCT else 0
     per_cycle = launch[m.OPERATIONS["ffma"]] + halves
     others = launch[m.OPERATIONS["fadd"]] + launch[m.OPERATIONS["fmul"]]
     fmas = per_cycle * launch[m.CYCLES]

@@ -8,6 +8,7 @@ from pytest_kernopt.ncu.launch import Launch
 
 _LIBRARY = re.compile(
     r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
+    r"|^(vectorized|unrolled)_elementwise_kernel"
     r"|\b(maxwell|volta|turing|ampere|hopper)_\w*(gemm|conv)|\bgemv(2[NT]|x|NSP)"
 )
 
@@ -15,6 +16,13 @@ _LIBRARY = re.compile(
 def is_library(launch: Launch) -> bool:
     """One of cuBLAS's, cuDNN's, torch's or CUB's, which the user calls and does not edit."""
     return bool(_LIBRARY.search(f"{launch.name} {launch.signature}"))
+
+
+def is_library_product(launch: Launch) -> bool:
+    """Its caller chose its precision, and it holds few warps by design."""
+    return is_library(launch) and bool(
+        re.search("gemm|nvjet|xmma|conv(?!ert)", launch.name + launch.signature)
+    )
 
 
 def backend_of(launch: Launch) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_kernopt.base.profiles import Roofline
-from pytest_kernopt.diagnosis.budget import LAUNCH_US
+from pytest_kernopt.diagnosis.budget import LAUNCH_US, busiest_pipe
 from pytest_kernopt.ncu import metrics as m
 from pytest_kernopt.ncu.launch import Launch, Missing
 
@@ -28,11 +28,12 @@ def roofline(launch: Launch) -> Roofline:
     rates = [*_plain_rates(launch), *_tensor_rates(launch)]
     rate = max(rates, key=lambda each: each.achieved / each.peak, default=None)
     tensor = (launch.get(m.TENSOR_PRODUCTS) or 0) / 100
-    if rate and tensor > 2 * rate.achieved / rate.peak + 0.05:
-        rate = None  # Its arithmetic is on the tensor cores, and this report does not count that.
-    max_speedup = None
-    if bytes_per_s is not None and peak and (duration_ns := launch.get(m.DURATION_NS)):
-        shares = [bytes_per_s / peak, tensor, 1000 * LAUNCH_US / duration_ns]
+    is_on_tensor_cores = rate and tensor > 2 * rate.achieved / rate.peak + 0.05
+    if is_on_tensor_cores or not any(each.name == "fp32" for each in rates):
+        rate = None  # This report does not count the arithmetic that matters.
+    max_speedup, pipe = None, busiest_pipe(launch)
+    if bytes_per_s is not None and peak and pipe and (duration_ns := launch.get(m.DURATION_NS)):
+        shares = (bytes_per_s / peak, tensor, pipe[1], 1000 * LAUNCH_US / duration_ns)
         max_speedup = 1 / min(1.0, max(*shares, rate.achieved / rate.peak if rate else 0))
     return Roofline(
         bytes_per_s=bytes_per_s,

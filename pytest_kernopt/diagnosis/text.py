@@ -13,7 +13,13 @@ from pytest_kernopt.tables import align, format_rate, format_us, short
 FINDINGS_SHOWN = 3
 _ROWS, _DIAGNOSED, _MINOR_SHARE = 10, 3, 0.1
 _SOURCE_WIDTH = 70
-_CHANGE_THE_ROOF = ("local_memory", "uncoalesced_access", "fp64_math", "tensor_cores_idle")
+_CHANGE_THE_ROOF = (
+    "local_memory",
+    "uncoalesced_access",
+    "fp64_math",
+    "divergence",
+    "tensor_cores_idle",
+)
 
 
 def describe(kernels: Sequence[KernelProfile], whole: bool = False) -> list[str]:
@@ -107,8 +113,9 @@ def _roofline(kernel: KernelProfile) -> list[str]:
         rate = format_rate(roofline.flops_per_s, roofline.peak_flops_per_s, "FLOP/s")
         parts.append(f"{rate} in {roofline.arithmetic}")
     if roofline.max_speedup:
-        counted = "bytes" if roofline.flops_per_s is None else "bytes and FLOPs"
-        parts.append(f"at most {roofline.max_speedup:,.1f}x faster with the same {counted}")
+        parts.append(
+            f"at most {roofline.max_speedup:,.1f}x faster with the same bytes and arithmetic"
+        )
         if kernel.bottleneck in _CHANGE_THE_ROOF:
             parts[-1] += ", which its first finding would change"
     return [f"roofline: {'; '.join(parts)}"] if parts else []
@@ -120,10 +127,8 @@ def _kernel_change(change: KernelChange) -> list[str]:
         return [f"{after}: new, {_time(change.duration_us.after)}, {change.bottleneck_after}"]
     if after is None:
         return [f"{before}: gone, was {_time(change.duration_us.before)}"]
-    bottlenecks = " -> ".join(
-        map(str, dict.fromkeys([change.bottleneck_before, change.bottleneck_after]))
-    )
-    lines = [f"bottleneck: {bottlenecks}"]
+    bottlenecks = dict.fromkeys(filter(None, [change.bottleneck_before, change.bottleneck_after]))
+    lines = [f"bottleneck: {' -> '.join(bottlenecks) or 'the reports differ too much to compare'}"]
     for id, pair in change.findings.items():
         old, new = (
             "not found" if x is None else f"{x:.0%} of the time" for x in vars(pair).values()

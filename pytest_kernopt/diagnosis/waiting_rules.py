@@ -12,6 +12,7 @@ from pytest_kernopt.diagnosis.budget import (
     counted,
     ratio,
 )
+from pytest_kernopt.diagnosis.origin import is_library_product
 from pytest_kernopt.ncu import metrics as m
 
 # From about half of an SM's warps on, more of them hide little more.
@@ -40,14 +41,11 @@ def small_grid(budget: Budget) -> Claim | None:
     # It is the stronger of the two limits on an SM's warps.
     if waves < launch[m.MAX_OCCUPANCY] / 100:
         share += budget.waiting * _hidden_by_more_warps(budget)
+    grid = f"{blocks:,.0f} block{'s' * (blocks != 1)} of {launch[m.THREADS]:.0f} threads"
+    unused = f", and can use only {blocks:.0f} of the {sms:.0f} SMs" * (blocks < sms)
     return Claim(
         budget.claim(waiting=share),
-        f"its {blocks:,.0f} block{'s' * (blocks != 1)} of {launch[m.THREADS]:.0f} "
-        + (
-            f"can use only {blocks:.0f} of the {sms:.0f} SMs"
-            if blocks < sms
-            else f"fill {waves:.0%} of the room on the {sms:.0f} SMs"
-        ),
+        f"its grid of {grid} takes {waves:.0%} of the GPU's room for such blocks{unused}",
         (m.BLOCKS, m.THREADS, m.SMS, m.WAVES, m.OCCUPANCY),
         line_weight=None,
     )
@@ -67,7 +65,7 @@ def load_imbalance(budget: Budget) -> Claim:
 
 def barrier_stalls(budget: Budget) -> Claim | None:
     stalled = budget.stalled("barrier")
-    if _is_tensor_kernel(budget):
+    if _is_tiled_product(budget):
         return None
     # Where barriers come so thick that their own pipe is as busy as any unit, the short steps
     # between them are overhead too, as in a tree of sums that most warps only pass through.
@@ -135,10 +133,10 @@ def instruction_latency(budget: Budget) -> Claim:
 def _hidden_by_more_warps(budget: Budget) -> float:
     """By Little's law, waiting shrinks in proportion as more warps wait at once."""
     occupancy = budget.launch[m.OCCUPANCY] / 100
-    return 0.0 if occupancy >= _ENOUGH_OCCUPANCY or _is_tensor_kernel(budget) else 1 - occupancy
+    return 0.0 if occupancy >= _ENOUGH_OCCUPANCY or _is_tiled_product(budget) else 1 - occupancy
 
 
-def _is_tensor_kernel(budget: Budget) -> bool:
+def _is_tiled_product(budget: Budget) -> bool:
     launch = budget.launch
     in_use = ratio(launch[m.SM_CYCLES], launch[m.CYCLES])
-    return launch[m.TENSOR] / 100 > TENSOR_KERNEL * in_use
+    return is_library_product(launch) or launch[m.TENSOR] / 100 > TENSOR_KERNEL * in_use

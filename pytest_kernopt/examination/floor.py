@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-
-import torch
+from collections.abc import Callable
 
 from pytest_kernopt.checks.bits import is_plain, writable
 from pytest_kernopt.examination.sequence import Examination
@@ -30,22 +28,13 @@ def too_fast(
 
 def _bytes_read(examination: Examination, is_read: Callable[[str], bool]) -> int:
     """The inputs, once. What is written may still be in L2 when the call ends."""
-    tensors = examination.first.arguments.tensors.items()
-    return bytes_of(each for name, each in tensors if _is_on_gpu(each) and is_read(name))
-
-
-def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
-    """Views of one storage count once."""
     largest: dict[object, int] = {}
-    for each in filter(_is_on_gpu, tensors):
-        storage = each.untyped_storage()
-        nbytes = min(writable(each).nbytes, storage.nbytes())
-        largest[storage] = max(largest.get(storage, 0), nbytes)
+    for name, each in examination.first.arguments.tensors.items():
+        if is_plain(each) and each.is_cuda and is_read(name):
+            storage = each.untyped_storage()
+            nbytes = min(writable(each).nbytes, storage.nbytes())
+            largest[storage] = max(largest.get(storage, 0), nbytes)
     return sum(largest.values())
-
-
-def _is_on_gpu(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and tensor.is_cuda
 
 
 def warning(

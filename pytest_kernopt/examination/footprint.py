@@ -10,11 +10,11 @@ import torch
 
 from pytest_kernopt.base.profiles import Footprint, TracedLaunch
 from pytest_kernopt.base.records import Build
+from pytest_kernopt.checks.bits import is_plain, writable
 from pytest_kernopt.checks.cloning import tensors_in
 from pytest_kernopt.device import driver
 from pytest_kernopt.device.occupancy import max_occupancy
-from pytest_kernopt.device.triton_hooks import launched_functions
-from pytest_kernopt.examination import floor
+from pytest_kernopt.device.triton_hooks import launched_functions, without_launch_handle
 from pytest_kernopt.examination.sequence import Examination
 from pytest_kernopt.ncu.raw_page import function_name
 from pytest_kernopt.timing import kineto
@@ -35,7 +35,7 @@ def footprint(examination: Examination, is_traced: bool) -> Footprint:
 
     def call_once() -> None:
         runtime.rig.flush()
-        returned.append(call())
+        returned.append(without_launch_handle(call()))
         torch.cuda.synchronize()
 
     with trials.caller.running(), launched_functions() as functions:
@@ -48,11 +48,25 @@ def footprint(examination: Examination, is_traced: bool) -> Footprint:
     known += _local_bytes(subject.build)
     longest = sorted(events, key=lambda event: -event["dur"])
     launches = [_launch(each, known) for each in longest if each["name"] != FLUSH]
+    model = subject.candidate_model
+    weights = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
+    updated = (arguments.tensors[name] for name in trials.changed.keys() - trials.buffers.keys())
+    touched = [*arguments.tensors.values(), *weights, *tensors_in(returned)]
     return Footprint(
         launches=tuple(launches[:_MOST_LAUNCHES]),
-        bytes=floor.bytes_of([*arguments.tensors.values(), *tensors_in(returned)]),
+        bytes=_bytes(touched) + _bytes(updated),
         peak_bytes_per_s=driver.memory_bytes_per_s(),
     )
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """A tensor that is listed twice counts once, and views no more than their storage."""
+    views: dict[torch.UntypedStorage, dict[tuple[int, int], int]] = {}
+    for each in tensors:
+        if is_plain(each) and each.is_cuda:
+            size = writable(each).nbytes
+            views.setdefault(each.untyped_storage(), {})[each.data_ptr(), size] = size
+    return sum(min(home.nbytes(), sum(sizes.values())) for home, sizes in views.items())
 
 
 def _local_bytes(build: Build | None) -> Iterable[tuple[str, int, int]]:

@@ -17,6 +17,13 @@ def changes_for(finding: str, kind: str, backend: str) -> tuple[Change, ...]:
     return tuple(Change(tag, text, _entry(tag, folders)) for tag, text in advice.items())
 
 
+def entries_for(finding: str, backend: str) -> list[str]:
+    """For all of its kinds, the general one first. Empty if there is no such finding."""
+    keys = (key.partition("/") for folder in folders_for(backend) for key in table()[folder])
+    kinds = sorted({kind for id, _, kind in keys if id == finding})
+    return [change.entry for kind in kinds for change in changes_for(finding, kind, backend)]
+
+
 @functools.cache
 def table() -> dict[str, dict[str, dict[str, str]]]:
     return dict(yaml.safe_load((REFERENCE / "advice.yml").read_bytes()))

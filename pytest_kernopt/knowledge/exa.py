@@ -104,7 +104,7 @@ def _explain(error: BaseException, statuses: list[int]) -> str:
     while inner := getattr(error, "exceptions", None):
         error = inner[0]
     said = _clean(str(error) or type(error).__name__, 200)
-    if 429 in statuses or re.search(r"\b429\b|rate limit", said, re.IGNORECASE):
+    if 429 in statuses or re.search(r"error \(429\)|rate limit", said, re.IGNORECASE):
         return "Exa's rate limit is reached. Wait" + f", or set {KEY_VARIABLE}" * (not _key())
     if {401, 403} & {*statuses}:
         return f"Exa refuses the request. Check {KEY_VARIABLE}"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
 import sqlite3
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import BACKENDS
+from pytest_kernopt.knowledge.advice import entries_for
 from pytest_kernopt.knowledge.entries import Entry, all_entries, folders_for
 
 _FILLERS = re.compile(
@@ -32,7 +32,7 @@ def named_in(query: str) -> list[Entry]:
 
 
 def search(query: str, backend: str | None, most: int) -> list[Entry]:
-    """Best first."""
+    """Best first. A finding's id gives the entries that are advised for it."""
     if named := named_in(query):
         return named
     entries = all_entries()
@@ -40,7 +40,10 @@ def search(query: str, backend: str | None, most: int) -> list[Entry]:
     words = [word for word in words if word != backend] or words
     if not words:
         return []
-    terms = [*words, *map(" ".join, itertools.pairwise(words))]
+    backends = [backend] if backend else ["cuda", "triton", "cutlass"]
+    advised = [entries[name] for each in backends for name in entries_for("_".join(words), each)]
+    if advised:
+        return list(dict.fromkeys(advised))[:most]
     folders = folders_for(backend) if backend else BACKENDS
     rows = [
         (each.name, each.title, each.applies, each.text)
@@ -53,5 +56,5 @@ def search(query: str, backend: str | None, most: int) -> list[Entry]:
         except sqlite3.OperationalError as error:
             raise SetupError(f"this Python's SQLite has no FTS5 ({error}). Use another.") from None
         index.executemany("insert into entries values (?, ?, ?, ?)", rows)
-        found = index.execute(_SELECT, [" OR ".join(f'"{word}"' for word in terms)])
+        found = index.execute(_SELECT, [" OR ".join(f'"{word}"' for word in words)])
         return [entries[name] for (name,) in found.fetchmany(most)]

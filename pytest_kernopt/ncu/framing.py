@@ -12,21 +12,23 @@ from typing import BinaryIO
 MAGIC = b"NVR\0"
 
 _KNOWN_VERSION = 7
-_VERSION_FIELD, _PAYLOAD_SIZE_FIELD = 1, 5
+_VERSION_FIELD, _RESULTS_FIELD, _PAYLOAD_SIZE_FIELD = 1, 2, 5
 _VARINT, _BYTES = 0, 2
 
 
-def is_whole(file: BinaryIO) -> bool:
-    size = file.seek(0, os.SEEK_END)
+def declared_launches(file: BinaryIO) -> int:
+    """0 for a version that is not known here. Raises ValueError if the file is not whole."""
+    size, launches = file.seek(0, os.SEEK_END), 0
     file.seek(len(MAGIC))
-    try:
-        if _header(file, size).get(_VERSION_FIELD, _KNOWN_VERSION) != _KNOWN_VERSION:
-            return True  # Only its own reader can tell.
-        while file.tell() < size:
-            file.seek(min(size, _header(file, size).get(_PAYLOAD_SIZE_FIELD, 0)), os.SEEK_CUR)
-    except ValueError:
-        return False
-    return file.tell() == size
+    if _header(file, size).get(_VERSION_FIELD, _KNOWN_VERSION) != _KNOWN_VERSION:
+        return 0
+    while file.tell() < size:
+        block = _header(file, size)
+        launches += block.get(_RESULTS_FIELD, 0)
+        file.seek(min(size, block.get(_PAYLOAD_SIZE_FIELD, 0)), os.SEEK_CUR)
+    if file.tell() != size:
+        raise ValueError
+    return launches
 
 
 def _header(file: BinaryIO, size: int) -> dict[int, int]:

@@ -45,6 +45,10 @@ TENSOR_PRODUCTS = _busy(
     "sm__pipe_tensor_cycles_active",
 )
 TENSOR = _busy("sm__pipe_tensor_cycles_active")
+HALVES = _metric(
+    "sm__inst_executed_pipe_fma_type_fp16.avg.pct_of_peak_sustained_active",
+    "sm__inst_executed_pipe_fp16.avg.pct_of_peak_sustained_active",
+)
 # Which of these a GPU has depends on its generation.
 PIPES = {
     "the FP32 pipe": FP32,

@@ -10,13 +10,14 @@ import re
 from pytest_kernopt.ncu.launch import Launch
 from pytest_kernopt.ncu.metrics import GPU_NAME, WANTED
 
-OPTIONS = ("--page=raw", "--csv", "--print-units=base", "--print-kernel-base=function")
+OPTIONS = ("--page=raw", "--csv", "--print-units=base")
 
 _HEADER = re.compile(r"^[^\n]*?([,;\t]) *\"?Kernel Name\b", re.MULTILINE)
 _SECONDS = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0}
 _MULTIPLES = {"": 1.0, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
 # ncu writes numbers as the locale does. Thousands never end in a group of other than three.
 _DECIMAL_COMMA = re.compile(r"[\d.\s']*\d,(\d{1,2}|\d{4,})")
+_DECIMAL_POINT = re.compile(r"[\d,]*\.(\d{1,2}|\d{4,})|\d+(,\d{3}){2,}")
 _GROUPING = re.compile(r"[\s']")
 
 
@@ -76,8 +77,8 @@ def function_name(signature: str) -> str:
 
 def _number(cell: str, has_comma: bool) -> float | None:
     digits = _GROUPING.sub("", cell.partition("(")[0])  # Instances may follow, in brackets.
-    if has_comma and digits.count(",") > 1:
-        raise ValueError(f"commas mark the decimals in some numbers, and thousands in {cell:.30}")
+    if has_comma and _DECIMAL_POINT.fullmatch(digits):
+        raise ValueError(f"some of its numbers have a decimal comma, and {cell:.30} does not")
     digits = digits.replace(".", "").replace(",", ".") if has_comma else digits.replace(",", "")
     try:
         value = float(digits)

@@ -31,29 +31,41 @@ class NoLaunches(SetupError):
 
 def read_report(path: Path, ncu_bin: str | None = None) -> list[Launch]:
     """Its launches in order; at least one."""
-    launches = _read_binary(path, ncu_bin) if _is_binary(path) else _read_csv(path)
+    if (declared := _declared_launches(path)) is None:
+        launches = _read_csv(path)
+    else:
+        _refuse_too_many(path, declared)
+        if len(launches := _read_binary(path, ncu_bin)) < declared:
+            raise _damaged(path)
     _refuse_too_many(path, len(launches))
     if not launches:
         raise NoLaunches(f"{path} holds no launch. See that ncu's filters match a kernel.")
+    if not any(launch.values for launch in launches):
+        raise SetupError(f"{path} has no value that can be used. Profile with `--set full`.")
     return launches
 
 
-def _is_binary(path: Path) -> bool:
+def _declared_launches(path: Path) -> int | None:
+    """None unless it is one of ncu's own files; 0 if that does not say."""
     try:
-        if not path.is_dir() and not path.is_file() and path.exists():
-            return False  # A pipe, which can be read only once.
+        if path.is_fifo():
+            return None  # It can be read only once.
         with path.open("rb") as file:
             if not (start := file.read(len(framing.MAGIC))):
                 raise SetupError(f"{path} is empty. Profile again, and look for ncu's errors.")
             if start not in (framing.MAGIC, _ZSTD_MAGIC):
-                return False
+                return None
             if path.stat().st_size > _MAX_REPORT_BYTES:
                 raise SetupError(f"{path} is over {_MAX_REPORT_BYTES >> 30} GiB. {_FEWER}")
-            if start == framing.MAGIC and not framing.is_whole(file):
-                raise SetupError(f"{path} is cut short or damaged. Copy it, or profile, again.")
+            return framing.declared_launches(file) if start == framing.MAGIC else 0
+    except ValueError:
+        raise _damaged(path) from None
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    return True
+
+
+def _damaged(path: Path) -> SetupError:
+    return SetupError(f"{path} is cut short or damaged. Copy it, or profile, again.")
 
 
 def _read_csv(path: Path) -> list[Launch]:
@@ -112,7 +124,10 @@ def _extract(path: Path, folder: tuple[str, ...]) -> list[Launch]:
         return []
     extracted = json.loads(done.stdout.splitlines()[-1])
     _refuse_too_many(path, extracted["count"])
-    return [from_plain(Launch, each) for each in extracted["launches"]]
+    try:
+        return [from_plain(Launch, each) for each in extracted["launches"]]
+    except TypeError:  # A name that the report's table of strings has lost.
+        raise _damaged(path) from None
 
 
 def _refuse_too_many(path: Path, count: int) -> None:

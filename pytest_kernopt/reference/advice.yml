@@ -3,6 +3,10 @@
 cuda:
   dram_bound/at_limit:
     move_fewer_bytes: stop here, or move fewer bytes by fusing with a neighbour or a narrower type
+  dram_bound/saturated:
+    move_fewer_bytes: see in a full profile whether all of its bytes are needed, and move fewer
+  cache_bound/stores:
+    move_fewer_bytes: write less, by fusing it with the kernel that reads its output
   dram_bound:
     vector_loads: keep more bytes in flight, with 16-byte loads and several of them a thread
     move_fewer_bytes: read each value once, by fusing passes or kernels
@@ -61,10 +65,14 @@ cuda:
   instruction_latency:
     hide_stalls: unroll, and keep several independent accumulators
   launch_bound:
-    fewer_launches: fuse it with a neighbour or batch the work; if it is the only kernel, stop
+    fewer_launches: fuse it with a neighbour or batch the work; no tuning removes this part
 triton:
   dram_bound/at_limit:
     fusion: stop here, or move fewer bytes by fusing with a neighbour or a narrower type
+  dram_bound/saturated:
+    fusion: see in a full profile whether all of its bytes are needed, and move fewer
+  cache_bound/stores:
+    fusion: write less, by fusing it with the kernel that reads its output
   dram_bound:
     block_size: keep more bytes in flight, with 32 to 64 bytes of the block a thread
     fusion: read each value once, by fusing passes or kernels
@@ -126,7 +134,7 @@ triton:
     fewer_instructions: take reductions out of the loop
     autotune: search block sizes and num_warps, for more elements a thread
   launch_bound:
-    fusion: fuse it with a neighbour or batch the work; if it is the only kernel, stop
+    fusion: fuse it with a neighbour or batch the work; no tuning removes this part
 cutlass:
   dram_bound/at_limit:
     move_fewer_bytes: stop here, or move fewer bytes, by fewer passes or a narrower type
@@ -162,4 +170,4 @@ cutlass:
     stage_count: in a product, use more stages
   launch_bound:
     epilogue_fusion: do its work in the epilogue of the product before it
-    fewer_launches: or batch the work; if it is the only kernel, stop
+    fewer_launches: or batch the work; no tuning removes this part
