@@ -12,7 +12,7 @@ import pytest
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.diagnosis.diagnose import Source, diagnose_all
-from pytest_kernopt.ncu import framing, metrics, raw_page, tool
+from pytest_kernopt.ncu import extract, framing, metrics, raw_page, tool
 from pytest_kernopt.ncu.report import MAX_LAUNCHES, read_report
 
 DATA = Path(__file__).parent / "data"
@@ -62,6 +62,16 @@ def test_a_whole_report_has_its_launches_in_order_and_their_lines(tmp_path):
     # The padded kernel shows what the conflicts really cost.
     saved = 1 - padded.duration_us / unpadded.duration_us
     assert finding.time_share == pytest.approx(saved, abs=0.1)
+
+
+def test_inlined_code_is_placed_after_the_users_last_line():
+    places = {
+        48: ("/usr/local/cuda/include/sm_20_atomic_functions.hpp", 84),
+        0: ("site-packages/triton/language/standard.py", 263),
+        16: ("cuda/kernel.cu", 7),
+        32: ("project/include/own.h", 3),
+    }
+    assert extract.near_own_lines(places) == {48: places[32]}
 
 
 def test_scaled_units_give_what_base_units_give():

@@ -12,6 +12,8 @@ class HotLine:
     # Of what the finding counts, over the whole kernel.
     share: float
     text: str | None
+    # For a library's line, the user's FILE:LINE at or after which it was inlined.
+    near: str | None
 
 
 @dataclass(frozen=True)

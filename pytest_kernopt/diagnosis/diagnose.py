@@ -145,14 +145,18 @@ def _finding(id: str, claim: Claim, launch: Launch, backend: str, candidate: str
 def _hot_lines(launch: Launch, weight: LineWeight, candidate: str | None) -> tuple[HotLine, ...]:
     weighed = [(each, line) for line in launch.lines if (each := weight(line.counts)) > 0]
     total = sum(each for each, _ in weighed)
+
+    def path(text: str) -> str:
+        _, is_copy, rest = text.partition(COPY_NAME)
+        return one_line(candidate + rest if candidate and is_copy else text, _MAX_TEXT)
+
     return tuple(
         HotLine(
-            one_line(
-                candidate if candidate and line.file.endswith(COPY_NAME) else line.file, _MAX_TEXT
-            ),
-            line.line,
-            round(each / total, 3),
-            line.text and one_line(line.text, _MAX_TEXT),
+            file=path(line.file),
+            line=line.line,
+            share=round(each / total, 3),
+            text=line.text and one_line(line.text, _MAX_TEXT),
+            near=line.near and path(line.near),
         )
         for each, line in sorted(weighed, key=lambda pair: -pair[0])[:_HOT_LINES]
         if each >= _HOT_SHARE * total

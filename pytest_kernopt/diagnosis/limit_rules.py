@@ -9,6 +9,7 @@ from pytest_kernopt.diagnosis.budget import (
     Budget,
     Claim,
     busiest_pipe,
+    counted,
     dram_sectors,
     ratio,
 )
@@ -36,7 +37,8 @@ def dram_bound(budget: Budget) -> Claim | None:
     if _streams(budget) and (l2 := budget.units["l2"]) > dram:
         evidence, busy = f"{evidence}, and L2 at {l2:.0%}", max(dram, l2 - _L2_LEAD)
     kind = AT_LIMIT if _is_at_limit(budget, busy) else "any"
-    return Claim(_share(busy), evidence, (m.DRAM, m.L2, m.DRAM_BYTES_PER_S), kind)
+    metrics = (m.DRAM, m.L2, m.DRAM_BYTES_PER_S)
+    return Claim(_share(busy), evidence, metrics, kind, counted("sectors"))
 
 
 def compute_bound(budget: Budget) -> Claim | None:

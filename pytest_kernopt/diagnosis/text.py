@@ -100,6 +100,7 @@ def _finding(finding: Finding, whole: bool) -> list[str]:
         lines += [f"{name} = {_number(value)}" for name, value in finding.metrics.items()]
     for each in finding.lines:
         place = f"{PureWindowsPath(each.file).name}:{each.line}"  # It takes either kind of slash.
+        place += f", inlined near {PureWindowsPath(each.near).name}" if each.near else ""
         text = f"  {short(each.text, _SOURCE_WIDTH)}" if each.text else ""
         lines.append(f"at {place} ({each.share:.0%}){text}")
     return lines + [f"try [{change.tag}]: {change.text}" for change in finding.changes]

@@ -34,6 +34,9 @@ _OPCODES = {
     "fma": re.compile(r"\b(FFMA|HFMA2)\b"),
 }
 _INSTRUCTION_BYTES = 16
+_NOT_THE_USERS = re.compile(r"/triton/language/|(?i:cuda)\S*/include/(crt/)?[^/]+$")
+
+Place = tuple[str, int]
 
 
 def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
@@ -57,21 +60,40 @@ def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
 
 
 def _lines(action: Any) -> list[dict[str, Any]]:
-    counts: dict[tuple[str, int], dict[str, float]] = {}
-    for what, address, count in _instruction_counts(action):
-        if (place := action.source_info(address)) is not None:
-            line = place.file_name(), place.line()
-            counts.setdefault(line, collections.defaultdict(float))[what] += count
+    counted = list(_instruction_counts(action))
+    infos = {address: action.source_info(address) for address in {each[1] for each in counted}}
+    places = {at: (each.file_name(), each.line()) for at, each in infos.items() if each is not None}
+    near = near_own_lines(places)
+    counts: dict[tuple[Place, Place | None], dict[str, float]] = {}
+    for what, address, count in counted:
+        if address in places:
+            key = places[address], near.get(address)
+            counts.setdefault(key, collections.defaultdict(float))[what] += count
     files = {name: text.split("\n") for name, text in action.source_files().items() if text}
     return [
         {
             "file": file,
             "line": line,
             "text": files[file][line - 1] if 0 < line <= len(files.get(file, ())) else None,
+            "near": own and f"{own[0]}:{own[1]}",
             "counts": each,
         }
-        for (file, line), each in counts.items()
+        for ((file, line), own), each in counts.items()
     ]
+
+
+def near_own_lines(places: dict[int, Place]) -> dict[int, Place]:
+    """For code inlined from Triton or the toolkit, the last line of the user's before it.
+
+    The module does not tell who called it.
+    """
+    near, own = {}, None
+    for address, place in sorted(places.items()):
+        if not _NOT_THE_USERS.search(place[0]):
+            own = place
+        elif own is not None:
+            near[address] = own
+    return near
 
 
 def _instruction_counts(action: Any) -> Iterator[tuple[str, int, float]]:

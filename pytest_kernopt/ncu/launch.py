@@ -16,6 +16,7 @@ class SourceLine:
     file: str
     line: int
     text: str | None
+    near: str | None
     # Summed over the line's instructions. extract.py names them.
     counts: dict[str, float]
 
