@@ -105,6 +105,7 @@ def project(pytester, monkeypatch, request, tmp_path_factory):
     for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "TRITON_INTERPRET"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:anyio")  # It comes with mcp, and is slow to load.
     # Tests run side by side, where each one's pool of threads would spin against the others'.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))

@@ -23,7 +23,9 @@ TEST_SHAPES = {"sum": 5, "conv2d": 3}
 
 @pytest.mark.parametrize(("example", "version"), VERSIONS)
 def test_in_the_interpreter(project, example, version):
-    result = project.example(example).run(f"--kernel={version}")
+    # Interpreting each of its many programs a dozen times would take a minute.
+    options = ["--kernopt-checks-off=state"] * (version == "conv_rows.py")
+    result = project.example(example).run(f"--kernel={version}", *options)
     outcome = "failed" if version in WRONG else "passed"
     result.assert_outcomes(**{outcome: TEST_SHAPES[example]}, skipped=6 if example == "sum" else 4)
     result.stdout.fnmatch_lines(

@@ -41,3 +41,6 @@ def test_an_installed_copy_runs_the_sum_example(project, tmp_path, monkeypatch, 
     )
     project.run("--kernel=sum.py").assert_outcomes(passed=5, skipped=6)
     assert project.manifest()["iterations"][0]["kernel_path"] == "iter_v0/sum_v0.py"
+    report = ROOT / "tests/data/planted_triton.csv"
+    project.kernopt("analyze", report).stdout.fnmatch_lines(["*try ?num_warps?*"])
+    project.kernopt("docs", "cutlass/stream_k").stdout.fnmatch_lines(["## Risks"])

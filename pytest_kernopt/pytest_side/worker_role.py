@@ -58,6 +58,7 @@ _CACHE_WRITERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 
 def main(folder: str) -> None:
+    gc.disable()  # Importing torch makes many objects and little garbage.
     link = Link(Path(folder))
     start = link.receive()
     assert isinstance(start, protocol.Start)
@@ -74,6 +75,7 @@ def main(folder: str) -> None:
     runtime = Runtime(device, start.timer, link.stage)
     link.send(protocol.Ready(device))
     gc.freeze()  # Or every full collection walks torch's objects again.
+    gc.enable()
     # pytest would capture this logger's hundreds of empty lines from each torch.compile.
     logging.getLogger("torch.__trace").disabled = "TORCH_TRACE" not in os.environ
 
