@@ -295,3 +295,8 @@ def test_the_stack_of_a_hang_survives_tritons_compiler(project):
     result = project.run()
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["hung: *", "*in test_hang"])
+
+
+def test_the_collector_that_was_paused_for_torch_runs_again(project):
+    project.write("test_gc.py", "import gc\ndef test_gc(kernopt): assert gc.isenabled()")
+    project.run().assert_outcomes(passed=1)
