@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pytest_kernopt.base.profiles import Footprint
 from pytest_kernopt.base.records import Build, CaseRecord, Device, TestRecord
 from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
+from pytest_kernopt.base.text import short
 
 _LEGENDS = {
     "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",
@@ -16,7 +17,6 @@ _LEGENDS = {
     "wall": "wall time: the median call on the CPU. It says nothing of speed on a GPU",
 }
 RANKINGS = {"geom": "geometric mean", "mean": "mean", "last": "last shape"}
-_MAX_NAME = 40
 _BUILD_ROWS = 12
 _LAUNCH_ROWS = 5
 _BUILD_WARNINGS = 5
@@ -192,10 +192,6 @@ def _build_lines(build: Build) -> list[str]:
     if (hidden := len(build.kernels) - _BUILD_ROWS) > 0:
         lines.append(f"  and {hidden} more")
     return lines + [f"note: {warning:.300}" for warning in build.warnings[:_BUILD_WARNINGS]]
-
-
-def short(text: str, width: int = _MAX_NAME) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def align(rows: list[list[str]]) -> list[str]:

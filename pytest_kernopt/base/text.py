@@ -1,10 +1,15 @@
-"""Text that comes from a report or from the web, made safe to print."""
+"""Making names, and text from a report or the web, fit to print."""
 
 from __future__ import annotations
+
+_NAME_WIDTH = 40
 
 
 def one_line(text: str, max_length: int) -> str:
     """Without line breaks or the control characters that would steer a terminal."""
     words = "".join(each if each.isprintable() else " " for each in text).split()
-    line = " ".join(words)
-    return line if len(line) <= max_length else line[: max_length - 3] + "..."
+    return short(" ".join(words), max_length)
+
+
+def short(text: str, width: int = _NAME_WIDTH) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."

@@ -74,7 +74,7 @@ class Budget:
 
     @property
     def overhead(self) -> float:
-        return min(1.0, ratio(1000 * LAUNCH_US, self.launch[m.DURATION_NS], if_none=1.0))
+        return ratio(1000 * LAUNCH_US, self.launch[m.DURATION_NS], if_none=1.0)
 
     @property
     def working(self) -> float:
@@ -111,9 +111,6 @@ class Budget:
         self._claimed_waiting += waiting
         self.claimed += saved + waiting
         return saved + waiting
-
-    def per_sm_cycle(self, count: float) -> float:
-        return ratio(count, self.launch[m.CYCLES] * self.launch[m.SMS])
 
 
 def ratio(part: float, whole: float, if_none: float = 0.0) -> float:

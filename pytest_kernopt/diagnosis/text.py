@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
 from pytest_kernopt.base.profiles import Finding, KernelProfile
+from pytest_kernopt.base.text import short
 from pytest_kernopt.diagnosis.comparison import Comparison, KernelChange, Pair
 from pytest_kernopt.diagnosis.groups import Group, longest_first
-from pytest_kernopt.tables import align, format_rate, format_us, short
+from pytest_kernopt.tables import align, format_rate, format_us
 
 FINDINGS_SHOWN = 3
 _ROWS, _DIAGNOSED, _MINOR_SHARE = 10, 3, 0.1

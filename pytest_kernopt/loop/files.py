@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,6 +48,10 @@ def write_record(path: Path, record: object) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def timestamp() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 def write_text(path: Path, text: str) -> None:

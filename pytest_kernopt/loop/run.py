@@ -12,7 +12,7 @@ from pathlib import Path
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import Settings
 from pytest_kernopt.loop import documents
-from pytest_kernopt.loop.files import lock, read_record, write_record, write_text
+from pytest_kernopt.loop.files import lock, read_record, timestamp, write_record, write_text
 from pytest_kernopt.loop.judge import judge, overall_median_us
 from pytest_kernopt.loop.memory import read_memory, remember
 from pytest_kernopt.loop.records import (
@@ -109,7 +109,7 @@ class Run:
         tags = tags or (("baseline",) if verdict.reason == "baseline" else ())
         return Iteration(
             iteration=number,
-            created_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            created_at=timestamp(),
             kernel_path=f"{folder_name(number)}/{self._kernel.stem}_v{number}{self._kernel.suffix}",
             source_hash=evaluation.source_hash,
             has_reference=evaluation.has_reference,

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import unicodedata
 from pathlib import Path
 
-from pytest_kernopt.problems.sources import read_limited
+from pytest_kernopt.problems.sources import read_text
 
 HEADING = "## Strategy tags"
 _MAX_PROPOSAL_BYTES = 1 << 20
@@ -24,11 +23,9 @@ def proposal_tags(proposal: Path) -> tuple[str, ...]:
     """The bullets under the proposal's last `## Strategy tags`."""
     if not proposal.is_file():
         return ()
-    content = read_limited(proposal, _MAX_PROPOSAL_BYTES)
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     bullets: list[str] = []
     inside = False
-    for line in content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines():
+    for line in read_text(proposal, _MAX_PROPOSAL_BYTES).splitlines():
         if re.match(r"##?\s", line):
             inside = line.casefold().rstrip(" \t:").split() == HEADING.casefold().split()
             bullets = [] if inside else bullets

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Literal
 
 from pytest_kernopt.knowledge import exa
-from pytest_kernopt.loop.files import lock, read_record, write_record
+from pytest_kernopt.loop.files import lock, read_record, timestamp, write_record
 
 NAME = "web_searches.json"
 MAX_SEARCHES = 10
@@ -45,7 +44,7 @@ def search_web(query: str, backend: str | None, iteration: Path | None) -> WebSe
         log = read_record(path, WebLog) if path.exists() else WebLog()
         done = sum(each.status == "done" for each in log.searches)
         if done >= MAX_SEARCHES:
-            return WebSearch(query, _now(), "refused", _REFUSAL)
+            return WebSearch(query, timestamp(), "refused", _REFUSAL)
         search = _search(query, backend)
         if search.status == "done":
             search = dataclasses.replace(search, number=done + 1)
@@ -55,10 +54,6 @@ def search_web(query: str, backend: str | None, iteration: Path | None) -> WebSe
 
 def _search(query: str, backend: str | None) -> WebSearch:
     try:
-        return WebSearch(query, _now(), "done", hits=exa.search(query, backend))
+        return WebSearch(query, timestamp(), "done", hits=exa.search(query, backend))
     except exa.SearchFailed as error:
-        return WebSearch(query, _now(), "failed", str(error))
-
-
-def _now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+        return WebSearch(query, timestamp(), "failed", str(error))

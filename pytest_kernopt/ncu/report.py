@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import importlib.util
 import json
@@ -16,7 +15,7 @@ from pytest_kernopt.base.plain import from_plain
 from pytest_kernopt.ncu import framing, raw_page, tool
 from pytest_kernopt.ncu.launch import Launch
 from pytest_kernopt.ncu.metrics import WANTED
-from pytest_kernopt.problems.sources import read_limited
+from pytest_kernopt.problems.sources import read_text
 
 MAX_LAUNCHES = 5000
 _MAX_CSV_BYTES, _MAX_REPORT_BYTES = 256 << 20, 4 << 30
@@ -69,10 +68,9 @@ def _damaged(path: Path) -> SetupError:
 
 
 def _read_csv(path: Path) -> list[Launch]:
-    content = read_limited(path, _MAX_CSV_BYTES)
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = read_text(path, _MAX_CSV_BYTES)
     try:
-        return raw_page.parse(content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"))
+        return raw_page.parse(text)
     except ValueError as error:
         why = "it is damaged, or no report" if path.suffix.startswith(".ncu-rep") else error
         raise SetupError(f"{path} cannot be analysed: {why}. {_EXPORT}") from None

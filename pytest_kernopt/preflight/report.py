@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Literal
 
 from pytest_kernopt.loop import documents
-from pytest_kernopt.loop.files import lock, write_record, write_text
+from pytest_kernopt.loop.files import lock, timestamp, write_record, write_text
 
 NAME = "preflight_check"
 
@@ -30,8 +29,7 @@ class Preflight:
 
     @classmethod
     def of(cls, checks: Sequence[Check]) -> Preflight:
-        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        return cls(now, all(check.status != "failed" for check in checks), tuple(checks))
+        return cls(timestamp(), all(check.status != "failed" for check in checks), tuple(checks))
 
     def lines(self) -> list[str]:
         width = max(len(check.name) for check in self.checks)

@@ -57,6 +57,13 @@ def read_limited(path: Path, max_bytes: int) -> bytes:
     return content
 
 
+def read_text(path: Path, max_bytes: int) -> str:
+    """UTF-8, or UTF-16 with its mark, as PowerShell saves."""
+    content = read_limited(path, max_bytes)
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+
+
 def read_source(path: Path) -> bytes:
     return read_limited(path, _MAX_SOURCE_BYTES)
 
