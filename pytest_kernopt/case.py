@@ -45,7 +45,6 @@ class Conditions:
     skip: Callable[[str], NoReturn]
     # Benchmark shapes would take the interpreter hours.
     on_benchmark_shape: bool
-    will_run_again: bool
     wants_profile: bool
 
 
@@ -167,8 +166,7 @@ class Case:
         finally:
             self._note_flags(caller.own_flags)
             self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
-            if self._conditions.will_run_again:
-                self._note(autotune_choices=self._runtime.triton.autotune_choices())
+            self._note(autotune_choices=self._runtime.triton.autotune_choices())
 
     def _note_flags(self, own: Mapping[str, Any]) -> None:
         theirs = self._referee.flags

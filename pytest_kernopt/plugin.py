@@ -43,7 +43,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_SYS_PATH] = list(sys.path)
     asked = config.option
     flags = (asked.kernopt_ncu, asked.kernopt_sanitize, asked.kernopt_no_isolation)
-    if asked.kernopt_kernel is not None or any(flags):
+    if asked.kernopt_kernel is not None or any(flags) or asked.kernopt_under_ncu:
         _take_role(config)
 
 

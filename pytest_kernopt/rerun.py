@@ -54,7 +54,7 @@ class Rerun(Case, abc.ABC):
             return self._referee.first.arguments.copy().inputs
 
     def _prepare(self) -> None:
-        if self._subject.source_hash != self._earlier.source_hash:
+        if self._earlier.source_hash not in (None, self._subject.source_hash):
             raise SetupError(f"{self._title} was edited after it was checked. Run again.")
         self._runtime.triton.pin_autotune(self._earlier.autotune_choices)
         self._switch(self._conditions.checks.switched(off=self._earlier.checks_off))

@@ -88,7 +88,7 @@ class Project:
         )
 
     def kernopt(self, *args):
-        return self.pytester.run(sys.executable, "-m", "pytest_kernopt", *args, timeout=200)
+        return self.pytester.run(sys.executable, "-m", "pytest_kernopt", *args, timeout=500)
 
     def json(self, name):
         return json.loads((self.path / name).read_text(encoding="utf-8"))

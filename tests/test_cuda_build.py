@@ -118,7 +118,7 @@ def test_resources_and_warnings_are_reported_also_from_the_cache(project):
         result.stdout.fnmatch_lines(
             [f"built for sm_90a, {how}", "note: k.cu(4): warning*never_used*"]
         )
-    stored = project.json(project.runs()[0] / "iter_v1/benchmark_result.json")
+    stored = project.json(project.runs()[0] / "iter_v0/benchmark_result.json")
     kernels = {each["name"]: each for each in stored["tests"][0]["cases"][0]["build"]["kernels"]}
     crowded, hopper_only = kernels["crowded<64>"], kernels["hopper_only"]
     assert crowded["registers"] == 32
@@ -127,8 +127,7 @@ def test_resources_and_warnings_are_reported_also_from_the_cache(project):
 
     result = project.run("--kernel=k.cu", "--kernopt-nvcc-flags=-DSIZE=64", "--arch=sm_90")
     result.stdout.fnmatch_lines(["*wgmma.fence*not supported on*sm_90*"])
-    hashes = [each["source_hash"] for each in project.manifest()["iterations"]]
-    assert hashes[0] == hashes[1] != hashes[2]
+    assert len(project.manifest()["iterations"]) == 2, "other flags make another version"
 
 
 def test_a_compile_error_shows_nvccs_lines_once(project, source):

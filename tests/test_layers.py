@@ -14,6 +14,7 @@ LAYERS = {
     "pytest_side": 3,
     "__main__": 4,
     "cli": 3,
+    "driver": 3,
     "isolation": 2,
     "base": 0,
 }

@@ -1,173 +1,203 @@
-"""Iterations, their verdicts, and the strategy memory."""
+"""Iterations, their verdicts, the best version, and what is written about them."""
 
 import dataclasses
-import random
-import subprocess
-import sys
-import textwrap
+import shutil
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
+from simulated import MEMORY, SCOPE, add
 
-from pytest_kernopt.base import records
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.settings import Settings
-from pytest_kernopt.loop.files import read_record
-from pytest_kernopt.loop.judge import judge
-from pytest_kernopt.loop.memory import read_memory
-from pytest_kernopt.loop.records import Evaluation, Manifest, Scope
-from pytest_kernopt.loop.run import Run
+from pytest_kernopt.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.loop import snapshot
+from pytest_kernopt.loop.announcement import announce
+from pytest_kernopt.loop.memory import Memory
 from pytest_kernopt.loop.tags import parse_tags, proposal_tags
-from pytest_kernopt.problems.sources import Sources
-
-MEMORY = "optimize_runs/global_strategy_memory.json"
-SCOPE = Scope("problem", "shapes", "GPU")
+from pytest_kernopt.ncu.report import read_report
+from pytest_kernopt.problems.sources import read_sources
 
 
-def evaluation(median_us, noise=0.002, seed=0, timer="cupti", name="t.py::test"):
-    rng = random.Random(seed)
-    samples = tuple(median_us * rng.lognormvariate(0, noise) for _ in range(100))
-    timing = records.Timing(timer, "cold", samples, (1.0,), 1, 1, "precision", ())
-    test = records.TestRecord(name, "passed", None, "", (records.CaseRecord(timing=timing),))
-    device = records.Device("cuda", "GPU", "2", "3", False)
-    return Evaluation(f"{median_us}-{seed}", "triton", True, device, (test,))
+@pytest.fixture(scope="module")
+def profile():
+    kernels = diagnose_all(read_report(Path(__file__).parent / "data/planted_cuda.csv", None), None)
+    return [next(each for each in kernels if each.bottleneck == "bank_conflicts")]
 
 
-def add_iteration(folder, median_us, scope=SCOPE, **settings):
-    run = Run(folder / "k.py", scope, Settings(**settings))
-    return run.add(evaluation(median_us), Sources({"k.py": b"source"}, frozenset()), {}, None)
+def reasons(recorded):
+    return [each.strategy.reason for each in recorded.run.iterations]
 
 
-def test_a_run_from_the_command_line(project):
-    project.doubling()
-
-    def iterate(seconds, *args, factor=2):
-        project.write(
-            "double.py",
-            f"""
-            import time
-            print("loading")
-            def custom_kernel(data):
-                time.sleep({seconds})
-                return data * {factor}
-            """,
-        )
-        return project.run("--kernel=double.py", "--rows=4", "--repeat=30", "--warmup=0", *args)
-
-    iterate(0.02)
-    (run,) = project.runs()
-    with (run / "iter_v0/optimization_proposal.md").open("a", encoding="utf-8") as proposal:
-        proposal.write("- Less Sleep\n- 分块\n")
-    iterate(0.002).stdout.fnmatch_lines(["iteration 1 ?less_sleep, 分块?: positive, faster*"])
-    assert iterate(0.002, "--kernopt-tags=triple", factor=3).ret == 1
-    assert iterate(0.012, "--kernopt-tags=more_sleep").ret == 0
-    iterate(0.002, "--kernopt-no-record").stdout.no_fnmatch_line("iteration *")
-    refused = iterate(0.002, "--max-iterations=4")
-    assert refused.ret == pytest.ExitCode.USAGE_ERROR
-    refused.stderr.fnmatch_lines(["*has reached --max-iterations=4*"])
-
-    manifest = project.manifest()
-    assert [each["strategy"]["reason"] for each in manifest["iterations"]] == [
-        *("baseline", "faster", "wrong_result", "slower")
-    ]
-    assert (manifest["best_iteration"], manifest["best_kernel_path"]) == (1, "iter_v1/double_v1.py")
-    assert "sleep(0.002)" in (run / manifest["best_kernel_path"]).read_text()
-    assert manifest["strategy_memory"]["current_run"] == {
-        "positive": [["baseline"], ["less_sleep", "分块"]],
-        "negative": [["more_sleep"]],
-        "rejected": [["triple"]],
-    }
-    assert len(project.json(MEMORY)["entries"]) == 4
-    blocked = (run / "iter_v3/optimization_proposal.md").read_text().partition("## Blocked")[2]
-    assert "triple: wrong result" in blocked
-    assert "loading" in (run / "iter_v0/benchmark.stdout.txt").read_text()
-    for stored in project.path.glob("optimize_runs/**/*.json"):
-        assert project.json(stored)["format_version"] == 1
-        assert str(project.path) not in stored.read_text()
-
-    iterate(0.002, "-k", "test_benchmark")
-    assert len(project.runs()) == 2, "a partial selection is not ranked against a full one"
+def said(recorded):
+    return "\n".join(announce(recorded, lambda path: path.name))
 
 
-def test_a_kernel_edited_in_mid_session_is_not_recorded(project):
-    project.doubling()
-    with (project.path / "reference.py").open("a") as file:
-        file.write("open('double.py', 'a').write('# edited')")
-    result = project.run("--kernel=double.py")
-    assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.stdout.fnmatch_lines(["NOT RECORDED: the kernel was edited*"])
-    assert not project.runs()
+def best(recorded):
+    return recorded.run.manifest.best_iteration
+
+
+def plan(recorded, text):
+    with recorded.run.next_proposal.open("a", encoding="utf-8") as proposal:
+        proposal.write(text)
 
 
 def test_iterations_are_judged_against_the_best_not_the_last(tmp_path):
-    added = [add_iteration(tmp_path, median) for median in (149, 103, 146, 102.5, 103)]
-    reasons = [each.iteration.strategy.reason for each in added]
-    assert reasons == ["baseline", "faster", "slower", "no_gain", "same_source"]
-    assert added[-1].best.iteration == 1
-    (entry,) = read_memory(tmp_path / MEMORY).entries
-    assert entry.strategy.tags == ("baseline",), "an unlabelled iteration blocks nothing"
+    last = [add(tmp_path, time_us) for time_us in (149, 103, 146, 102.5)][-1]
+    assert (reasons(last), best(last)) == (["baseline", "faster", "slower", "no_gain"], 1)
+    assert "--kernopt-tags=IDEA" in said(last)
+    assert "go back to k_v1.py" in said(last)
+    remembered = [entry.tags for _, entry in Memory(tmp_path / MEMORY).entries()]
+    assert remembered == [("baseline",)], "an unlabelled iteration blocks nothing"
 
 
-@pytest.mark.parametrize("noise", [0.001, 0.02, 0.3])
-def test_noise_is_not_called_a_speedup_or_a_slowdown(noise):
-    for seed in range(100):
-        pair = (evaluation(100, noise, seed * 2 + side) for side in (0, 1))
-        assert judge(*pair, []).reason in ("no_gain", "too_noisy")
+def test_against_the_previous_one_the_best_is_still_the_fastest(tmp_path):
+    last = [add(tmp_path, time_us, against="previous") for time_us in (10, 20, 15)][-1]
+    assert (reasons(last), best(last)) == (["baseline", "slower", "faster"], 0)
+    assert "against the fastest, iteration 0: 0.66" in said(last)
+    assert best(add(tmp_path, 9, against="previous")) == 3
 
 
-@pytest.mark.parametrize("other", [{"timer": "events"}, {"name": "t.py::other"}])
-def test_other_timers_and_cases_are_not_compared(other):
-    assert judge(evaluation(1, **other), evaluation(100), []).reason == "not_comparable"
+def test_a_machine_that_drifts_between_sessions_changes_no_verdict(tmp_path):
+    add(tmp_path, 100)
+    add(tmp_path, 100, source="# the same", drift=0.8)
+    last = add(tmp_path, 98, drift=1.3)
+    assert (reasons(last), best(last)) == (["baseline", "no_gain", "faster"], 2)
 
 
-def test_which_run_goes_on(tmp_path):
-    first = add_iteration(tmp_path, 10).folder.parent
-    other_gpu = Scope("problem", "shapes", "Another GPU")
-    assert add_iteration(tmp_path, 10, other_gpu).folder.parent != first
-    assert add_iteration(tmp_path, 9).folder == first / "iter_v1"
-    fresh = add_iteration(tmp_path, 8, new_run=True).folder.parent
-    assert add_iteration(tmp_path, 7).folder == fresh / "iter_v1"
-    (first / "iter_v2").mkdir()
-    moved = first.rename(tmp_path / "moved")
-    assert add_iteration(tmp_path, 6, run_dir=moved).folder == moved / "iter_v3"
-    with pytest.raises(SetupError, match=r"differs in its device \(GPU; now Another GPU\)"):
-        add_iteration(tmp_path, 5, other_gpu, run_dir=moved)
+def test_a_good_kernel_after_a_broken_one_is_judged_on_its_merits(tmp_path):
+    for time_us, fault in ((1, "crashed"), (100, None), (2, "wrong_result"), (50, None)):
+        last = add(tmp_path, time_us, fault=fault)
+    assert reasons(last) == ["crashed", "baseline", "wrong_result", "faster"]
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"format_version": 1, "entr', "is damaged"),
-        ('{"format_version": 1, "entries": [3]}', "is damaged"),
-        ('{"format_version": 2}', "from a later pytest-kernopt"),
-        ('{"version": 1, "scopes": {}}', "was not written by pytest-kernopt"),
-    ],
+    ("ranking_by", "reason"), [("geom", "faster"), ("mean", "slower"), ("last", "slower")]
 )
-def test_a_memory_that_cannot_be_read_is_kept(tmp_path, content, message):
-    (memory := tmp_path / "memory.json").write_text(content)
-    with pytest.raises(SetupError, match=message):
-        add_iteration(tmp_path, 1, memory=memory)
-    assert memory.read_text() == content
+def test_one_shape_slower_and_one_faster(tmp_path, ranking_by, reason):
+    scope = dataclasses.replace(SCOPE, ranking_by=ranking_by)
+    add(tmp_path, 10, 100, scope=scope)
+    last = add(tmp_path, 2, 125, scope=scope)
+    assert reasons(last)[-1] == reason
+    assert ("note: slower on b: 0.80" in said(last)) == (reason == "faster")
 
 
-def test_processes_that_record_at_once_lose_nothing(tmp_path):
-    script = textwrap.dedent("""
-        import pathlib, sys, test_runs
-        folder, start = pathlib.Path(sys.argv[1]), int(sys.argv[2])
-        for median in range(start, start + 5):
-            test_runs.add_iteration(folder, median, run_dir=folder / "run", tags=str(median))
-    """)
-    writers = [
-        subprocess.Popen([sys.executable, "-c", script, tmp_path, start], cwd=Path(__file__).parent)
-        for start in ("10", "20", "30", "40")
-    ]
-    assert [writer.wait() for writer in writers] == [0] * 4
-    assert len(read_record(tmp_path / "run/run_manifest.json", Manifest).iterations) == 20
-    assert len(read_memory(tmp_path / MEMORY).entries) == 20
+def test_stored_times_need_a_wider_margin(tmp_path):
+    last = [add(tmp_path, time_us, in_turns=False) for time_us in (100, 97, 90)][-1]
+    assert reasons(last) == ["baseline", "no_gain", "faster"]
+    assert "judged by stored times, with a 5% margin" in said(last)
+    assert reasons(add(tmp_path, 1, in_turns=False, timer="events"))[-1] == "not_comparable"
+    assert reasons(add(tmp_path, 2, names="z"))[-1] == "not_comparable"
+
+
+def test_the_same_source_uses_up_no_iteration(tmp_path):
+    plan(add(tmp_path, 100, max_iterations=2), "- wide\n")
+    assert "no iteration is used up" in said(add(tmp_path, 100))
+    assert reasons(add(tmp_path, 95, noise=0.5)) == ["baseline", "too_noisy"]
+    settled = add(tmp_path, 95)
+    assert (reasons(settled), settled.iteration.strategy.tags) == (
+        ["baseline", "faster"],
+        ("wide",),
+    )
+    assert "the run is complete" in said(settled)
+    assert best(add(tmp_path, 95, noise=0.5)) == 1, "a look that tells nothing undoes nothing"
+    with pytest.raises(SetupError, match="has reached --max-iterations=2"):
+        add(tmp_path, 50)
+    assert best(add(tmp_path, 50, max_iterations=3)) == 2
+
+
+def test_a_source_that_proves_wrong_is_no_longer_the_best(tmp_path):
+    steps = ((100, None), (10, None), (10, "wrong_result"), (10, None))
+    assert [best(add(tmp_path, time_us, fault=fault)) for time_us, fault in steps] == [0, 1, 0, 0]
+
+
+def test_in_a_run_that_profiles_the_best_has_its_report(tmp_path, profile):
+    add(tmp_path, 100, profile=profile)
+    unprofiled = add(tmp_path, 50, tags="padding")
+    assert best(unprofiled) == 0
+    assert "Run it with --ncu" in said(unprofiled)
+    assert reasons(add(tmp_path, 70))[-1] == "slower"
+    assert "bottleneck: bank_conflicts in " in said(add(tmp_path, 50, profile=profile))
+
+    last = add(tmp_path, 50)
+    summary = (last.run.folder / "final_summary.md").read_text()
+    for fact in (
+        "Iteration 1: `iter_v1/k_v1.py`",
+        "Full report: `iter_v1/full.ncu-rep`",
+        "Main bottleneck: `bank_conflicts in ",
+        "The idea that won: `padding`",
+        "| **geometric mean** | 100.0",
+        "--set=full",
+        "--section=SpeedOfLight",
+    ):
+        assert fact in summary
+
+
+def test_the_proposal_has_the_evidence_and_keeps_the_users_plan(tmp_path, profile):
+    advised = profile[0].findings[0].changes[0]
+    first = add(tmp_path, 100, profile=profile)
+    assert f"try [{advised.tag}]" in said(first)
+    assert f"`kernopt docs {advised.entry}`" in first.run.next_proposal.read_text()
+    plan(first, f"- {advised.tag}\n")
+    add(tmp_path, 100)
+
+    second = add(tmp_path, 120)
+    assert f"try [{advised.tag}]" not in said(second)
+    text = second.run.next_proposal.read_text()
+    assert f"{advised.tag}: slower: 0.83" in text.partition("## Blocked strategies")[2]
+    for heading in ("Times", "Diagnosis of iteration 0", "Sources adopted", "Sources not adopted"):
+        assert f"\n## {heading}\n" in text
+
+
+def test_which_run_goes_on(tmp_path):
+    def place(time_us, **more):
+        recorded = add(tmp_path, time_us, **more)
+        return recorded.run.folder, recorded.iteration.iteration
+
+    first, _ = place(10)
+    other_gpu = dataclasses.replace(SCOPE, device="Another GPU")
+    assert place(10, scope=other_gpu)[0] != first
+    assert place(9) == (first, 1)
+    fresh, _ = place(8, new_run=True)
+    assert place(7) == (fresh, 1)
+    moved = first.rename(tmp_path / "moved")
+    assert place(6, run_dir=moved) == (moved, 2)
+    with pytest.raises(SetupError, match=r"differs in its device \(GPU; now Another GPU\)"):
+        place(5, scope=other_gpu, run_dir=moved)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"k.py": "import helper, parts.a", "helper.py": "", "parts/a.py": "from . import b"}
+        | {"parts/b.py": ""},
+        {"p/q/k.py": "from ..base import x\nimport p.q.other", "p/base.py": "", "p/q/other.py": ""}
+        | {"p/__init__.py": "x = 1", "p/q/__init__.py": ""},
+        {"src/k.cu": '#include "../include/a.cuh"', "include/a.cuh": '#include "b.h"'}
+        | {"include/b.h": ""},
+        {
+            "k.py": "load(sources=[here / 'ops/op.cu'])",
+            "ops/op.cu": '#include "op.h"',
+            "ops/op.h": "",
+        },
+    ],
+    ids=["modules", "package", "headers above", "extension"],
+)
+def test_a_snapshot_holds_all_that_the_kernel_needs(tmp_path, files):
+    for name, text in files.items():
+        (path := tmp_path / "repo" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n" + f"# {name}" * name.endswith(".py"))
+    kernel = tmp_path / "repo" / next(iter(files))
+    sources = read_sources(kernel)
+    copy = snapshot.write(tmp_path / "iter_v0", sources, f"k_v0{kernel.suffix}")
+    shutil.rmtree(tmp_path / "repo")
+    assert (len(sources.files), read_sources(copy).hash) == (len(files), sources.hash)
+    assert [path.name for path in tmp_path.iterdir()] == ["iter_v0"]
 
 
 def test_tags_have_one_spelling():
     assert parse_tags(" Split K,`tile_64`, ,ＦＦＴ，Блок") == ("fft", "split_k", "tile_64", "блок")  # noqa: RUF001
+    with pytest.raises(SetupError, match="at most 32 tags of 200 characters"):
+        parse_tags("x" * 201)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -177,40 +207,17 @@ def test_tags_are_read_from_their_section_however_it_is_saved(tmp_path, encoding
     assert proposal_tags(proposal) == ("a", "b", "ü")
 
 
-def test_users_text_stays_in_its_code_block(tmp_path):
-    folder = add_iteration(tmp_path, 1, tags="<b>|x").folder
-    outside_blocks = (folder / "optimization_proposal.md").read_text().split("```")[::2]
-    assert not any("<b>" in text for text in outside_blocks)
-    assert proposal_tags(folder / "optimization_proposal.md") == ()
-
-
-def test_a_source_that_proves_wrong_is_no_longer_the_best(tmp_path):
-    def add(evaluated):
-        sources = Sources({"k.py": b""}, frozenset())
-        return Run(tmp_path / "k.py", SCOPE, Settings()).add(evaluated, sources, {}, None)
-
-    fast = evaluation(10)
-    failure = records.TestRecord("t.py::test", "failed", "wrong_result", "", ())
-    steps = (evaluation(100), fast, dataclasses.replace(fast, tests=(failure,)), fast)
-    assert [add(step).best.iteration for step in steps] == [0, 1, 0, 0]
-
-
-def test_tags_wait_for_the_changed_source(tmp_path):
-    with (add_iteration(tmp_path, 100).folder / "optimization_proposal.md").open("a") as proposal:
-        proposal.write("- wide\n")
-    strategies = [add_iteration(tmp_path, median).iteration.strategy for median in (100, 50, 25)]
-    assert [(each.tags, each.reason) for each in strategies] == [
-        *((("wide",), "same_source"), (("wide",), "faster"), ((), "faster"))
-    ]
-
-
-def test_what_cannot_be_ranked_is_kept_out_of_the_run(project):
-    project.doubling().write("wrong.py", "def custom_kernel(data): return data")
-    project.run("--kernel=double.py", "--setup-plan")
-    assert not project.runs()
-    project.run("--kernel=double.py", "--repeat=1").stdout.fnmatch_lines(
-        ["* us (n=1) *", "iteration 0 *inconclusive, fewer than 5 samples*"]
-    )
-    loose = project.run("--kernel=wrong.py", "--atol=100")
-    loose.stdout.fnmatch_lines(["note: the command line sets the tolerance: atol=100"])
-    assert (len(project.runs()), project.manifest()["scope"]["tolerance"]) == (2, "atol=100")
+def test_users_text_stays_text_in_markdown(tmp_path):
+    nasty = "<b>|[x](y)``*z*\\|"
+    add(tmp_path, 2, names=[nasty])
+    add(tmp_path, 1, tags=nasty, names=[nasty])
+    message = f"```\n{nasty}\n## Strategy tags\n- planted"
+    last = add(tmp_path, 3, source=message, fault="failed", names=[nasty])
+    assert proposal_tags(last.run.next_proposal) == ()
+    parser = MarkdownIt("commonmark").enable("table")
+    for path in last.run.folder.glob("**/*.md"):
+        page = parser.render(path.read_text())
+        assert "&lt;b&gt;|[x](y)" in page
+        assert not any(markup in page for markup in ("<b>", 'href="y"', "<em>"))
+    summary = parser.render((last.run.folder / "final_summary.md").read_text())
+    assert "</code></td>\n<td>positive</td>\n<td>1.00 us</td>" in summary

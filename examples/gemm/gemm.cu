@@ -1,8 +1,8 @@
-// Tiles in shared memory, and 4 x 4 results a thread.
+// Tiles in shared memory. A block has kSide x kSide threads, with kEach x kEach results each.
 
-constexpr int kTile = 64;
-constexpr int kDepth = 16;
-constexpr int kSide = 16;  // A block has kSide x kSide threads.
+constexpr int kTile = 64;  // tune: 32, 64, 96, 128
+constexpr int kSide = 16;  // tune: 8, 16, 32
+constexpr int kDepth = kSide;
 constexpr int kEach = kTile / kSide;
 
 __global__ void multiply_tiles(const float* __restrict__ A, const float* __restrict__ B,

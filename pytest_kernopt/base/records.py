@@ -71,6 +71,10 @@ class Timing:
     stopped_by: str
     notes: tuple[str, ...]
 
+    def __post_init__(self) -> None:
+        if not self.samples_us or not self.host_samples_us:
+            raise ValueError("a timing has no samples")
+
     @property
     def median_us(self) -> float:
         return statistics.median(self.samples_us)
@@ -78,6 +82,15 @@ class Timing:
     @property
     def host_us(self) -> float:
         return statistics.median(self.host_samples_us)
+
+
+@dataclass(frozen=True)
+class Duel:
+    """The candidate and an earlier iteration, timed in turns. Samples pair up by position."""
+
+    against: int
+    candidate_us: tuple[float, ...]
+    rival_us: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -104,6 +117,7 @@ class CaseRecord:
     candidate_flags: dict[str, Any] = field(default_factory=dict)
     timing: Timing | None = None
     reference_timing: Timing | None = None
+    duels: tuple[Duel, ...] = ()
     footprint: Footprint | None = None
     why_not_timed: str | None = None
     why_no_speedup: str | None = None

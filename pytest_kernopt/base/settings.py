@@ -60,8 +60,21 @@ class BuildOptions:
 
 
 @dataclass(frozen=True)
+class Rival:
+    """An earlier iteration's snapshot, and how to make it run as it did then."""
+
+    iteration: int
+    path: Path
+    source_hash: str
+    build: BuildOptions
+    autotune_choices: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
 class Settings:
     kernel: Path | None = None
+    # If the kernel is a run's snapshot or working copy, the file that the run began with.
+    original: Path | None = None
     ref: Path | None = None
     dims: dict[str, object] = field(default_factory=dict)
     seed: int | None = None
@@ -81,14 +94,22 @@ class Settings:
     build_timeout_s: float = DEFAULT_BUILD_TIMEOUT_S
     ncu: bool = False
     ncu_bin: str | None = None
+    under_ncu: bool = False
     record: bool = True
     run_dir: Path | None = None
     new_run: bool = False
     max_iterations: int | None = None
     memory: Path | None = None
     tags: str | None = None
+    against: str = "best"
+    receipt: Path | None = None
+
+    @property
+    def home(self) -> Path | None:
+        """The file beside which the kernel's problem, tests and runs are."""
+        return self.original or self.kernel
 
     @property
     def tool_timeout_s(self) -> float:
-        """A test's deadline under ncu or the sanitizer, which slow it many times over."""
+        """A test's deadline under ncu, under the sanitizer or in a duel, which take far longer."""
         return max(self.build_timeout_s, self.timeout_s or 0)

@@ -6,9 +6,12 @@ _NAME_WIDTH = 40
 
 
 def one_line(text: str, max_length: int) -> str:
+    return short(" ".join(printable(text).split()), max_length)
+
+
+def printable(text: str) -> str:
     """Without line breaks or the control characters that would steer a terminal."""
-    words = "".join(each if each.isprintable() else " " for each in text).split()
-    return short(" ".join(words), max_length)
+    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def short(text: str, width: int = _NAME_WIDTH) -> str:

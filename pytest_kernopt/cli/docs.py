@@ -20,8 +20,9 @@ from pytest_kernopt.knowledge import search
 from pytest_kernopt.knowledge.entries import Entry, all_entries
 from pytest_kernopt.loop import web_log
 from pytest_kernopt.loop.files import read_record
+from pytest_kernopt.loop.layout import RESULT, newest_run_here
 from pytest_kernopt.loop.records import Evaluation
-from pytest_kernopt.loop.run import RESULT, RUNS, latest_iteration, runs_newest_first
+from pytest_kernopt.loop.stored import StoredRun
 
 _ENTRIES_SHOWN, _MAX_QUERY = 4, 500
 
@@ -47,8 +48,8 @@ def run(options: argparse.Namespace) -> bool:
         raise SetupError("give a query, such as `kernopt docs bank conflicts`, or --run-dir.")
     if len(query) > _MAX_QUERY:
         raise SetupError(f"the query is over {_MAX_QUERY} characters. Give a few keywords.")
-    folder = options.run_dir or (_newest_run_here() if options.web else None)
-    iteration = latest_iteration(folder) if folder else None
+    folder = options.run_dir or (newest_run_here() if options.web else None)
+    iteration = StoredRun.read(folder).next_proposal.parent if folder else None
     backend = options.backend or search.backend_in(query) or _backend_of(iteration)
     if query:
         queries = {query: search.search(query, backend, _ENTRIES_SHOWN)}
@@ -68,11 +69,6 @@ def run(options: argparse.Namespace) -> bool:
     else:
         print("\n\n".join("\n".join(_lines(answer, iteration)) for answer in answers))
     return not any(each.web and each.web.status == "refused" for each in answers)
-
-
-def _newest_run_here() -> Path | None:
-    folders = (Path.cwd(), *Path.cwd().parents)
-    return next((run for folder in folders for run in runs_newest_first(folder / RUNS)), None)
 
 
 def _backend_of(iteration: Path | None) -> str | None:

@@ -12,7 +12,7 @@ from pytest_kernopt.base.settings import BACKENDS, BuildOptions, Settings
 from pytest_kernopt.cuda.toolchain import parse_arch
 from pytest_kernopt.device.gpu import open_device
 from pytest_kernopt.loop.files import record_text
-from pytest_kernopt.loop.run import RUNS
+from pytest_kernopt.loop.layout import RUNS, original_of
 from pytest_kernopt.preflight.checks import Inspection
 from pytest_kernopt.preflight.report import NAME
 
@@ -41,6 +41,7 @@ def run(options: argparse.Namespace) -> bool:
     )
     settings = Settings(
         kernel=options.kernel,
+        original=original_of(options.kernel) if options.kernel else None,
         ref=options.ref,
         build=build,
         gpu=options.gpu,
@@ -54,8 +55,8 @@ def run(options: argparse.Namespace) -> bool:
     inspection.check_device(lambda: open_device(settings.gpu), options.require_gpu)
     report = inspection.report
 
-    has_kernel = options.kernel is not None and options.kernel.is_file()
-    folder = options.run_dir or (options.kernel.parent if has_kernel else Path()) / RUNS
+    home = settings.home
+    folder = options.run_dir or (home.parent if home and home.is_file() else Path()) / RUNS
     verdict = f"{'ready' if report.ready else 'NOT READY'}"
     try:
         report.write(folder)

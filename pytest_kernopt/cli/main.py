@@ -8,12 +8,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.cli import analyze, docs, doctor, init
+from pytest_kernopt.base.errors import CandidateError, SetupError
+from pytest_kernopt.base.text import printable
+from pytest_kernopt.cli import analyze, docs, doctor, init, memory, optimize, report, skills
 
-# pytest's code for a fault of the command or the machine.
-_USAGE_ERROR = 4
-_COMMANDS = {"doctor": doctor, "init": init, "analyze": analyze, "docs": docs}
+# pytest's codes.
+_KERNEL_FAILED, _INTERRUPTED, _USAGE_ERROR = 1, 2, 4
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (doctor, init, analyze, docs, optimize, memory, report, skills)
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,18 +26,36 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="kernopt", description="To run a kernel: pytest --kernel=FILE")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.declare(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
-    options = parser.parse_args(arguments)
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
         return 0 if _COMMANDS[options.command].run(options) else _USAGE_ERROR
-    except SetupError as error:
-        print(f"kernopt: {error}", file=sys.stderr)
-        return _USAGE_ERROR
     except BrokenPipeError:  # As under `head`. Python would try to flush again as it ends.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except (SetupError, CandidateError, OSError) as error:
+        remedy = ". Check the path, its permissions and the free space." * isinstance(
+            error, OSError
+        )
+        lines = map(printable, f"kernopt: {error}{remedy}".splitlines())
+        print(*lines, sep="\n", file=sys.stderr)
+        return _KERNEL_FAILED if isinstance(error, CandidateError) else _USAGE_ERROR
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="kernopt", description="To run a kernel: pytest --kernel=FILE")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        about = module.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.declare(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    options, others = parser.parse_known_args(arguments)
+    if "for_pytest" in options:
+        options.for_pytest = others
+    elif others:  # An optional positional after an option, or a mistake.
+        command = commands.choices[options.command]
+        options = command.parse_intermixed_args(arguments[1:], argparse.Namespace())
+        options.command = arguments[0]
+    return options

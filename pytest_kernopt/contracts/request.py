@@ -14,15 +14,15 @@ from types import ModuleType
 from typing import Any
 
 from pytest_kernopt.base.errors import BuildFailed, CandidateError, SetupError
-from pytest_kernopt.base.settings import DEFAULT_SEED, Settings, Tolerance
+from pytest_kernopt.base.settings import DEFAULT_SEED, Rival, Settings, Tolerance
 from pytest_kernopt.checks import tampering
-from pytest_kernopt.contracts.detect import Contract
+from pytest_kernopt.contracts.detect import Contract, detect
 from pytest_kernopt.device.triton_hooks import defines_kernels
 from pytest_kernopt.problems.blame import describe_syntax_error, problem_at_fault
 from pytest_kernopt.problems.loading import Loaded, Loader
 from pytest_kernopt.problems.problem import Problem
 from pytest_kernopt.problems.shapes import Shape
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.problems.sources import package_root, read_sources
 from pytest_kernopt.problems.subject import Subject
 from pytest_kernopt.runtime import Runtime
 
@@ -69,6 +69,11 @@ class Request:
             problem_flags={**self.reference_flags, **subject.problem_flags},
         )
 
+    def rivals_subject(self, rival: Rival) -> Subject:
+        settings = dataclasses.replace(self.settings, build=rival.build)
+        request = dataclasses.replace(self, settings=settings, candidate=rival.path)
+        return request.subject(detect(rival.path, self.problem.reference).contract)
+
     def load_reference(self, constants: Mapping[str, object] | None = None) -> ModuleType | None:
         if self.problem.reference is None:
             return None
@@ -107,7 +112,8 @@ class Request:
         return (*loaded, *filter(None, listed))
 
     def _candidate_places(self) -> tuple[Path, ...]:
-        return (*self.runtime.loader.places_of(self.problem), self.candidate.parent)
+        own = package_root(self.candidate), self.candidate.parent
+        return (*self.runtime.loader.places_of(self.problem), *own)
 
 
 class PythonCandidate:

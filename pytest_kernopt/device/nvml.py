@@ -22,6 +22,18 @@ def driver_version() -> str | None:
     return None if (nvml := start()) is None else str(nvml.nvmlSystemGetDriverVersion())
 
 
+def only_model() -> str | None:
+    """The GPUs' name, if the machine has some and all are of one model."""
+    if (nvml := start()) is None:
+        return None
+    try:
+        gpus = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        names = {str(nvml.nvmlDeviceGetName(gpu)) for gpu in gpus}
+    except nvml.NVMLError:
+        return None
+    return names.pop() if len(names) == 1 else None
+
+
 def process_count(uuid: str) -> int | None:
     """How many processes have a CUDA context on this GPU."""
     if (nvml := start()) is None:

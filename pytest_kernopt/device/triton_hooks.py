@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from pytest_kernopt.device.patching import wrap
+from pytest_kernopt.device.patching import wrap, wrapped
 
 __tracebackhide__ = True
 
@@ -52,6 +52,20 @@ class TritonHooks:
             if self._pinned is None:
                 wrap(autotuner.Autotuner, "run", self._run_pinned)
             self._pinned = choices
+
+    def choosing(self, choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
+        """The autotuners that run in this block take these choices, and keep them."""
+
+        def run_chosen(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            tuned, tuner.cache = tuner.cache, _PinnedCache(tuner, choices)
+            tuner.cache.update(tuned)
+            try:
+                return run(tuner, *args, **kwargs)
+            finally:
+                tuner.cache = dict(tuner.cache)
+
+        autotuner = sys.modules.get("triton.runtime.autotuner")
+        return wrapped(autotuner and autotuner.Autotuner, "run", run_chosen)
 
     def _run_pinned(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(tuner.cache, "choices", None) is not self._pinned:

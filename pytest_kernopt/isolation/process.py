@@ -6,7 +6,6 @@ import contextlib
 import os
 import select
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_kernopt.isolation import protocol
+from pytest_kernopt.isolation.group import ProcessGroup
 
 MAX_OUTPUT_BYTES = 1 << 20
 _POLL_S = 0.05
@@ -22,9 +22,6 @@ _STACK_WAIT_S = 2.0
 
 # -c would put the current folder on sys.path, where a user's file could hide a real module.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from {} import main; main(sys.argv[1])"
-# Its input closes when the controller dies, even by SIGKILL. A thread in the worker could not do
-# this, as a hung kernel may hold the GIL.
-_REAPER = 'read -r done || { kill -9 "-$1"; rm -rf "$2"; }'
 
 
 class WorkerExited(Exception):
@@ -48,21 +45,14 @@ class WorkerProcess:
             (self._folder / protocol.STDOUT).open("ab") as stdout,
             (self._folder / protocol.STDERR).open("ab") as stderr,
         ):
-            self._process = subprocess.Popen(
+            self._group = ProcessGroup(
                 [*launcher, *python, str(self._folder), *sys_path],
+                scratch=self._folder,
                 cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
-                start_new_session=True,
             )
-        self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", _REAPER, "kernopt-reaper", str(self._process.pid), str(self._folder)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
 
     def send(self, message: object) -> None:
         """Never blocks: what the pipe cannot take now goes while waiting in `receive`."""
@@ -72,7 +62,7 @@ class WorkerProcess:
     def receive(self, deadline: float) -> object:
         """The next message. Raises WorkerExited, or TimeoutError at the monotonic `deadline`."""
         while (message := protocol.take_message(self._received)) is None:
-            returncode = self._process.poll()
+            returncode = self._group.leader.poll()
             wait_s = 0 if returncode is not None else _POLL_S
             writing = [self._requests] if self._unsent else []
             readable, writable, _ = select.select([self._replies], writing, [], wait_s)
@@ -97,7 +87,7 @@ class WorkerProcess:
 
     def request_stack(self) -> None:
         """Have a worker that is stuck write where it is."""
-        self._process.send_signal(protocol.STACK_SIGNAL)
+        self._group.leader.send_signal(protocol.STACK_SIGNAL)
         deadline, written = time.monotonic() + _STACK_WAIT_S, ""
         while time.monotonic() < deadline and (not written or written != self.stack()):
             written = self.stack()
@@ -107,16 +97,11 @@ class WorkerProcess:
         return (self._folder / protocol.STACK).read_text("utf-8", "replace")
 
     def wait(self, timeout_s: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout_s)
+        self._group.wait(timeout_s)
 
     def close(self) -> None:
         """Kill the worker and all that it started, and remove its files."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._reaper.communicate(b"done\n")
-        # A process stuck in the driver can outlast SIGKILL.
-        self.wait(30)
+        self._group.close()
         os.close(self._requests)
         os.close(self._replies)
         shutil.rmtree(self._folder, ignore_errors=True)

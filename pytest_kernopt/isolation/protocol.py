@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pytest_kernopt.base.records import CaseRecord, Device, Stage
+from pytest_kernopt.base.settings import Rival
 
 # In the worker's private folder. Named pipes, since ncu stands between the two processes.
 REQUESTS, REPLIES = "requests", "replies"
@@ -42,11 +43,13 @@ class Collect:
 
 @dataclass(frozen=True)
 class Capture:
-    """Show a tool a test's cases, which went as `cases` records, each under its label."""
+    """Run again a test whose cases went as `cases` records: for a tool, or against rivals."""
 
     cases: tuple[CaseRecord, ...]
-    labels: tuple[str, ...]
-    tool: Literal["ncu", "sanitizer"] = "ncu"
+    # What each case is called to the tool.
+    labels: tuple[str, ...] = ()
+    tool: Literal["ncu", "sanitizer", "duel"] = "ncu"
+    rivals: tuple[Rival, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -16,6 +17,8 @@ Reply = TypeVar("Reply")
 
 _STOP_WAIT_S = 20.0
 _MIN_START_WAIT_S = 120.0
+# By the out-of-memory killer, a scheduler or a person: no verdict on the kernel.
+_SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 
 
 class WorkerLost(Exception):
@@ -63,7 +66,8 @@ class Worker:
                 )
             except WorkerExited as exited:
                 what = f"crashed: the worker process {describe_exit(exited.returncode)}"
-                raise self._lost("crashed", what) from None
+                is_ours = stage == "problem" or exited.returncode in _SENT_FROM_OUTSIDE
+                raise self._lost("setup" if is_ours else "crashed", what) from None
             except TimeoutError:
                 self.process.request_stack()
                 raise self._hung(stage, request.timeout_s) from None

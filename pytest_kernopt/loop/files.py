@@ -1,12 +1,15 @@
-"""Versioned JSON files that are replaced whole, and never overwritten when unreadable."""
+"""Files that are replaced whole, and versioned JSON that is never overwritten when unreadable."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import shutil
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, Any, TypeVar
 
 from filelock import FileLock
 
@@ -17,22 +20,39 @@ from pytest_kernopt.problems.sources import read_limited
 Record = TypeVar("Record")
 
 FORMAT_VERSION = 1
-_MAX_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
-    try:
-        data = json.loads(read_limited(path, _MAX_BYTES))
-        version = data.pop("format_version", None) if isinstance(data, dict) else None
-        if version == FORMAT_VERSION:
-            return from_plain(kind, data)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise SetupError(
-            f"{path} is damaged ({error}). It was left as it is: repair it or move it away."
-        ) from None
+    data = read_versioned(path)
+    with reporting_damage(path):
+        return from_plain(kind, data)
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    with reporting_damage(path):
+        data = json.loads(read_limited(path, MAX_BYTES))
+    fields: dict[str, Any] = data if isinstance(data, dict) else {}
+    version = fields.pop("format_version", None)
+    if version == FORMAT_VERSION:
+        return fields
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise SetupError(f"{path} has format {version}, from a later pytest-kernopt. Upgrade.")
-    raise SetupError(f"{path} was not written by pytest-kernopt. Move it away, or name another.")
+    remedy = "Move it away, or name another."
+    if "scopes" in fields and "version" in fields:
+        remedy = "Move it away, then read it in with `kernopt memory import`."
+    raise SetupError(f"{path} was not written by pytest-kernopt. {remedy}")
+
+
+@contextlib.contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise SetupError(
+            f"{path} is damaged ({cause}). It was left as it is: repair it or move it away."
+        ) from None
 
 
 def record_text(record: object) -> str:
@@ -41,24 +61,45 @@ def record_text(record: object) -> str:
 
 
 def write_record(path: Path, record: object) -> None:
-    """The caller holds the file's lock."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(record_text(record) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_text(path, record_text(record) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with _replacing(path) as file:
+        file.write(content)
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with source.open("rb") as original, _replacing(path) as file:
+        shutil.copyfileobj(original, file)
 
 
 def timestamp() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
-def write_text(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8", errors="backslashreplace")
-
-
 def lock(path: Path) -> FileLock:
     """A lock between processes that ends with its owner."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Where two processes could write the file, the caller holds a lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # It is new, or the file system has no modes.
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

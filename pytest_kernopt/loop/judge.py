@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pytest_kernopt.base.records import Ranking, Timing
-from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, median_interval
-from pytest_kernopt.loop.records import Evaluation, Iteration, Outcome, proved_wrong
-
-# The two sides were timed in different processes, which differ by more than their samples show.
-_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
-_OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
-    "geom": statistics.geometric_mean,
-    "mean": statistics.fmean,
-    "last": lambda times: times[-1],
-}
+from pytest_kernopt.base.speedup import Speedup
+from pytest_kernopt.loop.records import Comparison, Evaluation, Outcome
 
 
 class Verdict(NamedTuple):
@@ -25,64 +14,35 @@ class Verdict(NamedTuple):
     explanation: str
 
 
-def judge(current: Evaluation, best: Evaluation | None, earlier: Sequence[Iteration]) -> Verdict:
-    for test in current.tests:
-        if test.status == "failed":
-            fault = test.fault or "failed"
-            return Verdict("rejected", fault, f"{fault.replace('_', ' ')} in {test.name}")
-    timings = current.timings()
-    if not timings:
-        if any(case.interpreted for test in current.tests for case in test.cases):
-            return Verdict("inconclusive", "interpreter", "Triton's interpreter gives no times")
-        return Verdict("inconclusive", "not_timed", "nothing was timed")
-    if (wrong_in := proved_wrong(earlier).get(current.source_hash)) is not None:
-        explanation = f"this source was wrong in iteration {wrong_in}, so this run will not rank it"
-        return Verdict("inconclusive", "same_source", explanation)
-    if any(len(timing.samples_us) < MIN_SAMPLES_FOR_INTERVAL for timing in timings.values()):
-        explanation = f"fewer than {MIN_SAMPLES_FOR_INTERVAL} samples cannot be ranked"
-        return Verdict("inconclusive", "too_noisy", explanation)
-    if best is None:
-        return Verdict("positive", "baseline", "the baseline")
-    for each in earlier:
-        was_ranked = each.strategy.outcome in ("positive", "negative")
-        if was_ranked and each.source_hash == current.source_hash:
-            explanation = f"the same source as iteration {each.iteration}"
-            return Verdict("inconclusive", "same_source", explanation)
-    return _compare(timings, best.timings(), current.ranking_by)
+BASELINE = Verdict("positive", "baseline", "the baseline")
 
 
-def overall_median_us(evaluation: Evaluation) -> float | None:
-    """The cases' medians as one figure. A failed evaluation has none."""
-    medians = [timing.median_us for timing in evaluation.timings().values()]
-    if not medians or any(test.status == "failed" for test in evaluation.tests):
+def judge_alone(evaluation: Evaluation) -> Verdict | None:
+    """None if it passed and was timed, so that a comparison must decide."""
+    if (test := evaluation.failure) is not None:
+        fault = test.fault or "failed"
+        return Verdict("rejected", fault, f"{fault.replace('_', ' ')} in {test.name}")
+    if evaluation.timings():
         return None
-    return _OVERALL[evaluation.ranking_by](medians)
+    if any(case.interpreted for test in evaluation.tests for case in test.cases):
+        return Verdict("inconclusive", "interpreter", "Triton's interpreter gives no times")
+    return Verdict("inconclusive", "not_timed", "nothing was timed")
 
 
-def _compare(current: dict[str, Timing], best: dict[str, Timing], ranking_by: Ranking) -> Verdict:
-    if current.keys() != best.keys():
-        odd = min(current.keys() ^ best.keys())
-        return Verdict("inconclusive", "not_comparable", f"only one of it and the best timed {odd}")
-    for case, timing in current.items():
-        if timing.timer != best[case].timer:
-            timers = f"timed by {timing.timer}, and the best by {best[case].timer}"
-            return Verdict("inconclusive", "not_comparable", timers)
-    low, median, high = _overall(list(current.values()), ranking_by)
-    best_low, best_median, best_high = _overall([best[case] for case in current], ranking_by)
-    least, speedup, most = best_low / high, best_median / median, best_high / low
-    margin = max(_MARGINS[timing.timer] for timing in current.values())
-    figures = f"{speedup:.3f}x the best so far ({least:.3f} to {most:.3f})"
-    if least > 1 + margin:
+def judge(comparison: Comparison) -> Verdict:
+    speedup, margin, means = comparison.speedup, comparison.margin, comparison.mean_speedup
+    figures = f"{speedup} against iteration {comparison.against}"
+    if speedup.is_gain(margin):
         return Verdict("positive", "faster", f"faster: {figures}")
-    if most < 1 / (1 + margin):
+    if speedup.is_loss(margin):
         return Verdict("negative", "slower", f"slower: {figures}")
-    if most <= 1 + 2 * margin:
-        return Verdict("negative", "no_gain", f"no gain beyond the {margin:.0%} margin: {figures}")
-    return Verdict("inconclusive", "too_noisy", f"too noisy to tell: {figures}")
+    if not _is_tie(speedup, margin):
+        return Verdict("inconclusive", "too_noisy", f"too noisy to tell: {figures}")
+    if means is not None and means.is_gain(margin):
+        return Verdict("positive", "lower_mean", f"a tie, {figures}, but by the means {means}")
+    return Verdict("negative", "no_gain", f"no gain beyond the {margin:.0%} margin: {figures}")
 
 
-def _overall(timings: Sequence[Timing], ranking_by: Ranking) -> tuple[float, float, float]:
-    """The figure that is ranked, between the two ends of its interval."""
-    lows, highs = zip(*(median_interval(timing.samples_us) for timing in timings), strict=True)
-    combine = _OVERALL[ranking_by]
-    return combine(lows), combine([timing.median_us for timing in timings]), combine(highs)
+def _is_tie(speedup: Speedup, margin: float) -> bool:
+    """A gain is ruled out, or the interval is so narrow that any gain is about the margin."""
+    return speedup.high <= 1 + margin or speedup.error <= margin

@@ -1,180 +1,278 @@
-"""A run on disk: finding it, and adding an iteration to it."""
+"""A run on disk: finding it, and recording an evaluation in it."""
 
 from __future__ import annotations
 
-import itertools
-import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass
-from datetime import datetime, timezone
+import dataclasses
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.settings import Settings
-from pytest_kernopt.loop import documents
-from pytest_kernopt.loop.files import lock, read_record, timestamp, write_record, write_text
-from pytest_kernopt.loop.judge import judge, overall_median_us
-from pytest_kernopt.loop.memory import read_memory, remember
+from pytest_kernopt.base.settings import BuildOptions, Rival, Settings
+from pytest_kernopt.loop import assessment, files, layout, proposal, ranking, snapshot, summaries
+from pytest_kernopt.loop.assessment import NoDuel
+from pytest_kernopt.loop.memory import Entry, Evidence, Lessons, Memory, Topic
 from pytest_kernopt.loop.records import (
     Evaluation,
     Iteration,
     Manifest,
+    RunMemory,
     Scope,
     Strategy,
+    Tags,
+    Title,
     folder_name,
+    is_remembered,
 )
+from pytest_kernopt.loop.stored import StoredRun
 from pytest_kernopt.loop.tags import parse_tags, proposal_tags
 from pytest_kernopt.problems.sources import Sources
 
-RUNS = "optimize_runs"
-MANIFEST = "run_manifest.json"
-RESULT = "benchmark_result.json"
-PROPOSAL = "optimization_proposal.md"
+
+@dataclass(frozen=True)
+class Version:
+    """A candidate before it is run. `home` is the user's file, of which it may be a copy."""
+
+    home: Path
+    sources: Sources
+    source_hash: str
+    backend: str
+
+
+@dataclass(frozen=True)
+class Session:
+    """What running a version gave. The files in `reports` are copied to its iteration."""
+
+    evaluation: Evaluation
+    texts: Mapping[str, str] = field(default_factory=dict)
+    reports: Path | None = None
+    no_duel: NoDuel = field(default_factory=NoDuel)
+    # Each a prefix, and a path or None; a path is stored relative to the run, before the suffix.
+    arguments: Sequence[tuple[str, Path | None, str]] = ()
 
 
 @dataclass(frozen=True)
 class Recorded:
-    folder: Path
+    run: StoredRun
     iteration: Iteration
-    best: Iteration | None
+    is_new: bool
+    why_stored_stands: str | None
+    # What the memory held against its strategy before.
+    block: Entry | None
+    blocked: set[Tags]
+    warnings: list[str]
 
 
 class Run:
     """Opening a run writes nothing, and refuses at once what would stop it from being recorded."""
 
-    def __init__(self, kernel: Path, scope: Scope, settings: Settings) -> None:
-        self.warnings: list[str] = []
-        self._kernel = kernel
+    def __init__(self, version: Version, scope: Scope, title: Title, settings: Settings) -> None:
+        self._warnings: list[str] = []
+        self._version = version
         self._scope = scope
-        self._root = kernel.parent / RUNS
-        self._memory = settings.memory or self._root / "global_strategy_memory.json"
+        self._settings = settings
+        self._root = version.home.parent / layout.RUNS
         self._folder = settings.run_dir or (None if settings.new_run else self._latest())
-        read_memory(self._memory)
+        self.topic = Topic.of(scope, title, version.backend)
+        self.memory = settings.memory or self._root / layout.MEMORY
+        self._before = self._read()
+        self.tags = self._tags(self._before)
+        memory = Memory(self.memory)
+        memory.lessons(self.topic)
+        known = memory.find(self.topic, self.tags)
+        self.block = known if known and known.is_blocked and not self._same(self._before) else None
 
-        manifest = self._read_manifest()
-        self._read_best(manifest)
-        done = manifest.iterations
-        if settings.max_iterations is not None and len(done) >= settings.max_iterations:
-            raise SetupError(
-                f"{self._folder} has reached --max-iterations={settings.max_iterations}. "
-                "Raise the limit, or pass --kernopt-new-run."
+    def rivals(self) -> list[Rival]:
+        """The iterations to time it against. Raises if one cannot share its process."""
+        rivals, run = [], self._before
+        for each in self._opponents(run):
+            if why_not := snapshot.why_not_together(self._version.sources, run.sources(each)):
+                raise SetupError(why_not)
+            stored = run.evaluation(each)
+            cases = (case for test in stored.tests for case in test.cases)
+            choices = tuple(pair for case in cases for pair in case.autotune_choices.items())
+            build = BuildOptions(
+                None, stored.arch, self._settings.build.nvcc_bin, stored.nvcc_flags
             )
-        self._tags = parse_tags(settings.tags or "")
-        if settings.tags is None and self._folder and done:
-            self._tags = proposal_tags(self._folder / done[-1].folder / PROPOSAL)
+            path = run.folder / each.kernel_path
+            rivals.append(Rival(each.iteration, path, each.source_hash, build, choices))
+        return rivals
 
-    def add(
-        self,
-        evaluation: Evaluation,
-        sources: Sources,
-        texts: Mapping[str, str],
-        reports: Path | None,
-    ) -> Recorded:
-        """Store an iteration, with `texts` as files and a copy of the `reports` folder's."""
-        run = self._folder = self._folder or self._create_folder()
-        with lock(run / MANIFEST):
-            before = self._read_manifest()
-            iteration = self._next_iteration(run, before, evaluation)
-            folder = run / iteration.folder
-            folder.mkdir()
-            main, *helpers = sources.files
-            (run / iteration.kernel_path).write_bytes(sources.files[main])
-            for name in helpers:
-                if not name.startswith(".."):
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / name).write_bytes(sources.files[name])
-            if reports is not None:
-                shutil.copytree(reports, folder, dirs_exist_ok=True)
-            for name, text in texts.items():
-                write_text(folder / name, text)
-            write_record(folder / RESULT, evaluation)
-            summary = documents.iteration_summary(iteration, evaluation)
-            write_text(folder / "iteration_summary.md", summary)
-            # The iteration exists from here on; what follows can be derived from it.
-            manifest = Manifest.of(self._scope, (*before.iterations, iteration))
-            write_record(run / MANIFEST, manifest)
-            write_text(run / "final_summary.md", documents.final_summary(manifest))
-            known = remember(self._memory, self._scope, evaluation.backend, run.name, iteration)
-            write_text(folder / PROPOSAL, documents.proposal(iteration, evaluation, known))
-        return Recorded(folder, iteration, manifest.best)
+    def add(self, session: Session) -> Recorded:
+        self._folder = self._folder or layout.create_run(self._root)
+        with files.lock(self._folder / layout.MANIFEST):
+            before = self._read()
+            same = self._same(before)
+            iteration, evaluation, why_stands = self._assess(before, same, session)
+            iteration = self._write_iteration(before, iteration, evaluation, session, why_stands)
+            run = StoredRun(before.folder, self._manifest(before.manifest, iteration))
+            lessons, blocked = self._remember(run, iteration)
+            proposal.write(run.next_proposal, run, lessons, blocked)
+            summary = summaries.final_summary(run, lessons)
+            # The iteration exists from here on.
+            files.write_record(run.folder / layout.MANIFEST, run.manifest)
+            try:
+                files.write_text(run.folder / layout.FINAL_SUMMARY, summary)
+            except OSError as error:
+                self._warnings.append(f"NOT UPDATED: {layout.FINAL_SUMMARY}: {error}")
+        return Recorded(run, iteration, not same, why_stands, self.block, blocked, self._warnings)
 
-    def _next_iteration(self, run: Path, before: Manifest, evaluation: Evaluation) -> Iteration:
-        first = before.iterations[-1].iteration + 1 if before.iterations else 0
-        # A folder that the manifest lacks is left from a killed session.
-        number = next(n for n in itertools.count(first) if not (run / folder_name(n)).exists())
-        verdict = judge(evaluation, self._read_best(before), before.iterations)
-        tags = self._tags
-        if not tags and _is_waiting_for_verdict(before.iterations, evaluation):
-            tags = before.iterations[-1].strategy.tags
-        tags = tags or (("baseline",) if verdict.reason == "baseline" else ())
+    def _assess(
+        self, before: StoredRun, same: Iteration | None, session: Session
+    ) -> tuple[Iteration, Evaluation, str | None]:
+        evaluation, opponents = session.evaluation, self._opponents(before)
+        assessed = assessment.assess(evaluation, opponents, before.evaluation, session.no_duel)
+        if same is None:
+            new = self._begin(before, evaluation)
+            return assessment.judged(new, evaluation, assessed, self.tags), evaluation, None
+        stored, tags = before.evaluation(same), same.strategy.tags or self.tags
+        profile = evaluation.profile or stored.profile
+        if why_stands := assessment.why_stored_stands(same, assessed.verdict):
+            evaluation = stored
+            same = dataclasses.replace(same, strategy=dataclasses.replace(same.strategy, tags=tags))
+        else:
+            same = assessment.judged(same, evaluation, assessed, tags)
+        return same, dataclasses.replace(evaluation, profile=profile), why_stands
+
+    def _begin(self, before: StoredRun, evaluation: Evaluation) -> Iteration:
+        number, home, sources = len(before.iterations), self._version.home, self._version.sources
+        folder = before.folder / folder_name(number)
+        if os.path.lexists(folder):  # The manifest lacks it, so its session was killed.
+            folder.rename(layout.unused(folder.with_name(f"unfinished_{folder.name}")))
+        main, content = next(iter(sources.files.items()))
+        name = f"{home.stem}_v{number}{Path(main).suffix}"
+        if (path := snapshot.write(folder, sources, name)) != folder / name:
+            files.write_bytes(folder / name, content)
         return Iteration(
             iteration=number,
-            created_at=timestamp(),
-            kernel_path=f"{folder_name(number)}/{self._kernel.stem}_v{number}{self._kernel.suffix}",
+            created_at=files.timestamp(),
+            kernel_path=path.relative_to(before.folder).as_posix(),
             source_hash=evaluation.source_hash,
             has_reference=evaluation.has_reference,
-            median_us=overall_median_us(evaluation),
-            strategy=Strategy(tags, *verdict),
+            median_us=None,
+            strategy=Strategy((), "inconclusive", "", ""),
         )
 
+    def _write_iteration(
+        self,
+        run: StoredRun,
+        iteration: Iteration,
+        evaluation: Evaluation,
+        session: Session,
+        why_stands: str | None,
+    ) -> Iteration:
+        folder = run.folder / iteration.folder
+        for report in session.reports.iterdir() if session.reports else ():
+            files.copy_file(report, folder / report.name)
+        for name, text in () if why_stands else session.texts.items():
+            files.write_text(folder / name, text)
+        files.write_record(folder / layout.RESULT, evaluation)
+        has_report = evaluation.profile and (folder / layout.FULL_REPORT).is_file()
+        iteration = dataclasses.replace(
+            iteration,
+            full_report=f"{iteration.folder}/{layout.FULL_REPORT}" if has_report else None,
+            arguments=tuple(
+                f"{prefix}{os.path.relpath(path, run.folder) if path else ''}{suffix}"
+                for prefix, path, suffix in session.arguments
+            ),
+        )
+        files.write_text(
+            folder / layout.SUMMARY, summaries.iteration_summary(iteration, evaluation)
+        )
+        return iteration
+
+    def _manifest(self, before: Manifest, iteration: Iteration) -> Manifest:
+        number, settings = iteration.iteration, self._settings
+        iterations = (*before.iterations[:number], iteration, *before.iterations[number + 1 :])
+        best = ranking.best(iterations)
+        strategies = filter(is_remembered, (each.strategy for each in iterations))
+        latest = {each.tags: each.outcome for each in strategies}
+        current_run = {
+            outcome: tuple(tags for tags in latest if latest[tags] == outcome)
+            for outcome in ("positive", "negative", "rejected")
+        }
+        # `kernopt optimize` counts for itself, and leaves a run open to work by hand.
+        keeps_limit = settings.receipt is None or before.max_iterations is not None
+        return dataclasses.replace(
+            before,
+            source_path=os.path.relpath(self._version.home, self._folder),
+            max_iterations=self._limit(before) if keeps_limit else None,
+            best_iteration=best.iteration if best else None,
+            best_kernel_path=best.kernel_path if best else None,
+            strategy_memory=RunMemory(current_run),
+            iterations=iterations,
+        )
+
+    def _remember(self, run: StoredRun, iteration: Iteration) -> tuple[Lessons, set[Tags]]:
+        strategy = iteration.strategy
+        is_compared = iteration.comparisons and strategy.outcome != "rejected"
+        evidence = Evidence(
+            *(run.manifest.run_id, run.folder.name, iteration.iteration, files.timestamp()),
+            *(strategy.outcome, strategy.reason, strategy.explanation, iteration.median_us),
+            speedup=iteration.comparisons[0].speedup if is_compared else None,
+        )
+        try:
+            with Memory.editing(self.memory) as memory:
+                if is_remembered(strategy):
+                    memory.enter(self.topic, strategy.tags, evidence)
+                return memory.lessons(self.topic), memory.blocked_tags(self.topic)
+        except (SetupError, OSError) as error:
+            self._warnings.append(
+                f"NOT REMEMBERED: {error}. Mend that, and run this version again."
+            )
+            return Lessons(), set()
+
     def _latest(self) -> Path | None:
-        for run in runs_newest_first(self._root):
+        for run in layout.runs_newest_first(self._root):
             try:
-                if read_record(run / MANIFEST, Manifest).scope == self._scope:
+                if files.read_record(run / layout.MANIFEST, Manifest).scope == self._scope:
                     return run
             except SetupError as error:
-                self.warnings.append(f"passed over a run: {error}")
+                self._warnings.append(f"note: passed over a run: {error}")
         return None
 
-    def _create_folder(self) -> Path:
-        self._root.mkdir(exist_ok=True)
-        name = datetime.now(timezone.utc).strftime("run_%Y%m%d_%H%M%S")
-        folder, copy = self._root / name, 1
-        while True:
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                copy += 1
-                folder = self._root / f"{name}_{copy}"
-            else:
-                return folder
-
-    def _read_manifest(self) -> Manifest:
-        if self._folder is None or not (self._folder / MANIFEST).exists():
-            return Manifest.of(self._scope, ())
-        manifest = read_record(self._folder / MANIFEST, Manifest)
+    def _read(self) -> StoredRun:
+        folder = self._folder or self._root
+        if self._folder is None or not (folder / layout.MANIFEST).exists():
+            identity = secrets.token_hex(8), self.topic.title, self._scope
+            return StoredRun(folder, Manifest(*identity, "", None, None, None, RunMemory({}), ()))
+        run = StoredRun(folder, files.read_record(folder / layout.MANIFEST, Manifest))
         for part, ours in vars(self._scope).items():
-            if (theirs := getattr(manifest.scope, part)) != ours:
+            if (theirs := getattr(run.manifest.scope, part)) != ours:
                 raise SetupError(
-                    f"the run in {self._folder} differs in its {part} ({theirs}; now {ours}), "
+                    f"the run in {folder} differs in its {part} ({theirs}; now {ours}), "
                     "so the two cannot be ranked. Name another --run-dir."
                 )
-        return manifest
-
-    def _read_best(self, manifest: Manifest) -> Evaluation | None:
-        if self._folder is None or manifest.best is None:
-            return None
+        limit, same = self._limit(run.manifest), self._same(run)
+        if limit is not None and len(run.iterations) >= limit and same is None:
+            raise SetupError(
+                f"{folder} has reached --max-iterations={limit}; {layout.FINAL_SUMMARY} names its "
+                "best version. To go on, pass a higher limit, or --kernopt-new-run."
+            )
+        ends = ranking.baseline(run.iterations), run.leader, run.manifest.best, same
         try:
-            return read_record(self._folder / manifest.best.folder / RESULT, Evaluation)
+            for each in filter(
+                None, (*ends, *run.iterations[-1:] * bool(same), *self._opponents(run))
+            ):
+                run.evaluation(each)
         except SetupError as error:
             raise SetupError(f"{error} Or start afresh with --kernopt-new-run.") from None
+        return run
 
+    def _limit(self, manifest: Manifest) -> int | None:
+        return self._settings.max_iterations or manifest.max_iterations
 
-def runs_newest_first(root: Path) -> list[Path]:
-    return sorted((path.parent for path in root.glob(f"run_*/{MANIFEST}")), reverse=True)
+    def _same(self, run: StoredRun) -> Iteration | None:
+        return assessment.with_source(run.iterations, self._version.source_hash)
 
+    def _opponents(self, run: StoredRun) -> list[Iteration]:
+        return assessment.rivals(run.iterations, self._same(run), self._settings.against)
 
-def latest_iteration(run: Path) -> Path:
-    if not (run / MANIFEST).is_file():
-        raise SetupError(f"{run} has no {MANIFEST}. Name a run's folder, as in {RUNS}/run_*.")
-    if not (iterations := read_record(run / MANIFEST, Manifest).iterations):
-        raise SetupError(f"{run} has no iteration yet. Run pytest --kernel=FILE first.")
-    return run / iterations[-1].folder
-
-
-def _is_waiting_for_verdict(iterations: tuple[Iteration, ...], evaluation: Evaluation) -> bool:
-    """Whether the last tags were spent on an untimed try of this source, or on the old source."""
-    if not iterations or iterations[-1].strategy.outcome != "inconclusive":
-        return False
-    others = [evaluation.source_hash, *(each.source_hash for each in iterations[-2:-1])]
-    return iterations[-1].source_hash in others
+    def _tags(self, run: StoredRun) -> Tags:
+        same = self._same(run)
+        number = same.iteration if same else len(run.iterations)
+        if self._settings.tags is not None or number == 0:
+            return parse_tags(self._settings.tags or "")
+        return proposal_tags(run.folder / folder_name(number - 1) / layout.PROPOSAL)

@@ -6,17 +6,26 @@ import re
 import unicodedata
 from pathlib import Path
 
+from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.problems.sources import read_text
 
 HEADING = "## Strategy tags"
-_MAX_PROPOSAL_BYTES = 1 << 20
+MAX_PROPOSAL_BYTES = 4 << 20
+MAX_TAGS, _MAX_TAG_LENGTH = 32, 200
 _BULLET = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+(.*)")
 
 
 def parse_tags(text: str) -> tuple[str, ...]:
     """Comma-separated tags, in one spelling and order so that a strategy is known again."""
-    parts = re.split("[,、]", unicodedata.normalize("NFKC", text).casefold())
-    return tuple(sorted({"_".join(part.replace("`", "").split()) for part in parts} - {""}))
+    # Control characters would steer a terminal.
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", unicodedata.normalize("NFKC", text).casefold())
+    tags = {"_".join(part.replace("`", "").split()) for part in re.split("[,、]", text)} - {""}
+    if len(tags) > MAX_TAGS or any(len(tag) > _MAX_TAG_LENGTH for tag in tags):
+        raise SetupError(
+            f"a strategy has at most {MAX_TAGS} tags of {_MAX_TAG_LENGTH} characters. Name each "
+            f"idea in a word or two, in --kernopt-tags or under the proposal's {HEADING}."
+        )
+    return tuple(sorted(tags))
 
 
 def proposal_tags(proposal: Path) -> tuple[str, ...]:
@@ -25,7 +34,7 @@ def proposal_tags(proposal: Path) -> tuple[str, ...]:
         return ()
     bullets: list[str] = []
     inside = False
-    for line in read_text(proposal, _MAX_PROPOSAL_BYTES).splitlines():
+    for line in read_text(proposal, MAX_PROPOSAL_BYTES).splitlines():
         if re.match(r"##?\s", line):
             inside = line.casefold().rstrip(" \t:").split() == HEADING.casefold().split()
             bullets = [] if inside else bullets

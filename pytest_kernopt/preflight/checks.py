@@ -44,7 +44,12 @@ class Inspection:
             self._needs |= {"ncu", COUNTERS}
         if settings.sanitize:
             self._needs.add("compute-sanitizer")
-        self._gpu_option = "--ncu" if settings.ncu else "--kernopt-sanitize" * settings.sanitize
+        asked = {
+            "--ncu": settings.ncu,
+            "--kernopt-sanitize": settings.sanitize,
+            "--kernopt-under-ncu": settings.under_ncu,
+        }
+        self._gpu_option = next(filter(asked.__getitem__, asked), "")
 
     @property
     def report(self) -> Preflight:
@@ -127,8 +132,8 @@ class Inspection:
         return f"{path.name}; contract: {found}; backend: {backend}"
 
     def _problem(self, as_pair: bool) -> str:
-        assert self._settings.kernel is not None
-        problem = find_problem(self._settings.kernel, self._settings.ref)
+        assert self._settings.home is not None
+        problem = find_problem(self._settings.home, self._settings.ref)
         if problem.reference is None:
             return "no reference beside the kernel, and no --ref"
         read_outline(problem.reference)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pytest_kernopt.loop import documents
+from pytest_kernopt.loop import markdown
 from pytest_kernopt.loop.files import lock, timestamp, write_record, write_text
 
 NAME = "preflight_check"
@@ -40,9 +40,7 @@ class Preflight:
 
     def write(self, folder: Path) -> None:
         verdict = f"{'Ready' if self.ready else 'Not ready'}, at {self.checked_at}."
-        text = documents.document(
-            "# Preflight", verdict, *documents.section("Checks", self.lines())
-        )
+        text = markdown.document("# Preflight", verdict, *markdown.section("Checks", self.lines()))
         with lock(folder / f"{NAME}.json"):
             write_record(folder / f"{NAME}.json", self)
             write_text(folder / f"{NAME}.md", text)

@@ -24,8 +24,23 @@ class Problem:
     task: Task
 
     def source_hash(self) -> str:
-        files = filter(None, (self.reference, *self.task.modules.values()))
-        return cache.digest(*(read_sources(file).hash for file in dict.fromkeys(files)))
+        return cache.digest(*(read_sources(file).hash for file in self._modules()))
+
+    def files(self) -> list[Path]:
+        used = (file.parent / name for file in self._modules() for name in read_sources(file).files)
+        return [*used, *filter(None, [self.task_file])]
+
+    def _modules(self) -> list[Path]:
+        return list(dict.fromkeys(filter(None, (self.reference, *self.task.modules.values()))))
+
+
+def problem_hash(problems: Iterable[Problem]) -> str:
+    return cache.digest(*sorted({problem.source_hash() for problem in problems}))
+
+
+def problem_title(problems: Iterable[Problem]) -> str:
+    references = filter(None, (problem.reference for problem in problems))
+    return ", ".join(sorted("/".join(each.parts[-2:]) for each in references)) or "no reference"
 
 
 def find_problem(candidate: Path, ref: Path | None) -> Problem:

@@ -62,6 +62,20 @@ def labels(shapes: Sequence[Shape]) -> list[str]:
     ]
 
 
+def describe(shapes: Sequence[Shape]) -> str:
+    """A set of shapes in a few words, as in `rows=4 columns=5..16 (3 shapes)`."""
+    distinct = list({repr(each): each for each in map(_without_seed, shapes)}.values())
+    spans = []
+    for name in dict.fromkeys(name for shape in distinct for name in shape):
+        values = [shape[name] for shape in distinct if name in shape]
+        if all(type(each) in (int, float) for each in values):
+            spans.append(f"{name}={'..'.join(map(str, sorted({min(values), max(values)})))}")
+        else:
+            spans.append(f"{name}={'/'.join(dict.fromkeys(map(str, values))):.40}")
+    count = f" ({len(distinct)} shapes)" * (len(distinct) > 1)
+    return (" ".join(spans) or "one shape") + count
+
+
 def _without_seed(shape: Shape) -> Shape:
     return {name: value for name, value in shape.items() if name != "seed"}
 

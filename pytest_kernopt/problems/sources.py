@@ -17,6 +17,7 @@ from pytest_kernopt.problems import outline
 _MAX_SOURCE_BYTES = 16 << 20
 # A kernel can import a whole repository; the nearest files are the ones that matter.
 _MAX_FILES = 200
+_NATIVE = (".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".ptx")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Sources:
     files: dict[str, bytes]
     # The first part of each name that they import or include.
     imports: frozenset[str]
+    # The folders down to the file, as far up as its packages and the other files reach.
+    folders: tuple[str, ...] = ()
+    package_depth: int = 0
 
     @property
     def uses_cutlass(self) -> bool:
@@ -71,16 +75,19 @@ def read_source(path: Path) -> bytes:
 def read_sources(path: Path) -> Sources:
     files: dict[str, bytes] = {}
     imports: set[str] = set()
-    needs = _included_files if path.suffix == ".cu" else _imported_files
     pending = [path]
     while pending and len(files) < _MAX_FILES:
         file = pending.pop(0)
         if (name := os.path.relpath(file, path.parent)) not in files:
             files[name] = read_source(file)
+            is_native = path.suffix == ".cu" or file.suffix in _NATIVE
+            needs = _included_files if is_native else _imported_files
             for first_part, local_files in needs(path, file, files[name]):
-                imports.add(first_part)
+                imports |= {first_part} if is_native == (path.suffix == ".cu") else set()
                 pending += local_files
-    return Sources(files, frozenset(imports))
+    packages = len(path.parent.relative_to(package_root(path)).parts) if len(files) > 1 else 0
+    depth = max(packages, *(Path(name).parts.count("..") for name in files))
+    return Sources(files, frozenset(imports), path.parent.parts[-depth:] if depth else (), packages)
 
 
 def read_outline(path: Path) -> outline.Outline:
@@ -103,9 +110,16 @@ def _included_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[st
 
 def _imported_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[str, list[Path]]]:
     roots = list(dict.fromkeys([main.parent, package_root(main)]))
-    for level, parts in sorted(set(_imported(outline.parse(content) or ast.Module([], [])))):
+    tree = outline.parse(content) or ast.Module([], [])
+    for level, parts in sorted(set(_imported(tree))):
         folders = file.parents[level - 1 : level] if level else roots
         yield "" if level else parts[0], [f for root in folders for f in _module_files(root, parts)]
+        if level:
+            yield "", list(filter(Path.is_file, (each / "__init__.py" for each in folders)))
+    # What it hands to torch.utils.cpp_extension or NVRTC.
+    strings = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    named = (each for each in strings if isinstance(each, str) and each.endswith(_NATIVE))
+    yield "", list(filter(os.path.isfile, (file.parent / name for name in sorted(set(named)))))
 
 
 def _imported(tree: ast.Module) -> Iterator[tuple[int, tuple[str, ...]]]:

@@ -11,7 +11,7 @@ import pytest
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import CaseRecord, Device
 from pytest_kernopt.base.settings import Sampling, Settings
-from pytest_kernopt.pytest_side.configuration import is_distributed
+from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
 from pytest_kernopt.tables import case_notes
 
 
@@ -34,6 +34,8 @@ def why_not_timed(config: pytest.Config) -> str | None:
     session = _session(config)
     if session is None:
         return "pytest-benchmark is not loaded"
+    if settings_of(config).under_ncu:
+        return "ncu would distort the times"
     if is_distributed(config):
         return "pytest-xdist is running tests side by side"
     if session.skip or session.disabled:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,14 +13,16 @@ import torch
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import CaseRecord
-from pytest_kernopt.base.settings import DEFAULT_SEED, Tolerance
+from pytest_kernopt.base.settings import DEFAULT_SEED, Rival, Tolerance
 from pytest_kernopt.case import Case, Conditions, record_of
 from pytest_kernopt.contracts.reference import Reference
 from pytest_kernopt.contracts.request import Request
 from pytest_kernopt.device import memory
 from pytest_kernopt.device.stand_in import StandIn
+from pytest_kernopt.duel import DuelCase
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.ncu.capture import ProfiledCase
+from pytest_kernopt.ncu.tool import range_name
 from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.subject import Inputs, Subject
 from pytest_kernopt.pytest_side import markers
@@ -27,6 +30,8 @@ from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.sanitizer.case import SanitizedCase
 
 __tracebackhide__ = True
+
+_RANGES = itertools.count()
 
 
 class Cases:
@@ -64,7 +69,11 @@ class Cases:
         request = Request(self.runtime, settings, candidate, binding.problem, dims)
         load = functools.partial(request.subject, binding.detected.contract)
         self._stand_in.poses_as_gpu = True
-        return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, dims)
+        rivals = {
+            rival: functools.partial(request.rivals_subject, rival)
+            for rival in (self._capture.rivals if self._capture else ())
+        }
+        return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, dims, rivals)
 
     def reference(self) -> Reference:
         binding = markers.bind(self._item)
@@ -84,22 +93,28 @@ class Cases:
         name: str | None,
         load: Callable[[], Subject],
         shape: Mapping[str, Any] | None = None,
+        rivals: Mapping[Rival, Callable[[], Subject]] | None = None,
     ) -> Case:
         index = len(self._cases)
         name = name or (str(index + 1) if index else "")
         if any(record.name == name for record in self.records()):
             raise SetupError(f"this test already has a case named {name!r}. Choose another name.")
-        if self._capture is None:
-            record = CaseRecord(
-                name, to_plain(dict(shape or markers.shape_param(self._item) or {}))
-            )
-            case = Case(title, record, load, self._conditions)
-        elif index < len(self._capture.cases):
-            earlier, label = self._capture.cases[index], self._capture.labels[index]
-            kind = ProfiledCase if self._capture.tool == "ncu" else SanitizedCase
-            case = kind(title, earlier, load, self._conditions, label)
-        else:
+        capture, conditions = self._capture, self._conditions
+        case: Case
+        if capture is None:
+            dims = to_plain(dict(shape or markers.shape_param(self._item) or {}))
+            if settings_of(self._item.config).under_ncu:
+                record = CaseRecord(name, dims, why_not_timed=conditions.why_not_timed)
+                case = ProfiledCase(title, record, load, conditions, range_name(next(_RANGES)))
+            else:
+                case = Case(title, CaseRecord(name, dims), load, conditions)
+        elif index >= len(capture.cases):
             raise SetupError("the test made more cases when it ran again. Make it repeatable.")
+        elif capture.tool == "duel":
+            case = DuelCase(title, capture.cases[index], load, conditions, rivals or {})
+        else:
+            kind = ProfiledCase if capture.tool == "ncu" else SanitizedCase
+            case = kind(title, capture.cases[index], load, conditions, capture.labels[index])
         self._cases.append(case)
         return case
 

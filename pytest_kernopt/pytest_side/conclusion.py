@@ -1,10 +1,10 @@
-"""What follows the tests: the ncu passes, and recording the iteration."""
+"""What follows the tests: the duels, the ncu passes, and recording the iteration."""
 
 from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.profiles import KernelProfile
 from pytest_kernopt.base.records import Device
+from pytest_kernopt.isolation.worker import Worker
 from pytest_kernopt.ncu import tool
 from pytest_kernopt.preflight.report import Preflight
 from pytest_kernopt.pytest_side import markers, reports
@@ -44,7 +45,11 @@ class Conclusion:
         self._recording: Recording | None = None
         settings, candidates = settings_of(config), list(filter(uses_kernel, items))
         if settings.kernel and settings.record and candidates and not is_distributed(config):
-            self._recording = Recording(config, settings.kernel, candidates, device, preflight)
+            self._recording = Recording(config, candidates, device, preflight, ledger)
+
+    def duel(self, get_worker: Callable[[], Worker]) -> None:
+        if self._recording is not None:
+            self._recording.duel(get_worker, self._terminal.progress)
 
     def profile(self, ncu: str, sys_path: Sequence[str]) -> None:
         passed = {
@@ -78,10 +83,10 @@ class Conclusion:
         if self._ledger.setup_failed:
             return ["NOT RECORDED: the fault is not the kernel's"]
         try:
-            folder, announcement = recording.finish(self._ledger, self._kernels, self._folder)
+            folder, announcement = recording.finish(self._kernels, self._folder)
         except (SetupError, OSError) as error:
             self._ledger.setup_failed = True
-            remedy = ". Name a writable --run-dir and --kernopt-memory."
+            remedy = ". Make room, or name a writable --run-dir."
             return [f"NOT RECORDED: {error}{remedy if isinstance(error, OSError) else ''}"]
         if self._folder is not None:
             shutil.rmtree(self._folder)

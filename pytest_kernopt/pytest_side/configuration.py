@@ -23,6 +23,8 @@ from pytest_kernopt.base.settings import (
     Tolerance,
 )
 from pytest_kernopt.cuda.toolchain import parse_arch
+from pytest_kernopt.loop import receipt
+from pytest_kernopt.loop.layout import original_of
 from pytest_kernopt.problems.shapes import parse_number
 
 Number = TypeVar("Number", int, float)
@@ -61,8 +63,14 @@ def display_path(config: pytest.Config, path: Path) -> str:
 def _read(config: pytest.Config) -> Settings:
     option = config.option
     needs_this_process = any(config.getoption(n, False) for n in ("usepdb", "trace", "setuponly"))
+    kernel, under_ncu = _path(config, "kernel"), option.kernopt_under_ncu
+    if under_ncu and (option.kernopt_ncu or option.kernopt_sanitize):
+        raise SetupError("--kernopt-under-ncu does not go with --ncu or --kernopt-sanitize.")
+    if (against := _text(config, "against") or "best") not in ("best", "previous"):
+        raise SetupError(f"--kernopt-against is {against!r}; it must be best or previous.")
     return Settings(
-        kernel=_path(config, "kernel"),
+        kernel=kernel,
+        original=original_of(kernel) if kernel else None,
         ref=_path(config, "ref"),
         dims=dict(map(_dimension, option.kernopt_dim or ())),
         seed=_number(config, "seed", int, 0, 2**63 - 1),
@@ -79,17 +87,20 @@ def _read(config: pytest.Config) -> Settings:
         timer=_choice(config, "timer", _TIMERS) or "auto",
         warmup=_number(config, "warmup", int, 0, _MAX_COUNT),
         repeat=_number(config, "repeat", int, 1, _MAX_COUNT),
-        isolate=not (option.kernopt_no_isolation or needs_this_process),
+        isolate=not (option.kernopt_no_isolation or needs_this_process or under_ncu),
         timeout_s=_number(config, "timeout", float, 0.01),
         build_timeout_s=_number(config, "build_timeout", float, 0.01) or DEFAULT_BUILD_TIMEOUT_S,
         ncu=option.kernopt_ncu,
         ncu_bin=_text(config, "ncu_bin"),
-        record=not (option.kernopt_no_record or config.getoption("setuponly", False)),
+        under_ncu=under_ncu,
+        record=not (option.kernopt_no_record or under_ncu or config.getoption("setuponly", False)),
         run_dir=_path(config, "run_dir"),
         new_run=option.kernopt_new_run,
         max_iterations=_number(config, "max_iterations", int, 1),
         memory=_path(config, "memory"),
         tags=option.kernopt_tags,
+        against=against,
+        receipt=Path(os.environ[receipt.VARIABLE]) if receipt.VARIABLE in os.environ else None,
     )
 
 

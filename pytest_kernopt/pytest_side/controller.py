@@ -13,6 +13,7 @@ import pytest
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device
 from pytest_kernopt.device.gpu import open_device
+from pytest_kernopt.isolation.worker import Worker
 from pytest_kernopt.pytest_side import benchmarks, markers, options
 from pytest_kernopt.pytest_side.collection import KernelCollection
 from pytest_kernopt.pytest_side.configuration import as_usage_error, settings_of
@@ -45,8 +46,8 @@ class Controller:
         with as_usage_error():
             settings = settings_of(config)
             self._preflight.check_files()
-            if settings.kernel:
-                collection = KernelCollection(config, settings.kernel)
+            if settings.home:
+                collection = KernelCollection(config, settings.home)
                 collection.find_tests(config)
                 config.pluginmanager.register(collection)
             if config.option.collectonly:
@@ -90,6 +91,8 @@ class Controller:
         except session.Failed:  # As with -x. After Ctrl-C nothing is recorded.
             self._conclude(ncu=None)
             raise
+        if self._conclusion is not None and not self._ledger.setup_failed:
+            self._conclusion.duel(self._worker_for_duels)
         self._conclude(self._preflight.ncu)
         return result
 
@@ -140,6 +143,11 @@ class Controller:
             self._runner = IsolatedRunner(self._config, self._sys_path)
             self._config.pluginmanager.register(self._runner)
         return self._runner
+
+    def _worker_for_duels(self) -> Worker:
+        """Also with no isolation: an earlier iteration must not crash this process."""
+        self._runner = self._runner or IsolatedRunner(self._config, self._sys_path)
+        return self._runner.worker()
 
     def _device(self) -> Device:
         if self._ledger.device is None:

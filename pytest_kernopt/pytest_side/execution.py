@@ -42,7 +42,6 @@ class Execution:
             why_not_timed=self._why_not_timed,
             skip=self._without_gpu.skip,
             on_benchmark_shape=shape is not None and shape.is_benchmark,
-            will_run_again=settings.sanitize or (settings.ncu and markers.wants_profile(item)),
             wants_profile=markers.wants_profile(item),
         )
         self._cases = Cases(item, conditions, self.capture, self._without_gpu.stand_in)

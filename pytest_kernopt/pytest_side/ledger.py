@@ -10,7 +10,7 @@ import pytest
 
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import Device, TestRecord
-from pytest_kernopt.pytest_side import benchmarks, options, reports
+from pytest_kernopt.pytest_side import benchmarks, options, replay, reports
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 
 
@@ -54,7 +54,7 @@ class Ledger:
                 benchmarks.withdraw_rows(self._config, {c.label(item.nodeid) for c in record.cases})
                 fault, message = findings.fault or "failed", reports.message_of(report)
                 record = dataclasses.replace(record, status="failed", fault=fault, message=message)
-            reports.add_replay_command(report, item)
+            replay.add_command(report, item)
         elif report.skipped and record.status == "passed":
             message = reports.message_of(report)
             record = dataclasses.replace(record, status="skipped", message=message)

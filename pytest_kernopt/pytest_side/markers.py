@@ -52,7 +52,7 @@ def bind(node: pytest.Item) -> Binding:
         if candidate is not None:
             candidate_contracts(candidate)  # So that a missing kernel is named first.
         if not marked or not (problem := problem_of(node.config, marked, ref)).reference:
-            problem = problem_of(node.config, candidate or node.path, ref)
+            problem = problem_of(node.config, settings.home or marked or node.path, ref)
         known[key] = Binding(candidate, problem, detect(candidate, problem.reference))
     return known[key]
 

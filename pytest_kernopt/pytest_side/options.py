@@ -44,11 +44,13 @@ _OPTIONS = (
     ),
     ("build-timeout", "SECONDS", True, "deadline for one import or compile (default: 900)"),
     ("ncu-bin", "PATH", True, "the ncu program (default: on PATH or in the usual folders)"),
+    ("under-ncu", None, False, "for an ncu that you start: profile one warmed call of each case"),
     ("run-dir", "DIR", False, "the run to add this iteration to"),
     ("new-run", None, False, "start a run (default: the latest one of this problem goes on)"),
     ("max-iterations", "N", False, "refuse to add to a run that has this many iterations"),
     ("memory", "FILE", True, "the strategy memory (default: in optimize_runs)"),
     ("tags", "A,B", False, "this iteration's strategy (default: the last proposal's tags)"),
+    ("against", "best|previous", True, "what an iteration is judged against (default: best)"),
     ("no-record", None, False, "write no run directory and leave the memory alone"),
     ("no-isolation", None, False, "run kernel tests in the pytest process (implied by --pdb)"),
 )

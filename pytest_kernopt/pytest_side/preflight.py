@@ -9,7 +9,7 @@ import pytest
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device
-from pytest_kernopt.loop.run import RUNS
+from pytest_kernopt.loop.layout import RUNS
 from pytest_kernopt.preflight.checks import COUNTERS, Inspection
 from pytest_kernopt.preflight.report import Preflight
 from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
@@ -55,7 +55,7 @@ class SessionPreflight:
         if failures in ([], [self.why_no_counters]):
             return
         is_recorded = settings.record and not self._config.option.collectonly
-        if is_recorded and settings.kernel and settings.kernel.is_file():
+        if is_recorded and settings.home and settings.home.is_file():
             with contextlib.suppress(OSError):  # The failures are the thing to tell.
-                report.write(settings.run_dir or settings.kernel.parent / RUNS)
+                report.write(settings.run_dir or settings.home.parent / RUNS)
         raise SetupError("\n".join(failures))

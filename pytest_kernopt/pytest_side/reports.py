@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,17 +17,10 @@ from pytest_kernopt.base.errors import (
 from pytest_kernopt.base.plain import from_plain, to_plain
 from pytest_kernopt.base.records import CaseRecord, Fault
 from pytest_kernopt.pytest_side.benchmarks import Row
-from pytest_kernopt.pytest_side.collection import LoneKernel
-from pytest_kernopt.pytest_side.configuration import display_path, settings_of
 
 Phase = Literal["setup", "call", "teardown"]
 # The `when` of a report on a test's profile, which comes after its teardown's.
 NCU_PHASE = "ncu"
-
-_REPLAYED = (
-    *("seed", "atol", "rtol", "gpu", "timer", "timeout", "checks-on", "checks-off"),
-    *("backend", "arch", "nvcc-bin", "nvcc-flags", "ptr-size"),
-)
 
 
 @dataclass(frozen=True)
@@ -100,29 +92,3 @@ def message_of(report: pytest.TestReport) -> str:
 
 def name_in_file(item: pytest.Item) -> str:
     return item.nodeid.partition("::")[2]
-
-
-def add_replay_command(report: pytest.TestReport, item: pytest.Item) -> None:
-    config, settings = item.config, settings_of(item.config)
-    words = ["pytest"]
-    if settings.kernel:
-        words += [f"--kernel={display_path(config, settings.kernel)}", "--kernopt-no-record"]
-    if settings.ref:
-        words.append(f"--kernopt-ref={display_path(config, settings.ref)}")
-    words += [f"--kernopt-dim={dim}" for dim in config.option.kernopt_dim or ()]
-    for name in _REPLAYED:
-        if (value := config.getoption(f"--kernopt-{name}")) is not None:
-            words.append(f"--kernopt-{name}={value}")
-    if settings.sanitize:
-        words.append("--kernopt-sanitize")
-    if settings.require_gpu:
-        words.append("--kernopt-require-gpu")
-    if report.when == NCU_PHASE:
-        words.append("--ncu")
-    if not item.getparent(LoneKernel):
-        words.append(f"{display_path(config, item.path)}::{name_in_file(item)}")
-
-    if add_section := getattr(report.longrepr, "addsection", None):
-        add_section("replay", shlex.join(words))
-    else:
-        report.longrepr = f"{report.longreprtext}\nreplay: {shlex.join(words)}"

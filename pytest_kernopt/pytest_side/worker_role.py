@@ -114,8 +114,8 @@ class WorkerRole:
         for name in filter(plugins.has_plugin, _CACHE_WRITERS):
             plugins.unregister(name=name)
         plugins.register(self._execution, options.EXECUTION)
-        if kernel := settings_of(config).kernel:
-            plugins.register(KernelCollection(config, kernel))
+        if home := settings_of(config).home:
+            plugins.register(KernelCollection(config, home))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:

@@ -1,6 +1,6 @@
 // The candidate: the sum of two vectors.
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256;  // tune: 32, 64, 128, 256, 512, 1024
 
 __global__ void add(const float* x, const float* y, float* out, int size) {
   size_t i = size_t(blockIdx.x) * kThreads + threadIdx.x;

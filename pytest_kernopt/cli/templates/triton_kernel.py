@@ -4,7 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-BLOCK = 1024
+BLOCK = 1024  # tune: 32, 64, 128, 256, 512, 1024, 2048, 4096
+WARPS = 4  # tune: 1, 2, 4, 8, 16
 
 
 @triton.jit
@@ -17,5 +18,5 @@ def add(x, y, out, size, BLOCK: tl.constexpr):
 def custom_kernel(data: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     x, y = data
     out = torch.empty_like(x)
-    add[(triton.cdiv(x.numel(), BLOCK),)](x, y, out, x.numel(), BLOCK)
+    add[(triton.cdiv(x.numel(), BLOCK),)](x, y, out, x.numel(), BLOCK, num_warps=WARPS)
     return out

@@ -1,0 +1,129 @@
+"""Run the whole loop unattended, with the built-in tuner or a coding agent."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import signal
+import sys
+from pathlib import Path
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.plain import to_plain
+from pytest_kernopt.base.text import printable
+from pytest_kernopt.contracts.detect import candidate_contracts
+from pytest_kernopt.driver import workspace
+from pytest_kernopt.driver.agent import Agent
+from pytest_kernopt.driver.author import Author
+from pytest_kernopt.driver.optimizer import DEFAULT_ITERATIONS, Ending, Optimizer
+from pytest_kernopt.driver.sessions import Sessions
+from pytest_kernopt.driver.tuner import Tuner
+from pytest_kernopt.loop import layout, wording
+from pytest_kernopt.problems.sources import Sources, read_sources
+
+_AGENT_TIMEOUT_S = 1800.0
+_NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Other arguments after the kernel go to pytest, such as --ref=ref.py --M=4096."
+    parser.set_defaults(for_pytest=[])
+    add = parser.add_argument
+    add("kernel", type=Path)
+    add(
+        *("--max-iterations", "--kernopt-max-iterations"),
+        type=int,
+        metavar="N",
+        help=f"the run's length, with the baseline (default: {DEFAULT_ITERATIONS})",
+    )
+    add("--agent", metavar="COMMAND", help="a shell command that writes each next version")
+    add(
+        "--agent-timeout",
+        type=float,
+        default=_AGENT_TIMEOUT_S,
+        metavar="SECONDS",
+        help=f"for one step (default: {_AGENT_TIMEOUT_S:g})",
+    )
+    add("--ncu", action=argparse.BooleanOptionalAction, help="default: if the machine can profile")
+    add("--apply", action="store_true", help="at the end, write the best version over the kernel")
+
+
+def run(options: argparse.Namespace) -> bool:
+    def say(text: str) -> None:
+        lines = map(printable, text.splitlines())
+        print(*lines, sep="\n", file=sys.stderr if options.json else sys.stdout, flush=True)
+
+    _check(options)
+    kernel = Path(os.path.abspath(options.kernel))
+    candidate_contracts(kernel)
+    if original := layout.original_of(kernel):
+        raise SetupError(f"{kernel} belongs to a run. Name {original}, and that run goes on.")
+    sources, sessions = read_sources(kernel), Sessions(options.for_pytest)
+    author: Author = (
+        Tuner(kernel, sources)
+        if options.agent is None
+        else Agent(options.agent, options.agent_timeout, kernel, sessions, say)
+    )
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # So that an agent's stray edits are put back.
+        if signal.getsignal(stop) == signal.SIG_DFL:
+            signal.signal(stop, signal.default_int_handler)
+    try:
+        ending = Optimizer(sessions, author, options.max_iterations, options.ncu, say).optimize(
+            kernel
+        )
+    except KeyboardInterrupt:
+        say("interrupted. The finished iterations are stored, and the same command goes on")
+        raise
+    for line in (f"stopped: {ending.reason}", *wording.best_lines(ending.run)):
+        say(line)
+    say(f"summary: {os.path.relpath(ending.run.folder / layout.FINAL_SUMMARY)}")
+    is_applied, what_to_do = _deliver(kernel, sources, ending, options.apply)
+    say(what_to_do)
+    if options.json:
+        print(json.dumps(_result(ending, is_applied), indent=1))
+    return not ending.gave_up
+
+
+def _check(options: argparse.Namespace) -> None:
+    if options.max_iterations is not None and options.max_iterations < 1:
+        raise SetupError(f"--max-iterations is {options.max_iterations}; it must be 1 or more.")
+    if not 0 < options.agent_timeout < math.inf:
+        raise SetupError(f"--agent-timeout is {options.agent_timeout:g}; it must be above 0.")
+    if options.agent is not None and not options.agent.strip():
+        raise SetupError("--agent is empty. Give a command, or leave it out to use the tuner.")
+    for argument in options.for_pytest:
+        if argument.partition("=")[0] in _NOT_PASSED_ON:
+            raise SetupError(f"{argument} does not go with `kernopt optimize`. Leave it out.")
+
+
+def _deliver(kernel: Path, began_as: Sources, ending: Ending, applies: bool) -> tuple[bool, str]:
+    run, name = ending.run, os.path.relpath(kernel)
+    if (best := run.manifest.best) is None:
+        return False, "no version is eligible"
+    if (sources := run.sources(best)).hash == began_as.hash:
+        return False, f"{name} is the best version"
+    path = os.path.relpath(run.folder / best.kernel_path)
+    if not applies:
+        return False, f"the best version is {path}; --apply writes it over {name}"
+    workspace.apply(kernel, began_as, sources, set(map(Path, ending.receipt.problem_files)))
+    before = run.iterations[ending.receipt.iteration].kernel_path
+    return True, f"wrote {path} over {name}, which is kept as the run's {before}"
+
+
+def _result(ending: Ending, is_applied: bool) -> dict[str, object]:
+    run, gain = ending.run, wording.gain_of_best(ending.run)
+    best = run.manifest.best
+    return {
+        "run_dir": str(run.folder),
+        "stopped_because": ending.reason,
+        "best_iteration": run.manifest.best_iteration,
+        "best_kernel_path": str(run.folder / best.kernel_path) if best else None,
+        "speedup": to_plain(gain.speedup) if gain else None,
+        "applied": is_applied,
+        "iterations": [
+            {"iteration": each.iteration, "median_us": each.median_us, **to_plain(each.strategy)}
+            for each in run.iterations
+        ],
+    }

@@ -1,0 +1,40 @@
+"""Write a run as one HTML file that works offline."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.text import printable
+from pytest_kernopt.loop import files, layout
+from pytest_kernopt.loop.stored import StoredRun
+
+_NAME = "report.html"
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run_dir", nargs="?", type=Path, help="default: the newest run in or above this folder")
+    add("--output", "-o", type=Path, metavar="FILE", help=f"default: {_NAME} in the run's folder")
+
+
+def run(options: argparse.Namespace) -> bool:
+    if (folder := options.run_dir or layout.newest_run_here()) is None:
+        raise SetupError(f"there is no {layout.RUNS}/run_* in or above this folder. Name a run.")
+    stored = StoredRun.read(folder.resolve())
+    output: Path = options.output or folder / _NAME
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise SetupError(f"--output is {output}; its name must end in .html.")
+    try:
+        from pytest_kernopt.report.page import render
+    except ImportError as error:
+        raise SetupError(f"{error}. Run: pip install 'pytest-kernopt[report]'") from None
+    page, damage = render(stored)
+    files.write_text(output, page)
+    for line in dict.fromkeys(damage):
+        print(f"note: {printable(line)}", file=sys.stderr)
+    print(json.dumps({"report": str(output)}) if options.json else f"wrote {output}")
+    return True

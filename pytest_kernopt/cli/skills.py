@@ -1,0 +1,41 @@
+"""Install three skills that teach a coding agent these commands."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.loop.files import write_bytes
+
+_SKILLS = Path(__file__).parents[1] / "skills"
+_DEFAULT = Path(".claude", "skills")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--dir", type=Path, default=_DEFAULT, help=f"where the agent looks (default: {_DEFAULT})")
+    add("--force", action="store_true", help="replace skills of these names that differ")
+
+
+def run(options: argparse.Namespace) -> bool:
+    sources = sorted(_SKILLS.glob("*/SKILL.md"))
+    skills = {options.dir / each.relative_to(_SKILLS): each.read_bytes() for each in sources}
+    differing = [
+        str(path)
+        for path, content in skills.items()
+        if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == content)
+    ]
+    if differing and not options.force:
+        raise SetupError(
+            f"{', '.join(differing)} would be overwritten. Pass --force, or another --dir."
+        )
+    for path, content in skills.items():
+        write_bytes(path, content)
+    if options.json:
+        print(json.dumps({"files": list(map(str, skills))}))
+    else:
+        print(*(f"wrote {path}" for path in skills), sep="\n")
+    return True

@@ -1,0 +1,1 @@
+"""`kernopt optimize`: the loop, unattended, with a tuner or an agent to write each version."""

@@ -1,0 +1,86 @@
+"""How one evaluation's times stand to another's, from their records alone."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from pytest_kernopt.base import speedup
+from pytest_kernopt.base.records import Ranking
+from pytest_kernopt.base.speedup import Speedup
+from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, median_interval
+from pytest_kernopt.loop.records import Comparison, Evaluation
+
+# On the CPU, where a function and its data lie in memory moves a short call by a few percent.
+MARGINS = {"cupti": 0.01, "events": 0.01, "wall": 0.05}
+# Two processes differ by more than their samples show.
+STORED_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
+_OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
+    "geom": statistics.geometric_mean,
+    "mean": statistics.fmean,
+    "last": lambda times: times[-1],
+}
+
+
+class NotComparable(Exception):
+    pass
+
+
+def compare(current: Evaluation, against: int, rival: Evaluation, why_no_duel: str) -> Comparison:
+    """By the duels that `current` holds, or, failing that, by the two sets of stored times."""
+    timings = current.timings()
+    if odd := timings.keys() ^ rival.timings().keys():
+        raise NotComparable(f"only one of it and iteration {against} timed {min(odd)}")
+    duels = {
+        label: (duel.rival_us, duel.candidate_us)
+        for label, case in current.ranked_cases().items()
+        for duel in case.duels
+        if duel.against == against
+    }
+    if duels.keys() != timings.keys():
+        return _compare_stored(current, against, rival, why_no_duel)
+    cases = {label: speedup.of_pairs(*times) for label, times in duels.items()}
+    means = [speedup.of_means(*times) for times in duels.values()]
+    return Comparison(
+        against=against,
+        speedup=overall_speedup(list(cases.values()), current),
+        cases=cases,
+        margin=max(MARGINS[timing.timer] for timing in timings.values()),
+        mean_speedup=overall_speedup(means, current),
+    )
+
+
+def overall_speedup(cases: Sequence[Speedup], current: Evaluation) -> Speedup:
+    if current.ranking_by == "last":
+        return cases[-1]
+    if current.ranking_by == "geom":
+        return speedup.weighted(cases, [1] * len(cases))
+    after = [timing.median_us for timing in current.timings().values()]
+    before = [time * case.value for time, case in zip(after, cases, strict=True)]
+    return Speedup.around(sum(before) / sum(after), speedup.weighted(cases, before).error)
+
+
+def overall_median_us(evaluation: Evaluation) -> float | None:
+    """The cases' medians as one figure. A failed evaluation has none."""
+    medians = [timing.median_us for timing in evaluation.timings().values()]
+    return _OVERALL[evaluation.ranking_by](medians) if medians and not evaluation.failure else None
+
+
+def overall_interval_us(evaluation: Evaluation) -> tuple[float, float]:
+    intervals = (median_interval(timing.samples_us) for timing in evaluation.timings().values())
+    low, high = map(_OVERALL[evaluation.ranking_by], zip(*intervals, strict=True))
+    return low, high
+
+
+def _compare_stored(current: Evaluation, against: int, rival: Evaluation, why: str) -> Comparison:
+    cases, before = {}, rival.timings()
+    for label, new in current.timings().items():
+        old = before[label]
+        if old.timer != new.timer:
+            raise NotComparable(f"{why}, and it was timed by {old.timer}, not {new.timer}")
+        if min(len(old.samples_us), len(new.samples_us)) < MIN_SAMPLES_FOR_INTERVAL:
+            raise NotComparable(f"{why}, and under {MIN_SAMPLES_FOR_INTERVAL} samples say little")
+        cases[label] = speedup.of_separate(old.samples_us, new.samples_us)
+    margin = max(STORED_MARGINS[timing.timer] for timing in before.values())
+    overall = overall_speedup(list(cases.values()), current)
+    return Comparison(against, overall, cases, margin, why_stored=why)

@@ -1,0 +1,42 @@
+"""Copying a candidate with its local files, so that the copy runs by itself."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from pytest_kernopt.loop.files import write_bytes
+from pytest_kernopt.problems.sources import Sources
+
+_TREE = "sources"
+_REGISTERS_OPERATORS = re.compile(rb"torch\.library|\b(custom_op|triton_op|TORCH_LIBRARY)")
+
+
+def write(folder: Path, sources: Sources, name: str) -> Path:
+    """Returns the file to run: `name` in the folder, unless it needs the folders above it."""
+    main, *helpers = sources.files
+    if sources.folders:
+        home = folder.joinpath(_TREE, *sources.folders)
+        for package in (home, *home.parents)[: sources.package_depth]:
+            write_bytes(package / "__init__.py", b"")
+        name = main
+    else:
+        home = folder
+    for helper in helpers:
+        write_bytes(Path(os.path.normpath(home / helper)), sources.files[helper])
+    write_bytes(home / name, sources.files[main])
+    return home / name
+
+
+def why_not_together(candidate: Sources, rival: Sources) -> str | None:
+    """Why, in one process, one of the two might silently run the other's code."""
+    codes = [b"\n".join(each.files.values()) for each in (candidate, rival)]
+    if all(map(_REGISTERS_OPERATORS.search, codes)):
+        return "both versions register torch operators, whose names one process cannot keep apart"
+    if (
+        len({Path(name).suffix == ".py" for name in rival.files}) > 1
+        and b"__file__" not in codes[1]
+    ):
+        return "it finds its sources from the current folder, not from __file__"
+    return None

@@ -1,0 +1,48 @@
+"""After the tests have passed: running the timed ones again, against earlier iterations."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import pytest
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.settings import Rival
+from pytest_kernopt.base.text import one_line
+from pytest_kernopt.isolation.protocol import Capture
+from pytest_kernopt.isolation.worker import Worker
+from pytest_kernopt.loop.assessment import NoDuel
+from pytest_kernopt.pytest_side import remote, reports
+from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.pytest_side.ledger import Ledger
+
+_MAX_REASON = 300
+
+
+def run_duels(
+    ledger: Ledger,
+    items: Sequence[pytest.Item],
+    rivals: Sequence[Rival],
+    get_worker: Callable[[], Worker],
+) -> NoDuel | None:
+    """Adds the duels to the ledger's records. No failure here fails a test."""
+    worker = get_worker()
+    try:
+        worker.collect(remote.files_of(items))
+    except SetupError as error:
+        return NoDuel(one_line(str(error), _MAX_REASON))
+    for item, nextitem in zip(items, [*items[1:], None], strict=True):
+        test, timeout_s = ledger.tests[item], settings_of(item.config).tool_timeout_s
+        capture = Capture(test.cases, tool="duel", rivals=tuple(rivals))
+        ran = list(remote.run_in_worker(worker, item, nextitem, timeout_s, capture))
+        for report in (each for each in ran if not each.passed):
+            why = one_line(reports.message_of(report).partition("\n")[0], _MAX_REASON)
+            fault = reports.findings_of(report).fault
+            if fault in ("crashed", "hung") or (fault != "setup" and not worker.usable):
+                return NoDuel(f"when it was timed again, in {test.name}: {why}", casts_doubt=True)
+            return NoDuel(why if fault == "setup" else f"{test.name} did not run again: {why}")
+        again = {case.name: case.duels for case in reports.findings_of(ran[-1]).cases}
+        cases = (dataclasses.replace(case, duels=again.get(case.name, ())) for case in test.cases)
+        ledger.tests[item] = dataclasses.replace(test, cases=tuple(cases))
+    return None

@@ -1,0 +1,55 @@
+"""The command line that runs some of this session's tests again."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_kernopt.pytest_side.collection import LoneKernel
+from pytest_kernopt.pytest_side.configuration import display_path, settings_of
+from pytest_kernopt.pytest_side.reports import NCU_PHASE, name_in_file
+
+_REPLAYED = (
+    *("seed", "atol", "rtol", "gpu", "timer", "timeout", "checks-on", "checks-off"),
+    *("backend", "arch", "nvcc-bin", "nvcc-flags", "ptr-size"),
+)
+
+
+def arguments(
+    config: pytest.Config, items: Sequence[pytest.Item]
+) -> list[tuple[str, Path | None, str]]:
+    """Each as the text before a path, the path if there is one, and the text after it."""
+    ref = settings_of(config).ref
+    options = [f"--kernopt-dim={dim}" for dim in config.option.kernopt_dim or ()]
+    for name in _REPLAYED:
+        if (value := config.getoption(f"--kernopt-{name}")) is not None:
+            options.append(f"--kernopt-{name}={value}")
+    return [
+        *([("--kernopt-ref=", ref, "")] if ref else []),
+        *((option, None, "") for option in options),
+        *(("", i.path, f"::{name_in_file(i)}") for i in items if not i.getparent(LoneKernel)),
+    ]
+
+
+def add_command(report: pytest.TestReport, item: pytest.Item) -> None:
+    config, settings = item.config, settings_of(item.config)
+    words = ["pytest"]
+    if settings.kernel:
+        words += [f"--kernel={display_path(config, settings.kernel)}", "--kernopt-no-record"]
+    if settings.sanitize:
+        words.append("--kernopt-sanitize")
+    if settings.require_gpu:
+        words.append("--kernopt-require-gpu")
+    if report.when == NCU_PHASE:
+        words.append("--ncu")
+    words += [
+        f"{prefix}{display_path(config, path) if path else ''}{suffix}"
+        for prefix, path, suffix in arguments(config, [item])
+    ]
+    if add_section := getattr(report.longrepr, "addsection", None):
+        add_section("replay", shlex.join(words))
+    else:
+        report.longrepr = f"{report.longreprtext}\nreplay: {shlex.join(words)}"

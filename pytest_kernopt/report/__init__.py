@@ -1,0 +1,1 @@
+"""`kernopt report`: a run as one HTML file. It needs the `report` extra."""

@@ -1,0 +1,68 @@
+"""Timing two calls in turns, so that whatever the machine does meanwhile falls on both."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+
+from pytest_kernopt.base import speedup
+from pytest_kernopt.timing.measure import Call, Clock, Timer, Workload
+
+__tracebackhide__ = True
+
+# Well inside the 1% margin, so that a gain of 2% is not missed.
+_TARGET_ERROR = 0.003
+_PAIRS_TO_TRUST, _MAX_PAIRS = 40, 1000
+_MAX_BATCH, _BATCH_S = 20, 0.05
+
+Times = tuple[list[float], list[float]]
+
+
+def interleave(
+    timer: Timer,
+    prepare: Callable[[int], Call],
+    host_us: float,
+    max_time_s: float,
+    clock: Clock = time.perf_counter,
+    order: random.Random | None = None,
+) -> Times:
+    """Both sides' times, paired by position. `prepare(side)` readies one call of side 0 or 1."""
+    # Not seeded: a fixed order could fall in step with the same disturbance every time.
+    turns = _Turns(prepare, order or random.Random())
+    began = clock()
+    turns.take(timer, 1, host_us)
+    batch = max(1, min(_MAX_BATCH, int(_BATCH_S / (clock() - began))))
+    if batch > 1:
+        turns.take(timer, batch, host_us)  # Until the clocks have risen.
+    times: Times = [], []
+    began = clock()
+    while True:
+        for taken, more in zip(times, turns.take(timer, batch, host_us), strict=True):
+            taken += more
+        if (count := len(times[0])) >= speedup.MIN_PAIRS:
+            is_precise = count >= _PAIRS_TO_TRUST and speedup.of_pairs(*times).error < _TARGET_ERROR
+            if is_precise or count >= _MAX_PAIRS or clock() - began >= max_time_s:
+                return times
+
+
+class _Turns:
+    def __init__(self, prepare: Callable[[int], Call], order: random.Random) -> None:
+        self._prepare = prepare
+        self._call: Call = lambda: None
+        self._sides: list[int] = []
+        self._order = order
+
+    def take(self, timer: Timer, pairs: int, host_us: float) -> Times:
+        self._sides = []
+        samples = timer.sample(Workload(lambda: self._call(), self._next), 2 * pairs, host_us)
+        times: Times = [], []
+        # The last ones, since a timer takes a trace with holes again.
+        for side, sample in zip(self._sides[-2 * pairs :], samples, strict=True):
+            times[side].append(sample.duration_us)
+        return times
+
+    def _next(self) -> None:
+        opens_pair = len(self._sides) % 2 == 0
+        self._sides.append(self._order.getrandbits(1) if opens_pair else 1 - self._sides[-1])
+        self._call = self._prepare(self._sides[-1])
