@@ -44,3 +44,5 @@ def test_an_installed_copy_runs_the_sum_example(project, tmp_path, monkeypatch, 
     report = ROOT / "tests/data/planted_triton.csv"
     project.kernopt("analyze", report).stdout.fnmatch_lines(["*try ?num_warps?*"])
     project.kernopt("docs", "cutlass/stream_k").stdout.fnmatch_lines(["## Risks"])
+    project.kernopt("skills").stdout.fnmatch_lines(["wrote */kernel-benchmark/SKILL.md"])
+    assert (site / "pytest_kernopt/report/page.html").exists()

@@ -21,7 +21,7 @@ EXAMPLE = "`BLOCK = 64  # tune: 64, 128, 256` or `constexpr int kTile = 16;  // 
 
 _MARK = re.compile(r"(?:#|//)[ \t]*tune:")
 _LIST = re.compile(rb"(?<=tune:)[^\r\n]*")
-_COMMENTED_OUT = re.compile(r"\s*(?://|#(?!\s*define\b))")
+_COMMENTED_OUT = re.compile(r"(?:\xef\xbb\xbf)?\s*(?://|#(?!\s*define\b))")
 _VALUE = r"""[\w.+-]{1,60}|"[\w.+-]{1,60}"|'[\w.+-]{1,60}'"""
 _NAMED = (
     r"#\s*define\s+(\w+)\s+\(?",
