@@ -36,9 +36,9 @@ def from_plain(kind: type[Record], data: Any) -> Record:
 
 
 def _convert(kind: Any, data: Any) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
+    if type(data) is kind or kind is Any or (kind is float and type(data) is int):
         return data
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):  # Records use `X | None` only.
         return None if data is None else _convert(arguments[0], data)
     if origin is Literal and data in arguments:
@@ -50,6 +50,4 @@ def _convert(kind: Any, data: Any) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
         hints = _field_types(kind)
         return kind(**{key: _convert(hints.get(key, Any), item) for key, item in data.items()})
-    if type(data) is kind or (kind is float and type(data) is int):
-        return data
     raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {data!r:.60}")

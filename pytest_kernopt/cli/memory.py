@@ -79,7 +79,7 @@ def _filter(options: argparse.Namespace) -> Callable[[Topic, Entry], bool]:
 def _forget(path: Path, options: argparse.Namespace) -> Found:
     if not options.subject and not options.all:
         raise SetupError("say what to forget: a strategy's tags, as in a,b, or --all.")
-    with Memory.editing(path) as memory:
+    with Memory(path).editing() as memory:
         if not (found := memory.forget(_filter(options))):
             raise SetupError(f"no entry of {path} matches. `kernopt memory list` shows them.")
     return found
@@ -94,7 +94,7 @@ def _import(options: argparse.Namespace) -> bool:
     device = options.device or nvml.only_model()
     imported = memory_import.read(Path(options.subject), options.ref, device)
     path = options.memory or Path(layout.RUNS, layout.MEMORY)
-    with Memory.editing(path) as memory:
+    with Memory(path).editing() as memory:
         known = {(topic, entry.tags) for topic, entry in memory.entries()}
         new = [(key[0], entry) for key, entry in imported.entries.items() if key not in known]
         for topic, entry in new:

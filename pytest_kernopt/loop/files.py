@@ -30,8 +30,12 @@ def read_record(path: Path, kind: type[Record]) -> Record:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    return parse_versioned(path, read_limited(path, MAX_BYTES))
+
+
+def parse_versioned(path: Path, content: bytes) -> dict[str, Any]:
     with reporting_damage(path):
-        data = json.loads(read_limited(path, MAX_BYTES))
+        data = json.loads(content)
     fields: dict[str, Any] = data if isinstance(data, dict) else {}
     version = fields.pop("format_version", None)
     if version == FORMAT_VERSION:

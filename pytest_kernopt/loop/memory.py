@@ -17,6 +17,7 @@ from pytest_kernopt.base.plain import from_plain, to_plain
 from pytest_kernopt.base.speedup import Speedup
 from pytest_kernopt.loop import files
 from pytest_kernopt.loop.records import Outcome, Scope, Tags, Title
+from pytest_kernopt.problems.sources import read_limited
 
 _EVIDENCE_KEPT = 5
 # Of each kind, in a proposal.
@@ -98,25 +99,21 @@ class Lessons:
 
 class Memory:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._topics: dict[Topic, list[dict[str, Any]]] = {}
-        if path.exists():
-            data = files.read_versioned(path)
-            with files.reporting_damage(path):
-                for scope in data["scopes"]:
-                    entries = scope.pop("entries")
-                    if not all(map(_is_entry, entries)):
-                        raise ValueError("an entry lacks its tags, outcome or evidence")
-                    self._topics.setdefault(from_plain(Topic, scope), []).extend(entries)
+        self._parsed_from: bytes | None = None
+        self._read()
 
-    @classmethod
     @contextlib.contextmanager
-    def editing(cls, path: Path) -> Iterator[Memory]:
-        path = path.resolve()  # Replacing a link would part it from the file that others share.
+    def editing(self) -> Iterator[Memory]:
+        path = (
+            self.path.resolve()
+        )  # Replacing a link would part it from the file that others share.
         with files.lock(path):
-            memory = cls(path)
-            yield memory
-            memory._write()
+            self._read()
+            self._parsed_from = None
+            yield self
+            self._write(path)
 
     def entries(self) -> Iterator[tuple[Topic, Entry]]:
         for topic, entries in self._topics.items():
@@ -134,16 +131,16 @@ class Memory:
         own = self._topics.get(topic, [])[::-1]
         preferred = [each for each in own if each["outcome"] == "positive"]
         blocked = [each for each in own if each["outcome"] != "positive"]
-        tried = {tuple(each["tags"]) for each in own}
         hints = [
             (other, each)
             for other, entries in reversed(self._topics.items())
             if other != topic and (other.problem, other.backend) == (topic.problem, topic.backend)
             for each in reversed(entries)
-            if each["outcome"] == "positive"
-            and each["evidence"][-1].get("reason") != "baseline"
-            and tuple(each["tags"]) not in tried
+            if each["outcome"] == "positive" and each["evidence"][-1].get("reason") != "baseline"
         ]
+        if hints:
+            tried = {tuple(each["tags"]) for each in own}
+            hints = [(other, each) for other, each in hints if tuple(each["tags"]) not in tried]
         return Lessons(
             preferred=tuple(map(self._entry, preferred[:_SHOWN])),
             blocked=tuple(map(self._entry, blocked[:_SHOWN])),
@@ -163,7 +160,9 @@ class Memory:
 
     def append(self, topic: Topic, entry: Entry) -> None:
         """For a strategy that the topic lacks."""
-        self._topics.setdefault(topic, []).append(json.loads(json.dumps(to_plain(entry))))
+        # Six digits say all that was measured, and are quicker to read and write than seventeen.
+        data = json.loads(json.dumps(to_plain(entry)), parse_float=lambda x: float(f"{float(x):g}"))
+        self._topics.setdefault(topic, []).append(data)
 
     def forget(self, matches: Callable[[Topic, Entry], bool]) -> list[tuple[Topic, Entry]]:
         forgotten = [each for each in self.entries() if matches(*each)]
@@ -171,22 +170,37 @@ class Memory:
             entries[:] = [each for each in entries if not matches(topic, self._entry(each))]
         return forgotten
 
+    def _read(self) -> None:
+        """Comparing the bytes is far quicker than parsing them again."""
+        content = read_limited(self.path, files.MAX_BYTES) if self.path.exists() else None
+        if content is not None and content == self._parsed_from:
+            return
+        topics: dict[Topic, list[dict[str, Any]]] = {}
+        with files.reporting_damage(self.path):
+            scopes = [] if content is None else files.parse_versioned(self.path, content)["scopes"]
+            for scope in scopes:
+                entries = scope.pop("entries")
+                if not all(map(_is_entry, entries)):
+                    raise ValueError("an entry lacks its tags, outcome or evidence")
+                topics.setdefault(from_plain(Topic, scope), []).extend(entries)
+        self._topics, self._parsed_from = topics, content
+
     def _place(self, topic: Topic, tags: Tags) -> int | None:
         wanted, entries = list(tags), self._topics.get(topic, ())
         return next((place for place, each in enumerate(entries) if each["tags"] == wanted), None)
 
     def _entry(self, data: dict[str, Any]) -> Entry:
-        with files.reporting_damage(self._path):
+        with files.reporting_damage(self.path):
             return from_plain(Entry, data)
 
-    def _write(self) -> None:
+    def _write(self, path: Path) -> None:
         scopes = [{**to_plain(t), "entries": each} for t, each in self._topics.items() if each]
         data = {"format_version": files.FORMAT_VERSION, "scopes": scopes}
         # A line for each entry, for diffs. Python's quick encoder cannot indent.
         text = json.dumps(data, ensure_ascii=False, check_circular=False)
-        files.write_text(self._path, text.replace('{"tags": ', '\n{"tags": ') + "\n")
+        files.write_text(path, text.replace('{"tags": ', '\n{"tags": ') + "\n")
 
 
 def _is_entry(data: Any) -> bool:
-    has_tags = type(data["tags"]) is list and all(type(tag) is str for tag in data["tags"])
+    has_tags = type(data["tags"]) is list and set(map(type, data["tags"])) <= {str}
     return has_tags and data["outcome"] in OUTCOMES and type(data["evidence"][-1]) is dict

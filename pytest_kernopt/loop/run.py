@@ -76,12 +76,11 @@ class Run:
         self._root = version.home.parent / layout.RUNS
         self._folder = settings.run_dir or (None if settings.new_run else self._latest())
         self.topic = Topic.of(scope, title, version.backend)
-        self.memory = settings.memory or self._root / layout.MEMORY
         self._before = self._read()
         self.tags = self._tags(self._before)
-        memory = Memory(self.memory)
-        memory.lessons(self.topic)
-        known = memory.find(self.topic, self.tags)
+        self.memory = Memory(settings.memory or self._root / layout.MEMORY)
+        self.memory.lessons(self.topic)
+        known = self.memory.find(self.topic, self.tags)
         self.block = known if known and known.is_blocked and not self._same(self._before) else None
 
     def rivals(self) -> list[Rival]:
@@ -214,7 +213,7 @@ class Run:
             speedup=iteration.comparisons[0].speedup if is_compared else None,
         )
         try:
-            with Memory.editing(self.memory) as memory:
+            with self.memory.editing() as memory:
                 if is_remembered(strategy):
                     memory.enter(self.topic, strategy.tags, evidence)
                 return memory.lessons(self.topic), memory.blocked_tags(self.topic)

@@ -145,7 +145,7 @@ class Recording:
         return Receipt(
             run=str(recorded.run.folder),
             iteration=recorded.iteration.iteration,
-            memory=str(self._run.memory),
+            memory=str(self._run.memory.path),
             topic=self._run.topic,
             problem_files=tuple(dict.fromkeys(map(os.path.normpath, problem_files))),
             test_files=tuple(sorted(map(str, test_files))),
