@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_kernopt.base.speedup import of_means
@@ -53,7 +54,8 @@ def custom_kernel(data):
 """
 
 
-def make_run(folder: Path, trials: int) -> StoredRun:
+def sessions(folder: Path, trials: int) -> Iterator[StoredRun]:
+    """The run after each version but the first."""
     kinds = ("stream", "compute")
     shapes = [{"kind": kinds[trial % 2], "scale": 160 + 2 * trial} for trial in range(trials)]
     (folder / "task.yml").write_text(json.dumps({"benchmarks": shapes}))
@@ -63,11 +65,12 @@ def make_run(folder: Path, trials: int) -> StoredRun:
         done = subprocess.run([*command, *QUICK], cwd=folder, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stdout + done.stderr)
-    return StoredRun.read(folder / "run")
+        if name != "the baseline":
+            yield StoredRun.read(folder / "run")
 
 
-def verdicts(run: StoredRun, number: int) -> collections.Counter[str]:
-    iteration = run.iterations[number]
+def verdicts(run: StoredRun) -> collections.Counter[str]:
+    iteration = run.iterations[-1]
     (whole,) = iteration.comparisons
     assert whole.why_stored is None, whole.why_stored
     cases = run.evaluation(iteration).ranked_cases()
@@ -79,7 +82,7 @@ def verdicts(run: StoredRun, number: int) -> collections.Counter[str]:
     values = [each.value for each in whole.cases.values()]
     medians = [case.timing.median_us for case in cases.values()]
     pairs = statistics.median(len(case.duels[0].rival_us) for case in cases.values())
-    print(f"{list(VERSIONS)[number]}: {dict(reasons)}")
+    print(f"{list(VERSIONS)[iteration.iteration]}: {dict(reasons)}")
     print(f"  {min(values):.4f}x to {max(values):.4f}x, from {pairs:.0f} pairs in the median trial")
     print(f"  kernels of {min(medians):.0f} to {max(medians):.0f} us; overall {whole.speedup}")
     return reasons
@@ -88,8 +91,7 @@ def verdicts(run: StoredRun, number: int) -> collections.Counter[str]:
 if __name__ == "__main__":
     count = int(sys.argv[1]) if len(sys.argv) > 1 else 100
     with tempfile.TemporaryDirectory() as scratch:
-        stored = make_run(Path(scratch), count)
-        same, gain = verdicts(stored, 1), verdicts(stored, 2)
+        same, gain = map(verdicts, sessions(Path(scratch), count))
     false = same["faster"] + same["lower_mean"] + same["slower"]
     met = false <= MOST_FALSE * count and gain["faster"] >= LEAST_FOUND * count
     sys.exit(0 if met else "a target is missed")

@@ -1,5 +1,6 @@
 """Building .cu candidates with the real nvcc, where there is no GPU to run them."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -287,3 +288,15 @@ def test_what_would_not_run_is_told_with_no_gpu(project, source, code, message):
     assert result.ret == code
     result.stdout.fnmatch_lines([message])
     result.stdout.no_fnmatch_line("<added by kernopt>*")
+
+
+def test_two_versions_in_one_process_keep_their_own_statics(project, source):
+    def first_value(value):
+        code = f"""
+            template <class T> T kept(T value) {{ static T first = value; return first; }}
+            extern "C" int probe(int value) {{ return kept(value); }}
+            extern "C" void solve(float* x) {{}}  // {value}
+            """
+        return ctypes.CDLL(str(built(project.write("k.cu", code)).library)).probe(value)
+
+    assert (first_value(1), first_value(2)) == (1, 2)

@@ -92,9 +92,8 @@ def test_the_tuner_improves_a_cuda_kernel_with_no_profile(project):
 def test_the_examples_in_order(project, example, versions, wrong):
     project.example(example)
     for version in versions:
-        project.run(
-            f"--kernel={version}.py", f"--kernopt-tags={version}", "--benchmark-max-time=0.3"
-        )
+        options = ("-x", f"--kernopt-tags={version}", "--benchmark-max-time=0.3")
+        project.run(f"--kernel={version}.py", *options)
     print(summary(project))
     iterations, best = project.manifest()["iterations"], project.manifest()["best_iteration"]
     assert [each["strategy"]["reason"] == "wrong_result" for each in iterations] == [

@@ -83,10 +83,36 @@ def test_one_shape_slower_and_one_faster(tmp_path, ranking_by, reason):
 
 def test_stored_times_need_a_wider_margin(tmp_path):
     last = [add(tmp_path, time_us, in_turns=False) for time_us in (100, 97, 90)][-1]
-    assert reasons(last) == ["baseline", "no_gain", "faster"]
+    assert reasons(last) == ["baseline", "too_close", "faster"]
     assert "judged by stored times, with a 5% margin" in said(last)
     assert reasons(add(tmp_path, 1, in_turns=False, timer="events"))[-1] == "not_comparable"
     assert reasons(add(tmp_path, 2, names="z"))[-1] == "not_comparable"
+
+
+def test_a_second_look_that_tells_less_leaves_the_verdict(tmp_path):
+    add(tmp_path, 100)
+    add(tmp_path, 90)
+    for less in ({"in_turns": False, "drift": 1.5}, {"fault": "profile_failed"}, {"noise": 0.9}):
+        again = add(tmp_path, 90, **less)
+        assert (reasons(again), best(again)) == (["baseline", "faster"], 1)
+        assert "the stored verdict stands" in said(again)
+
+
+def test_a_tie_is_doubted_where_the_candidate_was_far_faster_alone(tmp_path):
+    add(tmp_path, 100)
+    last = add(tmp_path, 100, source="# sets a variable", drift=0.25, tags="mode")
+    assert (reasons(last)[-1], last.blocked) == ("not_repeatable", set())
+
+
+def test_the_idea_that_leads_is_never_blocked(tmp_path):
+    add(tmp_path, 100)
+    add(tmp_path, 50, tags="tile")
+    assert add(tmp_path, 50.1, tags="tile").blocked == set()
+    assert add(tmp_path, 70, tags="other").blocked == {("other",)}
+    last = add(tmp_path, 50, fault="wrong_result")
+    assert reasons(last) == ["baseline", "wrong_result", "faster", "slower"]
+    assert (best(last), last.blocked) == (2, {("other",)})
+    assert "faster: 1.99" in last.run.iterations[2].strategy.explanation
 
 
 def test_the_same_source_uses_up_no_iteration(tmp_path):

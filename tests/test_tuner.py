@@ -32,7 +32,7 @@ MARKED = {
         "    num_warps={},  # tune: 1, 2",
     ],
     "k.cu": [
-        "#define A {}  // tune: 1, 2",
+        "#define A {}  //\xa0tune: 1,\xa02",
         "# define B ({})  // tune: 1, 2",
         "constexpr int C = {};  // tune: 1, 2 // 分块",
         "template <int D = {},  // tune: 1, 2",

@@ -95,6 +95,8 @@ def _refuse_misread_headers(path: Path, sources: Sources) -> None:
 def _own_flags(arch: str, with_cutlass: bool) -> list[str]:
     virtual = arch.replace("sm_", "compute_")
     flags = ["-shared", "-Xcompiler=-fPIC", "-std=c++17", "-O3", "-lineinfo", "-Xptxas=-v"]
+    # Or two versions in one process would share the statics of their templates.
+    flags.append("-Xcompiler=-fno-gnu-unique")
     flags += [*hooks.LINKER_FLAGS, f"-gencode=arch={virtual},code={arch}"]
     if arch[-1].isdigit():  # With its PTX it also runs on later GPUs.
         flags.append(f"-gencode=arch={virtual},code={virtual}")

@@ -85,6 +85,7 @@ class Tunable:
         return parse_tags(",".join([*self.assignments(setting), self.own_tag]))
 
     def _read(self, file: str, number: int, line: str) -> None:
+        line = line.replace("\xc2\xa0", "  ")  # A no-break space would hide the mark.
         if (mark := _MARK.search(line)) is None or _COMMENTED_OUT.match(line[: mark.start()]):
             return
         where = f"{file}, line {number + 1}"

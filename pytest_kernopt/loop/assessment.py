@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from pytest_kernopt.loop import ranking
 from pytest_kernopt.loop.comparing import NotComparable, compare, overall_median_us
 from pytest_kernopt.loop.judge import BASELINE, Verdict, judge, judge_alone
 from pytest_kernopt.loop.records import Comparison, Evaluation, Iteration, Strategy, Tags
+
+_FAR_FASTER = 1.5
 
 
 @dataclass(frozen=True)
@@ -61,16 +64,72 @@ def assess(
         )
     except NotComparable as error:
         return Assessment(Verdict("inconclusive", "not_comparable", str(error)))
-    return Assessment(judge(comparisons[0]) if comparisons else BASELINE, comparisons)
+    if not comparisons:
+        return Assessment(BASELINE)
+    verdict = judge(comparisons[0])
+    if verdict.reason == "no_gain":
+        verdict = _doubt_of_tie(evaluation, opponents[0]) or verdict
+    return Assessment(verdict, comparisons)
 
 
-def why_stored_stands(same: Iteration, verdict: Verdict) -> str | None:
-    """A second look can settle or overturn a verdict, but one that tells nothing leaves it."""
+def _doubt_of_tie(evaluation: Evaluation, rival: Iteration) -> Verdict | None:
+    """Versions that differ in a process-wide setting run the same code when they share one."""
+    alone = (rival.median_us or 0) / (overall_median_us(evaluation) or math.inf)
+    if alone < _FAR_FASTER:
+        return None
+    explanation = (
+        f"it ties with iteration {rival.iteration} in one process, but was {alone:.2f}x as fast "
+        "alone. Move any process-wide setting into the call; if there is none, the machine has "
+        "changed, so run that iteration again"
+    )
+    return Verdict("inconclusive", "not_repeatable", explanation)
+
+
+def why_stored_stands(same: Iteration, assessed: Assessment) -> str | None:
+    """A second look can settle or overturn a verdict, but one that tells less leaves it."""
+    verdict = assessed.verdict
     if same.strategy.reason == "wrong_result" and verdict.reason != "wrong_result":
         return "it has given a wrong result before, which a pass does not undo"
-    if verdict.outcome == "inconclusive" and same.strategy.outcome in ("positive", "negative"):
+    if same.strategy.outcome not in ("positive", "negative"):
+        return None
+    if verdict.reason == "profile_failed":
+        return "only its profile failed"
+    if verdict.outcome == "inconclusive":
         return f"this session could not tell ({verdict.explanation})"
+    for old, new in zip(same.comparisons[:1], assessed.comparisons, strict=False):
+        if new.why_stored and not old.why_stored:
+            return f"this session could not time it in turns ({new.why_stored})"
     return None
+
+
+def vindicated(run: Sequence[Iteration]) -> list[Iteration]:
+    """Those that lost only to a version that has since been rejected, judged without it."""
+    run, changed = list(run), []
+    for each in list(run):
+        if each.strategy.outcome != "negative" or ranking.is_ranked(
+            run[each.comparisons[0].against]
+        ):
+            continue
+        if (leader := ranking.fastest(run[: each.iteration], run)) is None:
+            verdict, comparisons = BASELINE, each.comparisons
+        elif chain := ranking.between(leader, each, run):
+            verdict, comparisons = judge(chain), (chain,)
+        else:
+            continue
+        if verdict.outcome == "positive":
+            strategy = Strategy(each.strategy.tags, *verdict)
+            changed.append(dataclasses.replace(each, strategy=strategy, comparisons=comparisons))
+            run[each.iteration] = changed[-1]
+    return changed
+
+
+def teaches(iteration: Iteration, run: Sequence[Iteration]) -> bool:
+    """Whether it enters the memory. A refinement that fails does not undo the idea that leads."""
+    strategy = iteration.strategy
+    if not strategy.tags or strategy.outcome in ("positive", "inconclusive"):
+        return bool(strategy.tags) and strategy.outcome == "positive"
+    leader = ranking.fastest(run[: iteration.iteration], run)
+    return leader is None or leader.strategy.tags != strategy.tags
 
 
 def judged(

@@ -36,6 +36,8 @@ def judge(comparison: Comparison) -> Verdict:
         return Verdict("positive", "faster", f"faster: {figures}")
     if speedup.is_loss(margin):
         return Verdict("negative", "slower", f"slower: {figures}")
+    if comparison.why_stored:  # Their margin is so wide that a real gain can hide in it.
+        return Verdict("inconclusive", "too_close", f"too close to tell by stored times: {figures}")
     if not _is_tie(speedup, margin):
         return Verdict("inconclusive", "too_noisy", f"too noisy to tell: {figures}")
     if means is not None and means.is_gain(margin):

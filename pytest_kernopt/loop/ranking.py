@@ -11,7 +11,8 @@ from pytest_kernopt.loop.records import Comparison, Iteration
 
 def is_ranked(iteration: Iteration) -> bool:
     strategy = iteration.strategy
-    return strategy.outcome in ("positive", "negative") or strategy.reason == "too_noisy"
+    is_undecided = strategy.reason in ("too_noisy", "too_close")
+    return is_undecided or strategy.outcome in ("positive", "negative")
 
 
 def fastest(among: Iterable[Iteration], run: Sequence[Iteration]) -> Iteration | None:

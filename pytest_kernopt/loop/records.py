@@ -66,6 +66,10 @@ class Evaluation:
         }
         return {label: case for label, case in timed.items() if case.source_hash} or timed
 
+    def autotune_choices(self) -> dict[str, str]:
+        cases = (case for test in self.tests for case in test.cases)
+        return {key: choice for case in cases for key, choice in case.autotune_choices.items()}
+
     def timings(self) -> dict[str, Timing]:
         return {label: case.timing for label, case in self.ranked_cases().items() if case.timing}
 
@@ -152,10 +156,6 @@ class Manifest:
 
 def folder_name(iteration: int) -> str:
     return f"iter_v{iteration}"
-
-
-def is_remembered(strategy: Strategy) -> bool:
-    return bool(strategy.tags) and strategy.outcome != "inconclusive"
 
 
 def dimensions(shape: Mapping[str, Any]) -> str:

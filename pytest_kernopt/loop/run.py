@@ -24,7 +24,6 @@ from pytest_kernopt.loop.records import (
     Tags,
     Title,
     folder_name,
-    is_remembered,
 )
 from pytest_kernopt.loop.stored import StoredRun
 from pytest_kernopt.loop.tags import parse_tags, proposal_tags
@@ -90,8 +89,7 @@ class Run:
             if why_not := snapshot.why_not_together(self._version.sources, run.sources(each)):
                 raise SetupError(why_not)
             stored = run.evaluation(each)
-            cases = (case for test in stored.tests for case in test.cases)
-            choices = tuple(pair for case in cases for pair in case.autotune_choices.items())
+            choices = tuple(stored.autotune_choices().items())
             build = BuildOptions(
                 None, stored.arch, self._settings.build.nvcc_bin, stored.nvcc_flags
             )
@@ -106,8 +104,12 @@ class Run:
             same = self._same(before)
             iteration, evaluation, why_stands = self._assess(before, same, session)
             iteration = self._write_iteration(before, iteration, evaluation, session, why_stands)
-            run = StoredRun(before.folder, self._manifest(before.manifest, iteration))
-            lessons, blocked = self._remember(run, iteration)
+            number = iteration.iteration
+            iterations = [*before.iterations[:number], iteration, *before.iterations[number + 1 :]]
+            for each in (vindicated := assessment.vindicated(iterations)):
+                iterations[each.iteration] = each
+            run = StoredRun(before.folder, self._manifest(before.manifest, tuple(iterations)))
+            lessons, blocked = self._remember(run, [iteration, *vindicated])
             proposal.write(run.next_proposal, run, lessons, blocked)
             summary = summaries.final_summary(run, lessons)
             # The iteration exists from here on.
@@ -128,7 +130,7 @@ class Run:
             return assessment.judged(new, evaluation, assessed, self.tags), evaluation, None
         stored, tags = before.evaluation(same), same.strategy.tags or self.tags
         profile = evaluation.profile or stored.profile
-        if why_stands := assessment.why_stored_stands(same, assessed.verdict):
+        if why_stands := assessment.why_stored_stands(same, assessed):
             evaluation = stored
             same = dataclasses.replace(same, strategy=dataclasses.replace(same.strategy, tags=tags))
         else:
@@ -182,18 +184,16 @@ class Run:
         )
         return iteration
 
-    def _manifest(self, before: Manifest, iteration: Iteration) -> Manifest:
-        number, settings = iteration.iteration, self._settings
-        iterations = (*before.iterations[:number], iteration, *before.iterations[number + 1 :])
+    def _manifest(self, before: Manifest, iterations: tuple[Iteration, ...]) -> Manifest:
         best = ranking.best(iterations)
-        strategies = filter(is_remembered, (each.strategy for each in iterations))
+        strategies = (each.strategy for each in iterations if assessment.teaches(each, iterations))
         latest = {each.tags: each.outcome for each in strategies}
         current_run = {
             outcome: tuple(tags for tags in latest if latest[tags] == outcome)
             for outcome in ("positive", "negative", "rejected")
         }
         # `kernopt optimize` counts for itself, and leaves a run open to work by hand.
-        keeps_limit = settings.receipt is None or before.max_iterations is not None
+        keeps_limit = self._settings.receipt is None or before.max_iterations is not None
         return dataclasses.replace(
             before,
             source_path=os.path.relpath(self._version.home, self._folder),
@@ -204,18 +204,12 @@ class Run:
             iterations=iterations,
         )
 
-    def _remember(self, run: StoredRun, iteration: Iteration) -> tuple[Lessons, set[Tags]]:
-        strategy = iteration.strategy
-        is_compared = iteration.comparisons and strategy.outcome != "rejected"
-        evidence = Evidence(
-            *(run.manifest.run_id, run.folder.name, iteration.iteration, files.timestamp()),
-            *(strategy.outcome, strategy.reason, strategy.explanation, iteration.median_us),
-            speedup=iteration.comparisons[0].speedup if is_compared else None,
-        )
+    def _remember(self, run: StoredRun, news: list[Iteration]) -> tuple[Lessons, set[Tags]]:
         try:
             with self.memory.editing() as memory:
-                if is_remembered(strategy):
-                    memory.enter(self.topic, strategy.tags, evidence)
+                for each in news:
+                    if assessment.teaches(each, run.iterations):
+                        memory.enter(self.topic, each.strategy.tags, _evidence(run, each))
                 return memory.lessons(self.topic), memory.blocked_tags(self.topic)
         except (SetupError, OSError) as error:
             self._warnings.append(
@@ -275,3 +269,13 @@ class Run:
         if self._settings.tags is not None or number == 0:
             return parse_tags(self._settings.tags or "")
         return proposal_tags(run.folder / folder_name(number - 1) / layout.PROPOSAL)
+
+
+def _evidence(run: StoredRun, iteration: Iteration) -> Evidence:
+    strategy = iteration.strategy
+    is_compared = iteration.comparisons and strategy.outcome != "rejected"
+    return Evidence(
+        *(run.manifest.run_id, run.folder.name, iteration.iteration, files.timestamp()),
+        *(strategy.outcome, strategy.reason, strategy.explanation, iteration.median_us),
+        speedup=iteration.comparisons[0].speedup if is_compared else None,
+    )

@@ -48,3 +48,11 @@ class StoredRun:
 
     def sources(self, iteration: Iteration) -> Sources:
         return read_sources(self.folder / iteration.kernel_path)
+
+
+def autotune_choices_of(kernel: Path | None) -> dict[str, str]:
+    """Those that a snapshot was timed with. Any other file has none."""
+    for folder in kernel.parents if kernel else ():
+        if folder.name.startswith("iter_v") and (folder / layout.RESULT).is_file():
+            return read_record(folder / layout.RESULT, Evaluation).autotune_choices()
+    return {}

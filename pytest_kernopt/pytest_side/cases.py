@@ -21,6 +21,7 @@ from pytest_kernopt.device import memory
 from pytest_kernopt.device.stand_in import StandIn
 from pytest_kernopt.duel import DuelCase
 from pytest_kernopt.isolation.protocol import Capture
+from pytest_kernopt.loop.stored import autotune_choices_of
 from pytest_kernopt.ncu.capture import ProfiledCase
 from pytest_kernopt.ncu.tool import range_name
 from pytest_kernopt.problems import shapes
@@ -103,8 +104,9 @@ class Cases:
         case: Case
         if capture is None:
             dims = to_plain(dict(shape or markers.shape_param(self._item) or {}))
-            if settings_of(self._item.config).under_ncu:
-                record = CaseRecord(name, dims, why_not_timed=conditions.why_not_timed)
+            if (settings := settings_of(self._item.config)).under_ncu:
+                choices, why = autotune_choices_of(settings.kernel), conditions.why_not_timed
+                record = CaseRecord(name, dims, why_not_timed=why, autotune_choices=choices)
                 case = ProfiledCase(title, record, load, conditions, range_name(next(_RANGES)))
             else:
                 case = Case(title, CaseRecord(name, dims), load, conditions)

@@ -14,7 +14,7 @@ __tracebackhide__ = True
 # Well inside the 1% margin, so that a gain of 2% is not missed.
 _TARGET_ERROR = 0.003
 _PAIRS_TO_TRUST, _MAX_PAIRS = 40, 1000
-_MAX_BATCH, _BATCH_S = 20, 0.05
+_MAX_BATCH, _QUICK_S, _WARM_UP_S = 20, 0.1, 0.05
 
 Times = tuple[list[float], list[float]]
 
@@ -29,16 +29,24 @@ def interleave(
 ) -> Times:
     """Both sides' times, paired by position. `prepare(side)` readies one call of side 0 or 1."""
     # Not seeded: a fixed order could fall in step with the same disturbance every time.
-    turns = _Turns(prepare, order or random.Random())
+    turns, batch = _Turns(prepare, order or random.Random()), 1
+
+    def take() -> Times:
+        """In batches that grow while they are quick, since each trace has a fixed cost."""
+        nonlocal batch
+        started = clock()
+        taken = turns.take(timer, batch, host_us)
+        batch = min(_MAX_BATCH, batch * (2 if clock() - started < _QUICK_S else 1))
+        return taken
+
     began = clock()
-    turns.take(timer, 1, host_us)
-    batch = max(1, min(_MAX_BATCH, int(_BATCH_S / (clock() - began))))
-    if batch > 1:
-        turns.take(timer, batch, host_us)  # Until the clocks have risen.
+    take()
+    while clock() - began < _WARM_UP_S:  # Until the clocks have risen.
+        take()
     times: Times = [], []
     began = clock()
     while True:
-        for taken, more in zip(times, turns.take(timer, batch, host_us), strict=True):
+        for taken, more in zip(times, take(), strict=True):
             taken += more
         if (count := len(times[0])) >= speedup.MIN_PAIRS:
             is_precise = count >= _PAIRS_TO_TRUST and speedup.of_pairs(*times).error < _TARGET_ERROR
