@@ -79,8 +79,8 @@ def test_steps_that_go_wrong_use_up_no_iteration(project):
             "no iteration: the agent was stopped at --agent-timeout=2",
             "  iteration 1 ?less_sleep?: positive, faster*",
             "no iteration: the agent changed nothing",
-            "no iteration: the agent changed reference.py",
-            "no iteration: the agent changed task.yml",
+            "no iteration: reference.py changed during the step",
+            "no iteration: task.yml changed during the step",
             "stopped: its last steps gave no iteration*",
             "the best version is */iter_v1/double_v1.py; --apply*",
         ]

@@ -117,7 +117,7 @@ def test_an_imported_block_holds_in_a_real_session(project):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "is damaged"),
+        ("{", "is damaged"),
         ("[]", "is not cuda-optimized-skill's"),
         ('{"version": 2, "scopes": {}}', "is not cuda-optimized-skill's"),
         ('{"version": 1, "scopes": {"a": {}}}', "lacks 'meta'"),

@@ -56,6 +56,7 @@ def tunable(folder, text, name="k.cu"):
 def test_a_setting_changes_the_values_and_no_other_byte(tmp_path, name):
     rng = random.Random(name)
     others = ["", "// X = 1;  // tune: 3", "# Y = 1  # tune: 3", "Z = 1  # é \x85 \x0c"]
+    note = "\n\n# a note" if name.endswith(".py") else "\n// a note"
     for _ in range(50):
         lines = [line for each in MARKED[name] for line in (rng.choice(others), each)]
         form = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines)
@@ -64,7 +65,7 @@ def test_a_setting_changes_the_values_and_no_other_byte(tmp_path, name):
         assert [knob.name for knob in found.knobs] == [*"ABCD", "num_warps"]
         assert found.setting == before
         assert found.with_setting(after).files == {name: form.format(*after).encode()}
-        assert tunable(tmp_path, form.format(*after), name).own_tag == found.own_tag
+        assert tunable(tmp_path, form.format(*after) + note, name).own_tag == found.own_tag
 
 
 def test_marks_in_a_header_and_values_of_any_kind(tmp_path):
@@ -180,32 +181,55 @@ def test_what_optimize_refuses_at_once(project, capsys, arguments, message):
     assert not project.runs()
 
 
-def test_it_tunes_resumes_and_applies_only_when_asked(project):
-    kernel = project.doubling().write(
+def test_a_work_folder_of_the_users_is_left_alone(tmp_path):
+    (tmp_path / "work").mkdir()
+    with pytest.raises(SetupError, match="is not ours"), workspace.reserved(tmp_path):
+        pass
+
+
+def test_a_kernel_whose_copy_cannot_run_blocks_nothing(project):
+    project.doubling().write("factor.txt", "2")
+    project.write(
         "double.py",
         """
+        import pathlib
+        BLOCK = 1  # tune: 2
+        FACTOR = int(pathlib.Path(__file__).with_name("factor.txt").read_text())
+        def custom_kernel(data): return data * FACTOR
+        """,
+    )
+    result = project.kernopt("optimize", "double.py", "-k", "rows8", "--benchmark-max-time=0.05")
+    result.stderr.fnmatch_lines(["*fails, although it passed in its own place*", "*factor.txt*"])
+    assert (result.ret, len(project.manifest()["iterations"])) == (4, 1)
+
+
+def test_it_tunes_resumes_and_applies_only_when_asked(project):
+    # The copy's helper must run, although a conftest.py has imported the original's package.
+    project.doubling("problem").write("conftest.py", "import package.knobs")
+    project.write("problem/task.yml", "benchmarks: [{rows: 8, columns: 16, seed: 2}]")
+    project.write("package/__init__.py", "")
+    knobs = project.write("package/knobs.py", before := "BLOCK = 1  # tune: 4, 16")
+    project.write(
+        "package/double.py",
+        """
         import time
-        BLOCK = 1  # tune: 4, 16
+        from package.knobs import BLOCK
         def custom_kernel(data):
             time.sleep(0.01 / BLOCK)
             return data * 2 + (BLOCK == 16)
         """,
     )
-    project.write("task.yml", "benchmarks: [{rows: 8, columns: 16, seed: 2}]")
-    before, quick = kernel.read_text(), ("--warmup=0", "--benchmark-max-time=0.2")
-    first = project.kernopt("optimize", "double.py", "--max-iterations=2", *quick)
+    command = ("optimize", "package/double.py", "--ref=problem/reference.py", "--warmup=0")
+    command += ("--benchmark-max-time=0.2",)
+    first = project.kernopt(*command, "--max-iterations=2")
     first.stdout.fnmatch_lines(
         ["?2/2? BLOCK=16", "*rejected, wrong result*", "stopped: the run has 2*"]
     )
-    assert (first.ret, kernel.read_text()) == (0, before)
+    assert (first.ret, knobs.read_text()) == (0, before)
 
-    second = project.kernopt("optimize", "double.py", "--apply", "--json", *quick)
-    result = json.loads(second.stdout.str())
-    assert [each["reason"] for each in result["iterations"]] == [
-        "baseline",
-        "wrong_result",
-        "faster",
-    ]
+    result = json.loads(project.kernopt(*command, "--apply", "--json").stdout.str())
+    reasons = [each["reason"] for each in result["iterations"]]
+    assert reasons == ["baseline", "wrong_result", "faster"]
     assert "have all been tried" in result["stopped_because"]
-    assert kernel.read_text() == before.replace("BLOCK = 1 ", "BLOCK = 4 ")
-    assert (project.runs()[0] / "iter_v0/double_v0.py").read_text() == before
+    assert knobs.read_text() == "BLOCK = 4  # tune: 4, 16"
+    assert Path(result["run_dir"], "iter_v0/sources/package/knobs.py").read_text() == before

@@ -17,10 +17,11 @@ from pytest_kernopt.contracts.detect import candidate_contracts
 from pytest_kernopt.driver import workspace
 from pytest_kernopt.driver.agent import Agent
 from pytest_kernopt.driver.author import Author
+from pytest_kernopt.driver.knobs import EXAMPLE
 from pytest_kernopt.driver.optimizer import DEFAULT_ITERATIONS, Ending, Optimizer
 from pytest_kernopt.driver.sessions import Sessions
 from pytest_kernopt.driver.tuner import Tuner
-from pytest_kernopt.loop import layout, wording
+from pytest_kernopt.loop import layout, ranking, wording
 from pytest_kernopt.problems.sources import Sources, read_sources
 
 _AGENT_TIMEOUT_S = 1800.0
@@ -28,7 +29,10 @@ _NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Other arguments after the kernel go to pytest, such as --ref=ref.py --M=4096."
+    parser.epilog = (
+        f"The tuner varies what the source marks, as in {EXAMPLE}. "
+        "Other arguments after the kernel go to pytest, such as --ref=ref.py --M=4096."
+    )
     parser.set_defaults(for_pytest=[])
     add = parser.add_argument
     add("kernel", type=Path)
@@ -38,7 +42,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"the run's length, with the baseline (default: {DEFAULT_ITERATIONS})",
     )
-    add("--agent", metavar="COMMAND", help="a shell command that writes each next version")
+    add(
+        "--agent",
+        metavar="COMMAND",
+        help="a shell command that gets a brief on stdin and edits $KERNOPT_KERNEL. It runs in the "
+        "working copy; $OLDPWD is this folder",
+    )
     add(
         "--agent-timeout",
         type=float,
@@ -57,7 +66,11 @@ def run(options: argparse.Namespace) -> bool:
 
     _check(options)
     kernel = Path(os.path.abspath(options.kernel))
-    candidate_contracts(kernel)
+    try:
+        candidate_contracts(kernel)
+    except SetupError as error:
+        order = " The kernel must come before pytest's options." * bool(options.for_pytest)
+        raise SetupError(f"{error}{order}") from None
     if original := layout.original_of(kernel):
         raise SetupError(f"{kernel} belongs to a run. Name {original}, and that run goes on.")
     sources, sessions = read_sources(kernel), Sessions(options.for_pytest)
@@ -102,14 +115,20 @@ def _deliver(kernel: Path, began_as: Sources, ending: Ending, applies: bool) -> 
     run, name = ending.run, os.path.relpath(kernel)
     if (best := run.manifest.best) is None:
         return False, "no version is eligible"
-    if (sources := run.sources(best)).hash == began_as.hash:
+    current = run.iterations[ending.receipt.iteration]
+    if current == best:
         return False, f"{name} is the best version"
+    if ranking.fastest((current, best), run.iterations) == current:
+        return False, f"{name} is as fast as the best version"
     path = os.path.relpath(run.folder / best.kernel_path)
     if not applies:
         return False, f"the best version is {path}; --apply writes it over {name}"
-    workspace.apply(kernel, began_as, sources, set(map(Path, ending.receipt.problem_files)))
-    before = run.iterations[ending.receipt.iteration].kernel_path
-    return True, f"wrote {path} over {name}, which is kept as the run's {before}"
+    problem = set(map(Path, ending.receipt.problem_files))
+    written = workspace.apply(kernel, began_as, run.sources(best), problem)
+    return True, (
+        f"applied {path} to {', '.join(map(os.path.relpath, written))}; the run's {current.folder} "
+        "keeps what was there. Only the kernel's tests have run on it"
+    )
 
 
 def _result(ending: Ending, is_applied: bool) -> dict[str, object]:

@@ -82,6 +82,8 @@ class Request:
 
     def load_candidate(self, constants: Mapping[str, object] | None = None) -> PythonCandidate:
         problem_modules = self._problem_modules()
+        if original := self.settings.original:  # A conftest.py may have imported its helpers.
+            self.runtime.loader.keep_apart((package_root(original), original.parent))
         self.runtime.loader.enter(self._candidate_places())
         return self.runtime.once(
             self.candidate,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from pytest_kernopt.driver.author import Draft, VoidStep
 from pytest_kernopt.driver.brief import brief
 from pytest_kernopt.driver.guard import Guard
 from pytest_kernopt.driver.sessions import Sessions, last_lines
+from pytest_kernopt.driver.workspace import BRIEF, STEPS
 from pytest_kernopt.isolation.group import ProcessGroup
 from pytest_kernopt.loop import files, layout
 from pytest_kernopt.loop.receipt import Receipt
@@ -24,11 +24,12 @@ from pytest_kernopt.loop.tags import proposal_tags
 from pytest_kernopt.loop.wording import label
 from pytest_kernopt.problems.sources import read_sources
 
-_STEPS, _BRIEF, _OUTPUT = "agent", "brief.md", "output.txt"
+_OUTPUT = "output.txt"
 # Written when the agent is done, so that an interruption does not cost its work.
 _READY = ".ready"
 _PYTEST_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini")
 _PROBLEM_FILES_QUOTED = 4
+_NOT_FOUND = 127
 
 
 class Agent:
@@ -54,28 +55,27 @@ class Agent:
     def write(self, run: StoredRun, receipt: Receipt, setback: str | None) -> Draft:
         work = run.folder / layout.WORK
         if setback or (kernel := _finished_earlier(run)) is None:
-            _keep_unrecorded_work(run)
             kernel = self._step(run, receipt, setback)
             ready = f"{len(run.iterations)}\n{kernel.relative_to(work)}"
             files.write_text(work / _READY, ready)
-        tags = proposal_tags(run.next_proposal)
-        return Draft(kernel, tags, f"the agent's version [{label(tags)}]")
+        tags = proposal_tags(work / layout.PROPOSAL)
+        return Draft(kernel, tags, f"the agent's version [{label(tags)}]", lambda: _hand_in(run))
 
     def _step(self, run: StoredRun, receipt: Receipt, setback: str | None) -> Path:
         assert run.leader is not None
         work = run.folder / layout.WORK
-        kernel = workspace.check_out(run.folder, run.sources(run.leader), self._home.name)
+        kernel = workspace.check_out(run, run.sources(run.leader), self._home.name)
         # An agent's sandbox may keep it to its folder.
         proposal = work / layout.PROPOSAL
-        blank = run.next_proposal.read_bytes()
-        proposal.write_bytes(blank)
-        step = layout.unused(run.folder / _STEPS / f"v{len(run.iterations)}")
+        files.copy_file(run.next_proposal, proposal)
+        step = layout.unused(run.folder / STEPS / f"v{len(run.iterations)}")
         problem = list(map(Path, receipt.problem_files))
         quoted = problem[: _PROBLEM_FILES_QUOTED - 1] + problem[_PROBLEM_FILES_QUOTED - 1 :][-1:]
         text = brief(kernel, proposal, quoted, self._sessions.command_line(kernel), setback)
         for folder in (step, work):
-            files.write_text(folder / _BRIEF, text)
+            files.write_text(folder / BRIEF, text)
         self._say(f"the agent is at work; its output goes to {os.path.relpath(step / _OUTPUT)}")
+        self._say("  until it ends, any edit to your kernel, problem, tests or settings is undone")
 
         records = [run.folder / layout.MANIFEST, *run.folder.glob(f"iter_v*/{layout.RESULT}")]
         guard = Guard(self._home.parent / layout.RUNS, self._fixed_files(run, receipt), records)
@@ -86,24 +86,29 @@ class Agent:
                 names = ", ".join(map(os.path.relpath, undone))
                 self._say(f"put back {names}; the edits are in {os.path.relpath(step / 'undone')}")
         if undone:
-            raise VoidStep(f"the agent changed {', '.join(each.name for each in undone)}")
+            raise VoidStep(f"{', '.join(each.name for each in undone)} changed during the step")
         if status is None:
             raise VoidStep(f"the agent was stopped at --agent-timeout={self._timeout_s:g}")
+        if status == _NOT_FOUND:
+            raise VoidStep(
+                f"a command was not found. The agent runs in {os.path.relpath(work)}, so write a "
+                f'script of yours as "$OLDPWD/NAME":\n{last_lines(step / _OUTPUT)}'
+            )
         if status != 0:
             raise VoidStep(f"the agent exited with {status}:\n{last_lines(step / _OUTPUT)}")
-        self._accept(run, kernel, proposal, blank)
+        self._accept(run, kernel, proposal)
         return kernel
 
     def _call(self, kernel: Path, work: Path, step: Path) -> int | None:
         variables = {
-            "KERNOPT_BRIEF": str(work / _BRIEF),
+            "KERNOPT_BRIEF": str(work / BRIEF),
             "KERNOPT_KERNEL": str(kernel),
             "KERNOPT_PROPOSAL": str(work / layout.PROPOSAL),
             "PYTEST_ADDOPTS": f"{os.environ.get('PYTEST_ADDOPTS', '')} --kernopt-no-record",
         }
         # The shell changes folder itself, so that $OLDPWD is where the user was.
         script = f'cd "$1" || exit; shift\n{self._command}'
-        with (step / _BRIEF).open("rb") as stdin, (step / _OUTPUT).open("wb") as output:
+        with (step / BRIEF).open("rb") as stdin, (step / _OUTPUT).open("wb") as output:
             group = ProcessGroup(
                 ["/bin/sh", "-c", script, "agent", str(work)],
                 env=os.environ | variables,
@@ -114,7 +119,7 @@ class Agent:
             with contextlib.closing(group):
                 return group.wait(self._timeout_s)
 
-    def _accept(self, run: StoredRun, kernel: Path, proposal: Path, blank: bytes) -> None:
+    def _accept(self, run: StoredRun, kernel: Path, proposal: Path) -> None:
         try:
             same = _iteration_of(run, kernel)
             proposal_tags(proposal)
@@ -123,8 +128,6 @@ class Agent:
         if same is not None:
             is_start = run.leader is not None and same == run.leader.iteration
             raise VoidStep("the agent changed nothing" if is_start else f"it is iteration {same}")
-        if proposal.is_file() and proposal.read_bytes() != blank:
-            files.copy_file(proposal, run.next_proposal)
 
     def _fixed_files(self, run: StoredRun, receipt: Receipt) -> Iterator[Path]:
         yield from map(Path, (*receipt.problem_files, *receipt.test_files))
@@ -145,22 +148,18 @@ def _iteration_of(run: StoredRun, kernel: Path) -> int | None:
     return None
 
 
-def _ready(run: StoredRun) -> tuple[int, Path] | None:
-    """The iteration that the working copy was written to be, and its kernel."""
+def _finished_earlier(run: StoredRun) -> Path | None:
+    """The working copy's kernel, if it was written to be the run's next iteration."""
     work = run.folder / layout.WORK
     with contextlib.suppress(OSError, ValueError):
         number, name = (work / _READY).read_text("utf-8").split("\n", 1)
-        return int(number), work / name
+        return work / name if int(number) == len(run.iterations) else None
     return None
 
 
-def _finished_earlier(run: StoredRun) -> Path | None:
-    ready = _ready(run)
-    return ready[1] if ready and ready[0] == len(run.iterations) else None
-
-
-def _keep_unrecorded_work(run: StoredRun) -> None:
-    work, ready = run.folder / layout.WORK, _ready(run)
-    if (work / _BRIEF).exists() and not (ready and ready[0] < len(run.iterations)):
-        kept = layout.unused(run.folder / _STEPS / f"v{len(run.iterations)}_unrecorded")
-        shutil.move(work, kept)
+def _hand_in(run: StoredRun) -> None:
+    """Only once it is recorded, or its tags would label a version that the user wrote meanwhile."""
+    work = run.folder / layout.WORK
+    if (work / layout.PROPOSAL).is_file():
+        files.copy_file(work / layout.PROPOSAL, run.next_proposal)
+    (work / BRIEF).unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -16,6 +17,7 @@ class Draft:
     kernel: Path
     tags: Tags
     description: str
+    when_recorded: Callable[[], None] = lambda: None
 
 
 class Finished(Exception):

@@ -20,7 +20,6 @@ MAX_KNOBS, MAX_VALUES = 16, 64
 EXAMPLE = "`BLOCK = 64  # tune: 64, 128, 256` or `constexpr int kTile = 16;  // tune: 16, 32`"
 
 _MARK = re.compile(r"(?:#|//)[ \t]*tune:")
-_LIST = re.compile(rb"(?<=tune:)[^\r\n]*")
 _COMMENTED_OUT = re.compile(r"(?:\xef\xbb\xbf)?\s*(?://|#(?!\s*define\b))")
 _VALUE = r"""[\w.+-]{1,60}|"[\w.+-]{1,60}"|'[\w.+-]{1,60}'"""
 _NAMED = (
@@ -64,9 +63,9 @@ class Tunable:
 
     @functools.cached_property
     def own_tag(self) -> str:
-        """The same for versions that differ only in their knobs' values and lists."""
+        """The same for versions that differ only in their knobs' values and in comments."""
         blank = self.with_setting(("_",) * len(self.knobs))
-        files = {name: _LIST.sub(b"", content) for name, content in blank.files.items()}
+        files = {name: _code(name, content) for name, content in blank.files.items()}
         return f"tuned_{dataclasses.replace(blank, files=files).hash[:6]}"
 
     def with_setting(self, setting: Setting) -> Sources:
@@ -117,3 +116,9 @@ def _lines(content: bytes) -> list[str]:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         content = as_utf8(content)
     return [line.decode("latin-1") for line in content.splitlines(keepends=True)]
+
+
+def _code(name: str, content: bytes) -> bytes:
+    comment = b"#" if name.endswith(".py") else b"//"
+    lines = (line.partition(comment)[0].rstrip() for line in content.splitlines())
+    return b"\n".join(filter(None, lines))

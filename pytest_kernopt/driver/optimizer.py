@@ -57,8 +57,19 @@ class Optimizer:
                 raise CandidateError(f"{kernel} fails. Mend it first.\n{ended.last_lines}")
             if run.leader is None:
                 raise SetupError(f"nothing was timed, so nothing can improve:\n{ended.last_lines}")
+            self._check_copy(folder / run.leader.kernel_path)
             reason, gave_up = self._iterate(folder, receipt)
             return Ending(self._profile(folder, lambda run: True), receipt, reason, gave_up)
+
+    def _check_copy(self, snapshot: Path) -> None:
+        """If copies cannot run, every version would be rejected for no fault of its own."""
+        ended = self._sessions.run(snapshot, "--kernopt-no-record", "--benchmark-disable", "-x")
+        if ended.status != 0:
+            raise SetupError(
+                f"{snapshot} fails, although it passed in its own place. A copy has only the files "
+                "that plain `import` and `#include` lines name: reach the others by an absolute "
+                f"path, or through PYTHONPATH.\n{ended.last_lines}"
+            )
 
     def _iterate(self, folder: Path, receipt: Receipt) -> tuple[str, bool]:
         setbacks: list[str] = []
@@ -77,6 +88,7 @@ class Optimizer:
                     raise VoidStep(f"pytest recorded no iteration:\n{ended.last_lines}")
                 if len(self._report(ended.receipt).iterations) == count:
                     raise VoidStep(f"it is iteration {ended.receipt.iteration}")
+                draft.when_recorded()
                 setbacks.clear()
             except VoidStep as why:
                 self._say(f"no iteration: {why}")
@@ -117,7 +129,10 @@ class Optimizer:
 
     def _report(self, receipt: Receipt) -> StoredRun:
         run = StoredRun.read(Path(receipt.run))
-        for line in (*receipt.warnings, *wording.verdict_lines(run.iterations[receipt.iteration])):
+        iteration = run.iterations[receipt.iteration]
+        failure = run.evaluation(iteration).failure
+        cause = failure.message.splitlines()[:1] if failure else []
+        for line in (*receipt.warnings, *wording.verdict_lines(iteration), *cause):
             self._say(f"  {line}")
         return run
 

@@ -68,7 +68,7 @@ class Tuner:
 
     def _draft(self, run: StoredRun, point: Point, reason: str | None) -> Draft:
         setting = tuple(knob.values[index] for knob, index in zip(self._knobs, point, strict=True))
-        kernel = workspace.check_out(run.folder, self._tunable.with_setting(setting), self._name)
+        kernel = workspace.check_out(run, self._tunable.with_setting(setting), self._name)
         description = " ".join(self._tunable.assignments(setting))
         description += f" ({reason})" if reason else ""
         return Draft(kernel, self._tunable.tags(setting), description)

@@ -12,7 +12,13 @@ import filelock
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.loop import files, layout, snapshot
+from pytest_kernopt.loop.stored import StoredRun
 from pytest_kernopt.problems.sources import Sources, read_source
+
+STEPS = "agent"
+# While it is in the working copy, that holds an agent's work which no iteration has.
+BRIEF = "brief.md"
+_CLAIM = f".{layout.WORK}.claimed"
 
 
 @contextlib.contextmanager
@@ -25,13 +31,22 @@ def reserved(run: Path) -> Iterator[None]:
             f"another `kernopt optimize` is at work in {run}. Wait, or pass --kernopt-new-run."
         ) from None
     try:
+        if os.path.lexists(run / layout.WORK) and not (run / _CLAIM).exists():
+            raise SetupError(
+                f"{run / layout.WORK} is not ours, and the working copy goes there. "
+                "Move it, or name another --run-dir."
+            )
+        (run / _CLAIM).touch()
         yield
     finally:
         lock.release()
 
 
-def check_out(run: Path, sources: Sources, name: str) -> Path:
-    if (work := run / layout.WORK).exists():
+def check_out(run: StoredRun, sources: Sources, name: str) -> Path:
+    work = run.folder / layout.WORK
+    if (work / BRIEF).exists():
+        shutil.move(work, layout.unused(run.folder / STEPS / f"v{len(run.iterations)}_unrecorded"))
+    elif work.exists():
         shutil.rmtree(work)
     return snapshot.write(work, sources, name)
 
@@ -42,8 +57,10 @@ def paths_beside(kernel: Path, sources: Sources) -> dict[Path, bytes]:
     return {kernel: main} | {Path(os.path.normpath(kernel.parent / n)): c for n, c in helpers}
 
 
-def apply(kernel: Path, began_as: Sources, best: Sources, untouchable: Collection[Path]) -> None:
-    """Overwrites only what the run holds a snapshot of."""
+def apply(
+    kernel: Path, began_as: Sources, best: Sources, untouchable: Collection[Path]
+) -> list[Path]:
+    """Returns the files written. It overwrites only what the run holds a snapshot of."""
     known = paths_beside(kernel, began_as)
     changes = {}
     for path, content in paths_beside(kernel, best).items():
@@ -56,3 +73,4 @@ def apply(kernel: Path, began_as: Sources, best: Sources, untouchable: Collectio
         changes[path] = content
     for path, content in reversed(changes.items()):
         files.write_bytes(path.resolve(), content)
+    return list(changes)

@@ -41,7 +41,8 @@ def read(path: Path, references: Sequence[Path], device: str | None) -> Imported
     """`references` stand in, by file name, for those that have moved."""
     imported = Imported()
     with files.reporting_damage(path):
-        data = json.loads(read_text(path, files.MAX_BYTES))
+        text = read_text(path, files.MAX_BYTES)
+        data = json.loads(text) if text.lstrip().startswith("{") else None
         if not isinstance(data, dict) or data.get("version") != 1 or "scopes" not in data:
             raise SetupError(
                 f"{path} is not cuda-optimized-skill's strategy memory, version 1. "

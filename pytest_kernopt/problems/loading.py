@@ -81,6 +81,12 @@ class Loader:
         self._tasks[problem.task_file] = _TaskFinder(problem.task_file, problem.task.modules)
         return (*folders, problem.task_file)
 
+    def keep_apart(self, places: Iterable[Path]) -> None:
+        """What others imported from these places gives way to the places that are entered."""
+        if not self._places.issuperset(places := tuple(places)):
+            self._places.update(places)
+            self._entered = []
+
     def enter(self, places: Iterable[Path]) -> None:
         """Make `import name` find these places' modules, the last place's first."""
         wanted = list(dict.fromkeys(places))
