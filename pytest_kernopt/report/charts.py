@@ -74,8 +74,8 @@ def speedups(gain: Comparison) -> str:
         colour, _ = _STYLES["positive" if is_gain else "rejected" if is_loss else "inconclusive"]
         spread = [[each.value - each.low], [each.high - each.value]]
         axes.barh(y, each.value, 0.6, xerr=spread, color=colour, alpha=0.75, capsize=3)
-        text = f"  {each.value:.3f}x{', slower' * is_loss}"
-        axes.text(each.high, y, text, verticalalignment="center")
+        text = f"{each.value:.3f}x{', slower' * is_loss}"
+        axes.annotate(text, (max(1, each.high), y), xytext=(6, -4), textcoords="offset points")
     axes.axvline(1, color=_INK, linewidth=1)
     labels = [one_line(name, _MAX_LABEL) for name, _ in rows]
     axes.set_yticks(range(len(rows)), labels, parse_math=False)
@@ -112,6 +112,9 @@ def roofline(rooflines: Mapping[int, Roofline], best: int | None) -> str | None:
         name = f"iteration {number}{', the best' * (number == best)}"
         axes.annotate(name, point, xytext=(7, -4), textcoords="offset points")
     axes.set(xscale="log", yscale="log", xlabel="FLOP per byte of DRAM traffic", ylabel="TFLOP/s")
+    axes.set_xlim(left, right)
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1e3 * low else (1,)))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(_PLAIN)
         axis.set_minor_formatter(NullFormatter())
