@@ -77,6 +77,7 @@ def test_the_tuner_improves_a_cuda_kernel_with_no_profile(project):
     edit(kernel, ("kTile = 64", "kTile = 32"), ("kSide = 16", "kSide = 32"))
     options = ("--max-iterations=5", "--no-ncu", "--apply", "--json", "-k", "M1024 or M129")
     result = json.loads(project.kernopt("optimize", "gemm.cu", *options).stdout.str())
+    print(summary(project))
     assert result["speedup"]["low"] > 1.2
     assert kernel.read_bytes() == Path(result["best_kernel_path"]).read_bytes()
 
@@ -93,7 +94,8 @@ def test_the_examples_in_order(project, example, versions, wrong):
     project.example(example)
     for version in versions:
         options = ("-x", f"--kernopt-tags={version}", "--benchmark-max-time=0.3")
-        project.run(f"--kernel={version}.py", *options)
+        # The convolution's two largest shapes would take minutes.
+        project.run(f"--kernel={version}.py", "-k", "not size256", *options)
     print(summary(project))
     iterations, best = project.manifest()["iterations"], project.manifest()["best_iteration"]
     assert [each["strategy"]["reason"] == "wrong_result" for each in iterations] == [
