@@ -98,6 +98,11 @@ def test_a_second_look_that_tells_less_leaves_the_verdict(tmp_path):
         assert "the stored verdict stands" in said(again)
 
 
+def test_a_failed_profile_rejects_the_iteration_and_blocks_nothing(tmp_path):
+    last = add(tmp_path, 100, fault="profile_failed", tags="idea")
+    assert (last.iteration.strategy.outcome, last.blocked) == ("rejected", set())
+
+
 def test_a_tie_is_doubted_where_the_candidate_was_far_faster_alone(tmp_path):
     add(tmp_path, 100)
     last = add(tmp_path, 100, source="# sets a variable", drift=0.25, tags="mode")

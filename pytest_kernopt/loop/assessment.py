@@ -126,8 +126,15 @@ def vindicated(run: Sequence[Iteration]) -> list[Iteration]:
 def teaches(iteration: Iteration, run: Sequence[Iteration]) -> bool:
     """Whether it enters the memory. A refinement that fails does not undo the idea that leads."""
     strategy = iteration.strategy
-    if not strategy.tags or strategy.outcome in ("positive", "inconclusive"):
-        return bool(strategy.tags) and strategy.outcome == "positive"
+    # ncu's launches can also fail because another process is on the GPU.
+    if (
+        not strategy.tags
+        or strategy.outcome == "inconclusive"
+        or strategy.reason == "profile_failed"
+    ):
+        return False
+    if strategy.outcome == "positive":
+        return True
     leader = ranking.fastest(run[: iteration.iteration], run)
     return leader is None or leader.strategy.tags != strategy.tags
 
