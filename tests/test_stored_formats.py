@@ -1,4 +1,7 @@
-"""What a release stored opens whole in every later one. Add archives; never rewrite one."""
+"""What a release stored opens whole in every later one. Add archives; never rewrite one.
+
+The one from a GPU lacks its .ncu-rep files, whose format is ncu's, and its card's UUID.
+"""
 
 import json
 import subprocess
@@ -36,7 +39,7 @@ def holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("name", ["format_1_cpu"])
+@pytest.mark.parametrize("name", ["format_1_cpu", "format_1_gpu"])
 def test_every_stored_value_is_read(project, capsys, name):
     run = unpack(project, name)
     paths = list(run.glob("**/*.json"))
