@@ -122,7 +122,7 @@ class Case:
         if why_not_timed:
             self._note(why_not_timed=why_not_timed)
         else:
-            with self._reporting():
+            with self._reporting(), self._runtime.turns.timing():
                 self._time(self._examination)
         return Result(self._record, self._conditions.skip)
 

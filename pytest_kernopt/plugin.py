@@ -24,11 +24,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_load_initial_conftests(args: list[str], parser: pytest.Parser) -> Generator[None]:
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, args: list[str], parser: pytest.Parser
+) -> Generator[None]:
     if not any(arg.partition("=")[0] == "--kernel" for arg in args):
         return (yield)
     from pytest_kernopt.pytest_side import short_forms
 
+    args[:] = short_forms.gather_kernels(args, early_config.getini("python_files"))
     args[:] = short_forms.expand_options(args)
     result = yield
     # Only now are the conftest files' options known, so that the rest can be dimensions.
@@ -43,7 +46,13 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_SYS_PATH] = list(sys.path)
     asked = config.option
     flags = (asked.kernopt_ncu, asked.kernopt_sanitize, asked.kernopt_no_isolation)
-    if asked.kernopt_kernel is not None or any(flags) or asked.kernopt_under_ncu:
+    values = (asked.kernopt_kernel, asked.kernopt_baseline, asked.kernopt_max_regression)
+    if (
+        any(flags)
+        or values.count(None) < len(values)
+        or asked.kernopt_under_ncu
+        or asked.kernopt_digest
+    ):
         _take_role(config)
 
 
@@ -53,11 +62,33 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         from pytest_kernopt.pytest_side.markers import parametrize_shapes
 
         parametrize_shapes(metafunc)
+    if metafunc.config.option.kernopt_kernel and internals.uses_our_fixture(
+        metafunc.definition, "kernel"
+    ):
+        from pytest_kernopt.pytest_side.markers import parametrize_kernels
+
+        parametrize_kernels(metafunc)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     if is_kernel_test(item):
         _take_role(item.config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    """xdist's coordinator collects nothing, so this may be the first that it sees of the plugin."""
+    if hasattr(report, "node") and (sent := report.__dict__.pop(options.XDIST_KEY, None)):
+        _take_role(report.node.config).take_entry(report.node, sent)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    sent = getattr(node, "workeroutput", {}).pop(options.XDIST_KEY, {})
+    if "refusal" in sent:
+        raise pytest.UsageError(sent["refusal"])
+    if sent:
+        _take_role(node.config).take_share(node, sent)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -66,9 +97,18 @@ def pytest_benchmark_compare_machine_info(compared_benchmark: dict[str, Any]) ->
     compared_benchmark["machine_info"].pop(options.MACHINE_INFO_KEY, None)
 
 
-def _take_role(config: pytest.Config) -> None:
-    """Become the controller, unless this process was started as a worker."""
-    if not config.pluginmanager.has_plugin(options.ROLE) and not config.option.help:
-        from pytest_kernopt.pytest_side.controller import Controller
+def _take_role(config: pytest.Config) -> Any:
+    """Become the controller or xdist's coordinator, unless this process was started as a worker."""
+    plugins = config.pluginmanager
+    if not plugins.has_plugin(options.ROLE) and not config.option.help:
+        from pytest_kernopt.pytest_side.distribution import is_coordinator
 
-        config.pluginmanager.register(Controller(config, config.stash[_SYS_PATH]), options.ROLE)
+        if is_coordinator(config):
+            from pytest_kernopt.pytest_side.coordinator import Coordinator
+
+            plugins.register(Coordinator(config), options.ROLE)
+        else:
+            from pytest_kernopt.pytest_side.controller import Controller
+
+            plugins.register(Controller(config, config.stash[_SYS_PATH]), options.ROLE)
+    return plugins.get_plugin(options.ROLE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from pytest_kernopt.device.extensions import Extensions
 from pytest_kernopt.device.interpreter import Interpreter
 from pytest_kernopt.device.side_streams import SideStreams
 from pytest_kernopt.device.triton_hooks import TritonHooks
+from pytest_kernopt.device.turns import Turns
 from pytest_kernopt.problems.loading import Loader
 from pytest_kernopt.timing.measure import Timer
 from pytest_kernopt.timing.rig import Rig
@@ -38,9 +39,11 @@ class Runtime:
     ) -> None:
         self.device = device
         self.stage = stage
+        self.turns = Turns(device, lambda: stage("waiting"))
+        # An import may use the device, so it keeps its turn.
         self.loader = Loader(lambda: stage("build"))
-        self.triton = TritonHooks(lambda: stage("build"))
-        self.extensions = Extensions(device, lambda: stage("build"))
+        self.triton = TritonHooks(self.compiling)
+        self.extensions = Extensions(device, self.compiling)
         self.interpreter = Interpreter()
         self.arena = Arena()
         self.bounds = InterpretedBounds(self.arena)
@@ -56,6 +59,11 @@ class Runtime:
         if device.kind == "cuda":
             self.side_streams.install()
         self.triton.install()
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        with self.stage("build"), self.turns.compiling():
+            yield
 
     def once(self, candidate: Path, load: Callable[[], Loaded], variant: str = "") -> Loaded:
         """Load a candidate. One that fails to compile is not compiled again for each shape."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from pytest_kernopt.base.profiles import Footprint
 from pytest_kernopt.base.records import Build, CaseRecord, Device, TestRecord
@@ -20,6 +21,17 @@ RANKINGS = {"geom": "geometric mean", "mean": "mean", "last": "last shape"}
 _BUILD_ROWS = 12
 _LAUNCH_ROWS = 5
 _BUILD_WARNINGS = 5
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first row is the header."""
+
+    rows: tuple[tuple[str, ...], ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def lines(self) -> list[str]:
+        return [*(align([list(row) for row in self.rows]) if self.rows else ()), *self.notes]
 
 
 def format_us(microseconds: float) -> str:
@@ -51,7 +63,7 @@ def describe_device(device: Device) -> str:
     )
 
 
-def timing_table(tests: Iterable[TestRecord]) -> list[str]:
+def timing_table(tests: Iterable[TestRecord]) -> Table:
     """A row for each timed case of the tests that passed, then the legend and any doubts."""
     timed = [
         (case.label(test.name.partition("::")[2]), case, case.timing)
@@ -61,7 +73,7 @@ def timing_table(tests: Iterable[TestRecord]) -> list[str]:
         if case.timing
     ]
     if not timed:
-        return []
+        return Table()
     timers = dict.fromkeys(timing.timer for _, _, timing in timed)
     on_gpu = "wall" not in timers
     rows = [["case", *(["device time", "host time"] if on_gpu else ["wall time"])]]
@@ -82,7 +94,7 @@ def timing_table(tests: Iterable[TestRecord]) -> list[str]:
     if on_gpu:
         legend.append("host time: until the call returns to Python")
     notes = [f"note: {label}: {note}" for label, case, _ in timed for note in case_notes(case)]
-    return align(rows) + legend + notes
+    return Table(tuple(map(tuple, rows)), (*legend, *notes))
 
 
 def case_notes(case: CaseRecord) -> list[str]:

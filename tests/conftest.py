@@ -1,9 +1,11 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -77,6 +79,11 @@ class Project:
         self.write(f"{folder}/double.py", CANDIDATE)
         return self
 
+    def sleeper(self, name, seconds, factor=2):
+        """A candidate for the doubling problem whose time is known."""
+        body = f"def custom_kernel(data):\n    time.sleep({seconds})\n    return data * {factor}\n"
+        return self.write(name, f"import time\n\n{body}")
+
     def example(self, name):
         ignore = shutil.ignore_patterns("optimize_runs", ".*", "__pycache__")
         shutil.copytree(EXAMPLES / name, self.path, dirs_exist_ok=True, ignore=ignore)
@@ -86,6 +93,15 @@ class Project:
         return self.pytester.runpytest_subprocess(
             "--benchmark-max-time=0.05", "-rA", *args, timeout=500
         )
+
+    def commit(self):
+        name = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+        for command in (("init", "-q"), ("add", "-A"), (*name, "commit", "-qm", "a version")):
+            subprocess.run(["git", *command], cwd=self.path, check=True)
+
+    def failures(self, junit="out.xml"):
+        cases = ElementTree.parse(self.path / junit).iter("testcase")
+        return {each.get("name"): f.get("message") for each in cases for f in each.iter("failure")}
 
     def kernopt(self, *args):
         return self.pytester.run(sys.executable, "-m", "pytest_kernopt", *args, timeout=500)
@@ -105,11 +121,14 @@ def project(pytester, monkeypatch, request, tmp_path_factory):
     for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "TRITON_INTERPRET"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:anyio")  # It comes with mcp, and is slow to load.
+    # anyio comes with mcp, and is slow to load.
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:anyio -p no:randomly")
     # Tests run side by side, where each one's pool of threads would spin against the others'.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
     monkeypatch.setenv("KERNOPT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "builds"))
     if not request.node.get_closest_marker("gpu"):
+        # Or tests that run side by side would take turns on the CPU.
+        monkeypatch.setenv("KERNOPT_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     return Project(pytester)

@@ -4,13 +4,6 @@ import statistics
 
 import pytest
 
-SLEEPER = """
-    import time
-    def custom_kernel(data):
-        time.sleep({seconds})
-        return data * 2
-"""
-
 
 def test_true_samples_are_saved_compared_and_drawn(project):
     project.doubling()
@@ -33,7 +26,7 @@ def test_true_samples_are_saved_compared_and_drawn(project):
 
     (file,) = project.path.glob(".benchmarks/*/*_first.json")
     file.write_text(file.read_text().replace('"device": "cpu"', '"device": "Another GPU"'))
-    project.write("slower.py", SLEEPER.format(seconds=0.01))
+    project.sleeper("slower.py", 0.01)
     gate = ("--benchmark-compare", "--benchmark-compare-fail=median:90%")
     result = project.run("--kernel=slower.py", *gate)
     assert result.ret != 0

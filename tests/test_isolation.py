@@ -242,16 +242,6 @@ def test_pytest_cov_sees_the_worker(project):
     result.stdout.fnmatch_lines(["library.py * 100%"])
 
 
-def test_under_xdist_kernels_are_checked_but_not_timed(project):
-    project.doubling().write(
-        "double.py", "def custom_kernel(data): return data * (3 if len(data) == 8 else 2)"
-    )
-    result = project.run("--kernel=double.py", "-n2")
-    result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["kernopt: under pytest-xdist *not timed or recorded"])
-    assert not project.runs()
-
-
 def test_an_id_that_differs_between_processes_is_explained(project):
     project.write(
         "test_ids.py",

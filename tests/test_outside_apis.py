@@ -54,14 +54,16 @@ def test_private_function_is_still_there(module, name, parameters):
     assert set(parameters) <= set(inspect.signature(found).parameters)
 
 
-def test_private_attributes_are_still_there(request):
+@pytest.mark.parametrize("unused", ["an_id"])
+def test_private_attributes_are_still_there(request, unused):
     assert request.node._fixtureinfo.names_closure == request.fixturenames
     assert hasattr(request.config.get_terminal_writer(), "_file")
     assert hasattr(request.config._tmp_path_factory, "mktemp")
     assert torch.zeros(1).zero_()._version == 1
     session = request.config._benchmarksession
-    for name in ("benchmarks", "options", "logger", "skip", "only", "disabled", "compared_mapping"):
-        assert hasattr(session, name), name
+    names = {"benchmarks", "options", "logger", "skip", "only", "disabled", "compared_mapping"}
+    assert names | {"json", "save", "autosave"} <= vars(session).keys()
+    assert request.node.callspec._idlist == ["an_id"]
 
 
 def test_torchs_profiler_results_still_hold_activities():

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 OUR_FOLDER = str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = str(Path(os.__file__).parent)
@@ -22,11 +22,16 @@ def is_users(filename: str) -> bool:
 
 def file_of(function: object) -> str | None:
     """Where a callable was written, if in Python."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    if not hasattr(function, "__code__") and callable(function):
-        function = function.__init__ if isinstance(function, type) else type(function).__call__  # type: ignore[misc]
-    return getattr(getattr(function, "__code__", None), "co_filename", None)
+    return getattr(_code_of(function), "co_filename", None)
+
+
+def place_of(function: object) -> str | None:
+    """Where the user wrote a callable, a module or an autograd function, as `file.py:12`."""
+    forward = getattr(getattr(function, "__self__", function), "forward", None)
+    for code in map(_code_of, (forward, getattr(function, "__wrapped__", None), function)):
+        if code is not None and is_users(code.co_filename):
+            return f"{code.co_filename}:{code.co_firstlineno}"
+    return None
 
 
 def users_line() -> str:
@@ -35,3 +40,12 @@ def users_line() -> str:
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "a library"
+
+
+def _code_of(function: object) -> CodeType | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not hasattr(function, "__code__") and callable(function):
+        function = function.__init__ if isinstance(function, type) else type(function).__call__  # type: ignore[misc]
+    code = getattr(function, "__code__", None)
+    return code if isinstance(code, CodeType) else None

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pytest_kernopt.base.profiles import Footprint
 
 TimerName = Literal["cupti", "events", "wall"]
 # What a worker is busy with, which decides its deadline and whom a hang is held against.
-Stage = Literal["test", "build", "problem"]
+Stage = Literal["test", "build", "problem", "waiting"]
 # How a task's shapes make one figure: the last shape's time, the mean, or the geometric mean.
 Ranking = Literal["last", "mean", "geom"]
 Status = Literal["passed", "failed", "skipped"]
@@ -61,6 +61,36 @@ class Build:
 
 
 @dataclass(frozen=True)
+class GpuState:
+    """What the driver said of the GPU while it was timed. None where it did not say."""
+
+    sm_clock_mhz: int | None
+    max_sm_clock_mhz: int | None
+    memory_clock_mhz: int | None
+    throttled_by: tuple[str, ...] | None
+    other_processes: int | None
+
+    def since(self, before: GpuState) -> GpuState:
+        """A process that was there only at one end may have been one of ours, on its way out."""
+        reasons = self.throttled_by
+        if before.throttled_by:
+            reasons = tuple(dict.fromkeys([*before.throttled_by, *(reasons or ())]))
+        others = self.other_processes and min(self.other_processes, before.other_processes or 0)
+        return replace(self, throttled_by=reasons, other_processes=others)
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        doubts = []
+        if self.other_processes:
+            doubts.append(f"busy GPU: other processes had it open ({self.other_processes})")
+        if self.throttled_by:
+            is_known = self.sm_clock_mhz and self.max_sm_clock_mhz
+            clock = f", at {self.sm_clock_mhz} of {self.max_sm_clock_mhz} MHz" if is_known else ""
+            doubts.append(f"throttled GPU: by {' and '.join(self.throttled_by)}{clock}")
+        return tuple(doubts)
+
+
+@dataclass(frozen=True)
 class Timing:
     timer: TimerName
     cache: Literal["cold", "warm"]
@@ -70,6 +100,7 @@ class Timing:
     launches: int | None
     stopped_by: str
     notes: tuple[str, ...]
+    gpu_state: GpuState | None = None
 
     def __post_init__(self) -> None:
         if not self.samples_us or not self.host_samples_us:

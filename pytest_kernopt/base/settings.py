@@ -10,6 +10,7 @@ from pytest_kernopt.base.check_names import Checks
 DEFAULT_SEED = 42
 DEFAULT_TIMEOUT_S = 180.0
 DEFAULT_BUILD_TIMEOUT_S = 900.0
+DEFAULT_MAX_REGRESSION = 0.05
 BACKENDS = ("cuda", "cutlass", "triton")
 
 
@@ -61,13 +62,19 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class Rival:
-    """An earlier iteration's snapshot, and how to make it run as it did then."""
+    """Another version of the candidate, and how to make it run as it did before."""
 
     iteration: int
     path: Path
     source_hash: str
     build: BuildOptions
     autotune_choices: tuple[tuple[str, str], ...]
+    # If it is not an iteration of the run.
+    name: str | None = None
+
+    @property
+    def title(self) -> str:
+        return self.name or f"iteration {self.iteration}"
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,8 @@ class Settings:
     kernel: Path | None = None
     # If the kernel is a run's snapshot or working copy, the file that the run began with.
     original: Path | None = None
+    # By their labels, if there are several. `kernel` is then the first.
+    kernels: dict[str, Path] = field(default_factory=dict)
     ref: Path | None = None
     dims: dict[str, object] = field(default_factory=dict)
     seed: int | None = None
@@ -96,6 +105,8 @@ class Settings:
     ncu_bin: str | None = None
     under_ncu: bool = False
     record: bool = True
+    # Where that was not asked for.
+    why_not_recorded: str | None = None
     run_dir: Path | None = None
     new_run: bool = False
     max_iterations: int | None = None
@@ -103,6 +114,8 @@ class Settings:
     tags: str | None = None
     against: str = "best"
     receipt: Path | None = None
+    baseline: str | None = None
+    max_regression: float = DEFAULT_MAX_REGRESSION
 
     @property
     def home(self) -> Path | None:

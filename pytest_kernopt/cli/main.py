@@ -11,13 +11,13 @@ from typing import NoReturn
 
 from pytest_kernopt.base.errors import CandidateError, SetupError
 from pytest_kernopt.base.text import printable
-from pytest_kernopt.cli import analyze, docs, doctor, init, memory, optimize, report, skills
+from pytest_kernopt.cli import analyze, docs, doctor, github, init, memory, optimize, report, skills
 
 # pytest's codes.
 _KERNEL_FAILED, _INTERRUPTED, _USAGE_ERROR = 1, 2, 4
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (doctor, init, analyze, docs, optimize, memory, report, skills)
+    for module in (doctor, init, analyze, docs, optimize, memory, report, skills, github)
 }
 
 
@@ -31,10 +31,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     options = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
+        if options.command == "github":
+            return github.run(options)
         return 0 if _COMMANDS[options.command].run(options) else _USAGE_ERROR
     except BrokenPipeError:  # As under `head`. Python would try to flush again as it ends.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return _INTERRUPTED if options.command == "github" else 0
     except (SetupError, CandidateError, OSError) as error:
         remedy = ". Check the path, its permissions and the free space." * isinstance(
             error, OSError
@@ -53,7 +55,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         module.declare(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        if module is not github:
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
     options, others = parser.parse_known_args(arguments)
     if "for_pytest" in options:
         options.for_pytest = others

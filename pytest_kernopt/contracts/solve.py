@@ -87,7 +87,7 @@ def _compile(request: Request) -> _Compiled:
     detect.backend_of(path, sources, options.backend)
     definitions = detect.solve_definitions(path, sources)
     arch = toolchain.choose_arch(options.arch, device)
-    with request.runtime.stage("build"):
+    with request.runtime.compiling():
         built = build(path, sources, options, arch)
     parameters = signature.resolve(path.name, definitions, built.solve_type)
 

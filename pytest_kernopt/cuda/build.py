@@ -17,15 +17,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from pytest_kernopt.base import cache
-from pytest_kernopt.base.errors import BuildFailed, SetupError
+from pytest_kernopt.base.errors import BuildFailed, KernoptError, SetupError
 from pytest_kernopt.base.plain import from_plain, to_plain
-from pytest_kernopt.base.records import Build
+from pytest_kernopt.base.records import Build, Device
 from pytest_kernopt.base.settings import BuildOptions
 from pytest_kernopt.cuda import hooks, ptxas, text, toolchain
-from pytest_kernopt.problems.sources import Sources
+from pytest_kernopt.problems.sources import Sources, read_sources
 
 __tracebackhide__ = True
 
@@ -63,6 +63,17 @@ class Built:
 
 
 def build(path: Path, sources: Sources, options: BuildOptions, arch: str) -> Built:
+    return _build(path, sources, options, arch, waits=True)
+
+
+def build_ahead(path: Path, options: BuildOptions, device: Device) -> None:
+    """Unless another process is at it. What goes wrong is left for the file's tests to report."""
+    with contextlib.suppress(KernoptError):
+        arch = toolchain.choose_arch(options.arch, device)
+        _build(path, read_sources(path), options, arch, waits=False)
+
+
+def _build(path: Path, sources: Sources, options: BuildOptions, arch: str, waits: bool) -> Built:
     nvcc = toolchain.find_nvcc(options.nvcc_bin)
     with_cutlass = options.backend == "cutlass" or sources.uses_cutlass
     flags = [*_own_flags(arch, with_cutlass), *options.nvcc_flags]
@@ -75,9 +86,12 @@ def build(path: Path, sources: Sources, options: BuildOptions, arch: str) -> Bui
         raise SetupError(f"nvcc cannot build in {entry}. Set {cache.VARIABLE} to a plainer path.")
     try:
         entry.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry / "lock"):  # The system releases it if this process is killed.
+        # The system releases it if this process is killed.
+        with FileLock(entry / "lock", timeout=-1 if waits else 0):
             builder = _Entry(entry, path)
             return builder.cached() or builder.compile(sources, [nvcc.path, *flags], arch)
+    except Timeout:
+        raise SetupError(f"another process is building {path.name}.") from None
     except OSError as error:
         raise SetupError(
             f"the build cache {entry.parent} cannot be written: {error.strerror}. "

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
+import uuid
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.device.occupancy import SmLimits
@@ -44,9 +44,25 @@ def export_symbols() -> None:
 
 
 def start_context() -> None:
-    """Create the context that torch will use. A failure is left for torch to find and explain."""
-    with contextlib.suppress(OSError, SetupError):
-        _primary_context()
+    """Create the context that torch will use."""
+    _primary_context()
+
+
+def uuids() -> list[str]:
+    """Of the visible GPUs. It creates no context."""
+    count, device, found = ctypes.c_int(), ctypes.c_int(), []
+    call("cuInit", 0)
+    call("cuDeviceGetCount", ctypes.byref(count))
+    for index in range(count.value):
+        call("cuDeviceGet", ctypes.byref(device), index)
+        call("cuDeviceGetUuid_v2", raw := ctypes.create_string_buffer(16), device)
+        found.append(str(uuid.UUID(bytes=raw.raw)))
+    return found
+
+
+def wait_for_device() -> None:
+    """A kernel's fault stays, for the next call of torch to report."""
+    _library().cuCtxSynchronize()
 
 
 def launch_nothing() -> None:

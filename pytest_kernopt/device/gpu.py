@@ -11,19 +11,20 @@ from importlib import metadata
 
 from pytest_kernopt.base.errors import DeviceFault, SetupError
 from pytest_kernopt.base.records import Device
-from pytest_kernopt.device import driver
+from pytest_kernopt.device import driver, nvml
+from pytest_kernopt.device.lock import Waiting, lock_of
 
 __tracebackhide__ = True
 
 NO_DRIVER = "no NVIDIA driver is installed"
 
 
-def open_device(gpu: int | None) -> Device:
+def open_device(gpu: int | None, waiting: Waiting = contextlib.nullcontext) -> Device:
     """Start the device. Call it before Triton is imported, which reads TRITON_INTERPRET once."""
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(gpu) or ""
     # The driver starts outside the GIL, so it can do so while torch is imported.
-    starting = threading.Thread(target=driver.start_context)
+    starting = threading.Thread(target=_start_context, args=(waiting,), daemon=True)
     starting.start()
     try:
         import torch
@@ -106,6 +107,17 @@ def visible_gpus(gpu: int | None) -> str | None:
     if gpu is None:
         return visible
     return str(gpu) if visible is None else "".join(visible.split(",")[gpu : gpu + 1])
+
+
+def _start_context(waiting: Waiting) -> None:
+    """A failure is left for torch, or the first test, to find and explain."""
+    with contextlib.suppress(OSError, SetupError, IndexError):
+        lock = lock_of(driver.uuids()[0])
+        lock.waiting = waiting
+        lock.join()
+        with lock.shared():
+            driver.start_context()
+        nvml.start()
 
 
 def _why_no_gpu() -> str | None:

@@ -1,9 +1,21 @@
-"""What the driver's management library tells of a GPU. It starts no CUDA context."""
+"""What the driver's management library tells of a GPU. It only reads, and starts no context."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
+
+from pytest_kernopt.base.records import GpuState
+from pytest_kernopt.device.lock import lock_of
+
+# From nvml.h. Being idle, or held at a clock that somebody chose, is no throttling.
+_SM_CLOCK, _MEMORY_CLOCK = 1, 2
+_THROTTLES = {
+    "power": 0x4 | 0x80,
+    "heat": 0x20 | 0x40,
+    "hardware slowdown": 0x8,
+    "sync boost": 0x10,
+}
 
 
 @functools.cache
@@ -34,12 +46,37 @@ def only_model() -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
-def process_count(uuid: str) -> int | None:
-    """How many processes have a CUDA context on this GPU."""
-    if (nvml := start()) is None:
+def other_processes(uuid: str) -> int | None:
+    """How many processes have a CUDA context on this GPU, and do not keep to its lock."""
+    handle = _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")
+    if handle is None or (running := _ask("nvmlDeviceGetComputeRunningProcesses", handle)) is None:
+        return None
+    # Their ids cannot tell which are ours, since a container numbers processes differently.
+    return 0 if len(running) <= 1 else max(0, len(running) - max(1, lock_of(uuid).members()))
+
+
+def state(uuid: str) -> GpuState | None:
+    if (handle := _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")) is None:
+        return None
+    reasons = _ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
+    if reasons is None:  # Its name in older drivers.
+        reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
+    return GpuState(
+        sm_clock_mhz=_ask("nvmlDeviceGetClockInfo", handle, _SM_CLOCK),
+        max_sm_clock_mhz=_ask("nvmlDeviceGetMaxClockInfo", handle, _SM_CLOCK),
+        memory_clock_mhz=_ask("nvmlDeviceGetClockInfo", handle, _MEMORY_CLOCK),
+        throttled_by=None
+        if reasons is None
+        else tuple(name for name, bits in _THROTTLES.items() if reasons & bits),
+        other_processes=other_processes(uuid),
+    )
+
+
+def _ask(function: str, *arguments: object) -> Any:
+    """None where this library, driver or GPU does not say."""
+    if (nvml := start()) is None or not hasattr(nvml, function):
         return None
     try:
-        gpu = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-        return len(nvml.nvmlDeviceGetComputeRunningProcesses(gpu))
+        return getattr(nvml, function)(*arguments)
     except nvml.NVMLError:
         return None

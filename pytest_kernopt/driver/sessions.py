@@ -41,7 +41,7 @@ class Sessions:
         """`options` come last, so they override the user's."""
         with tempfile.TemporaryDirectory(prefix="kernopt-optimize-") as name:
             output, written = Path(name, "output.txt"), Path(name, "receipt.json")
-            pytest = [sys.executable, "-c", _PYTEST, sys.path[0], "-q", "--color=no"]
+            pytest = [*pytest_command(), "-q", "--color=no"]
             with output.open("wb") as stdout:
                 group = ProcessGroup(
                     [*pytest, f"--kernel={kernel}", *self._arguments, *options],
@@ -55,6 +55,10 @@ class Sessions:
                 status = group.wait(None)
             recorded = files.read_record(written, Receipt) if written.exists() else None
             return Ended(status, recorded, last_lines(output))
+
+
+def pytest_command() -> list[str]:
+    return [sys.executable, "-c", _PYTEST, sys.path[0]]
 
 
 def last_lines(path: Path) -> str:

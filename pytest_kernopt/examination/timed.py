@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import random
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytest_kernopt.base.errors import SetupError, TooLarge
-from pytest_kernopt.base.records import Timing
+from pytest_kernopt.base.records import Device, Timing
 from pytest_kernopt.base.settings import Sampling
 from pytest_kernopt.checks import poison
 from pytest_kernopt.checks.finding import Finding
-from pytest_kernopt.device import memory
+from pytest_kernopt.device import memory, nvml
 from pytest_kernopt.device.triton_hooks import without_launch_handle
 from pytest_kernopt.examination.culprit import RECOMPUTE
 from pytest_kernopt.examination.inputs import Arguments, Slot
@@ -102,7 +103,7 @@ def time_candidate(examination: Examination, timer: Timer, sampling: Sampling) -
     if is_checked:
         feed.before, feed.after, feed.seed = before, after, trials.referee.seed_call
     with trials.caller.running():
-        timing = _measure(feed, timer, sampling)
+        timing = _measure(feed, timer, sampling, trials.referee.runtime.device)
         if is_checked and examination.others:
             _try_unseen_values(examination, feed, timer, timing)
     return timing
@@ -114,17 +115,22 @@ def time_reference(examination: Examination, timer: Timer, sampling: Sampling) -
     with referee.running("timing the reference"):
         changes_inputs = not trials.answers.of(referee.first).written.keys() <= set(trials.buffers)
         feed = Feed(referee.subject.reference, [referee.first], changes_inputs)
-        return _measure(feed, timer, sampling)
+        return _measure(feed, timer, sampling, referee.runtime.device)
 
 
-def _measure(feed: Feed, timer: Timer, sampling: Sampling) -> Timing:
+def _measure(feed: Feed, timer: Timer, sampling: Sampling, device: Device) -> Timing:
     def clock() -> float:
         """Our own work between the calls may double the time limit, and takes no samples away."""
         return time.perf_counter() - min(feed.spent_s, sampling.max_time_s)
 
+    before = nvml.state(device.uuid) if device.uuid else None
     timing = measure(timer, feed.workload, sampling, clock)
+    after = nvml.state(device.uuid) if device.uuid else None
     feed.finish()
-    return timing
+    if before is None or after is None:
+        return timing
+    state = after.since(before)
+    return dataclasses.replace(timing, gpu_state=state, notes=timing.notes + state.doubts)
 
 
 def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Arguments) -> None:

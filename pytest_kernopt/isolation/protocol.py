@@ -6,10 +6,12 @@ import pickle
 import signal
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from pytest_kernopt.base.records import CaseRecord, Device, Stage
 from pytest_kernopt.base.settings import Rival
+from pytest_kernopt.gate.checkout import Checkout
 
 # In the worker's private folder. Named pipes, since ncu stands between the two processes.
 REQUESTS, REPLIES = "requests", "replies"
@@ -43,13 +45,14 @@ class Collect:
 
 @dataclass(frozen=True)
 class Capture:
-    """Run again a test whose cases went as `cases` records: for a tool, or against rivals."""
+    """Run again a test whose cases went as `cases` records: for a tool, or for duels."""
 
     cases: tuple[CaseRecord, ...]
     # What each case is called to the tool.
     labels: tuple[str, ...] = ()
     tool: Literal["ncu", "sanitizer", "duel"] = "ncu"
     rivals: tuple[Rival, ...] = ()
+    checkout: Checkout | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,14 @@ class RunTest:
     next_test: TestKey | None
     timeout_s: float
     capture: Capture | None = None
+
+
+@dataclass(frozen=True)
+class Build:
+    """Fill the build cache for these .cu files, but for those that another process is building."""
+
+    files: tuple[Path, ...]
+    timeout_s: float
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device, Fault
+from pytest_kernopt.device.lock import Waiting
 from pytest_kernopt.isolation import protocol
 from pytest_kernopt.isolation.crash import describe_exit, describe_stack
 from pytest_kernopt.isolation.process import WorkerExited, WorkerProcess
@@ -30,7 +32,16 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    def __init__(self, process: WorkerProcess, start: protocol.Start, build_timeout_s: float):
+    """`waiting` is entered while another process keeps the worker from its device."""
+
+    def __init__(
+        self,
+        process: WorkerProcess,
+        start: protocol.Start,
+        build_timeout_s: float,
+        waiting: Waiting,
+    ) -> None:
+        self._waiting = waiting
         self.usable = True
         self.process = process
         self._build_timeout_s = build_timeout_s
@@ -52,18 +63,16 @@ class Worker:
             self._collected = self._idle = True
             self.process.take_output()  # The controller's own collection printed the same.
 
-    def run(self, request: protocol.RunTest) -> Iterator[object]:
-        """A test's reports and warnings, as they come. Building stops the test's clock."""
+    def run(self, request: protocol.RunTest | protocol.Build) -> Iterator[object]:
+        """A test's reports and warnings, as they come. Building and waiting stop its clock."""
         self._idle = False
         self.process.send(request)
         left_s, stage = request.timeout_s, "test"
         while True:
-            building = stage == "build"
             began = time.monotonic()
             try:
-                message = self.process.receive(
-                    began + (self._build_timeout_s if building else left_s)
-                )
+                limit_s = self._build_timeout_s if stage == "build" else left_s
+                message = self._receive(stage, began + limit_s)
             except WorkerExited as exited:
                 what = f"crashed: the worker process {describe_exit(exited.returncode)}"
                 is_ours = stage == "problem" or exited.returncode in _SENT_FROM_OUTSIDE
@@ -71,7 +80,7 @@ class Worker:
             except TimeoutError:
                 self.process.request_stack()
                 raise self._hung(stage, request.timeout_s) from None
-            if not building:
+            if stage not in ("build", "waiting"):
                 left_s -= time.monotonic() - began
             if isinstance(message, protocol.Entered):
                 stage = message.stage
@@ -97,6 +106,12 @@ class Worker:
         finally:
             self.process.close()
 
+    def _receive(self, stage: str, deadline: float) -> object:
+        if stage != "waiting":
+            return self.process.receive(deadline)
+        with self._waiting():
+            return self.process.receive(math.inf)  # The lock has a limit of its own.
+
     def _lost(self, fault: Fault, what: str) -> WorkerLost:
         self.usable = False
         return WorkerLost(fault, f"{what}\n{describe_stack(self.process.stack())}".rstrip())
@@ -114,10 +129,12 @@ class Worker:
         )
 
     def _await(self, kind: type[Reply], doing: str) -> Reply:
-        deadline = time.monotonic() + max(self._build_timeout_s, _MIN_START_WAIT_S)
+        limit_s, stage = max(self._build_timeout_s, _MIN_START_WAIT_S), "test"
         try:
-            while not isinstance(message := self.process.receive(deadline), kind):
-                if isinstance(message, protocol.Refused):
+            while not isinstance(message := self._receive(stage, time.monotonic() + limit_s), kind):
+                if isinstance(message, protocol.Entered):
+                    stage = message.stage
+                elif isinstance(message, protocol.Refused):
                     self.usable = False
                     raise SetupError(message.reason)
             return message

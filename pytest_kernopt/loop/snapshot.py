@@ -29,14 +29,16 @@ def write(folder: Path, sources: Sources, name: str) -> Path:
     return home / name
 
 
+def registers_operators(sources: Sources) -> bool:
+    return any(map(_REGISTERS_OPERATORS.search, sources.files.values()))
+
+
 def why_not_together(candidate: Sources, rival: Sources) -> str | None:
     """Why, in one process, one of the two might silently run the other's code."""
-    codes = [b"\n".join(each.files.values()) for each in (candidate, rival)]
-    if all(map(_REGISTERS_OPERATORS.search, codes)):
+    if registers_operators(candidate) and registers_operators(rival):
         return "both versions register torch operators, whose names one process cannot keep apart"
-    if (
-        len({Path(name).suffix == ".py" for name in rival.files}) > 1
-        and b"__file__" not in codes[1]
-    ):
+    if len(
+        {Path(name).suffix == ".py" for name in rival.files}
+    ) > 1 and b"__file__" not in b"\n".join(rival.files.values()):
         return "it finds its sources from the current folder, not from __file__"
     return None

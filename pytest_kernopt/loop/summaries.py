@@ -50,7 +50,7 @@ def findings(iteration: Iteration, evaluation: Evaluation) -> dict[str, list[str
         "Result": overview,
         "Failures": failures + ["and more"] * (len(failed) > _FAILURES_SHOWN),
         "Build": tables.build_table(tests),
-        "Times": tables.timing_table(tests),
+        "Times": tables.timing_table(tests).lines(),
         **speedups,
         "Diagnosis": describe(evaluation.profile),
         "Launches": [] if evaluation.profile else tables.footprint_table(tests),

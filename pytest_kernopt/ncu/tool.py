@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.programs import find_cuda_program
+from pytest_kernopt.device.visible import without_torch
 
 _INSTALLS = Path("/opt/nvidia/nsight-compute")
 _TARGETED = ("LaunchStats", "Occupancy", "SpeedOfLight", "MemoryWorkloadAnalysis", "SchedulerStats")
@@ -20,10 +20,6 @@ PASSES = {
 READ_TIMEOUT_S = 600
 _PROBE_TIMEOUT_S = 120
 _PROBE_METRIC = "sm__cycles_elapsed.max"
-_PROBE = (
-    "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from pytest_kernopt.device import driver; driver.launch_nothing()"
-)
 
 _REMEDIES = {
     "ERR_NVGPUCTRPERM": (
@@ -74,7 +70,7 @@ def profile_command(ncu: str, pass_name: str, report: Path) -> list[str]:
 
 def probe_counters(ncu: str, visible_gpus: str | None) -> None:
     """Raise unless ncu reads a counter of an empty kernel. Only trying shows every cause."""
-    python = [sys.executable, "-I", "-S", "-c", _PROBE, str(Path(__file__).parents[2])]
+    python = without_torch("driver.launch_nothing()")
     visible = {} if visible_gpus is None else {"CUDA_VISIBLE_DEVICES": visible_gpus}
     try:
         done = subprocess.run(

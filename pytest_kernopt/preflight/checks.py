@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
@@ -18,6 +19,8 @@ from pytest_kernopt.contracts import detect
 from pytest_kernopt.cuda import toolchain
 from pytest_kernopt.device import driver, nvml
 from pytest_kernopt.device.gpu import NO_DRIVER, visible_gpus
+from pytest_kernopt.device.lock import lock_of
+from pytest_kernopt.device.visible import visible_uuids
 from pytest_kernopt.ncu import tool
 from pytest_kernopt.preflight.report import Check, Preflight
 from pytest_kernopt.problems.blame import describe_syntax_error
@@ -113,8 +116,10 @@ class Inspection:
         return True
 
     def _kernel(self) -> str:
-        path = self._settings.kernel
-        assert path is not None
+        paths = self._settings.kernels.values() or filter(None, [self._settings.kernel])
+        return "\n".join(map(self._one_kernel, paths))
+
+    def _one_kernel(self, path: Path) -> str:
         contracts = detect.candidate_contracts(path)
         sources = read_sources(path)
         self._files.append(path)
@@ -155,7 +160,9 @@ class Inspection:
 
     def _probe_counters(self) -> str:
         assert self.ncu is not None
-        tool.probe_counters(self.ncu, visible_gpus(self._settings.gpu))
+        uuids = visible_uuids()[self._settings.gpu or 0 :]
+        with lock_of(uuids[0]).shared() if uuids else contextlib.nullcontext():
+            tool.probe_counters(self.ncu, visible_gpus(self._settings.gpu))
         return "ncu read one from an empty kernel"
 
     def _build_target(self, device: Device) -> str:
@@ -214,11 +221,10 @@ def _find_ninja() -> str:
 
 
 def _other_processes(device: Device) -> Check:
-    name, count = "other processes", nvml.process_count(device.uuid or "")
+    name, count = "other processes", nvml.other_processes(device.uuid or "")
     if count is None:
         return Check(name, "warning", "the driver does not say who else is using the GPU")
-    # One is ours. Its id cannot tell which, since a container numbers processes differently.
-    if count <= 1:
+    if count == 0:
         return Check(name, "ok", "none")
-    detail = f"{count - 1} more on this GPU, which can distort times. `nvidia-smi` lists them"
+    detail = f"{count} more on this GPU, which can distort times. `nvidia-smi` lists them"
     return Check(name, "warning", detail)

@@ -120,7 +120,7 @@ class Loader:
             with self._building(), flags.set_to(flags.pinned()) as changes:
                 module = _import(path, constants or {})
             files = {os.path.normpath(path.parent / name) for name in sources.files}
-            modules = (each for each in list(sys.modules.values()) if _file_of(each) in files)
+            modules = (each for each in list(sys.modules.values()) if file_of_module(each) in files)
             self._loaded[key] = Loaded(module, tuple(modules), sources.hash, changes)
         return self._loaded[key]
 
@@ -147,7 +147,7 @@ def _module_names(folder: Path) -> list[str]:
     return [path.stem for path in paths if path.suffix == ".py" or any(path.glob("*.py"))]
 
 
-def _file_of(module: object) -> str | None:
+def file_of_module(module: object) -> str | None:
     # Not getattr, which would wake lazy modules.
     file = vars(module).get("__file__") if type(module) is ModuleType else None
     return file if isinstance(file, str) else None
@@ -156,7 +156,7 @@ def _file_of(module: object) -> str | None:
 def _home_of(family: list[str]) -> Path | None:
     """The place that a top-level module, or a package and its parts, came from."""
     for member in family:
-        if file := _file_of(sys.modules[member]):
+        if file := file_of_module(sys.modules[member]):
             state = getattr(sys.modules[member].__spec__, "loader_state", None)
             if isinstance(state, Path):
                 return state

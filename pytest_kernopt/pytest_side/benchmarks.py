@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +13,9 @@ import pytest
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import CaseRecord, Device
 from pytest_kernopt.base.settings import Sampling, Settings
-from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
+from pytest_kernopt.base.stats import relative_error
+from pytest_kernopt.pytest_side import internals
+from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.tables import case_notes
 
 
@@ -36,11 +40,28 @@ def why_not_timed(config: pytest.Config) -> str | None:
         return "pytest-benchmark is not loaded"
     if settings_of(config).under_ncu:
         return "ncu would distort the times"
-    if is_distributed(config):
-        return "pytest-xdist is running tests side by side"
-    if session.skip or session.disabled:
-        return "benchmarks are switched off"
-    return None
+    return "benchmarks are switched off" if _is_switched_off(config) else None
+
+
+def ignore_xdist(config: pytest.Config) -> None:
+    """pytest-benchmark takes a node's worker for a node, but this one has its device's lock."""
+    if (session := _session(config)) is not None and not _is_switched_off(config):
+        session.disabled = False
+
+
+def json_path(config: pytest.Config) -> Path | None:
+    given = config.getoption("benchmark_json", None)  # An open file before 5.3.
+    name = given if isinstance(given, Path) else getattr(given, "name", None)
+    return Path(os.path.abspath(config.invocation_params.dir / name)) if name else None
+
+
+def has_rows(config: pytest.Config) -> bool:
+    return bool(getattr(_session(config), "benchmarks", None))
+
+
+def save_nothing(config: pytest.Config) -> None:
+    if (session := _session(config)) is not None:
+        session.json = session.save = session.autosave = None
 
 
 def runs_only_benchmarks(config: pytest.Config) -> bool:
@@ -64,7 +85,7 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
     callspec = getattr(item, "callspec", None)
     return Row(
         name=case.label(item.name),
-        fullname=case.label(item.nodeid),
+        fullname=case.label(internals.test_id(item)),
         group=_marker_options(item).get("group"),
         param=callspec.id if callspec else None,
         # The dimensions stand alone too, for --benchmark-group-by=param:size.
@@ -74,6 +95,8 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
             "timer": timing.timer,
             "cache": timing.cache,
             "checked": case.checked,
+            "median_error": relative_error(timing.samples_us),
+            "gpu_state": to_plain(timing.gpu_state),
             "speedup": case.speedup,
             "reference_median_us": reference.median_us if reference else None,
             "host_median_us": timing.host_us,
@@ -121,20 +144,21 @@ def add_row(config: pytest.Config, row: Row) -> None:
     fixture._make_stats(row.iterations).stats.data.extend(row.samples_s)
 
 
-def withdraw_rows(config: pytest.Config, fullnames: set[str]) -> None:
-    entries = getattr(_session(config), "benchmarks", [])
-    entries[:] = [entry for entry in entries if entry.fullname not in fullnames]
-
-
 def incomparable(config: pytest.Config, row: Row) -> str | None:
     """Why `--benchmark-compare` should not be believed for this row."""
-    for saved_rows in (_session(config).compared_mapping or {}).values():
+    for saved_rows in (getattr(_session(config), "compared_mapping", None) or {}).values():
         saved = saved_rows.get(row.fullname, {}).get("extra_info", {})
         for key in ("device", "timer"):
             if key in saved and saved[key] != row.extra_info.get(key):
                 now = row.extra_info.get(key)
                 return f"NOT COMPARABLE: the saved run's {key} is {saved[key]}; this one's is {now}"
     return None
+
+
+def _is_switched_off(config: pytest.Config) -> bool:
+    """By the user. The session's own `disabled` is also set under xdist."""
+    option = config.option
+    return bool(_session(config).skip or (option.benchmark_disable and not option.benchmark_enable))
 
 
 def _session(config: pytest.Config) -> Any:

@@ -11,15 +11,17 @@ import pytest
 import torch
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.frames import place_of
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import CaseRecord
-from pytest_kernopt.base.settings import DEFAULT_SEED, Rival, Tolerance
+from pytest_kernopt.base.settings import DEFAULT_SEED, Tolerance
 from pytest_kernopt.case import Case, Conditions, record_of
 from pytest_kernopt.contracts.reference import Reference
 from pytest_kernopt.contracts.request import Request
 from pytest_kernopt.device import memory
 from pytest_kernopt.device.stand_in import StandIn
 from pytest_kernopt.duel import DuelCase
+from pytest_kernopt.gate.case import CommitCase, Origin
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.loop.stored import autotune_choices_of
 from pytest_kernopt.ncu.capture import ProfiledCase
@@ -40,6 +42,7 @@ class Cases:
         self, item: pytest.Item, conditions: Conditions, capture: Capture | None, stand_in: StandIn
     ) -> None:
         self.runtime = conditions.runtime
+        self.places: list[str] = []
         self._item = item
         self._conditions = conditions
         self._capture = capture
@@ -70,11 +73,7 @@ class Cases:
         request = Request(self.runtime, settings, candidate, binding.problem, dims)
         load = functools.partial(request.subject, binding.detected.contract)
         self._stand_in.poses_as_gpu = True
-        rivals = {
-            rival: functools.partial(request.rivals_subject, rival)
-            for rival in (self._capture.rivals if self._capture else ())
-        }
-        return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, dims, rivals)
+        return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, request)
 
     def reference(self) -> Reference:
         binding = markers.bind(self._item)
@@ -93,8 +92,7 @@ class Cases:
         title: str,
         name: str | None,
         load: Callable[[], Subject],
-        shape: Mapping[str, Any] | None = None,
-        rivals: Mapping[Rival, Callable[[], Subject]] | None = None,
+        request: Request | None = None,
     ) -> Case:
         index = len(self._cases)
         name = name or (str(index + 1) if index else "")
@@ -103,6 +101,7 @@ class Cases:
         capture, conditions = self._capture, self._conditions
         case: Case
         if capture is None:
+            shape = request.shape if request else None
             dims = to_plain(dict(shape or markers.shape_param(self._item) or {}))
             if (settings := settings_of(self._item.config)).under_ncu:
                 choices, why = autotune_choices_of(settings.kernel), conditions.why_not_timed
@@ -112,8 +111,16 @@ class Cases:
                 case = Case(title, CaseRecord(name, dims), load, conditions)
         elif index >= len(capture.cases):
             raise SetupError("the test made more cases when it ran again. Make it repeatable.")
+        elif capture.checkout is not None:
+            origin = Origin(capture.checkout, self._item.path, request)
+            case = CommitCase(title, capture.cases[index], load, conditions, origin)
         elif capture.tool == "duel":
-            case = DuelCase(title, capture.cases[index], load, conditions, rivals or {})
+            loads = (
+                {r: functools.partial(request.rivals_subject, r) for r in capture.rivals}
+                if request
+                else {}
+            )
+            case = DuelCase(title, capture.cases[index], load, conditions, loads)
         else:
             kind = ProfiledCase if capture.tool == "ncu" else SanitizedCase
             case = kind(title, capture.cases[index], load, conditions, capture.labels[index])
@@ -157,5 +164,6 @@ class Kernopt:
             candidate_model=candidate if isinstance(candidate, torch.nn.Module) else None,
             may_share_inputs=True,
         )
+        self._cases.places += filter(None, [place_of(candidate)])
         title = name or getattr(candidate, "__name__", "the candidate")
         return self._cases.add(title, name, lambda: subject)

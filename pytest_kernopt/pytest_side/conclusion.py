@@ -1,8 +1,9 @@
-"""What follows the tests: the duels, the ncu passes, and recording the iteration."""
+"""What a controller does with its tests once they have run: the duels and the ncu passes."""
 
 from __future__ import annotations
 
-import shutil
+import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,18 +12,28 @@ import pytest
 
 from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.profiles import KernelProfile
-from pytest_kernopt.base.records import Device
 from pytest_kernopt.isolation.worker import Worker
+from pytest_kernopt.loop.assessment import NoDuel
 from pytest_kernopt.ncu import tool
 from pytest_kernopt.preflight.report import Preflight
-from pytest_kernopt.pytest_side import markers, reports
+from pytest_kernopt.pytest_side import distribution, markers, ranking, reports
 from pytest_kernopt.pytest_side.collection import uses_kernel
-from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
+from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.pytest_side.duelling import is_timed, run_duels
+from pytest_kernopt.pytest_side.entries import EntryWriter
 from pytest_kernopt.pytest_side.ledger import Ledger
+from pytest_kernopt.pytest_side.plan import Plan, make_plan
 from pytest_kernopt.pytest_side.profiling import Profiler
-from pytest_kernopt.pytest_side.recording import Recording
-from pytest_kernopt.pytest_side.terminal import Terminal
+from pytest_kernopt.pytest_side.recording import Recording, read_version
+from pytest_kernopt.pytest_side.share import Share, identify
+
+
+def new_reports_folder(config: pytest.Config, stays: bool) -> Path:
+    cache = getattr(config, "cache", None)
+    with contextlib.suppress(OSError):  # The checkout may be read-only.
+        if cache and stays:
+            return Path(tempfile.mkdtemp(prefix="ncu-", dir=cache.mkdir("kernopt")))
+    return Path(tempfile.mkdtemp(prefix="ncu-"))
 
 
 class Conclusion:
@@ -31,64 +42,91 @@ class Conclusion:
     def __init__(
         self,
         config: pytest.Config,
-        items: Sequence[pytest.Item],
-        device: Device,
         preflight: Preflight,
         ledger: Ledger,
-        terminal: Terminal,
+        writer: EntryWriter,
+        progress: Callable[[str], None],
     ) -> None:
+        self.reports_folder: Path | None = None
+        # Of tests that had passed, and are yet to be logged.
+        self.late_failures: list[pytest.TestReport] = []
+        self._recording: Recording | None = None
         self._config = config
         self._ledger = ledger
-        self._terminal = terminal
-        self._folder: Path | None = None
-        self._kernels: list[KernelProfile] = []
-        self._recording: Recording | None = None
-        settings, candidates = settings_of(config), list(filter(uses_kernel, items))
-        if settings.kernel and settings.record and candidates and not is_distributed(config):
-            self._recording = Recording(config, candidates, device, preflight, ledger)
+        self._writer = writer
+        self._progress = progress
+        settings, items, plan = (
+            settings_of(config),
+            list(filter(uses_kernel, writer.positions)),
+            None,
+        )
+        if settings.kernel and items and (settings.record or settings.kernels):
+            assert ledger.device is not None
+            plan = make_plan(config, items, writer.positions, ledger.device)
+            if settings.record:
+                self._recording = Recording(config, plan, read_version(settings), ledger)
+        self.share = Share(preflight, plan)
+
+    def open_recording(self, plan: Plan) -> Recording:
+        assert self._recording is not None
+        return self._recording
 
     def duel(self, get_worker: Callable[[], Worker]) -> None:
-        if self._recording is not None:
-            self._recording.duel(get_worker, self._terminal.progress)
+        finished = self._writer.finished()
+        timed = [item for item in finished if uses_kernel(item) and is_timed(finished[item].record)]
+        if self._recording is not None and self._recording.needs_duels():
+            no_duel = self._duel_with_iterations(self._recording, timed, get_worker)
+        elif self.share.plan and settings_of(self._config).kernels:
+            no_duel = self._duel_with_fastest(timed, get_worker)
+        else:
+            return
+        self.share = dataclasses.replace(self.share, no_duel=no_duel)
 
     def profile(self, ncu: str, sys_path: Sequence[str]) -> None:
         passed = {
-            item: test
-            for item, test in self._ledger.tests.items()
-            if test.status == "passed" and markers.wants_profile(item)
+            item: entry.record
+            for item, entry in self._writer.finished().items()
+            if entry.record.status == "passed" and markers.wants_profile(item)
         }
         if not passed:
-            self._terminal.closing_lines.append("NOT PROFILED: no test marked ncu passed")
             return
-        cache = getattr(self._config, "cache", None)
-        keep_in = cache.mkdir("kernopt") if cache and self._recording is None else None
-        self._folder = Path(tempfile.mkdtemp(prefix="ncu-", dir=keep_in))
+        stays = self._recording is None and not distribution.is_node(self._config)
+        self.reports_folder = new_reports_folder(self._config, stays)
         profiler = Profiler(self._config, sys_path, ncu, passed)
         for pass_name in tool.PASSES:
-            self._terminal.progress(f"ncu: {pass_name} pass, {tables.plural(len(passed), 'test')} ")
-            profiler.run_pass(pass_name, self._folder)
-        self._kernels = profiler.kernels
+            self._progress(f"ncu: {pass_name} pass, {tables.plural(len(passed), 'test')} ")
+            profiler.run_pass(pass_name, self.reports_folder)
+        kernels = tuple(profiler.kernels)
+        self.share = dataclasses.replace(self.share, is_profiled=True, kernels=kernels)
         for item, failure in profiler.failures.items():
             report = reports.make_report(item, "teardown", failure.message, failure.fault)
             report.when = reports.NCU_PHASE  # type: ignore[assignment]
-            self._ledger.log_afterwards(item, report)
+            self._writer.note_afterwards(item, report)
+            self.late_failures.append(report)
 
-    def finish(self) -> None:
-        if self._recording is not None and self._ledger.tests:
-            self._terminal.closing_lines += self._record(self._recording)
-        if self._kernels:
-            self._terminal.show_profile(self._kernels, self._folder)
-
-    def _record(self, recording: Recording) -> list[str]:
-        if self._ledger.setup_failed:
-            return ["NOT RECORDED: the fault is not the kernel's"]
+    def _duel_with_iterations(
+        self, recording: Recording, timed: list[pytest.Item], get_worker: Callable[[], Worker]
+    ) -> NoDuel | None:
         try:
-            folder, announcement = recording.finish(self._kernels, self._folder)
-        except (SetupError, OSError) as error:
-            self._ledger.setup_failed = True
-            remedy = ". Make room, or name a writable --run-dir."
-            return [f"NOT RECORDED: {error}{remedy if isinstance(error, OSError) else ''}"]
-        if self._folder is not None:
-            shutil.rmtree(self._folder)
-        self._folder = folder
-        return announcement
+            rivals = recording.rivals()
+        except SetupError as error:
+            return NoDuel(str(error))
+        self.share = dataclasses.replace(self.share, rivals=identify(rivals))
+        if not rivals or not timed:
+            return None
+        numbers = " and ".join(str(rival.iteration) for rival in rivals)
+        self._progress(f"timing it in turns with iteration {numbers} ")
+        return run_duels(self._writer, timed, rivals, get_worker)
+
+    def _duel_with_fastest(
+        self, timed: list[pytest.Item], get_worker: Callable[[], Worker]
+    ) -> NoDuel | None:
+        if distribution.is_node(self._config):
+            return NoDuel("no xdist worker knows which is the fastest")
+        assert self.share.plan is not None
+        fastest, others = ranking.contenders(self._config, self.share.plan, self._ledger)
+        items = [i for i in timed if (kernel := markers.kernel_param(i)) and kernel.label in others]
+        if fastest is None or not items:
+            return None
+        self._progress(f"timing the others in turns with {fastest.title} ")
+        return run_duels(self._writer, items, [fastest], get_worker)

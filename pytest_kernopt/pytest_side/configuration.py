@@ -18,14 +18,17 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import (
     BACKENDS,
     DEFAULT_BUILD_TIMEOUT_S,
+    DEFAULT_MAX_REGRESSION,
     BuildOptions,
     Settings,
     Tolerance,
 )
 from pytest_kernopt.cuda.toolchain import parse_arch
+from pytest_kernopt.gate.verdicts import parse_limit
 from pytest_kernopt.loop import receipt
-from pytest_kernopt.loop.layout import original_of
+from pytest_kernopt.loop.layout import RUNS, original_of
 from pytest_kernopt.problems.shapes import parse_number
+from pytest_kernopt.pytest_side import distribution, kernel_files
 
 Number = TypeVar("Number", int, float)
 
@@ -49,11 +52,6 @@ def settings_of(config: pytest.Config) -> Settings:
     return config.stash[_SETTINGS]
 
 
-def is_distributed(config: pytest.Config) -> bool:
-    """Whether this is one of pytest-xdist's processes."""
-    return config.getoption("dist", "no") != "no" or hasattr(config, "workerinput")
-
-
 def display_path(config: pytest.Config, path: Path) -> str:
     """A path that works from where the user typed the command."""
     relative = os.path.relpath(path, config.invocation_params.dir)
@@ -63,14 +61,27 @@ def display_path(config: pytest.Config, path: Path) -> str:
 def _read(config: pytest.Config) -> Settings:
     option = config.option
     needs_this_process = any(config.getoption(n, False) for n in ("usepdb", "trace", "setuponly"))
-    kernel, under_ncu = _path(config, "kernel"), option.kernopt_under_ncu
+    kernels, under_ncu = _kernels(config), option.kernopt_under_ncu
+    kernel = kernels[0] if kernels else None
+    original = original_of(kernel) if kernel else None
+    wants_record = not (
+        option.kernopt_no_record or under_ncu or config.getoption("setuponly", False)
+    )
+    why_not_recorded = _why_not_recorded(config, kernels, original) if wants_record else None
     if under_ncu and (option.kernopt_ncu or option.kernopt_sanitize):
         raise SetupError("--kernopt-under-ncu does not go with --ncu or --kernopt-sanitize.")
     if (against := _text(config, "against") or "best") not in ("best", "previous"):
         raise SetupError(f"--kernopt-against is {against!r}; it must be best or previous.")
+    gpu, baseline = _number(config, "gpu", int, 0), option.kernopt_baseline
+    if option.kernopt_max_regression is not None and baseline is None:
+        raise SetupError(
+            "--kernopt-max-regression gates nothing without --kernopt-baseline. Add it."
+        )
+    limit = _text(config, "max_regression")
     return Settings(
         kernel=kernel,
-        original=original_of(kernel) if kernel else None,
+        original=original,
+        kernels=kernel_files.labelled(kernels) if len(kernels) > 1 else {},
         ref=_path(config, "ref"),
         dims=dict(map(_dimension, option.kernopt_dim or ())),
         seed=_number(config, "seed", int, 0, 2**63 - 1),
@@ -82,7 +93,7 @@ def _read(config: pytest.Config) -> Settings:
         sanitizer_bin=_text(config, "sanitizer_bin"),
         build=_build_options(config),
         ptr_size=_number(config, "ptr_size", int, 1),
-        gpu=_number(config, "gpu", int, 0),
+        gpu=distribution.gpu_for(config) if gpu is None else gpu,
         require_gpu=option.kernopt_require_gpu,
         timer=_choice(config, "timer", _TIMERS) or "auto",
         warmup=_number(config, "warmup", int, 0, _MAX_COUNT),
@@ -93,7 +104,8 @@ def _read(config: pytest.Config) -> Settings:
         ncu=option.kernopt_ncu,
         ncu_bin=_text(config, "ncu_bin"),
         under_ncu=under_ncu,
-        record=not (option.kernopt_no_record or under_ncu or config.getoption("setuponly", False)),
+        record=wants_record and not why_not_recorded,
+        why_not_recorded=why_not_recorded,
         run_dir=_path(config, "run_dir"),
         new_run=option.kernopt_new_run,
         max_iterations=_number(config, "max_iterations", int, 1),
@@ -101,7 +113,35 @@ def _read(config: pytest.Config) -> Settings:
         tags=option.kernopt_tags,
         against=against,
         receipt=Path(os.environ[receipt.VARIABLE]) if receipt.VARIABLE in os.environ else None,
+        baseline=baseline,
+        max_regression=DEFAULT_MAX_REGRESSION
+        if limit is None
+        else parse_limit(limit, "--kernopt-max-regression"),
     )
+
+
+def _kernels(config: pytest.Config) -> list[Path]:
+    if (values := config.option.kernopt_kernel) is None:
+        return []
+    base, test_patterns = config.invocation_params.dir, config.getini("python_files")
+    kernels = kernel_files.named_by(values, base, test_patterns)
+    if len(kernels) > 1 and (config.option.kernopt_ncu or config.option.kernopt_under_ncu):
+        raise SetupError(f"ncu profiles one kernel file, and --kernel names {len(kernels)}.")
+    return kernels
+
+
+def _why_not_recorded(
+    config: pytest.Config, kernels: list[Path], original: Path | None
+) -> str | None:
+    if len(kernels) > 1:
+        return "several kernels are ranked, and only one at a time becomes an iteration"
+    if not kernels or config.option.kernopt_run_dir:
+        return None
+    runs = (original or kernels[0]).parent / RUNS
+    folder = runs if runs.exists() else runs.parent
+    if folder.exists() and not os.access(folder, os.W_OK):
+        return f"{folder} is read-only. To keep a run, name a --run-dir and a --kernopt-memory"
+    return None
 
 
 def _build_options(config: pytest.Config) -> BuildOptions:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import pytest
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.records import TestRecord
 from pytest_kernopt.base.settings import Rival
 from pytest_kernopt.base.text import one_line
 from pytest_kernopt.isolation.protocol import Capture
@@ -15,25 +16,29 @@ from pytest_kernopt.isolation.worker import Worker
 from pytest_kernopt.loop.assessment import NoDuel
 from pytest_kernopt.pytest_side import remote, reports
 from pytest_kernopt.pytest_side.configuration import settings_of
-from pytest_kernopt.pytest_side.ledger import Ledger
+from pytest_kernopt.pytest_side.entries import EntryWriter
 
 _MAX_REASON = 300
 
 
+def is_timed(test: TestRecord) -> bool:
+    return test.status == "passed" and any(case.timing and case.source_hash for case in test.cases)
+
+
 def run_duels(
-    ledger: Ledger,
+    writer: EntryWriter,
     items: Sequence[pytest.Item],
     rivals: Sequence[Rival],
     get_worker: Callable[[], Worker],
 ) -> NoDuel | None:
     """Adds the duels to the ledger's records. No failure here fails a test."""
-    worker = get_worker()
+    worker, finished = get_worker(), writer.finished()
     try:
         worker.collect(remote.files_of(items))
     except SetupError as error:
         return NoDuel(one_line(str(error), _MAX_REASON))
     for item, nextitem in zip(items, [*items[1:], None], strict=True):
-        test, timeout_s = ledger.tests[item], settings_of(item.config).tool_timeout_s
+        test, timeout_s = finished[item].record, settings_of(item.config).tool_timeout_s
         capture = Capture(test.cases, tool="duel", rivals=tuple(rivals))
         ran = list(remote.run_in_worker(worker, item, nextitem, timeout_s, capture))
         for report in (each for each in ran if not each.passed):
@@ -44,5 +49,5 @@ def run_duels(
             return NoDuel(why if fault == "setup" else f"{test.name} did not run again: {why}")
         again = {case.name: case.duels for case in reports.findings_of(ran[-1]).cases}
         cases = (dataclasses.replace(case, duels=again.get(case.name, ())) for case in test.cases)
-        ledger.tests[item] = dataclasses.replace(test, cases=tuple(cases))
+        writer.amend(item, dataclasses.replace(test, cases=tuple(cases)))
     return None

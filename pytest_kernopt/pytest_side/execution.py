@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_kernopt.base.errors import CandidateError, DeviceFault, KernoptError, StrayAccess
+from pytest_kernopt.base.errors import (
+    CandidateError,
+    DeviceFault,
+    KernoptError,
+    SetupError,
+    StrayAccess,
+)
+from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.device.gpu import still_works, synchronize
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.pytest_side import benchmarks, markers, reports
@@ -29,6 +36,9 @@ class Execution:
         self._is_worker = is_worker
         self._cases: Cases | None = None
 
+    def records(self) -> tuple[CaseRecord, ...]:
+        return tuple(self._cases.records()) if self._cases else ()
+
     def cases(self, item: pytest.Item) -> Cases:
         from pytest_kernopt.case import Conditions
         from pytest_kernopt.pytest_side.cases import Cases
@@ -46,6 +56,17 @@ class Execution:
         )
         self._cases = Cases(item, conditions, self.capture, self._without_gpu.stand_in)
         return self._cases
+
+    # First, so that pytest-timeout does not count the wait.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
+    def pytest_runtest_protocol_in_turn(self, item: pytest.Item) -> Generator[None, object, object]:
+        if not is_kernel_test(item):
+            return (yield)
+        try:
+            with self._runtime.turns.testing():
+                return (yield)
+        except SetupError as error:
+            pytest.exit(f"kernopt: {error}", pytest.ExitCode.USAGE_ERROR)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -91,7 +112,7 @@ class Execution:
         report = yield
         if not is_kernel_test(item):
             return report
-        cases, fault = tuple(self._cases.records()) if self._cases else (), None
+        cases, fault = self.records(), None
         if report.failed and call.excinfo is not None:
             fault = reports.fault_of(call.excinfo.value)
             ran_candidate = any(case.called for case in cases)
@@ -101,11 +122,10 @@ class Execution:
             if isinstance(call.excinfo.value, KernoptError) and not full_trace:
                 reports.show_message_only(report, call.excinfo)
         if call.when == "teardown":
-            self._cases = None
-            rows = benchmarks.take_rows(item.config) if self._is_worker else []
-            reports.attach(
-                report, reports.Findings(fault, cases, tuple(rows), self._without_gpu.why_not_run)
-            )
+            places, self._cases = tuple(self._cases.places) if self._cases else (), None
+            rows = tuple(benchmarks.take_rows(item.config)) if self._is_worker else ()
+            why_not_run = self._without_gpu.why_not_run
+            reports.attach(report, reports.Findings(fault, cases, rows, why_not_run, places=places))
         else:
             is_stray = call.excinfo is not None and isinstance(call.excinfo.value, StrayAccess)
             reports.attach(report, reports.Findings(fault, is_stray_access=is_stray))

@@ -41,6 +41,29 @@ def needs_shapes(metafunc: pytest.Metafunc) -> bool:
     return uses_our_fixture(metafunc.definition, "shape") and not is_parametrized
 
 
+def ids_so_far(metafunc: pytest.Metafunc) -> int:
+    """How many parts the test's ids have before the next parameter is added."""
+    return len(metafunc._calls[0]._idlist) if metafunc._calls else 0
+
+
+def id_parts(item: pytest.Item) -> list[str]:
+    return list(item.callspec._idlist)  # type: ignore[attr-defined]
+
+
+def test_id(item: pytest.Item) -> str:
+    """Without the @group that xdist before 3.9 adds under --dist=loadgroup."""
+    nodeid = item.nodeid
+    has_group = getattr(item.config.option, "loadgroup", False) and not nodeid.endswith(item.name)
+    return nodeid.rpartition("@")[0] if has_group else nodeid
+
+
+def forget_failure(config: pytest.Config, nodeid: str) -> None:
+    """Keep from --lf a failure that is no test's."""
+    failed = getattr(config.pluginmanager.get_plugin("lfplugin"), "lastfailed", {})
+    for key in [each for each in failed if str(each) == nodeid]:  # No str from pytest 9.2 on.
+        del failed[key]
+
+
 def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None:
     """Finish the fixtures that `nextitem` does not share, as a test run here would have."""
     session._setupstate.teardown_exact(nextitem)

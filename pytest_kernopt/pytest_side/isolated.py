@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import DEFAULT_TIMEOUT_S
-from pytest_kernopt.isolation.worker import Worker
-from pytest_kernopt.pytest_side import internals, markers, remote, reports
-from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
+from pytest_kernopt.isolation import protocol
+from pytest_kernopt.isolation.worker import Worker, WorkerLost
+from pytest_kernopt.pytest_side import distribution, internals, markers, remote, reports
+from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
+from pytest_kernopt.pytest_side.gating import Gate
 from pytest_kernopt.pytest_side.sanitizing import Sanitizing
 
 _PYTEST_TIMEOUT_S = pytest.StashKey[float]()
@@ -21,10 +25,12 @@ _PYTEST_TIMEOUT_S = pytest.StashKey[float]()
 
 class IsolatedRunner:
     def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
+        self.gate: Gate | None = None
         self._config = config
         self._sys_path = sys_path
         self._worker: Worker | None = None
         self._files: list[str] = []
+        self._unbuilt: tuple[Path, ...] = ()
         self._next_test: dict[pytest.Item, pytest.Item] = {}
         self._sanitizing = Sanitizing(config, sys_path)
         config.add_cleanup(self.stop)
@@ -32,6 +38,9 @@ class IsolatedRunner:
     def plan(self, items: Sequence[pytest.Item]) -> None:
         self._files = remote.files_of(items)
         self._next_test = dict(itertools.pairwise(items))
+        if distribution.is_node(self._config):
+            candidates = dict.fromkeys(filter(None, map(markers.candidate_of, items)))
+            self._unbuilt = tuple(path for path in candidates if path.suffix == ".cu")
         self.worker()
 
     def worker(self) -> Worker:
@@ -43,6 +52,8 @@ class IsolatedRunner:
 
     def stop(self) -> None:
         self._sanitizing.stop()
+        if self.gate is not None:
+            self.gate.stop()
         self._stop_worker()
 
     def _stop_worker(self) -> None:
@@ -82,12 +93,13 @@ class IsolatedRunner:
         return True
 
     def _run(self, item: pytest.Item, nextitem: pytest.Item | None) -> Iterator[pytest.TestReport]:
-        if not is_distributed(self._config):
+        if not distribution.is_node(self._config):
             nextitem = self._next_test.get(item)
         elif nextitem is not None and not is_kernel_test(nextitem):
             nextitem = None  # xdist does not say what comes after it.
-        worker = self.worker()
         try:
+            self._build_ahead()
+            worker = self.worker()
             worker.collect(self._files)
         except SetupError as error:
             item.session.shouldfail = "kernopt has no worker process"
@@ -100,6 +112,15 @@ class IsolatedRunner:
         )
         timeout_s = min(filter(None, limits), default=tasks_limit_s or DEFAULT_TIMEOUT_S)
         ran = remote.run_in_worker(worker, item, nextitem, timeout_s)
-        yield from self._sanitizing.amended(item, self._files, ran)
+        ran = self._sanitizing.amended(item, self._files, ran)
+        yield from self.gate.amended(item, ran) if self.gate else ran
         if not worker.usable:
             self._stop_worker()  # A hung kernel must not go on while other tests run.
+
+    def _build_ahead(self) -> None:
+        """xdist hands neighbouring tests to all nodes, which would then wait for one build."""
+        files, self._unbuilt = self._unbuilt, ()
+        if files:
+            self.worker().collect(self._files)
+            with contextlib.suppress(WorkerLost):  # That file's own tests will say why.
+                list(self.worker().run(protocol.Build(files, DEFAULT_TIMEOUT_S)))

@@ -1,93 +1,80 @@
-"""Gathers the kernel tests' reports into records, and their times into pytest-benchmark."""
+"""The session's finished kernel tests, wherever they ran, and their rows in pytest-benchmark."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Generator
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import Device, TestRecord
-from pytest_kernopt.pytest_side import benchmarks, options, replay, reports
-from pytest_kernopt.pytest_side.fixtures import is_kernel_test
+from pytest_kernopt.gate.verdicts import CaseVerdict
+from pytest_kernopt.pytest_side import benchmarks, distribution, options
 
 
-def record_name(item: pytest.Item) -> str:
-    return f"{item.path.name}::{reports.name_in_file(item)}"
+@dataclass(frozen=True)
+class Entry:
+    """One finished kernel test. It holds no item, since xdist's coordinator has none."""
+
+    # In the collection, which is the same on every node.
+    position: int
+    nodeid: str
+    record: TestRecord
+    device: Device
+    rows: tuple[benchmarks.Row, ...]
+    stdout: str
+    stderr: str
+    # Where --kernel names several: this test's, and the record's name without it.
+    kernel: str | None
+    name_alone: str
+    # Where its candidates are written, from rootdir: a kernel's FILE, or a function's FILE:LINE.
+    places: tuple[str, ...]
+    verdicts: tuple[CaseVerdict, ...]
+    # The node, where each runs every test.
+    node: str = ""
 
 
 class Ledger:
     def __init__(self, config: pytest.Config) -> None:
         self.device: Device | None = None
-        self.tests: dict[pytest.Item, TestRecord] = {}
-        self.printed: dict[pytest.Item, tuple[str, str]] = {}
-        self.warnings: dict[str, None] = {}
         self.setup_failed = False
         self._config = config
-        self._item: pytest.Item | None = None
+        self._entries: dict[tuple[int, str], Entry] = {}
 
-    def log_afterwards(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        """Report on a test that has already finished."""
-        self._item = item
-        item.ihook.pytest_runtest_logreport(report=report)
+    def enter(self, entry: Entry) -> None:
+        """In place of any earlier entry of that test."""
+        self._entries[entry.position, entry.node] = entry
+        self.device = self.device or entry.device
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._item = item if is_kernel_test(item) else None
+    def at(self, position: int) -> Entry | None:
+        return self._entries.get((position, ""))
+
+    def entries(self) -> list[Entry]:
+        return [self._entries[key] for key in sorted(self._entries)]
+
+    def device_names(self) -> list[str]:
+        return sorted({entry.device.name for entry in self._entries.values()})
+
+    def incomparable(self) -> list[str]:
+        rows = (row for entry in self.entries() for row in entry.rows)
+        found = (benchmarks.incomparable(self._config, row) for row in rows)
+        return list(dict.fromkeys(filter(None, found)))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None]:
+        """Only now, as a test can still fail under ncu. pytest-benchmark saves in this hook."""
+        config, is_node = self._config, distribution.is_node(self._config)
+        for entry in () if is_node else self.entries():
+            for row in entry.rows:
+                benchmarks.add_row(config, row)
+        # The action always asks for a file, and pytest-benchmark warns if it would be empty.
+        if is_node or (config.option.kernopt_digest and not benchmarks.has_rows(config)):
+            benchmarks.save_nothing(config)
         return (yield)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (item := self._item) is None:
-            return
-        findings = reports.detach(report)
-        if report.when == "setup":
-            self.tests[item] = TestRecord(record_name(item), "passed", None, "", ())
-        record = self.tests[item]
-        if report.failed:
-            self.setup_failed |= findings.fault == "setup"
-            # A machine that cannot profile takes nothing from a test that has passed.
-            excused = report.when == reports.NCU_PHASE and findings.fault == "setup"
-            if record.status != "failed" and not excused:
-                benchmarks.withdraw_rows(self._config, {c.label(item.nodeid) for c in record.cases})
-                fault, message = findings.fault or "failed", reports.message_of(report)
-                record = dataclasses.replace(record, status="failed", fault=fault, message=message)
-            replay.add_command(report, item)
-        elif report.skipped and record.status == "passed":
-            message = reports.message_of(report)
-            record = dataclasses.replace(record, status="skipped", message=message)
-        if report.when == "teardown":
-            record = dataclasses.replace(
-                record, cases=findings.cases, why_not_run=findings.why_not_run
-            )
-            self.printed[item] = report.capstdout, report.capstderr
-            if record.status == "passed":
-                self._add_rows(item, findings)
-        self.tests[item] = record
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None]:
-        """--benchmark-only keeps tests that name the `benchmark` fixture, so ours pose as such."""
-        posing = list(filter(is_kernel_test, items)) * benchmarks.runs_only_benchmarks(self._config)
-        for item in posing:
-            item.fixturenames = [*item.fixturenames, "benchmark"]
-        try:
-            return (yield)
-        finally:
-            for item in posing:
-                item.fixturenames.pop()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
         if self.device is not None:
             output_json["machine_info"][options.MACHINE_INFO_KEY] = to_plain(self.device)
-
-    def _add_rows(self, item: pytest.Item, findings: reports.Findings) -> None:
-        assert self.device is not None
-        ours = [benchmarks.case_row(item, c, self.device) for c in findings.cases if c.timing]
-        for row in (*ours, *findings.rows):
-            benchmarks.add_row(self._config, row)
-            if warning := benchmarks.incomparable(self._config, row):
-                self.warnings[warning] = None

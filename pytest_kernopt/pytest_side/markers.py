@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,11 +43,22 @@ class ShapeParam(dict[str, Any]):
     timeout_s: float | None = None
 
 
+class KernelParam(str):
+    """Which of several kernels a test has. Its label, so that pytest-benchmark can store it."""
+
+    place_in_id = 0
+
+    @property
+    def label(self) -> str:
+        return "".join(self)
+
+
 def bind(node: pytest.Item) -> Binding:
     """`--kernel` swaps the candidate; the problem stays the marker's, if that has a reference."""
     settings = settings_of(node.config)
     marked, marked_ref = _kernel_marker(node)
-    candidate, ref = settings.kernel or marked, settings.ref or marked_ref
+    kernel = settings.kernels[param] if (param := kernel_param(node)) else settings.kernel
+    candidate, ref = kernel or marked, settings.ref or marked_ref
     known = node.config.stash.setdefault(_BINDINGS, {})
     if (key := (candidate, ref, marked, node.path)) not in known:
         if candidate is not None:
@@ -74,6 +86,37 @@ def parametrize_shapes(metafunc: pytest.Metafunc) -> None:
         metafunc.config.stash.setdefault(COLLECTION_ERROR, error)
     else:
         metafunc.parametrize("shape", params, ids=labels, indirect=True)
+
+
+def parametrize_kernels(metafunc: pytest.Metafunc) -> None:
+    params = list(map(KernelParam, settings_of(metafunc.config).kernels))
+    for param in params:
+        param.place_in_id = internals.ids_so_far(metafunc)
+    if params:
+        metafunc.parametrize("kernel", params, indirect=True)
+
+
+def kernel_param(item: pytest.Item) -> KernelParam | None:
+    param = getattr(getattr(item, "callspec", None), "params", {}).get("kernel")
+    return param if isinstance(param, KernelParam) else None
+
+
+def name_without_kernel(item: pytest.Item) -> str:
+    """The test's name in its file, as it is when --kernel names one file."""
+    name = internals.test_id(item).partition("::")[2]
+    if (param := kernel_param(item)) is None:
+        return name
+    parts = internals.id_parts(item)
+    function = name.removesuffix(f"[{'-'.join(parts)}]")
+    del parts[param.place_in_id]
+    return f"{function}[{'-'.join(parts)}]" if parts else function
+
+
+def candidate_of(item: pytest.Item) -> Path | None:
+    """The file behind the test's `kernel` fixture, if it has a sound one."""
+    with contextlib.suppress(SetupError):
+        return bind(item).candidate if internals.uses_our_fixture(item, "kernel") else None
+    return None
 
 
 def shape_of(request: pytest.FixtureRequest) -> Shape:

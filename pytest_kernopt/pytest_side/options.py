@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+
 import pytest
 
 # The names under which the plugin's parts register with pytest.
@@ -9,11 +11,14 @@ ROLE = "kernopt-role"
 EXECUTION = "kernopt-execution"
 # Where the device stands in pytest-benchmark's machine_info.
 MACHINE_INFO_KEY = "kernopt_device"
+# Where the plugin's data stands on a report from an xdist node, and in its input and output.
+XDIST_KEY = "kernopt_node"
 
 MARKERS = (
     "kernel(path, ref=None): the `kernel` fixture's candidate and reference, relative to the test.",
     "shapes(list_of_dicts | 'tests' | 'benchmarks' | **dimensions): the shapes to run the test on.",
     "ncu(shapes='all' | 'last'): with --ncu, run the test again under Nsight Compute.",
+    "max_regression('10%'): this test's limit under --kernopt-baseline.",
 )
 
 # name, placeholder (None for a flag), whether there is an ini key, help
@@ -51,6 +56,8 @@ _OPTIONS = (
     ("memory", "FILE", True, "the strategy memory (default: in optimize_runs)"),
     ("tags", "A,B", False, "this iteration's strategy (default: the last proposal's tags)"),
     ("against", "best|previous", True, "what an iteration is judged against (default: best)"),
+    ("baseline", "FILE|git:REF", False, "fail the tests that have become slower than this"),
+    ("max-regression", "PERCENT", True, "by how much, as in 2.5%% (default: 5%%)"),
     ("no-record", None, False, "write no run directory and leave the memory alone"),
     ("no-isolation", None, False, "run kernel tests in the pytest process (implied by --pdb)"),
 )
@@ -61,9 +68,11 @@ def declare(parser: pytest.Parser) -> None:
     group.addoption(
         "--kernel",
         dest="kernopt_kernel",
+        action="append",
         metavar="FILE",
-        help="check and time this candidate, and record an iteration. With it, --ref, --seed and "
-        "others work without their kernopt- prefix, and --NAME=VALUE sets a dimension",
+        help="check and time this candidate, and record an iteration; several, or a glob, are "
+        "ranked. With it, --ref, --seed and others work without their kernopt- prefix, and "
+        "--NAME=VALUE sets a dimension",
     )
     group.addoption(
         "--ncu",
@@ -77,10 +86,11 @@ def declare(parser: pytest.Parser) -> None:
         metavar="NAME=VALUE",
         help="set a dimension of every shape",
     )
+    group.addoption("--kernopt-digest", help=argparse.SUPPRESS)  # For `kernopt github`.
     for name, placeholder, has_ini_key, text in _OPTIONS:
         if placeholder is None:
             group.addoption(f"--kernopt-{name}", action="store_true", help=text)
         else:
             group.addoption(f"--kernopt-{name}", metavar=placeholder, help=text)
         if has_ini_key:
-            parser.addini(f"kernopt_{name.replace('-', '_')}", text)
+            parser.addini(f"kernopt_{name.replace('-', '_')}", text.replace("%%", "%"))

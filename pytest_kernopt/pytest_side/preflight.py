@@ -12,7 +12,8 @@ from pytest_kernopt.base.records import Device
 from pytest_kernopt.loop.layout import RUNS
 from pytest_kernopt.preflight.checks import COUNTERS, Inspection
 from pytest_kernopt.preflight.report import Preflight
-from pytest_kernopt.pytest_side.configuration import is_distributed, settings_of
+from pytest_kernopt.pytest_side import kernel_files
+from pytest_kernopt.pytest_side.configuration import settings_of
 
 
 class SessionPreflight:
@@ -34,8 +35,8 @@ class SessionPreflight:
     def check_files(self) -> None:
         self._inspection.check_files(as_pair=self._settings.ref is not None)
         self._stop_unless_ready()
-        if self._settings.ncu and is_distributed(self._config):
-            raise SetupError("--ncu does not work under pytest-xdist. Pass -n0.")
+        if self._settings.kernels:
+            kernel_files.check_together(list(self._settings.kernels.values()), self._settings.ref)
         if self._settings.sanitize and not self._settings.isolate:
             raise SetupError("--kernopt-sanitize needs worker processes. Leave isolation on.")
 

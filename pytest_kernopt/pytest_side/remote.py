@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,10 +14,11 @@ import pytest
 from pytest_kernopt.isolation import coverage, protocol
 from pytest_kernopt.isolation.process import WorkerProcess
 from pytest_kernopt.isolation.worker import Worker, WorkerLost
-from pytest_kernopt.pytest_side import benchmarks, internals, reports
+from pytest_kernopt.pytest_side import benchmarks, distribution, internals, reports
 from pytest_kernopt.pytest_side.configuration import settings_of
 
 _WORKER_MODULE = "pytest_kernopt.pytest_side.worker_role"
+_QUIET_WAIT_S = 3.0
 
 
 def start_worker(
@@ -41,7 +44,23 @@ def start_worker(
         coverage=None if tool else coverage.current_options(),
     )
     process = WorkerProcess(_WORKER_MODULE, sys_path, config.invocation_params.dir, tool)
-    return Worker(process, start, settings.build_timeout_s)
+    return Worker(process, start, settings.build_timeout_s, lambda: telling_of_wait(config))
+
+
+@contextlib.contextmanager
+def telling_of_wait(config: pytest.Config) -> Iterator[None]:
+    """Say so if it lasts. An xdist node says nothing: it waits for its fellows all the time."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None or distribution.is_node(config):
+        yield
+        return
+    said = "\nkernopt: waiting for another session that is using the device "
+    timer = threading.Timer(_QUIET_WAIT_S, lambda: reporter.write(said, flush=True))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def files_of(items: Sequence[pytest.Item]) -> list[str]:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from pytest_kernopt.pytest_side import markers
 from pytest_kernopt.pytest_side.collection import LoneKernel
 from pytest_kernopt.pytest_side.configuration import display_path, settings_of
-from pytest_kernopt.pytest_side.reports import NCU_PHASE, name_in_file
+from pytest_kernopt.pytest_side.reports import NCU_PHASE
 
 _REPLAYED = (
     *("seed", "atol", "rtol", "gpu", "timer", "timeout", "checks-on", "checks-off"),
@@ -30,15 +31,22 @@ def arguments(
     return [
         *([("--kernopt-ref=", ref, "")] if ref else []),
         *((option, None, "") for option in options),
-        *(("", i.path, f"::{name_in_file(i)}") for i in items if not i.getparent(LoneKernel)),
+        *(
+            ("", item.path, f"::{markers.name_without_kernel(item)}")
+            for item in items
+            if not item.getparent(LoneKernel)
+        ),
     ]
 
 
 def add_command(report: pytest.TestReport, item: pytest.Item) -> None:
     config, settings = item.config, settings_of(item.config)
     words = ["pytest"]
-    if settings.kernel:
-        words += [f"--kernel={display_path(config, settings.kernel)}", "--kernopt-no-record"]
+    if kernel := settings.kernel and (markers.candidate_of(item) or settings.kernel):
+        words += [f"--kernel={display_path(config, kernel)}", "--kernopt-no-record"]
+    for name in ("baseline", "max-regression"):
+        if (value := config.getoption(f"--kernopt-{name}")) is not None:
+            words.append(f"--kernopt-{name}={value}")
     if settings.sanitize:
         words.append("--kernopt-sanitize")
     if settings.require_gpu:

@@ -16,6 +16,8 @@ from pytest_kernopt.base.errors import (
 )
 from pytest_kernopt.base.plain import from_plain, to_plain
 from pytest_kernopt.base.records import CaseRecord, Fault
+from pytest_kernopt.gate.verdicts import CaseVerdict
+from pytest_kernopt.pytest_side import internals
 from pytest_kernopt.pytest_side.benchmarks import Row
 
 Phase = Literal["setup", "call", "teardown"]
@@ -32,6 +34,9 @@ class Findings:
     rows: tuple[Row, ...] = ()
     why_not_run: str | None = None
     is_stray_access: bool = False
+    # Where the functions that the test made cases of are written, as FILE:LINE.
+    places: tuple[str, ...] = ()
+    verdicts: tuple[CaseVerdict, ...] = ()
 
 
 def attach(report: pytest.TestReport, findings: Findings) -> None:
@@ -83,7 +88,27 @@ def make_report(
     return report
 
 
-def message_of(report: pytest.TestReport) -> str:
+def failed_instead(
+    item: pytest.Item, call: pytest.TestReport, message: str, fault: Fault | None
+) -> pytest.TestReport:
+    report = make_report(item, "call", message, fault)
+    report.sections, report.duration = call.sections, call.duration
+    report.user_properties = call.user_properties
+    return report
+
+
+def of_no_test(nodeid: str, failure: str) -> list[pytest.TestReport]:
+    """The three reports of a failure that is the whole session's."""
+    file, _, name = nodeid.partition("::")
+
+    def report(when: Phase, text: str | None = None) -> pytest.TestReport:
+        outcome: Literal["passed", "failed"] = "passed" if text is None else "failed"
+        return pytest.TestReport(nodeid, (file, None, name), {}, outcome, text, when)
+
+    return [report("setup"), report("call", failure), report("teardown")]
+
+
+def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2]
     crash = getattr(report.longrepr, "reprcrash", None)
@@ -91,4 +116,4 @@ def message_of(report: pytest.TestReport) -> str:
 
 
 def name_in_file(item: pytest.Item) -> str:
-    return item.nodeid.partition("::")[2]
+    return internals.test_id(item).partition("::")[2]

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.records import Fault
 from pytest_kernopt.cuda.build import COPY_NAME
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.isolation.worker import Worker
@@ -132,7 +131,7 @@ class Sanitizing:
         if not found:
             return report
         what, _, rest = reports.message_of(report).partition("\n")
-        return _failed(item, report, "\n".join([what, *found, rest]), "wrong_result")
+        return reports.failed_instead(item, report, "\n".join([what, *found, rest]), "wrong_result")
 
     def _verdict(
         self,
@@ -146,9 +145,9 @@ class Sanitizing:
         try:
             found = self._errors(item, files, findings, names)
         except SetupError as error:
-            return _failed(item, held[0], str(error), "setup")
+            return reports.failed_instead(item, held[0], str(error), "setup")
         if found:
-            return _failed(item, held[0], "\n".join(found), "wrong_result")
+            return reports.failed_instead(item, held[0], "\n".join(found), "wrong_result")
         cases = tuple(
             dataclasses.replace(each, sanitized_by=tuple(names)) for each in findings.cases
         )
@@ -171,11 +170,3 @@ class Sanitizing:
                 if self._tools[name].is_spent or not self._tools[name].worker.usable:
                     self._tools.pop(name).worker.close()
         return []
-
-
-def _failed(
-    item: pytest.Item, earlier: pytest.TestReport, message: str, fault: Fault
-) -> pytest.TestReport:
-    report = reports.make_report(item, "call", message, fault)
-    report.sections, report.duration = earlier.sections, earlier.duration
-    return report

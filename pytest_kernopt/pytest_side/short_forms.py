@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections.abc import Sequence
+from pathlib import Path
+
+from pytest_kernopt.pytest_side import kernel_files
 
 SHORT_FORMS = (
     *("--ref", "--seed", "--atol", "--rtol", "--gpu", "--warmup", "--repeat"),
@@ -20,6 +25,23 @@ def expand_options(args: Sequence[str]) -> list[str]:
         is_ours = arg.partition("=")[0] in SHORT_FORMS and has_value
         expanded.append(f"--kernopt-{arg[2:]}" if is_ours else arg)
     return expanded + rest
+
+
+def gather_kernels(args: Sequence[str], test_patterns: Sequence[str]) -> list[str]:
+    """`--kernel conv_*.py` comes from the shell as one value and then paths."""
+    options, rest = split_at_separator(args)
+    gathered = []
+    while options:
+        gathered.append(arg := options.pop(0))
+        if arg.partition("=")[0] != "--kernel":
+            continue
+        files = list(itertools.takewhile(_is_source_file, options))
+        if any(_is_kernel(each, test_patterns) for each in files[arg == "--kernel" :]):
+            kernels = [each for each in files if _may_be_kernel(each, test_patterns)]
+            del options[: len(files)]
+            gathered[-1:] = [arg] * (arg != "--kernel") + [f"--kernel={each}" for each in kernels]
+            gathered += [each for each in files if any(map(Path(each).match, test_patterns))]
+    return gathered + rest
 
 
 def expand_dimensions(args: Sequence[str], unknown: Sequence[str]) -> list[str]:
@@ -41,3 +63,16 @@ def split_at_separator(args: Sequence[str]) -> tuple[list[str], list[str]]:
     """The arguments before a bare `--`, and those from it on."""
     end = args.index("--") if "--" in args else len(args)
     return list(args[:end]), list(args[end:])
+
+
+def _is_source_file(arg: str) -> bool:
+    return arg.endswith((".py", ".cu")) and os.path.isfile(arg)
+
+
+def _may_be_kernel(arg: str, test_patterns: Sequence[str]) -> bool:
+    return kernel_files.could_be_kernel(Path(arg), test_patterns)
+
+
+def _is_kernel(arg: str, test_patterns: Sequence[str]) -> bool:
+    path = Path(os.path.abspath(arg))
+    return _may_be_kernel(arg, test_patterns) and kernel_files.fits_a_contract(path)

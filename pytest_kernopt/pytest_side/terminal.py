@@ -11,7 +11,7 @@ import pytest
 from pytest_kernopt import tables
 from pytest_kernopt.base.profiles import KernelProfile
 from pytest_kernopt.diagnosis import text
-from pytest_kernopt.pytest_side.configuration import display_path, is_distributed, settings_of
+from pytest_kernopt.pytest_side.configuration import display_path, settings_of
 from pytest_kernopt.pytest_side.ledger import Ledger
 from pytest_kernopt.pytest_side.reports import NCU_PHASE
 
@@ -19,6 +19,8 @@ from pytest_kernopt.pytest_side.reports import NCU_PHASE
 class Terminal:
     def __init__(self, config: pytest.Config, ledger: Ledger) -> None:
         self.closing_lines: list[str] = []
+        self.standings = self.gate = tables.Table()
+        self.kernels: Sequence[KernelProfile] = ()
         self._config = config
         self._ledger = ledger
         self._profile_lines: list[str] = []
@@ -29,16 +31,12 @@ class Terminal:
             reporter.write(f"\n{step}", flush=True)
 
     def show_profile(self, kernels: Sequence[KernelProfile], folder: Path | None) -> None:
+        self.kernels = kernels
         self._profile_lines = [
             "Nsight Compute, one warmed call; compute, memory and DRAM are shares of their peaks",
             *text.describe(kernels),
             *([f"reports: {display_path(self._config, folder)}"] if folder else []),
         ]
-
-    def pytest_report_header(self) -> str | None:
-        if is_distributed(self._config):
-            return "kernopt: under pytest-xdist kernels are checked, but not timed or recorded"
-        return None
 
     def pytest_report_collectionfinish(self) -> str | None:
         """The header line. It comes after collection because only the worker knows the device."""
@@ -58,21 +56,41 @@ class Terminal:
         finally:  # After pytest-benchmark's table, which raises on a regression.
             self._summarise(terminalreporter)
 
-    def _summarise(self, reporter: Any) -> None:
-        device, tests = self._ledger.device, list(self._ledger.tests.values())
-        if device is None or not tests:
-            return
-        verdicts = [*tables.coverage_lines(tests), *self._ledger.warnings, *self.closing_lines]
-        if device.why_no_gpu:
-            verdicts.insert(0, f"NOT RUN ON A GPU: {device.why_no_gpu}")
-        kernel, tolerance = settings_of(self._config).kernel, settings_of(self._config).tolerance
-        if tolerance.given:
+    def title(self) -> str:
+        settings = settings_of(self._config)
+        what = settings.kernel.name if settings.kernel else "kernel tests"
+        what = tables.plural(len(settings.kernels), "kernel") if settings.kernels else what
+        where = " and ".join(self._ledger.device_names())
+        return f"{what} on {where}" if where else what
+
+    def blocks(self) -> list[tables.Table]:
+        """The summary's parts, in order."""
+        entries = self._ledger.entries()
+        tests = [entry.record for entry in entries]
+        verdicts = [
+            *tables.coverage_lines(tests),
+            *self._ledger.incomparable(),
+            *self.closing_lines,
+        ]
+        reasons = dict.fromkeys(filter(None, (entry.device.why_no_gpu for entry in entries)))
+        verdicts[:0] = [f"NOT RUN ON A GPU: {reason}" for reason in reasons]
+        if (tolerance := settings_of(self._config).tolerance).given:
             verdicts.insert(0, f"note: the command line sets the tolerance: {tolerance}")
-        reporter.section(f"kernopt: {kernel.name if kernel else 'kernel tests'} on {device.name}")
-        figures = tables.build_table(tests), tables.timing_table(tests)
-        profile = self._profile_lines or tables.footprint_table(tests)
-        blocks = filter(None, (*figures, profile, verdicts))
-        for line in "\n\n".join(map("\n".join, blocks)).splitlines():
-            is_alarming = line.startswith(("WEAK CHECK", "TOO FAST"))
-            is_caveat = line.startswith(("NOT ", "note:"))
+        blocks = (
+            tables.Table(notes=tuple(tables.build_table(tests))),
+            tables.timing_table(tests),
+            tables.Table(notes=tuple(self._profile_lines or tables.footprint_table(tests))),
+            tables.Table(notes=tuple(verdicts if entries else ())),
+            self.standings,
+            self.gate,
+        )
+        return [block for block in blocks if block.rows or block.notes]
+
+    def _summarise(self, reporter: Any) -> None:
+        if not self._ledger.entries():
+            return
+        reporter.section(f"kernopt: {self.title()}")
+        for line in "\n\n".join("\n".join(each.lines()) for each in self.blocks()).splitlines():
+            is_alarming = line.startswith(("WEAK CHECK", "TOO FAST", "GATE FAILED"))
+            is_caveat = line.startswith(("NOT ", "NO ", "note:"))
             reporter.line(line, red=is_alarming, bold=is_alarming, yellow=is_caveat)

@@ -15,10 +15,11 @@ import pytest
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.plain import to_plain
+from pytest_kernopt.cuda.build import build_ahead
 from pytest_kernopt.device.gpu import open_device, still_works
 from pytest_kernopt.isolation import coverage, protocol
 from pytest_kernopt.isolation.link import Link
-from pytest_kernopt.pytest_side import internals, options
+from pytest_kernopt.pytest_side import benchmarks, internals, options
 from pytest_kernopt.pytest_side.collection import KernelCollection
 from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.reports import name_in_file
@@ -63,16 +64,17 @@ def main(folder: str) -> None:
     start = link.receive()
     assert isinstance(start, protocol.Start)
     try:
-        device = open_device(start.gpu)  # Before any conftest.py can import Triton.
+        # Before any conftest.py can import Triton.
+        device = open_device(start.gpu, lambda: link.stage("waiting"))
+        # It imports torch, which must wait until the device is chosen.
+        from pytest_kernopt.runtime import Runtime
+
+        runtime = Runtime(device, start.timer, link.stage)
     except SetupError as error:
         link.send(protocol.Refused(str(error)))
         return
-    # It imports torch, which must wait until the device is chosen.
-    from pytest_kernopt.runtime import Runtime
-
     # Now, or pytest would rewrite the assertions of its many modules, which is slow.
     importlib.import_module("pytest_kernopt.pytest_side.cases")
-    runtime = Runtime(device, start.timer, link.stage)
     link.send(protocol.Ready(device))
     gc.freeze()  # Or every full collection walks torch's objects again.
     gc.enable()
@@ -110,6 +112,7 @@ class WorkerRole:
     def pytest_sessionstart(self) -> None:
         config, plugins = self._config, self._config.pluginmanager
         internals.silence_terminal(config)
+        benchmarks.ignore_xdist(config)
         self._link.catch_stacks()  # pytest's own faulthandler has just taken them over.
         for name in filter(plugins.has_plugin, _CACHE_WRITERS):
             plugins.unregister(name=name)
@@ -123,7 +126,8 @@ class WorkerRole:
         if not isinstance(request, protocol.Collect):
             pytest.exit("stopped")
         self._config.args = list(request.files)
-        return (yield)
+        with self._runtime.turns.lock.shared():  # A test file may use the device as it is imported.
+            return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -133,8 +137,10 @@ class WorkerRole:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {(str(item.path), name_in_file(item)): item for item in session.items}
         self._link.send(protocol.Collected())
-        while isinstance(request := self._link.receive(), protocol.RunTest):
-            if request.test in items:
+        while isinstance(request := self._link.receive(), (protocol.RunTest, protocol.Build)):
+            if isinstance(request, protocol.Build):
+                self._build(request)
+            elif request.test in items:
                 nextitem = items.get(request.next_test) if request.next_test else None
                 self._run(items[request.test], nextitem, request)
             else:
@@ -169,6 +175,12 @@ class WorkerRole:
             self._link.send(protocol.ExitRequested(exit_.msg, exit_.returncode))
         self._save_coverage()
         self._link.send(protocol.Finished(still_works(self._runtime.device)))
+
+    def _build(self, request: protocol.Build) -> None:
+        for path in request.files:
+            with self._link.stage("build"):
+                build_ahead(path, settings_of(self._config).build, self._runtime.device)
+        self._link.send(protocol.Finished(device_works=True))
 
     def _refuse_unknown(self, test: protocol.TestKey) -> None:
         reason = (

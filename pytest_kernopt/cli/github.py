@@ -1,0 +1,65 @@
+"""Run pytest in a GitHub Actions step, then write the job summary and the annotations."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.driver.sessions import pytest_command
+from pytest_kernopt.github import commands, summary
+from pytest_kernopt.github.digest import Digest, Remark
+from pytest_kernopt.loop.files import read_record
+
+_TAIL_BYTES = 3000
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--args", default="", help="more arguments in one text, quoted as for a shell"
+    )
+    parser.epilog = "All other arguments go to pytest, whose exit code this command has."
+    parser.set_defaults(for_pytest=[])
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        arguments = [*options.for_pytest, *shlex.split(options.args)]
+    except ValueError as error:
+        raise SetupError(f"--args cannot be split: {error}. Correct its quotes.") from None
+    with tempfile.TemporaryDirectory(prefix="kernopt-github-") as folder:
+        written = Path(folder, "digest.json")
+        with commands.stopped():
+            status, tail = _run([*pytest_command(), f"--kernopt-digest={written}", *arguments])
+        try:
+            digest = read_record(written, Digest)
+        except SetupError:  # pytest did not get as far.
+            digest = None
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE") or ".")
+    annotations = commands.annotations_of(digest, workspace) if digest else []
+    if status != 0 and not (digest and digest.failures):
+        remark = Remark(f"kernopt {summary.verdict(status)}", tail.strip())
+        annotations.insert(0, commands.annotation("error", remark, workspace))
+    print(*annotations, sep="\n", flush=True)
+    if page := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(page, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(summary.render(status, digest, tail.strip()))
+    return status
+
+
+def _run(command: list[str]) -> tuple[int, str]:
+    """Both streams go to stdout, as the runner keeps no order between the two."""
+    tail = b""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pytest:
+        assert pytest.stdout is not None
+        while printed := os.read(pytest.stdout.fileno(), 1 << 16):
+            sys.stdout.buffer.write(printed)
+            sys.stdout.buffer.flush()
+            tail = (tail + printed)[-_TAIL_BYTES:]
+    status = pytest.returncode
+    return status if status >= 0 else 128 - status, tail.decode("utf-8", "replace")

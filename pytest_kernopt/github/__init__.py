@@ -1,0 +1,1 @@
+"""A session as GitHub Actions shows it: a job summary and annotations."""

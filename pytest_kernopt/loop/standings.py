@@ -1,0 +1,71 @@
+"""Several kernels of one problem, in order of speed. Those that noise cannot part share a rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pytest_kernopt.base.speedup import Speedup
+from pytest_kernopt.loop.comparing import NotComparable, compare, overall_median_us
+from pytest_kernopt.loop.judge import judge_alone
+from pytest_kernopt.loop.records import Comparison, Evaluation
+from pytest_kernopt.tables import RANKINGS, Table, format_us
+
+# What the duels call the kernel that all others are timed against.
+ANCHOR = 0
+_SAME = Speedup(1, 1, 1)
+
+
+def by_own_times(evaluations: Mapping[str, Evaluation]) -> list[str]:
+    """Those that passed and timed every case that any of them did, the fastest first."""
+    medians = {label: overall_median_us(each) or 0 for label, each in evaluations.items()}
+    timed = {label: evaluations[label].timings().keys() for label in medians if medians[label]}
+    every_case = set().union(*timed.values())
+    return sorted((label for label in timed if timed[label] == every_case), key=medians.__getitem__)
+
+
+def table(evaluations: Mapping[str, Evaluation], why_no_duel: str) -> Table:
+    ranked, comparisons = by_own_times(evaluations), dict[str, Comparison]()
+    unranked = {label: _why_unranked(evaluations[label]) for label in evaluations.keys() - ranked}
+    for label in ranked[1:]:
+        try:
+            anchor = evaluations[ranked[0]]
+            comparisons[label] = compare(evaluations[label], ANCHOR, anchor, why_no_duel)
+        except NotComparable as error:
+            unranked[label] = str(error)
+    speedups = dict.fromkeys(ranked[:1], _SAME) | {n: c.speedup for n, c in comparisons.items()}
+    margin = max((each.margin for each in comparisons.values()), default=0.0)
+    ranks = _ranks(speedups, margin)
+    rows = [
+        (
+            label,
+            f"{rank}{'=' * (list(ranks.values()).count(rank) > 1)}",
+            format_us(overall_median_us(evaluations[label]) or 0),
+            str(speedups[label].inverse()) if label in comparisons else "-",
+        )
+        for label, rank in ranks.items()
+    ]
+    rows += [(label, "-", "-", "-") for label in sorted(unranked)]
+    notes = [f"NOT RANKED: {label}: {unranked[label]}" for label in sorted(unranked)]
+    if comparisons:
+        is_stored = any(each.why_stored for each in comparisons.values())
+        how = f"timed one after another, as {why_no_duel}" if is_stored else "timed in turns"
+        notes.insert(0, f"{how}; = marks a tie: no difference beyond noise and {margin:.0%}")
+    ranking_by = next(iter(evaluations.values())).ranking_by
+    against = f"time over {ranked[0]}'s" if ranked else "ratio"
+    return Table((("kernel", "rank", RANKINGS[ranking_by], against), *rows), tuple(notes))
+
+
+def _ranks(speedups: Mapping[str, Speedup], margin: float) -> dict[str, int]:
+    """Each is held against the first of the rank before it, so that ties do not add up."""
+    ranks: dict[str, int] = {}
+    first = ""
+    for place, label in enumerate(sorted(speedups, key=lambda each: -speedups[each].value), 1):
+        if not ranks or speedups[first].then(speedups[label].inverse()).is_gain(margin):
+            first, ranks[label] = label, place
+        ranks[label] = ranks[first]
+    return ranks
+
+
+def _why_unranked(evaluation: Evaluation) -> str:
+    verdict = judge_alone(evaluation)
+    return verdict.explanation if verdict else "it was not timed on every shape"

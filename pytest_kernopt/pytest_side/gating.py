@@ -1,0 +1,191 @@
+"""`--kernopt-baseline`: failing the tests that have regressed, and a session that compared none."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.plain import from_plain, to_plain
+from pytest_kernopt.base.records import CaseRecord, Device
+from pytest_kernopt.gate import checkout, verdicts
+from pytest_kernopt.gate.checkout import Commit
+from pytest_kernopt.gate.saved import Saved, read_saved
+from pytest_kernopt.gate.verdicts import CaseVerdict, Measured
+from pytest_kernopt.pytest_side import (
+    benchmarks,
+    distribution,
+    internals,
+    markers,
+    options,
+    reports,
+)
+from pytest_kernopt.pytest_side.commit_duels import CommitDuels
+from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.pytest_side.fixtures import is_kernel_test
+from pytest_kernopt.pytest_side.ledger import Ledger
+from pytest_kernopt.tables import Table
+
+_BASELINE = pytest.StashKey["Saved | Commit | None"]()
+_GATE_ID = "kernopt::gate"
+
+
+def baseline_of(config: pytest.Config) -> Saved | Commit | None:
+    if _BASELINE not in config.stash:
+        config.stash[_BASELINE] = _read_baseline(config)
+    return config.stash[_BASELINE]
+
+
+def for_nodes(config: pytest.Config) -> dict[str, Any]:
+    """So that every host has the same baseline, and needs no copy of its file."""
+    if isinstance(baseline := baseline_of(config), Commit):
+        return {"commit": baseline.id}
+    return {"saved": to_plain(baseline)} if baseline else {}
+
+
+def open_gate(
+    config: pytest.Config, sys_path: Sequence[str], items: Sequence[pytest.Item]
+) -> Gate | None:
+    if (baseline := baseline_of(config)) is None:
+        return None
+    limits = {item: _limit_of(item) for item in items}
+    if isinstance(baseline, Commit):
+        return Gate(CommitDuels(config, sys_path, baseline, items), limits)
+    return Gate(baseline, limits)
+
+
+def close(session: pytest.Session, ledger: Ledger) -> Table:
+    baseline = baseline_of(session.config)
+    assert baseline is not None
+    found = [verdict for entry in ledger.entries() for verdict in entry.verdicts]
+    matched = {each.measured.matched for each in found if each.measured}
+    unmatched = baseline.cases.keys() - matched if isinstance(baseline, Saved) else ()
+    table = verdicts.table(found, baseline.name, unmatched)
+    if not any(each.is_compared for each in found) and not session.testsfailed:
+        remedy = "A gate needs a case that calls benchmark(), is timed here, and has a baseline."
+        _fail_as_a_test(session.config, "\n".join([table.notes[-1], remedy, *table.notes[:-1]]))
+    return table
+
+
+class Gate:
+    def __init__(self, baseline: Saved | CommitDuels, limits: dict[pytest.Item, float]) -> None:
+        self._baseline = baseline
+        self._limits = limits
+        self._device_name = ""
+
+    def admit(self, device: Device) -> None:
+        self._device_name = device.name
+        if isinstance(self._baseline, Saved):
+            self._baseline.refuse_another_device(device.name)
+
+    def stop(self) -> None:
+        if isinstance(self._baseline, CommitDuels):
+            self._baseline.stop()
+
+    def amended(
+        self, item: pytest.Item, ran: Iterable[pytest.TestReport]
+    ) -> Iterator[pytest.TestReport]:
+        """A worker's reports. From a passed call's on they wait for the cases, which come last."""
+        held: list[pytest.TestReport] = []
+        for report in ran:
+            if held or _is_passed_call(report):
+                held.append(report)
+            else:
+                yield report
+        if held:
+            held[0] = self._judged(item, held[0], reports.findings_of(held[-1]).cases)
+        yield from held
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """With no isolation."""
+        report = yield
+        execution = item.config.pluginmanager.get_plugin(options.EXECUTION)
+        if execution is None or not is_kernel_test(item) or not _is_passed_call(report):
+            return report
+        return self._judged(item, report, execution.records())
+
+    def _judged(
+        self, item: pytest.Item, report: pytest.TestReport, cases: tuple[CaseRecord, ...]
+    ) -> pytest.TestReport:
+        try:
+            compared = self._compare(item, cases)
+        except SetupError as error:
+            return reports.failed_instead(item, report, str(error), "setup")
+        name, limit = reports.name_in_file(item), self._limits[item]
+        found = tuple(
+            CaseVerdict(case.label(name), limit, None, result)
+            if isinstance(result := compared[case.name], str)
+            else CaseVerdict(case.label(name), limit, result)
+            for case in cases
+            if case.timing
+        )
+        if regressed := [each for each in found if each.outcome == "regressed"]:
+            complaints = (each.complaint(self._baseline.name) for each in regressed)
+            report = reports.failed_instead(item, report, "\n".join(complaints), None)
+            if (why := internals.expected_failure_reason(item)) is not None:
+                report.outcome, report.wasxfail = "skipped", why
+        reports.attach(report, reports.Findings(verdicts=found))
+        return report
+
+    def _compare(
+        self, item: pytest.Item, cases: tuple[CaseRecord, ...]
+    ) -> dict[str, Measured | str]:
+        """For each timed case, by its name; or why it has no baseline."""
+        if isinstance(self._baseline, CommitDuels):
+            return self._baseline.compare(item, cases)
+        test_id = internals.test_id(item)
+        ids = test_id, f"{test_id.partition('::')[0]}::{markers.name_without_kernel(item)}"
+        return {
+            case.name: self._baseline.compare(
+                list(map(case.label, ids)), case.timing, self._device_name
+            )
+            or f"{self._baseline.name} has no case of this name"
+            for case in cases
+            if case.timing
+        }
+
+
+def _read_baseline(config: pytest.Config) -> Saved | Commit | None:
+    settings, sent = settings_of(config), distribution.node_input(config)
+    if (text := settings.baseline) is None:
+        return None
+    if text.startswith(checkout.PREFIX):
+        if not settings.isolate:
+            raise SetupError("--kernopt-baseline=git: needs worker processes. Leave isolation on.")
+        inside = settings.home.parent if settings.home else config.rootpath
+        return checkout.find_commit(inside, text.removeprefix(checkout.PREFIX), sent.get("commit"))
+    if "saved" in sent:
+        return from_plain(Saved, sent["saved"])
+    if not text:
+        raise SetupError("--kernopt-baseline is empty. Name a file, or a commit as git:REF.")
+    path = Path(os.path.abspath(config.invocation_params.dir / os.path.expanduser(text)))
+    if path == benchmarks.json_path(config):
+        raise SetupError(
+            f"--benchmark-json would overwrite the baseline {text}. Name another file."
+        )
+    return read_saved(path, text)
+
+
+def _limit_of(item: pytest.Item) -> float:
+    if (marker := item.get_closest_marker("max_regression")) is None:
+        return settings_of(item.config).max_regression
+    given = marker.args[0] if len(marker.args) == 1 and not marker.kwargs else marker.args
+    return verdicts.parse_limit(given, f"the max_regression of {item.nodeid}")
+
+
+def _is_passed_call(report: pytest.TestReport) -> bool:
+    return type(report) is pytest.TestReport and report.when == "call" and report.passed
+
+
+def _fail_as_a_test(config: pytest.Config, message: str) -> None:
+    """So that JUnit and every other reporter show it."""
+    for report in reports.of_no_test(_GATE_ID, message):
+        config.hook.pytest_runtest_logreport(report=report)
+    internals.forget_failure(config, _GATE_ID)

@@ -1,0 +1,43 @@
+"""A session with several kernels, as the evaluations that their standings are made of."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import pytest
+
+from pytest_kernopt.base.records import TestRecord
+from pytest_kernopt.base.settings import Rival
+from pytest_kernopt.loop import standings
+from pytest_kernopt.loop.records import Evaluation
+from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.pytest_side.ledger import Ledger
+from pytest_kernopt.pytest_side.plan import Plan
+
+
+def evaluations(config: pytest.Config, plan: Plan, ledger: Ledger) -> dict[str, Evaluation]:
+    assert ledger.device is not None
+    tests: dict[str, list[TestRecord]] = {label: [] for label in settings_of(config).kernels}
+    for entry in filter(None, map(ledger.at, plan.positions)):
+        if entry.kernel in tests:
+            tests[entry.kernel].append(dataclasses.replace(entry.record, name=entry.name_alone))
+    return {
+        label: Evaluation(
+            "", "", plan.has_reference, ledger.device, tuple(each), (), plan.scope.ranking_by
+        )
+        for label, each in tests.items()
+    }
+
+
+def contenders(config: pytest.Config, plan: Plan, ledger: Ledger) -> tuple[Rival | None, list[str]]:
+    """The one that looks fastest, and the others that can be ranked against it."""
+    settings, by_label = settings_of(config), evaluations(config, plan, ledger)
+    if not (labels := standings.by_own_times(by_label)):
+        return None, []
+    fastest = by_label[labels[0]]
+    source_hash = next(iter(fastest.ranked_cases().values())).source_hash or ""
+    choices = tuple(fastest.autotune_choices().items())
+    path = settings.kernels[labels[0]]
+    return Rival(standings.ANCHOR, path, source_hash, settings.build, choices, labels[0]), labels[
+        1:
+    ]

@@ -1,0 +1,81 @@
+"""`--kernel` with several files."""
+
+import pytest
+
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.pytest_side import kernel_files
+from pytest_kernopt.pytest_side.short_forms import gather_kernels
+
+TEST_FILES = ["test_*.py"]
+
+
+def test_they_are_ranked_with_ties_and_without_the_wrong_one(project):
+    project.doubling("p").sleeper("p/double.py", 0.012)
+    project.sleeper("p/quick.py", 0.004)
+    project.sleeper("p/quick-too.py", 0.004)
+    project.sleeper("p/wrong.py", 0, factor=3)
+    project.write("p/helper.py", "BLOCK = 1")
+    result = project.run("--kernel=p/*.py", "--benchmark-json=out.json")
+    result.assert_outcomes(passed=9, failed=3)
+    result.stdout.fnmatch_lines(
+        [
+            "pytest --kernel=p/wrong.py --kernopt-no-record 'p/*::test_check?rows3-columns5?'",
+            "*kernopt: 4 kernels on cpu*",
+            "kernel * rank  geometric mean * time over quick*",
+            "quick*.py * 1= *",
+            "quick*.py * 1= *",
+            "double.py * 3 * ms * ?.???x (*)",
+            "timed in turns; *",
+            "NOT RANKED: wrong.py: wrong result in task.yml::test_check?rows3-columns5?",
+        ]
+    )
+    assert project.json("out.json")["benchmarks"][0]["params"]["kernel"] == "double.py"
+    assert not (project.path / "p/optimize_runs").exists()
+
+    result = project.run("--kernel", "p/double.py", "p/quick.py", "p/reference.py", "-n2")
+    result.stdout.fnmatch_lines(["quick.py * 1 *", "double.py * 2 *", "timed one after another*"])
+
+
+def test_every_way_to_name_them(project):
+    project.doubling()
+    for name in ("b.py", "c,[d].py", "test_b.py", "optimize_runs/run_1/iter_v0/b_v0.py"):
+        project.sleeper(name, 0)
+
+    def named(*values):
+        return [path.name for path in kernel_files.named_by(values, project.path, TEST_FILES)]
+
+    assert named("double.py", "b.py", "./b.py") == named("double.py, b.py") == ["double.py", "b.py"]
+    assert named("c,[d].py") == ["c,[d].py"]
+    assert named("**/*.py") == ["b.py", "c,[d].py", "double.py"]
+    assert named("optimize_runs/*/*/*.py") == ["b_v0.py"]
+    for value, said in (
+        ("x*.py", "matches no file"),
+        ("ref*", "none of them a kernel"),
+        (",", "no file"),
+    ):
+        with pytest.raises(SetupError, match=said):
+            named(value)
+    with pytest.raises(SetupError, match="the limit is 100"):
+        named(*(f"{number}.py" for number in range(101)))
+
+    shells = ["--kernel", "b.py", "double.py", "reference.py", "test_b.py", "-x"]
+    assert gather_kernels(shells, TEST_FILES) == [
+        "--kernel=b.py",
+        "--kernel=double.py",
+        "test_b.py",
+        "-x",
+    ]
+    for one in (["--kernel", "b.py", "test_b.py"], ["--kernel=b.py", "reference.py"]):
+        assert gather_kernels(one, TEST_FILES) == one
+
+
+def test_what_cannot_be_ranked_together_is_refused(project):
+    first, second = (project.doubling(name).path / name / "double.py" for name in "ab")
+    with pytest.raises(SetupError, match="different problems"):
+        kernel_files.check_together([first, second], None)
+    kernel_files.check_together([first, second], first.parent)
+    assert list(kernel_files.labelled([first, second])) == ["a/double.py", "b/double.py"]
+    for path in (first, second):
+        path.write_text(f"from torch.library import custom_op\n{path.read_text()}")
+    with pytest.raises(SetupError, match="both register torch operators"):
+        kernel_files.check_together([first, second], first.parent)
