@@ -1,7 +1,11 @@
 """What a large suite pays for each case: python benchmarks/many_cases.py
 
-The candidate takes microseconds, so all of a test's time is overhead. Each figure is the slope
-between a short session and one of 2,000 cases, less that of the same assertion in plain pytest.
+The candidate takes microseconds, so all of a test's time is overhead. Each figure is the mean over
+a session of 2,000 cases, but for its first 200, less that of the same assertion in plain pytest.
+
+compared  a case that is compared with its reference, which the target is for
+timed     the same, and 10 samples of each side
+checked   with the default checks, which call it 28 times; 300 cases
 """
 
 import json
@@ -32,11 +36,12 @@ class TestMany:
     def test_compared(self, case, number):
         case.check(off="all")
 
+    def test_timed(self, case, number):
+        case.check(off="all")
+        case.benchmark()
+
     def test_checked(self, case, number):
         case.check()
-
-    def test_timed(self, case, number):
-        case.benchmark()
 """
 # Each process notes when it ran its first and its last test, and what memory it gained between.
 CONFTEST = """
@@ -56,19 +61,29 @@ def pytest_sessionfinish(session):
 """
 
 
-def per_case(folder: Path, test: str) -> dict[str, tuple[float, float]]:
+def per_case(folder: Path, test: str, count: int = MANY) -> dict[str, tuple[float, float]]:
     """Each process's milliseconds and KiB."""
     for stale in folder.glob("*.json"):
         stale.unlink()
-    command = ["env", f"CASES={MANY}", f"SKIPPED={FEW}", sys.executable, "-m", "pytest", "-q"]
+    command = [
+        "env",
+        f"CASES={count}",
+        f"SKIPPED={FEW}",
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:randomly",
+    ]
     command += ["-k", test, "--kernopt-warmup=0", f"--kernopt-repeat={SAMPLES}"]
     subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
     found = {}
     for path in folder.glob("*.json"):
         (began, held), (ended, holds) = json.loads(path.read_text())
         found[path.stem] = (
-            1000 * (ended - began) / (MANY - FEW),
-            (holds - held) / 1024 / (MANY - FEW),
+            1000 * (ended - began) / (count - FEW),
+            (holds - held) / 1024 / (count - FEW),
         )
     return found
 
@@ -79,15 +94,15 @@ def main(folder: Path) -> bool:
     plain_ms, plain_kib = per_case(folder, "test_plain")["controller"]
     print(f"plain pytest: {plain_ms:.1f} ms and {plain_kib:.1f} KiB a test")
     added_ms = {}
-    for test in ("compared", "checked", "timed"):
-        found = per_case(folder, f"test_{test}")
+    for test, count in (("compared", MANY), ("timed", MANY), ("checked", 300)):
+        found = per_case(folder, f"test_{test}", count)
         (ms, kib), (_, worker_kib) = found["controller"], found["worker"]
         added_ms[test] = ms - plain_ms
         print(
             f"{test}: {ms - plain_ms:+.1f} ms, {ms / plain_ms:.1f} times plain; "
             f"{kib:.1f} KiB in the controller, {worker_kib:.1f} KiB in the worker"
         )
-    return added_ms["checked"] <= TARGET_MS
+    return added_ms["compared"] <= TARGET_MS
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.contracts.request import (
     Request,
@@ -16,6 +14,7 @@ from pytest_kernopt.contracts.request import (
     shape_arguments,
     with_seed_moved,
 )
+from pytest_kernopt.device.seeding import seed_torch
 from pytest_kernopt.problems.subject import Inputs, Subject
 
 __tracebackhide__ = True
@@ -35,7 +34,7 @@ def load_subject(request: Request) -> Subject:
     arguments = shape_arguments("generate_input", generate_input, request.shape)
 
     def make_inputs(number: int) -> Inputs:
-        torch.manual_seed(request.seed + number)
+        seed_torch(request.seed + number)
         return Inputs((generate_input(**with_seed_moved(arguments, number)),))
 
     check = getattr(reference, "check_implementation", None)

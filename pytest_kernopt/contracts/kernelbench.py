@@ -14,6 +14,7 @@ from pytest_kernopt.contracts.request import Request, declared_tolerance, requir
 from pytest_kernopt.contracts.weights import Seeded, construct, equalise
 from pytest_kernopt.device import flags
 from pytest_kernopt.device.memory import Guard
+from pytest_kernopt.device.seeding import seed_torch
 from pytest_kernopt.problems.blame import problem_at_fault
 from pytest_kernopt.problems.shapes import Shape
 from pytest_kernopt.problems.sources import read_outline
@@ -89,7 +90,7 @@ def constants_in(file: Path | None, shape: Shape) -> dict[str, Any]:
 
 def _construct(problem: ModuleType, kind: Callable[..., Any], seed: int, device: str) -> Seeded:
     """On the host, as KernelBench does, since a GPU would draw other numbers from the seed."""
-    torch.manual_seed(seed)
+    seed_torch(seed)
     with problem_at_fault("get_init_inputs"):
         arguments = list(required(problem, "get_init_inputs")())
     seeded = construct(kind, arguments, seed)
@@ -100,12 +101,12 @@ def _construct(problem: ModuleType, kind: Callable[..., Any], seed: int, device:
 def _get_inputs(problem: ModuleType, seed: int, device: str) -> list[Any]:
     """On the GPU if the function allows it: the host takes seconds for gigabytes."""
     get_inputs = required(problem, "get_inputs")
-    torch.manual_seed(seed)
+    seed_torch(seed)
     try:
         with torch.device(device):
             inputs = get_inputs()
     except (RuntimeError, TypeError):
-        torch.manual_seed(seed)
+        seed_torch(seed)
         inputs = get_inputs()
     if not isinstance(inputs, (list, tuple)):
         raise SetupError(f"get_inputs in {problem.__file__} must return a list of arguments.")

@@ -16,6 +16,7 @@ from pytest_kernopt.contracts.request import (
     shape_arguments,
     with_seed_moved,
 )
+from pytest_kernopt.device.seeding import seed_torch
 from pytest_kernopt.problems.sources import read_outline
 from pytest_kernopt.problems.subject import Inputs, Subject
 
@@ -29,7 +30,7 @@ def load_subject(request: Request) -> Subject:
     where = f"setup in {request.candidate.name}"
 
     def make_inputs(number: int) -> Inputs:
-        torch.manual_seed(request.seed + number)
+        seed_torch(request.seed + number)
         try:
             prepared = setup(**with_seed_moved(arguments, number))
             return _inputs(where, prepared, needs_outputs=reference is not None)

@@ -23,6 +23,7 @@ from pytest_kernopt.cuda.build import build
 from pytest_kernopt.cuda.library import Solve, check_links
 from pytest_kernopt.cuda.signature import Parameter
 from pytest_kernopt.device import memory
+from pytest_kernopt.device.seeding import seed_torch
 from pytest_kernopt.problems.sources import read_sources
 from pytest_kernopt.problems.subject import Inputs, Subject
 
@@ -55,7 +56,7 @@ def load_subject(request: Request) -> Subject:
     elements = request.settings.ptr_size or buffers.default_elements(sizes)
 
     def make_inputs(number: int) -> Inputs:
-        torch.manual_seed(request.seed + number)
+        seed_torch(request.seed + number)
         declared = {}
         if reference is not None and hasattr(reference, "buffers"):
             dimensions = {**request.shape, "seed": request.seed + number}

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks.bits import varies
+from pytest_kernopt.device.seeding import seed_torch
 
 __tracebackhide__ = True
 
@@ -28,7 +29,7 @@ class Seeded:
 
 def construct(kind: Callable[..., Any], arguments: Sequence[Any], seed: int) -> Seeded:
     made: list[tuple[torch.nn.Module, str]] = []
-    torch.manual_seed(seed)
+    seed_torch(seed)
     with register_module_parameter_registration_hook(
         lambda owner, name, _: made.append((owner, name))
     ):

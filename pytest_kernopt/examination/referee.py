@@ -16,6 +16,7 @@ from pytest_kernopt.checks.cloning import clone
 from pytest_kernopt.checks.float64 import Float64
 from pytest_kernopt.device import flags, memory
 from pytest_kernopt.device.gpu import synchronize
+from pytest_kernopt.device.seeding import seed_torch
 from pytest_kernopt.device.triton_hooks import without_launch_handle
 from pytest_kernopt.examination.inputs import Arguments, parameter_names
 from pytest_kernopt.problems.blame import problem_at_fault
@@ -108,7 +109,7 @@ class Referee:
 
     def seed_call(self) -> None:
         if self.subject.call_seed is not None:
-            torch.manual_seed(self.subject.call_seed)
+            seed_torch(self.subject.call_seed)
 
     def answer(self, arguments: Arguments) -> Answer:
         with self.running("the reference"):

@@ -24,6 +24,7 @@ class Link:
         self._requests = os.open(folder / protocol.REQUESTS, os.O_RDONLY)
         self._replies = os.open(folder / protocol.REPLIES, os.O_WRONLY)
         self._stack = os.open(folder / protocol.STACK, os.O_WRONLY | os.O_APPEND)
+        self._stage_file = os.open(folder / protocol.STAGE, os.O_WRONLY)
         self._received = bytearray()
         self._sending = threading.RLock()
         self._stages: list[Stage] = ["test"]
@@ -61,15 +62,20 @@ class Link:
     def stage(self, stage: Stage) -> Iterator[None]:
         with self._sending:
             self._stages.append(stage)
-            self.send(protocol.Entered(stage))
+            self._announce(self._stages[-2])
         try:
             yield
         finally:
             if stage == "build":
                 self.catch_stacks()  # LLVM puts in its own crash handlers.
             with self._sending:
-                self._stages.pop()
-                self.send(protocol.Entered(self._stages[-1]))
+                self._announce(self._stages.pop())
+
+    def _announce(self, left: Stage) -> None:
+        stage = self._stages[-1]
+        os.pwrite(self._stage_file, f"{stage:16}".encode(), 0)
+        if stage in protocol.OFF_THE_CLOCK or left in protocol.OFF_THE_CLOCK:
+            self.send(protocol.Entered(stage))
 
     def _unbuffer_c_stdout(self) -> None:
         """Or what printf wrote just before a crash would be lost."""

@@ -1,4 +1,4 @@
-"""The worker as the controller sees it: a process group with two pipes and three files."""
+"""The worker as the controller sees it: a process group with two pipes and four files."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class WorkerProcess:
         self._unsent, self._received = bytearray(), bytearray()
         self._read_up_to = {protocol.STDOUT: 0, protocol.STDERR: 0}
         (self._folder / protocol.STACK).touch()
+        (self._folder / protocol.STAGE).write_text("test")
         python = [sys.executable, "-u", "-c", _BOOTSTRAP.format(module)]
         with (
             (self._folder / protocol.STDOUT).open("ab") as stdout,
@@ -96,6 +97,9 @@ class WorkerProcess:
     def stack(self) -> str:
         return (self._folder / protocol.STACK).read_text("utf-8", "replace")
 
+    def stage(self) -> str:
+        return (self._folder / protocol.STAGE).read_text().strip()
+
     def wait(self, timeout_s: float) -> None:
         self._group.wait(timeout_s)
 
@@ -116,6 +120,8 @@ class WorkerProcess:
             del self._unsent[: os.write(self._requests, self._unsent)]
 
     def _take(self, name: str, end: int | None) -> str:
+        if end == self._read_up_to[name]:
+            return ""
         with (self._folder / name).open("rb") as file:
             start = self._read_up_to[name]
             end = max(start, os.fstat(file.fileno()).st_size if end is None else end)

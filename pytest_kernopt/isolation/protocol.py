@@ -15,7 +15,9 @@ from pytest_kernopt.gate.checkout import Checkout
 
 # In the worker's private folder. Named pipes, since ncu stands between the two processes.
 REQUESTS, REPLIES = "requests", "replies"
-STDOUT, STDERR, STACK = "stdout", "stderr", "stack"
+STDOUT, STDERR, STACK, STAGE = "stdout", "stderr", "stack", "stage"
+# The controller is told of these. It reads any other stage from its file, and only after a loss.
+OFF_THE_CLOCK = ("build", "waiting")
 
 # Asks the worker for its stack. Not SIGUSR1, which LLVM takes over when Triton compiles.
 STACK_SIGNAL = signal.SIGPWR if hasattr(signal, "SIGPWR") else signal.SIGUSR1

@@ -75,12 +75,15 @@ class Worker:
                 message = self._receive(stage, began + limit_s)
             except WorkerExited as exited:
                 what = f"crashed: the worker process {describe_exit(exited.returncode)}"
-                is_ours = stage == "problem" or exited.returncode in _SENT_FROM_OUTSIDE
+                is_ours = (
+                    self.process.stage() == "problem" or exited.returncode in _SENT_FROM_OUTSIDE
+                )
                 raise self._lost("setup" if is_ours else "crashed", what) from None
             except TimeoutError:
+                stage = self.process.stage()
                 self.process.request_stack()
                 raise self._hung(stage, request.timeout_s) from None
-            if stage not in ("build", "waiting"):
+            if stage not in protocol.OFF_THE_CLOCK:
                 left_s -= time.monotonic() - began
             if isinstance(message, protocol.Entered):
                 stage = message.stage

@@ -19,6 +19,7 @@ from pytest_kernopt.case import Case, Conditions, record_of
 from pytest_kernopt.contracts.reference import Reference
 from pytest_kernopt.contracts.request import Request
 from pytest_kernopt.device import memory
+from pytest_kernopt.device.seeding import seed_torch
 from pytest_kernopt.device.stand_in import StandIn
 from pytest_kernopt.duel import DuelCase
 from pytest_kernopt.gate.case import CommitCase, Origin
@@ -51,7 +52,7 @@ class Cases:
         self._seed = settings_of(item.config).seed
         memory.free_garbage(self.runtime.device.kind)
         self.seed = DEFAULT_SEED if self._seed is None else self._seed
-        torch.manual_seed(self.seed)  # So that the replay command sees the inputs that failed.
+        seed_torch(self.seed)  # So that the replay command sees the inputs that failed.
 
     def records(self) -> list[CaseRecord]:
         return [record_of(case) for case in self._cases]
@@ -155,7 +156,7 @@ class Kernopt:
 
         def make_inputs(number: int) -> Inputs:
             if number:
-                torch.manual_seed(self._cases.seed + number)
+                seed_torch(self._cases.seed + number)
             made = inputs()
             return Inputs(tuple(made) if type(made) in (tuple, list) else (made,))
 

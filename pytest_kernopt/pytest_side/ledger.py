@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import pytest
 
 from pytest_kernopt.base.plain import to_plain
-from pytest_kernopt.base.records import Device, TestRecord
+from pytest_kernopt.base.records import CaseRecord, Device, TestRecord
 from pytest_kernopt.gate.verdicts import CaseVerdict
 from pytest_kernopt.pytest_side import benchmarks, distribution, options
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,14 @@ class Ledger:
         self.setup_failed = False
         self._config = config
         self._entries: dict[tuple[int, str], Entry] = {}
+        self._values: dict[str, Any] = {}
 
     def enter(self, entry: Entry) -> None:
         """In place of any earlier entry of that test."""
-        self._entries[entry.position, entry.node] = entry
-        self.device = self.device or entry.device
+        cases = tuple(map(self._compact, entry.record.cases))
+        record, device = replace(entry.record, cases=cases), self._one_of(entry.device)
+        self._entries[entry.position, entry.node] = replace(entry, record=record, device=device)
+        self.device = self.device or device
 
     def at(self, position: int) -> Entry | None:
         return self._entries.get((position, ""))
@@ -78,3 +83,18 @@ class Ledger:
     def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:
         if self.device is not None:
             output_json["machine_info"][options.MACHINE_INFO_KEY] = to_plain(self.device)
+
+    def _compact(self, case: CaseRecord) -> CaseRecord:
+        """Most of a record is the same for every case, and would else be kept anew for each."""
+        alike = (
+            "reference_flags",
+            "candidate_flags",
+            "tolerances",
+            "checks_off",
+            "autotune_choices",
+        )
+        return replace(case, **{name: self._one_of(getattr(case, name)) for name in alike})
+
+    def _one_of(self, value: Value) -> Value:
+        kept: Value = self._values.setdefault(repr(value), value)
+        return kept

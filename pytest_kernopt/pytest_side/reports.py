@@ -51,6 +51,10 @@ def detach(report: pytest.TestReport) -> Findings:
     return from_plain(Findings, report.__dict__.pop("kernopt", {}))
 
 
+def discard_findings(report: pytest.TestReport) -> None:
+    report.__dict__.pop("kernopt", None)
+
+
 def fault_of(error: BaseException) -> Fault:
     kinds: dict[type, Fault] = {
         SetupError: "setup",

@@ -19,10 +19,9 @@ from pytest_kernopt.cuda.build import build_ahead
 from pytest_kernopt.device.gpu import open_device, still_works
 from pytest_kernopt.isolation import coverage, protocol
 from pytest_kernopt.isolation.link import Link
-from pytest_kernopt.pytest_side import benchmarks, internals, options
+from pytest_kernopt.pytest_side import benchmarks, internals, options, reports
 from pytest_kernopt.pytest_side.collection import KernelCollection
 from pytest_kernopt.pytest_side.configuration import settings_of
-from pytest_kernopt.pytest_side.reports import name_in_file
 from pytest_kernopt.pytest_side.short_forms import split_at_separator
 
 if TYPE_CHECKING:
@@ -135,7 +134,7 @@ class WorkerRole:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = {(str(item.path), name_in_file(item)): item for item in session.items}
+        items = {(str(item.path), reports.name_in_file(item)): item for item in session.items}
         self._link.send(protocol.Collected())
         while isinstance(request := self._link.receive(), (protocol.RunTest, protocol.Build)):
             if isinstance(request, protocol.Build):
@@ -150,6 +149,7 @@ class WorkerRole:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         self._link.send(protocol.Report(to_plain(data), self._link.output_sizes()))
+        reports.discard_findings(report)  # pytest keeps every report.
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
