@@ -1,0 +1,62 @@
+"""Four xdist workers on one GPU, against none: python benchmarks/scale_out.py (needs a GPU)
+
+Eight versions of examples/gemm/gemm.cu are checked and timed, each time with a cold build cache.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[1] / "examples/gemm"
+LEAST_SPEEDUP, MOST_SHIFT = 2, 0.02
+VERSIONS = [(tile, side) for tile in (32, 64, 96, 128) for side in (8, 16)]
+
+
+def session(folder: Path, workers: int) -> tuple[float, dict[str, float]]:
+    """Its seconds, and each case's median."""
+    saved = folder / f"{workers}.json"
+    command = [sys.executable, "-m", "pytest", "-q", "--kernel=gemm_*.cu", "-k", "not M4096"]
+    cold = {"KERNOPT_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+    began = time.perf_counter()
+    subprocess.run(
+        [*command, f"-n{workers}", f"--benchmark-json={saved}", "--benchmark-quiet"],
+        cwd=folder,
+        env=os.environ | cold,
+        check=True,
+    )
+    seconds = time.perf_counter() - began
+    rows = json.loads(saved.read_text())["benchmarks"] if saved.exists() else []
+    return seconds, {row["name"]: row["stats"]["median"] for row in rows}
+
+
+def main(folder: Path) -> bool:
+    for name in ("reference.py", "task.yml"):
+        shutil.copy(EXAMPLE / name, folder)
+    source = (EXAMPLE / "gemm.cu").read_text()
+    for tile, side in VERSIONS:
+        version = source.replace("kTile = 64", f"kTile = {tile}").replace(
+            "kSide = 16", f"kSide = {side}"
+        )
+        (folder / f"gemm_{tile}_{side}.cu").write_text(version)
+    subprocess.run(
+        [sys.executable, "-c", "import torch"], check=True
+    )  # So that both find it cached.
+    (serial_s, serial), (spread_s, spread) = session(folder, 0), session(folder, 4)
+    print(
+        f"serial {serial_s:.1f} s, -n 4 {spread_s:.1f} s: {serial_s / spread_s:.2f} times as fast"
+    )
+    if not serial:
+        sys.exit("nothing was timed: this needs a GPU")
+    shift = max(abs(spread[name] / serial[name] - 1) for name in serial)
+    print(f"{len(serial)} medians differ by at most {shift:.2%}")
+    return serial_s >= LEAST_SPEEDUP * spread_s and shift <= MOST_SHIFT
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(0 if main(Path(scratch)) else "a target is missed")
