@@ -55,11 +55,21 @@ def test_the_interpreter(project):
     def test_hours(kernopt): check(kernopt, programs=10**7)
     def test_driver(kernopt): triton.runtime.driver.active.utils
     def test_still_works(kernopt): check(kernopt)
+
+    @triton.jit
+    def fill(x, value): tl.store(x, value.to(tl.float64))
+    @triton.jit
+    def fill_exactly(x, value: tl.float64): tl.store(x, value)
+
+    def test_floats(kernopt):
+        x = torch.zeros(2, dtype=torch.float64)
+        fill[(1,)](x, 0.1), fill_exactly[(1,)](x[1:], 0.1)
+        assert x.tolist() == [torch.tensor(0.1).item(), 0.1]
     """,
     )
     result = project.run("-v")
     assert outcomes(result) == {
-        **dict.fromkeys(("loop", "good_configurations", "still_works"), "PASSED"),
+        **dict.fromkeys(("loop", "good_configurations", "still_works", "floats"), "PASSED"),
         "one_bad_configuration": "FAILED",
         **dict.fromkeys(
             ("bfloat16", "fp8", "libdevice", "cuda", "asm", "hours", "driver"), "SKIPPED"

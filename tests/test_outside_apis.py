@@ -23,6 +23,8 @@ from pytest_kernopt.timing import kineto
         ("triton.runtime.interpreter", "InterpretedFunction.run", ()),
         ("triton.runtime.interpreter", "_patch_lang_tensor", ("tensor", "scope")),
         ("triton.runtime.interpreter", "_get_np_dtype", ()),
+        ("triton.runtime.interpreter", "_implicit_cvt", ("arg",)),
+        ("triton.runtime.interpreter", "TensorHandle", ("data", "dtype")),
         ("triton.runtime.interpreter", "InterpreterBuilder.set_grid_idx", ("x", "y", "z")),
         ("triton.runtime.interpreter", "InterpreterBuilder.create_fp_to_fp", ("src", "dst_type")),
         ("triton.runtime.interpreter", "GridExecutor._init_args_hst", ("args_dev", "kwargs")),

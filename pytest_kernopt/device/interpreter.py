@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import inspect
 import math
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -30,6 +31,7 @@ class Interpreter:
         self._on_launch: Callable[[], None] = lambda: None
         self._launch_began = 0.0
         self._programs_begun = 0
+        self._float_type = "float32"
 
     def install(self, has_gpu: bool) -> None:
         interpreter = importlib.import_module("triton.runtime.interpreter")
@@ -37,6 +39,7 @@ class Interpreter:
         wrap(interpreter.InterpreterBuilder, "set_grid_idx", self._begin_program)
         wrap(interpreter.InterpreterBuilder, "create_fp_to_fp", _refuse_narrowing)
         wrap(interpreter, "_get_np_dtype", _refuse_bfloat16)
+        wrap(interpreter, "_implicit_cvt", self._convert_argument)
         wrap(interpreter, "_patch_lang_tensor", _allow_loop_bounds)
         wrap(importlib.import_module("triton.runtime.autotuner").Autotuner, "run", _tune_once)
         # Its functions are empty, and would return None.
@@ -54,11 +57,13 @@ class Interpreter:
         finally:
             self._on_launch = before
 
-    def _launch(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _launch(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._on_launch()
+        is_wide = re.search("(fp|float)64", str(kernel.fn.__annotations__))
+        self._float_type = "float64" if is_wide else "float32"
         self._launch_began, self._programs_begun = time.monotonic(), 0
         try:
-            return run(*args, **kwargs)
+            return run(kernel, *args, **kwargs)
         except Exception as error:
             cause = root_cause(error)
             if isinstance(cause, NotImplementedError) and "interpreter" in str(cause):
@@ -66,6 +71,16 @@ class Interpreter:
             if isinstance(cause, ValueError) and "`_semantic` argument" in str(cause):
                 raise NeedsGpu("Triton's interpreter lacks triton.language.extra.cuda") from None
             raise
+
+    def _convert_argument(self, convert: Any, argument: Any) -> Any:
+        """On a GPU a float becomes a Triton scalar, with `.to`. Here it would stay Python's."""
+        converted = convert(argument)
+        if not isinstance(converted, float):
+            return converted
+        interpreter = importlib.import_module("triton.runtime.interpreter")
+        dtype = getattr(interpreter.tl, self._float_type)
+        values = interpreter.np.array([converted], self._float_type)
+        return interpreter.tl.tensor(interpreter.TensorHandle(values, dtype), dtype)
 
     def _begin_program(self, set_grid_idx: Any, builder: Any, /, *index: int) -> None:
         now = time.monotonic()

@@ -26,8 +26,8 @@ __tracebackhide__ = True
 
 NON_DETERMINISTIC = "non-deterministic: the result varies from call to call, within tolerance"
 _LEAVE_IT = (
-    "write to an output or to a copy. If the change is meant, declare in_place; "
-    "under triton.autotune, also pass restore_value"
+    'write to an output or to a copy. If the change is meant, declare it as check(in_place="{}") '
+    "or in the reference; under triton.autotune, also pass restore_value"
 )
 
 
@@ -138,7 +138,9 @@ class Trials:
                 self._sort_written(name, name in changed, name in results, draw)
             elif name in changed and "inputs" in self.checks:
                 # Described first, as a reference that is given poison can ruin the GPU.
-                finding = Finding("inputs", _describe_change(name, called, draw), _LEAVE_IT)
+                finding = Finding(
+                    "inputs", _describe_change(name, called, draw), _LEAVE_IT.format(name)
+                )
                 if self.answers.reads(name):
                     raise finding
 
