@@ -59,6 +59,10 @@ def pytest_runtest_setup(item):
         (pytest.fail if os.environ.get("KERNOPT_TESTS_MUST_COMPILE") else pytest.skip)(str(error))
 
 
+# Enough that a few spikes do not widen a median's interval.
+STEADY = ("--kernopt-warmup=0", "--kernopt-repeat=21")
+
+
 class Project:
     """A user's folder, with pytest run on it in a real subprocess."""
 
@@ -93,6 +97,9 @@ class Project:
         return self.pytester.runpytest_subprocess(
             "--benchmark-max-time=0.05", "-rA", *args, timeout=500
         )
+
+    def run_steadily(self, *args):
+        return self.run(*STEADY, *args)
 
     def commit(self):
         name = ("-c", "user.name=test", "-c", "user.email=test@example.com")

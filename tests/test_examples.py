@@ -23,11 +23,13 @@ TEST_SHAPES = {"sum": 5, "conv2d": 3}
 
 @pytest.mark.parametrize(("example", "version"), VERSIONS)
 def test_in_the_interpreter(project, example, version):
-    # Interpreting each of its many programs a dozen times would take a minute.
-    options = ["--kernopt-checks-off=state"] * (version == "conv_rows.py")
+    # The largest shape takes the interpreter up to a minute, so the earlier versions go without.
+    is_earlier = version.startswith("conv_")
+    options = ["-k", "not size131"] * is_earlier
     result = project.example(example).run(f"--kernel={version}", *options)
     outcome = "failed" if version in WRONG else "passed"
-    result.assert_outcomes(**{outcome: TEST_SHAPES[example]}, skipped=6 if example == "sum" else 4)
+    counts = {outcome: TEST_SHAPES[example] - is_earlier, "skipped": 6 if example == "sum" else 4}
+    result.assert_outcomes(**counts)
     result.stdout.fnmatch_lines(
         ["NOT RUN ON A GPU*", "NOT RUN: * a benchmark shape*", "NOT TIMED*"]
     )

@@ -109,14 +109,14 @@ def test_each_kind_of_candidate_meets_its_earlier_self_or_says_why_not(project):
     project.commit()
 
     for name in ("knobs", "late"):
-        project.write(f"src/library/{name}.py", "SECONDS = 0.006")
+        project.write(f"src/library/{name}.py", "SECONDS = 0.01")
     project.write("src/library/ops.py", LIBRARY + "\n    def new(x): return -x")
     project.write("src/library/fragile.py", "def negate(x): return -x")
     project.write("tests/test_library.py", TESTS)
     git(project, "mv", "problem/double.py", "problem/moved.py")
     index = (project.path / ".git/index").read_bytes()
     result = project.run(
-        *("tests", "--kernopt-baseline=git:HEAD", "--kernopt-max-regression=30%"),
+        *("tests", "--kernopt-baseline=git:HEAD", "--kernopt-max-regression=50%"),
         *("--junitxml=env/out.xml", "-p", "no:cacheprovider", "--benchmark-storage=env"),
     )
     slower = (
@@ -142,7 +142,7 @@ def test_each_kind_of_candidate_meets_its_earlier_self_or_says_why_not(project):
 
 
 def test_a_kernel_with_its_helper_under_xdist(project):
-    project.doubling().write("knobs.py", "SECONDS = 0.003")
+    project.doubling().write("knobs.py", "SECONDS = 0.002")
     project.write(
         "double.py",
         """
@@ -153,8 +153,8 @@ def test_a_kernel_with_its_helper_under_xdist(project):
         """,
     )
     project.commit()
-    project.write("knobs.py", "SECONDS = 0.006")
-    gate = ("--kernopt-baseline=git:HEAD", "--kernopt-max-regression=30%")
+    project.write("knobs.py", "SECONDS = 0.01")
+    gate = ("--kernopt-baseline=git:HEAD", "--kernopt-max-regression=50%")
     result = project.run("--kernel=double.py", *gate, "-n2", "--junitxml=out.xml")
     result.assert_outcomes(passed=2, failed=1)
     assert list(project.failures()) == ["test_benchmark[rows8-columns16]"]

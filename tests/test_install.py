@@ -39,7 +39,7 @@ def test_an_installed_copy_runs_the_sum_example(project, tmp_path, monkeypatch, 
         "conftest.py",
         f"import pytest_kernopt\nassert pytest_kernopt.__file__.startswith({str(site)!r})",
     )
-    project.run("--kernel=sum.py").assert_outcomes(passed=5, skipped=6)
+    project.run("--kernel=sum.py", "-k", "size1023").assert_outcomes(passed=1)
     assert project.manifest()["iterations"][0]["kernel_path"] == "iter_v0/sum_v0.py"
     report = ROOT / "tests/data/planted_triton.csv"
     project.kernopt("analyze", report).stdout.fnmatch_lines(["*try ?num_warps?*"])

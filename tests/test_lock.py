@@ -116,13 +116,25 @@ def test_a_session_waits_for_another_says_so_and_is_not_called_hung(project):
     project.write(
         "test_waits.py",
         """
-        import os, pytest
-        @pytest.mark.timeout(2)
-        def test_waits(kernopt): assert os.path.exists("released")
+        import os, pytest, torch
+
+        @pytest.fixture
+        def case(kernopt):
+            case = kernopt.case(torch.neg, torch.neg, inputs=lambda: torch.rand(3))
+            case.check(off="all")
+            return case
+
+        def test_shares(case): assert not os.path.exists("released")
+
+        @pytest.mark.timeout(2.5)
+        def test_waits(case): assert case.benchmark().timed and os.path.exists("released")
         """,
     )
-    command, shown = [sys.executable, "-m", "pytest", "-q"], b""
-    with lock_of(None).alone():
+    command, shown = (
+        [sys.executable, "-m", "pytest", "-q", "--kernopt-repeat=5", "--kernopt-warmup=0"],
+        b"",
+    )
+    with lock_of(None).shared():
         session = subprocess.Popen(command, stdout=subprocess.PIPE)
         giving_up = threading.Timer(120, session.kill)
         giving_up.start()
@@ -130,4 +142,4 @@ def test_a_session_waits_for_another_says_so_and_is_not_called_hung(project):
             shown += os.read(session.stdout.fileno(), 1000)
         giving_up.cancel()
         project.write("released", "")
-    assert b"1 passed" in session.communicate()[0]
+    assert b"2 passed" in shown + session.communicate()[0]

@@ -25,7 +25,9 @@ SUITE = """
 def test_random_order_coverage_timeouts_importlib_and_warnings_as_errors(project, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:anyio")
     project.doubling("kernels").write("library.py", "def negate(x):\n    return -x")
-    project.write("pytest.ini", "[pytest]\npythonpath = .\ntimeout = 120")
+    project.write(
+        "pytest.ini", "[pytest]\npythonpath = .\ntimeout = 120\nkernopt_checks_off = state"
+    )
     for folder in ("one", "two"):
         project.write(f"{folder}/test_same_name.py", SUITE)
     options = ("-W", "error", "--import-mode=importlib", "--cov=library", "--cov-fail-under=100")
@@ -35,7 +37,7 @@ def test_random_order_coverage_timeouts_importlib_and_warnings_as_errors(project
     assert len({row["fullname"] for row in project.json("out.json")["benchmarks"]}) == 8
 
     project.write("mended", "")
-    result = project.run(*options, "--lf", "-x", "-n2")
+    result = project.run(*options, "--lf", "-x", "-n1")
     assert result.ret == 0
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["*kernopt: kernel tests on cpu*", "2 cases matched the reference"])

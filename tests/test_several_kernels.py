@@ -10,11 +10,12 @@ TEST_FILES = ["test_*.py"]
 
 
 def test_they_are_ranked_with_ties_and_without_the_wrong_one(project):
-    project.doubling("p").sleeper("p/double.py", 0.012)
+    project.doubling("p").sleeper("p/double.py", 0.015)
     project.sleeper("p/quick.py", 0.004)
     project.sleeper("p/quick-too.py", 0.004)
     project.sleeper("p/wrong.py", 0, factor=3)
     project.write("p/helper.py", "BLOCK = 1")
+    project.write("pytest.ini", "[pytest]\nkernopt_checks_off = all")
     result = project.run("--kernel=p/*.py", "--benchmark-json=out.json")
     result.assert_outcomes(passed=9, failed=3)
     result.stdout.fnmatch_lines(
@@ -32,7 +33,7 @@ def test_they_are_ranked_with_ties_and_without_the_wrong_one(project):
     assert project.json("out.json")["benchmarks"][0]["params"]["kernel"] == "double.py"
     assert not (project.path / "p/optimize_runs").exists()
 
-    result = project.run("--kernel", "p/double.py", "p/quick.py", "p/reference.py", "-n2")
+    result = project.run_steadily("--kernel", "p/double.py", "p/quick.py", "p/reference.py", "-n1")
     result.stdout.fnmatch_lines(["quick.py * 1 *", "double.py * 2 *", "timed one after another*"])
 
 

@@ -59,6 +59,14 @@ def test_noise_is_no_verdict_and_hides_no_gain_of_two_percent(noise):
     assert gain.count("faster") >= 39
 
 
+def test_a_slow_call_on_a_noisy_machine_gets_more_pairs_than_its_time_allows():
+    calm, wild = (
+        Machine((1e6, 1e6), lambda rng, now_s, by=by: rng.lognormvariate(0, by), 0)
+        for by in (0.001, 1)
+    )
+    assert (len(calm.duel()[0]), len(wild.duel()[0])) == (8, 40)
+
+
 def test_the_order_within_each_pair_is_random():
     machine = Machine((1, 1), NOISES["noisy"], 0)
     machine.duel()

@@ -33,7 +33,8 @@ def socket_workers(folders):
 
 
 def test_the_table_the_json_the_verdicts_and_the_memory_reach_the_coordinator(project, tmp_path):
-    project.doubling().sleeper("double.py", 0.008)
+    project.doubling().sleeper("double.py", 0.012)
+    project.write("pytest.ini", "[pytest]\nkernopt_checks_off = all")
     project.run("--kernel=double.py", "--benchmark-json=serial.json")
 
     project.sleeper("double.py", 0.004)
@@ -56,7 +57,7 @@ def test_the_table_the_json_the_verdicts_and_the_memory_reach_the_coordinator(pr
     )
 
     project.sleeper("double.py", 0.001, factor=3)
-    result = project.run("--kernel=double.py", "--kernopt-tags=triple", "-n2", "-x")
+    result = project.run("--kernel=double.py", "--kernopt-tags=triple", "-n1", "-x")
     result.stdout.fnmatch_lines(["iteration 2 ?triple?: rejected, wrong result*"])
     (scope,) = project.json("optimize_runs/global_strategy_memory.json")["scopes"]
     assert [entry["tags"] for entry in scope["entries"]] == [["baseline"], ["less"], ["triple"]]

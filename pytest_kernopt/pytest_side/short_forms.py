@@ -36,7 +36,8 @@ def gather_kernels(args: Sequence[str], test_patterns: Sequence[str]) -> list[st
         if arg.partition("=")[0] != "--kernel":
             continue
         files = list(itertools.takewhile(_is_source_file, options))
-        if any(_is_kernel(each, test_patterns) for each in files[arg == "--kernel" :]):
+        first = arg.partition("=")[2] or "".join(files[:1])
+        if any(each != first and _is_kernel(each, test_patterns) for each in files):
             kernels = [each for each in files if _may_be_kernel(each, test_patterns)]
             del options[: len(files)]
             gathered[-1:] = [arg] * (arg != "--kernel") + [f"--kernel={each}" for each in kernels]

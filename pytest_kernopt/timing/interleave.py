@@ -13,6 +13,8 @@ __tracebackhide__ = True
 
 # Well inside the 1% margin, so that a gain of 2% is not missed.
 _TARGET_ERROR = 0.003
+# Stopping on time with a wider interval would let a few spikes hide a large change.
+_USEFUL_ERROR = 0.1
 _PAIRS_TO_TRUST, _MAX_PAIRS = 40, 1000
 _MAX_BATCH, _QUICK_S, _WARM_UP_S = 20, 0.1, 0.05
 
@@ -49,8 +51,9 @@ def interleave(
         for taken, more in zip(times, take(), strict=True):
             taken += more
         if (count := len(times[0])) >= speedup.MIN_PAIRS:
-            is_precise = count >= _PAIRS_TO_TRUST and speedup.of_pairs(*times).error < _TARGET_ERROR
-            if is_precise or count >= _MAX_PAIRS or clock() - began >= max_time_s:
+            error, has_enough = speedup.of_pairs(*times).error, count >= _PAIRS_TO_TRUST
+            is_late = clock() - began >= max_time_s and (has_enough or error < _USEFUL_ERROR)
+            if (has_enough and error < _TARGET_ERROR) or is_late or count >= _MAX_PAIRS:
                 return times
 
 
