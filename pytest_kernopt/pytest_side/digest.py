@@ -46,7 +46,7 @@ class DigestWriter:
             counts=dict(sorted(Counter(self._outcomes.values()).items())),
             blocks=tuple(self._terminal.blocks()),
             failures=tuple(self._failure(each, entries.get(each.nodeid)) for each in self._failed),
-            bottlenecks=tuple(self._bottlenecks()),
+            bottlenecks=tuple(dict.fromkeys(self._bottlenecks())),
             ran_on_gpu=not any(entry.device.why_not_on_gpu for entry in entries.values()),
         )
         write_record(Path(self._config.option.kernopt_digest), digest)
