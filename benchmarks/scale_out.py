@@ -15,12 +15,17 @@ from pathlib import Path
 EXAMPLE = Path(__file__).parents[1] / "examples/gemm"
 LEAST_SPEEDUP, MOST_SHIFT = 2, 0.02
 VERSIONS = [(tile, side) for tile in (32, 64, 96, 128) for side in (8, 16)]
+TEST = """
+@pytest.mark.kernel("{name}.cu")
+def test_{name}(kernel, shape):
+    kernel.benchmark() if shape["M"] >= 1024 else kernel.check()
+"""
 
 
 def session(folder: Path, workers: int) -> tuple[float, dict[str, float]]:
     """Its seconds, and each case's median."""
     saved = folder / f"{workers}.json"
-    command = [sys.executable, "-m", "pytest", "-q", "--kernel=gemm_*.cu", "-k", "not M4096"]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "not M4096"]
     cold = {"KERNOPT_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
     began = time.perf_counter()
     subprocess.run(
@@ -43,6 +48,8 @@ def main(folder: Path) -> bool:
             "kSide = 16", f"kSide = {side}"
         )
         (folder / f"gemm_{tile}_{side}.cu").write_text(version)
+    tests = (TEST.format(name=path.stem) for path in sorted(folder.glob("*.cu")))
+    (folder / "test_versions.py").write_text("import pytest\n" + "".join(tests))
     subprocess.run(
         [sys.executable, "-c", "import torch"], check=True
     )  # So that both find it cached.

@@ -52,44 +52,39 @@ class DuelCase(Case):
         return Result(self._earlier, self._conditions.skip)
 
     def _duel(self, rival: Rival, load: Callable[[], Subject]) -> Duel:
+        runtime, conditions = self._runtime, self._conditions
+        checks = conditions.checks.switched(off=(*self._earlier.checks_off, "tampering", "bounds"))
         with memory.shortage_as_too_large("timing two versions in turns"):
-            mine = self._side(self._referee, None)
+            mine = Side(self._referee, checks, None)
             mine.warm_up(self._earlier.autotune_choices)
-            with self._blaming(f"{rival.title} does not run again"):
+            with self._blaming(rival):
                 subject = load()
                 if subject.source_hash != rival.source_hash:
                     raise SetupError("its snapshot has changed")
-                referee = Referee(subject, self._runtime, self._conditions.on_benchmark_shape)
-                theirs = self._side(referee, mine)
+                theirs = Side(
+                    Referee(subject, runtime, conditions.on_benchmark_shape), checks, mine
+                )
                 theirs.warm_up(dict(rival.autotune_choices))
-            return self._in_turns(rival.iteration, mine, theirs)
+            with runtime.turns.timing(), contextlib.ExitStack() as turn:
 
-    def _side(self, referee: Referee, other: Side | None) -> Side:
-        off = (*self._earlier.checks_off, "tampering", "bounds")
-        return Side(referee, self._conditions.checks.switched(off=off), other)
+                def prepare(side: int) -> Call:
+                    turn.close()
+                    return turn.enter_context((mine, theirs)[side].ready())
 
-    def _in_turns(self, against: int, mine: Side, theirs: Side) -> Duel:
-        host_us, max_time_s = (
-            max(mine.host_us, theirs.host_us),
-            self._conditions.sampling.max_time_s,
-        )
-        with self._runtime.turns.timing(), contextlib.ExitStack() as turn:
-
-            def prepare(side: int) -> Call:
-                turn.close()
-                return turn.enter_context((mine, theirs)[side].ready())
-
-            times = interleave(self._runtime.timer, prepare, host_us, 2 * max_time_s)
-        return Duel(against, *map(tuple, times))
+                host_us = max(mine.host_us, theirs.host_us)
+                times = interleave(
+                    runtime.timer, prepare, host_us, 2 * conditions.sampling.max_time_s
+                )
+        return Duel(rival.iteration, *map(tuple, times))
 
     @contextlib.contextmanager
-    def _blaming(self, what: str) -> Iterator[None]:
+    def _blaming(self, rival: Rival) -> Iterator[None]:
         """Around the rival alone, whose errors, crashes and hangs are not the candidate's."""
         try:
             with self._runtime.stage("problem"):
                 yield
         except (Exception, NeedsGpu) as error:
-            raise SetupError(f"{what}: {error}") from None
+            raise SetupError(f"{rival.title} does not run again: {error}") from None
 
 
 class Side:
@@ -107,12 +102,10 @@ class Side:
             if other._slot.fits(self._arguments):
                 self._slot = other._slot
 
-    def warm_up(
-        self, choices: dict[str, str], keeps_choices: Callable[[str], bool] = lambda file: True
-    ) -> None:
+    def warm_up(self, autotune_choices: dict[str, str]) -> None:
         runtime = self._referee.runtime
         for _ in range(2):
-            with self.ready() as call, runtime.triton.choosing(choices, keeps_choices):
+            with self.ready() as call, runtime.triton.choosing(autotune_choices):
                 began = time.perf_counter()
                 call()
                 self.host_us = 1e6 * (time.perf_counter() - began)

@@ -5,6 +5,7 @@ Every pytest run imports this file, so the rest of the package loads only once a
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -27,6 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str], parser: pytest.Parser
 ) -> Generator[None]:
+    early_config.stash[options.ENVIRONMENT] = dict(os.environ)
     if not any(arg.partition("=")[0] == "--kernel" for arg in args):
         return (yield)
     from pytest_kernopt.pytest_side import short_forms

@@ -103,7 +103,7 @@ def test_a_marker_sets_a_tests_limit_and_another_timer_is_refused(project):
     )
     result = project.run_steadily("--kernopt-baseline=base.json", "--kernopt-no-isolation")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.assert_outcomes(passed=2, failed=2, xfailed=1)
+    result.assert_outcomes(passed=2, failed=3)
     result.stdout.fnmatch_lines(
         [
             "note: in the baseline: throttled GPU: by heat",
@@ -157,8 +157,9 @@ def test_a_bad_baseline_is_refused_with_its_remedy(tmp_path, text, said):
 def test_like_named_tests_of_two_folders_are_not_mixed_up(tmp_path):
     rows = row("a/t.py::x", 1, timer="cupti"), row("b/t.py::x", 2, timer="cupti")
     saved = read_saved(save(tmp_path / "base.json", *rows), "base.json")
-    assert saved.compare(["b/t.py::x"], timing([1.0]), "cpu").baseline_us == 2e6
-    assert saved.compare(["c/t.py::x"], timing([1.0]), "cpu") is None
+    assert saved.compare("top/b/t.py::x", timing([1.0]), "cpu").baseline_us == 2e6
+    for other in ("c/t.py::x", "t.py::x", "ab/t.py::x"):
+        assert saved.compare(other, timing([1.0]), "cpu") is None
 
 
 def test_noise_is_no_regression_and_hides_no_large_one(tmp_path):
@@ -172,7 +173,7 @@ def test_noise_is_no_regression_and_hides_no_large_one(tmp_path):
             "t", timing(before).median_us / 1e6, timer="cupti", median_error=relative_error(before)
         )
         saved = read_saved(save(tmp_path / "base.json", stored), "base.json")
-        same, slower = (CaseVerdict("t", 0.05, saved.compare(["t"], timing(n), "cpu")) for n in now)
+        same, slower = (CaseVerdict("t", 0.05, saved.compare("t", timing(n), "cpu")) for n in now)
         assert same.outcome != "regressed"
         assert slower.outcome == "regressed"
 

@@ -9,136 +9,163 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.gate.checkout import find_commit, lay_out
 
 LIBRARY = """
-    import functools, time
+    import enum, os, pathlib, time
     import torch
     from library.knobs import SECONDS
+
+    os.environ.setdefault("LIBRARY_SECONDS", str(SECONDS))
+    Mode = enum.Enum("Mode", "FAST SLOW")
+    backend = 0.05
 
     def negate(x, seconds=SECONDS):
         time.sleep(seconds)
         return -x
 
-    def steady(x): return negate(x, 0.004)
-
-    def lazy(x):
-        from library import late
-        return negate(x, late.SECONDS)
-
-    tuned = functools.partial(negate, seconds=SECONDS)
-
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x): return negate(x)
+    def by_mode(x, mode): return negate(x, SECONDS if mode is Mode.FAST else 0.05)
+    def by_backend(x): return negate(x, backend)
+    def by_file(x): return negate(x, float(pathlib.Path("tuning.txt").read_text()))
+    def by_variable(x): return negate(x, float(os.environ["LIBRARY_SECONDS"]))
 
     class Layer(torch.nn.Module):
-        def forward(self, x): return negate(x)
-
-    def factory(): return lambda x: negate(x)
+        def __init__(self):
+            super().__init__()
+            self.seconds = SECONDS
+        def forward(self, x): return negate(x, self.seconds)
 """
 TESTS = """
-    import functools, pytest, torch
-    import installed, library.ops
+    import os, time, pytest, torch
+    import installed
     from library import fragile, ops
+    from library.knobs import SECONDS
 
-    def helper(x): return ops.negate(x)
+    @pytest.fixture
+    def timed(kernopt):
+        def timed(candidate, size=4, name=None):
+            case = kernopt.case(candidate, torch.neg, inputs=lambda: torch.rand(size), name=name)
+            assert case.benchmark().timed
+        return timed
+
+    def in_the_test_file(x): return time.sleep({seconds}) or -x
 
     CANDIDATES = dict(
-        function=ops.negate,
-        in_a_lambda=lambda x: library.ops.negate(x),
-        helper=helper,
-        partial=functools.partial(ops.negate),
-        library_partial=ops.tuned,
-        autograd=ops.Function.apply,
-        layer=torch.nn.Sequential(ops.Layer()),
-        lazy=ops.lazy,
-        steady=ops.steady,
-        new=ops.new,
-        made_by_a_factory=ops.factory(),
+        constant=lambda x: ops.negate(x, SECONDS),
+        enum=lambda x: ops.by_mode(x, ops.Mode.FAST),
+        layer=ops.Layer(),
+        file=ops.by_file,
+        variable=ops.by_variable,
+        own=in_the_test_file,
         torchs=torch.neg,
         installed=lambda x: installed.negate(ops.negate(-x, 0)),
         crashed_then=fragile.negate,
-        after_the_crash=ops.negate,
     )
 
     @pytest.mark.parametrize("name", CANDIDATES)
-    def test_case(kernopt, name):
-        case = kernopt.case(CANDIDATES[name], torch.neg, inputs=lambda: torch.rand(4))
-        case.check(off="all")
-        case.benchmark()
+    def test_case(timed, name): timed(CANDIDATES[name])
 
-    def test_operator(kernopt):
-        from library import registered
-        kernopt.case(registered.negate, torch.neg, inputs=lambda: torch.rand(4)).benchmark()
+    def test_steady_and_slower(timed, monkeypatch):
+        monkeypatch.setattr(ops, "backend", 0.004)
+        timed(ops.by_backend), timed(ops.negate, name="slower")
 
-    @pytest.mark.kernel("../problem/moved.py")
+    def test_other_inputs(timed): timed(ops.negate, size={size})
+
+    @pytest.mark.kernel("../problem/{kernel}.py")
     @pytest.mark.shapes(rows=8, columns=16)
-    def test_file(kernel): kernel.benchmark()
+    def test_{kernel}(kernel): kernel.benchmark()
 """
-OPERATOR = """
-    import time, torch
-    from library.knobs import SECONDS
+NEW_TESTS = """
+    def test_new_test(timed): timed(ops.negate)
+    def test_new_function(timed): timed(ops.new)
+    def test_new_in_this_file(timed): timed(in_the_test_file)
 
-    @torch.library.custom_op("library::negate", mutates_args=())
-    def operator(x: torch.Tensor) -> torch.Tensor:
-        time.sleep(SECONDS)
-        return -x
+    def test_only_once(timed):
+        assert not os.path.exists("ran")
+        os.mkdir("ran")
+        timed(ops.negate)
+"""
+TUNED = """
+import torch, triton, triton.language as tl
+from pytest_kernopt.device import autotune
 
-    def negate(x): return torch.ops.library.negate(x)
+def tuned(blocks, fastest, choices):
+    times = iter(1 + (block != fastest) for block in blocks)
+    configs = [triton.Config({"BLOCK": block}) for block in blocks]
+
+    @triton.autotune(configs, key=[], do_bench=lambda call, quantiles: [next(times)] * 3)
+    @triton.jit
+    def fill(x, BLOCK: tl.constexpr):
+        tl.store(x, BLOCK)
+
+    with autotune.sharing(choices) as chosen:
+        fill[(1,)](x := torch.zeros(1, dtype=torch.int32))
+    print(x.item())
+    return chosen
+
+todays = tuned((1, 2), fastest=2, choices={})
+tuned((1, 2), fastest=1, choices=todays)
+tuned((1, 2, 4), fastest=4, choices=todays)
 """
 
 
-def git(project, *arguments):
-    return subprocess.check_output(["git", *arguments], cwd=project.path, text=True).strip()
-
-
-def test_each_kind_of_candidate_meets_its_earlier_self_or_says_why_not(project):
-    project.write("pytest.ini", "[pytest]\npythonpath = src env/site-packages")
+def test_each_kind_of_change_is_caught_or_has_its_reason(project):
+    project.write("pytest.ini", "[pytest]\npythonpath = src\nkernopt_checks_off = all")
     project.write(".gitignore", "_version.py\nenv/\n__pycache__/")
     project.write("src/library/__init__.py", "from library import _version")
     project.write("src/library/_version.py", "")
     project.write("src/library/ops.py", LIBRARY)
-    project.write("src/library/registered.py", OPERATOR)
     project.write("src/library/fragile.py", "import os\ndef negate(x): os.abort()")
-    for folder in ("other", "env/site-packages"):
+    site = project.path / "env/site-packages"
+    for folder in ("other", site):
         project.write(f"{folder}/installed.py", "def negate(x): return -x")
+    project.write("conftest.py", f"import sys\nsys.path.append({str(site)!r})")
     project.doubling("problem").write(
         "problem/double.py",
         "from library import ops\ndef custom_kernel(x): return ops.negate(x) * -2",
     )
-    for name in ("knobs", "late"):
-        project.write(f"src/library/{name}.py", "SECONDS = 0.002")
+    project.write("src/library/knobs.py", "SECONDS = 0.002")
+    project.write("tuning.txt", "0.002")
+    project.write("tests/test_library.py", TESTS.format(seconds=0.002, size=4, kernel="double"))
     project.commit()
 
-    for name in ("knobs", "late"):
-        project.write(f"src/library/{name}.py", "SECONDS = 0.01")
+    project.write("src/library/knobs.py", "SECONDS = 0.01")
+    project.write("tuning.txt", "0.01")
     project.write("src/library/ops.py", LIBRARY + "\n    def new(x): return -x")
     project.write("src/library/fragile.py", "def negate(x): return -x")
-    project.write("tests/test_library.py", TESTS)
-    git(project, "mv", "problem/double.py", "problem/moved.py")
+    todays = TESTS.format(seconds=0.01, size=5, kernel="moved") + NEW_TESTS
+    project.write("tests/test_library.py", todays)
+    subprocess.run(["git", "mv", "problem/double.py", "problem/moved.py"], check=True)
     index = (project.path / ".git/index").read_bytes()
-    result = project.run(
-        *("tests", "--kernopt-baseline=git:HEAD", "--kernopt-max-regression=50%"),
-        *("--junitxml=env/out.xml", "-p", "no:cacheprovider", "--benchmark-storage=env"),
-    )
-    slower = (
-        "function in_a_lambda helper partial library_partial autograd layer lazy after_the_crash"
-    )
-    assert project.failures("env/out.xml").keys() == {
-        *(f"test_case[{name}]" for name in slower.split()),
-        "test_file[rows8-columns16]",
+    gate = ("--kernopt-baseline=git:HEAD", "--kernopt-max-regression=50%")
+    result = project.run("tests", *gate, "--junitxml=out.xml")
+
+    failures = project.failures()
+    assert failures.pop("test_only_once").startswith("the gate runs a test a second time")
+    assert failures.keys() == {
+        *(
+            f"test_case[{name}]"
+            for name in ("constant", "enum", "layer", "file", "variable", "own")
+        ),
+        *("test_steady_and_slower", "test_moved[rows8-columns16]", "test_new_test"),
     }
     result.stdout.fnmatch_lines(
         [
-            "test_case?steady? * ok",
-            "NO BASELINE: test_case?new?: *src/library/ops.py had no new then",
-            "NO BASELINE: test_case?made_by_a_factory?: *still runs today's src/library/ops.py",
+            "test_steady_and_slower * ok",
+            "test_steady_and_slower/slower * REGRESSED",
             "NO BASELINE: test_case?torchs?: it runs no function that the repository had then",
             "NO BASELINE: test_case?installed?: it runs the installed copy of installed.py*",
-            "NO BASELINE: test_case?crashed_then?: timing it in turns failed: crashed*SIGABRT*",
-            "NO BASELINE: test_operator: loading it as it was then has replaced today's code",
-            "GATE FAILED: 10 of 11 cases regressed from HEAD (*); 6 with no baseline",
+            "NO BASELINE: test_case?crashed_then?: *does not get as far there: crashed*SIGABRT*",
+            "NO BASELINE: test_other_inputs: its inputs were float32?4?, and are float32?5?",
+            "NO BASELINE: test_new_function: *AttributeError*no attribute 'new'",
+            "NO BASELINE: test_new_in_this_file: it runs no function that the repository had then",
+            "GATE FAILED: 9 of 10 cases regressed from HEAD (*); 6 with no baseline",
         ]
     )
     assert (project.path / ".git/index").read_bytes() == index
+
+
+def test_an_autotuner_takes_todays_choice_only_among_the_same_configurations(project, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    result = project.pytester.runpython(project.write("tuned.py", TUNED))
+    assert result.outlines == ["2", "2", "4"]
 
 
 def test_a_kernel_with_its_helper_under_xdist(project):
@@ -158,6 +185,14 @@ def test_a_kernel_with_its_helper_under_xdist(project):
     result = project.run("--kernel=double.py", *gate, "-n2", "--junitxml=out.xml")
     result.assert_outcomes(passed=2, failed=1)
     assert list(project.failures()) == ["test_benchmark[rows8-columns16]"]
+
+
+def test_paths_on_the_command_line_lead_to_the_commit(project, tmp_path):
+    project.write("include/a.h", "")
+    project.commit()
+    root, checkout = project.path, lay_out(find_commit(project.path, "HEAD"), tmp_path)
+    flags = "--kernopt-nvcc-flags=-I{0}/include -I{0} -I{1}/build -I{1}2"
+    assert checkout.with_old_paths(flags.format(root, root)) == flags.format(checkout.folder, root)
 
 
 def test_a_checkout_has_what_an_archive_would_lack(project, tmp_path):

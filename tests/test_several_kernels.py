@@ -22,6 +22,7 @@ def test_they_are_ranked_with_ties_and_without_the_wrong_one(project):
         [
             "pytest --kernel=p/wrong.py --kernopt-no-record 'p/*::test_check?rows3-columns5?'",
             "*kernopt: 4 kernels on cpu*",
+            "NOT CHECKED: p/helper.py fits no contract",
             "kernel * rank  geometric mean * time over quick*",
             "quick*.py * 1= *",
             "quick*.py * 1= *",
@@ -43,7 +44,7 @@ def test_every_way_to_name_them(project):
         project.sleeper(name, 0)
 
     def named(*values):
-        return [path.name for path in kernel_files.named_by(values, project.path, TEST_FILES)]
+        return [path.name for path in kernel_files.named_by(values, project.path, TEST_FILES)[0]]
 
     assert named("double.py", "b.py", "./b.py") == named("double.py, b.py") == ["double.py", "b.py"]
     assert named("c,[d].py") == ["c,[d].py"]

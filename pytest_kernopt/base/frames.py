@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 
 OUR_FOLDER = str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = str(Path(os.__file__).parent)
@@ -23,6 +23,12 @@ def is_users(filename: str) -> bool:
 def file_of(function: object) -> str | None:
     """Where a callable was written, if in Python."""
     return getattr(_code_of(function), "co_filename", None)
+
+
+def file_of_module(module: object) -> str | None:
+    # Not getattr, which would wake lazy modules.
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return file if isinstance(file, str) else None
 
 
 def place_of(function: object) -> str | None:

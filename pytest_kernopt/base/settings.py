@@ -84,6 +84,8 @@ class Settings:
     original: Path | None = None
     # By their labels, if there are several. `kernel` is then the first.
     kernels: dict[str, Path] = field(default_factory=dict)
+    # The files that a glob found, and that are no kernels.
+    passed_over: tuple[str, ...] = ()
     ref: Path | None = None
     dims: dict[str, object] = field(default_factory=dict)
     seed: int | None = None

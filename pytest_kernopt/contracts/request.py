@@ -38,8 +38,6 @@ class Request:
     candidate: Path
     problem: Problem
     shape: Shape
-    # Where the candidate's imports are looked for, after its own folders and before the problem's.
-    more_places: tuple[Path, ...] = ()
     _references: list[Loaded] = field(default_factory=list, init=False)
 
     @property
@@ -117,8 +115,7 @@ class Request:
 
     def _candidate_places(self) -> tuple[Path, ...]:
         own = package_root(self.candidate), self.candidate.parent
-        more = (place for place in self.more_places if place not in own)
-        return (*self.runtime.loader.places_of(self.problem), *more, *own)
+        return (*self.runtime.loader.places_of(self.problem), *own)
 
 
 class PythonCandidate:

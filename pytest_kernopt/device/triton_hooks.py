@@ -9,7 +9,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from pytest_kernopt.device.patching import wrap, wrapped
@@ -53,14 +53,10 @@ class TritonHooks:
                 wrap(autotuner.Autotuner, "run", self._run_pinned)
             self._pinned = choices
 
-    def choosing(
-        self, choices: dict[str, str], applies_to: Callable[[str], bool]
-    ) -> contextlib.AbstractContextManager[None]:
-        """The autotuners of these files that run in this block take these choices, for good."""
+    def choosing(self, choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
+        """The autotuners that run in this block take these choices, and keep them."""
 
         def run_chosen(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not applies_to(tuner.base_fn.__code__.co_filename):
-                return run(tuner, *args, **kwargs)
             tuned, tuner.cache = tuner.cache, _PinnedCache(tuner, choices)
             tuner.cache.update(tuned)
             try:
@@ -108,13 +104,6 @@ def launched_functions() -> Iterator[dict[int, str]]:
             hooks.add(note)
             stack.callback(hooks.remove, note)
         yield launched
-
-
-def code_of_launch(frame: FrameType) -> CodeType | None:
-    """The kernel's, if this frame launches one. A compiled kernel has no frame of its own."""
-    if frame.f_code.co_name != "run" or "/triton/runtime/" not in frame.f_code.co_filename:
-        return None
-    return getattr(getattr(frame.f_locals.get("self"), "fn", None), "__code__", None)
 
 
 def without_launch_handle(returned: Any) -> Any:

@@ -55,6 +55,20 @@ class Checkout:
         paths = (self.folder / each for each in (name, self.renamed.get(name, name)))
         return next(filter(Path.exists, paths), None)
 
+    def place_of(self, today: Path) -> Path:
+        """Where it would lie among the commit's files. What is not the repository's stays."""
+        name = self.name_today(f"{os.path.normpath(today)}/")
+        return today if name is None else self.folder / name
+
+    def with_old_paths(self, argument: str) -> str:
+        """A command line's argument, with its paths into the repository led to the commit."""
+
+        def lead(found: re.Match[str]) -> str:
+            place = self.place_of(Path(found[0]))
+            return str(place) if os.path.exists(place) else found[0]
+
+        return re.sub(rf"{re.escape(str(self.commit.root))}(/[^\s:,]*)?(?![^\s:,])", lead, argument)
+
     def installed_copy(self, file: str) -> str | None:
         """The name of the repository's file of which this is a copy that pip has installed."""
         found = _INSTALLED.search(file)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,9 +48,8 @@ class Saved:
         if device not in (theirs := sorted({case.device for case in self.cases.values()})):
             raise self._refusal("on", " and ".join(theirs), device)
 
-    def compare(self, names: list[str], timing: Timing, device: str) -> Measured | None:
-        """With the first of these names that it has."""
-        if (name := next(filter(None, map(self._find, names)), None)) is None:
+    def compare(self, case: str, timing: Timing, device: str) -> Measured | None:
+        if (name := self._find(case)) is None:
             return None
         saved = self.cases[name]
         if saved.device != device:
@@ -65,13 +63,19 @@ class Saved:
         return Measured(saved.median_us, timing.median_us, ratio, margin, name, doubts)
 
     def _find(self, name: str) -> str | None:
-        """A test's folders change with rootdir, so they count only where they tell two apart."""
-        return name if name in self.cases else self._by_file.get(_without_folders(name))
+        """Under another rootdir an id has more folders in front, or fewer."""
+        if name in self.cases:
+            return name
+        alike = self._by_file.get(_without_folders(name), ())
+        found = [each for each in alike if each.endswith(f"/{name}") or name.endswith(f"/{each}")]
+        return found[0] if len(found) == 1 else None
 
     @functools.cached_property
-    def _by_file(self) -> dict[str, str]:
-        counts = Counter(map(_without_folders, self.cases))
-        return {short: name for name in self.cases if counts[short := _without_folders(name)] == 1}
+    def _by_file(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.cases:
+            names.setdefault(_without_folders(name), []).append(name)
+        return names
 
     def _refusal(self, how: str, theirs: str, ours: str) -> SetupError:
         return SetupError(

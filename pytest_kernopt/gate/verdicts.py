@@ -64,7 +64,7 @@ class CaseVerdict:
             f"{_percent(self.limit)}: {self.case} takes {now}, against {then} in {baseline}",
             f"its time over the baseline's: {self.measured.ratio}",
             *(f"note: {doubt}" for doubt in self.measured.doubts),
-            'To accept it, renew the baseline, or mark the test max_regression("N%").',
+            'To accept it, move the baseline on, or mark the test max_regression("N%").',
         ]
         return "\n".join(lines)
 

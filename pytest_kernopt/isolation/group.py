@@ -33,9 +33,12 @@ class ProcessGroup:
             return self.leader.wait(timeout_s)
         return None
 
-    def close(self) -> None:
+    def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.leader.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
         self._reaper.communicate(b"done\n")
         # A process stuck in the driver can outlast SIGKILL.
         self.wait(30)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pytest_kernopt.isolation import protocol
@@ -31,7 +31,12 @@ class WorkerExited(Exception):
 
 class WorkerProcess:
     def __init__(
-        self, module: str, sys_path: Sequence[str], cwd: Path, launcher: Sequence[str] = ()
+        self,
+        module: str,
+        sys_path: Sequence[str],
+        cwd: Path,
+        launcher: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         """Run `module.main(folder)` in a fresh interpreter, under `launcher` if there is one."""
         self._folder = Path(tempfile.mkdtemp(prefix="kernopt-worker-"))
@@ -50,6 +55,7 @@ class WorkerProcess:
                 [*launcher, *python, str(self._folder), *sys_path],
                 scratch=self._folder,
                 cwd=cwd,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
@@ -102,6 +108,9 @@ class WorkerProcess:
 
     def wait(self, timeout_s: float) -> None:
         self._group.wait(timeout_s)
+
+    def kill(self) -> None:
+        self._group.kill()
 
     def close(self) -> None:
         """Kill the worker and all that it started, and remove its files."""

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from pytest_kernopt.base.records import CaseRecord, Device, Stage
 from pytest_kernopt.base.settings import Rival
-from pytest_kernopt.gate.checkout import Checkout
 
 # In the worker's private folder. Named pipes, since ncu stands between the two processes.
 REQUESTS, REPLIES = "requests", "replies"
@@ -38,6 +37,8 @@ class Start:
     why_not_timed: str | None
     under_tool: bool
     coverage: dict[str, Any] | None
+    # For the tests, if it is not the one that the plugin itself is found by.
+    sys_path: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,8 @@ class Capture:
     cases: tuple[CaseRecord, ...]
     # What each case is called to the tool.
     labels: tuple[str, ...] = ()
-    tool: Literal["ncu", "sanitizer", "duel"] = "ncu"
+    tool: Literal["ncu", "sanitizer", "duel", "meeting"] = "ncu"
     rivals: tuple[Rival, ...] = ()
-    checkout: Checkout | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ class Ready:
 
 @dataclass(frozen=True)
 class Collected:
-    pass
+    tests: frozenset[TestKey] = frozenset()
+    # Each a file, and why it was not collected.
+    errors: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import signal
 import time
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device, Fault
-from pytest_kernopt.device.lock import Waiting
+from pytest_kernopt.device.lock import Waiting, lock_of
 from pytest_kernopt.isolation import protocol
 from pytest_kernopt.isolation.crash import describe_exit, describe_stack
 from pytest_kernopt.isolation.process import WorkerExited, WorkerProcess
@@ -44,6 +45,7 @@ class Worker:
         self._waiting = waiting
         self.usable = True
         self.process = process
+        self.collected = protocol.Collected()
         self._build_timeout_s = build_timeout_s
         self._device: Device | None = None
         self._collected = False
@@ -59,7 +61,7 @@ class Worker:
         if not self._collected:
             self.device()
             self.process.send(protocol.Collect(tuple(files)))
-            self._await(protocol.Collected, "collecting the tests")
+            self.collected = self._await(protocol.Collected, "collecting the tests")
             self._collected = self._idle = True
             self.process.take_output()  # The controller's own collection printed the same.
 
@@ -100,8 +102,14 @@ class Worker:
         """Let an idle worker tear down its fixtures and exit."""
         if self._idle:
             self._idle = False
-            self.process.send(protocol.Stop())
-            self.process.wait(timeout_s)
+            with contextlib.ExitStack() as turn:
+                if self._device and self._device.uuid:  # Freeing a context is work for the GPU.
+                    lock = lock_of(self._device.uuid)
+                    lock.waiting = self._waiting
+                    with contextlib.suppress(SetupError):
+                        turn.enter_context(lock.shared())
+                self.process.send(protocol.Stop())
+                self.process.wait(timeout_s)
 
     def close(self) -> None:
         try:
@@ -117,6 +125,7 @@ class Worker:
 
     def _lost(self, fault: Fault, what: str) -> WorkerLost:
         self.usable = False
+        self.process.kill()  # At once, since it may hold its device's lock.
         return WorkerLost(fault, f"{what}\n{describe_stack(self.process.stack())}".rstrip())
 
     def _hung(self, stage: str, timeout_s: float) -> WorkerLost:

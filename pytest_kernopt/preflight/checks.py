@@ -19,7 +19,7 @@ from pytest_kernopt.contracts import detect
 from pytest_kernopt.cuda import toolchain
 from pytest_kernopt.device import driver, nvml
 from pytest_kernopt.device.gpu import NO_DRIVER, visible_gpus
-from pytest_kernopt.device.lock import lock_of
+from pytest_kernopt.device.lock import Waiting, lock_of
 from pytest_kernopt.device.visible import visible_uuids
 from pytest_kernopt.ncu import tool
 from pytest_kernopt.preflight.report import Check, Preflight
@@ -35,7 +35,10 @@ _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 class Inspection:
     """Checks what these settings need. A `survey` also looks at the rest, and only warns of it."""
 
-    def __init__(self, settings: Settings, survey: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, survey: bool = False, waiting: Waiting = contextlib.nullcontext
+    ) -> None:
+        self._waiting = waiting
         self.ncu: str | None = None
         self._settings = settings
         self._survey = survey
@@ -161,7 +164,9 @@ class Inspection:
     def _probe_counters(self) -> str:
         assert self.ncu is not None
         uuids = visible_uuids()[self._settings.gpu or 0 :]
-        with lock_of(uuids[0]).shared() if uuids else contextlib.nullcontext():
+        if lock := lock_of(uuids[0]) if uuids else None:
+            lock.waiting = self._waiting
+        with lock.shared() if lock else contextlib.nullcontext():
             tool.probe_counters(self.ncu, visible_gpus(self._settings.gpu))
         return "ncu read one from an empty kernel"
 

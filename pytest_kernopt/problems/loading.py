@@ -14,6 +14,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from pytest_kernopt.base import cache
+from pytest_kernopt.base.frames import file_of_module
 from pytest_kernopt.device import flags
 from pytest_kernopt.problems.outline import with_constants
 from pytest_kernopt.problems.problem import Problem
@@ -145,12 +146,6 @@ def _folder_finder(folder: str) -> importlib.machinery.FileFinder:
 def _module_names(folder: Path) -> list[str]:
     paths = (path for path in folder.iterdir() if path.stem != "conftest")
     return [path.stem for path in paths if path.suffix == ".py" or any(path.glob("*.py"))]
-
-
-def file_of_module(module: object) -> str | None:
-    # Not getattr, which would wake lazy modules.
-    file = vars(module).get("__file__") if type(module) is ModuleType else None
-    return file if isinstance(file, str) else None
 
 
 def _home_of(family: list[str]) -> Path | None:

@@ -22,7 +22,7 @@ from pytest_kernopt.device import memory
 from pytest_kernopt.device.seeding import seed_torch
 from pytest_kernopt.device.stand_in import StandIn
 from pytest_kernopt.duel import DuelCase
-from pytest_kernopt.gate.case import CommitCase, Origin
+from pytest_kernopt.gate.case import Exchange, MeetingCase
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.loop.stored import autotune_choices_of
 from pytest_kernopt.ncu.capture import ProfiledCase
@@ -40,7 +40,12 @@ _RANGES = itertools.count()
 
 class Cases:
     def __init__(
-        self, item: pytest.Item, conditions: Conditions, capture: Capture | None, stand_in: StandIn
+        self,
+        item: pytest.Item,
+        conditions: Conditions,
+        capture: Capture | None,
+        stand_in: StandIn,
+        exchange: Exchange,
     ) -> None:
         self.runtime = conditions.runtime
         self.places: list[str] = []
@@ -48,6 +53,7 @@ class Cases:
         self._conditions = conditions
         self._capture = capture
         self._stand_in = stand_in
+        self._exchange = exchange
         self._cases: list[Case] = []
         self._seed = settings_of(item.config).seed
         memory.free_garbage(self.runtime.device.kind)
@@ -110,11 +116,11 @@ class Cases:
                 case = ProfiledCase(title, record, load, conditions, range_name(next(_RANGES)))
             else:
                 case = Case(title, CaseRecord(name, dims), load, conditions)
+        elif capture.tool == "meeting":  # A commit's test may have other cases than today's.
+            earlier = next((each for each in capture.cases if each.name == name), CaseRecord(name))
+            case = MeetingCase(title, earlier, load, conditions, self._exchange)
         elif index >= len(capture.cases):
             raise SetupError("the test made more cases when it ran again. Make it repeatable.")
-        elif capture.checkout is not None:
-            origin = Origin(capture.checkout, self._item.path, request)
-            case = CommitCase(title, capture.cases[index], load, conditions, origin)
         elif capture.tool == "duel":
             loads = (
                 {r: functools.partial(request.rivals_subject, r) for r in capture.rivals}

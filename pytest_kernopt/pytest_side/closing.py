@@ -15,7 +15,7 @@ from pytest_kernopt.pytest_side import gating, ranking
 from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.ledger import Ledger
 from pytest_kernopt.pytest_side.plan import Plan
-from pytest_kernopt.pytest_side.recording import Recording
+from pytest_kernopt.pytest_side.recording import Recording, Unfinished
 from pytest_kernopt.pytest_side.share import Share
 from pytest_kernopt.pytest_side.terminal import Terminal
 
@@ -45,6 +45,7 @@ class Closing:
                 self._terminal.standings = standings.table(by_label, why)
             else:
                 reports = self._record(share, share.plan, reports, open_recording) or reports
+        lines += [f"NOT CHECKED: {name} fits no contract" for name in settings.passed_over]
         if settings.why_not_recorded:
             lines.append(f"NOT RECORDED: {settings.why_not_recorded}")
         if share.kernels:
@@ -73,7 +74,9 @@ class Closing:
                 share.preflight, no_duel, share.kernels, reports
             )
         except (SetupError, OSError) as error:
-            self._ledger.setup_failed = True
+            # As after a regression under -x, whose exit code must stay.
+            is_excused = isinstance(error, Unfinished) and self._session.testsfailed
+            self._ledger.setup_failed = not is_excused
             remedy = ". Make room, or name a writable --run-dir."
             lines.append(f"NOT RECORDED: {error}{remedy if isinstance(error, OSError) else ''}")
             return None

@@ -1,32 +1,40 @@
-"""`--kernopt-baseline=git:REF`: running each timed test again, against that commit's code.
+"""`--kernopt-baseline=git:REF`: a test runs again in two workers, which are timed in turns.
 
-It has a worker of its own, so that the old code can neither crash a test nor stand in for the
-code that is being checked.
+The commit's has a process of its own, with its own fixtures and imports. In one process, today's
+constants, enums and settings would reach the old code, and make a regression look like a tie.
 """
 
 from __future__ import annotations
 
-import shutil
+import random
 import statistics
-import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import pytest
 
 from pytest_kernopt.base import speedup
-from pytest_kernopt.base.records import CaseRecord
+from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.records import CaseRecord, Timing
 from pytest_kernopt.base.text import one_line
-from pytest_kernopt.gate.checkout import Commit, lay_out
+from pytest_kernopt.device.lock import lock_of
+from pytest_kernopt.gate import meeting
+from pytest_kernopt.gate.checkout import Commit
 from pytest_kernopt.gate.saved import marks_of
 from pytest_kernopt.gate.verdicts import Measured
-from pytest_kernopt.isolation.protocol import Capture
-from pytest_kernopt.isolation.worker import Worker
-from pytest_kernopt.loop.comparing import MARGINS
-from pytest_kernopt.pytest_side import remote, reports
+from pytest_kernopt.isolation import protocol
+from pytest_kernopt.isolation.worker import Worker, WorkerLost
+from pytest_kernopt.loop.comparing import STORED_MARGINS
+from pytest_kernopt.pytest_side import benchmarks, remote, reports
+from pytest_kernopt.pytest_side.commit_worker import CommitWorker, NoBaseline
 from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.timing.interleave import Times, pairs_until_precise
+
+Reply = TypeVar("Reply")
 
 _MAX_REASON = 300
+# A short call's first sample after the other process's turn is slow, so it gets several.
+_SAMPLES_A_TURN, _SHORT_CALL_US = 5, 1000
 
 
 class CommitDuels:
@@ -39,47 +47,162 @@ class CommitDuels:
     ) -> None:
         self.name = commit.name
         self._config = config
-        self._sys_path = sys_path
-        self._files = remote.files_of(items)
-        self._scratch = Path(tempfile.mkdtemp(prefix="kernopt-commit-"))
-        self._worker: Worker | None = remote.start_worker(config, sys_path)
-        config.add_cleanup(self.stop)
-        self._checkout = lay_out(commit, self._scratch)
+        self._commit = CommitWorker(config, sys_path, commit, items)
 
     def compare(
-        self, item: pytest.Item, cases: tuple[CaseRecord, ...]
+        self,
+        worker: Worker,
+        nextitem: pytest.Item | None,
+        item: pytest.Item,
+        cases: tuple[CaseRecord, ...],
     ) -> dict[str, Measured | str]:
-        if not (timed := [case.name for case in cases if case.timing]):
+        """Raises if today's side fails. Only the commit's failures leave no baseline."""
+        if not (timed := {case.name: case for case in cases if case.timing}):
             return {}
-        worker = self._worker = self._worker or remote.start_worker(self._config, self._sys_path)
         try:
-            worker.collect(self._files)
-            capture = Capture(cases, tool="duel", checkout=self._checkout)
-            timeout_s = settings_of(self._config).tool_timeout_s
-            ran = list(remote.run_in_worker(worker, item, None, timeout_s, capture))
-        finally:
-            if not worker.usable:
-                self._stop_worker()
-        failures = (reports.message_of(each).partition("\n")[0] for each in ran if not each.passed)
-        why_not = f"timing it in turns failed: {next(failures, 'the test went another way')}"
-        again = {case.name: case for case in reports.findings_of(ran[-1]).cases}
-        return {name: _measured(again.get(name), why_not) for name in timed}
+            old_worker, old_test = self._commit.find(item)
+        except NoBaseline as error:
+            return dict.fromkeys(timed, self._reason(error))
+        timeout_s, capture = (
+            settings_of(self._config).tool_timeout_s,
+            protocol.Capture(cases, tool="meeting"),
+        )
+        next_test = remote.key_of(nextitem) if nextitem else None
+        today = _Party(
+            self._config,
+            worker,
+            protocol.RunTest(remote.key_of(item), next_test, timeout_s, capture),
+            _todays_failure,
+        )
+        then = _Party(
+            self._config,
+            old_worker,
+            protocol.RunTest(old_test, None, timeout_s, capture),
+            _commits_failure,
+        )
+        found: dict[str, Measured | str] = {}
+        failure = None
+        for name, case in timed.items():
+            try:
+                found[name] = self._meet(item, case, today, then)
+            except NoBaseline as error:
+                found[name] = self._reason(error)
+            except SetupError as error:
+                failure = error
+                break
+        then.finish()  # Not after Ctrl-C, when the workers are killed.
+        today.finish()
+        if failure is not None:
+            raise failure
+        return found
 
     def stop(self) -> None:
-        self._stop_worker()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._commit.stop()
 
-    def _stop_worker(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.close()
+    def _meet(self, item: pytest.Item, case: CaseRecord, today: _Party, then: _Party) -> Measured:
+        assert case.timing is not None
+        then.go_to(case.name)
+        today.go_to(case.name)
+        mine = today.ask(meeting.WarmUp({}), meeting.Warm)
+        theirs = then.ask(meeting.WarmUp(mine.choices), meeting.Warm)
+        device, is_kernel_file = today.worker.device(), case.source_hash is not None
+        if why_not := self._commit.overlay.why_no_baseline(theirs, is_kernel_file):
+            raise NoBaseline(why_not)
+        if theirs.timer != mine.timer or (device.interpreter and theirs.kernels_in):
+            raise NoBaseline("it cannot be timed there as it is here")
+        if theirs.inputs != mine.inputs and not is_kernel_file:
+            raise NoBaseline(f"its inputs were {theirs.inputs}, and are {mine.inputs}")
+        max_time_s = benchmarks.sampling_for(item, settings_of(self._config)).max_time_s
+        lock = lock_of(device.uuid)
+        lock.waiting = lambda: remote.telling_of_wait(self._config)
+        with lock.alone():
+            now, before = _in_turns(today, then, case.timing, 2 * max_time_s)
+        return Measured(
+            baseline_us=statistics.median(before),
+            now_us=statistics.median(now),
+            ratio=speedup.of_pairs(now, before),
+            margin=STORED_MARGINS[case.timing.timer],
+            doubts=marks_of(case.timing.notes),
+        )
+
+    def _reason(self, error: NoBaseline) -> str:
+        folder = self._commit.overlay.checkout.folder
+        return one_line(str(error).replace(f"{folder}/", ""), _MAX_REASON)
 
 
-def _measured(case: CaseRecord | None, why_not: str) -> Measured | str:
-    if case is None or case.timing is None or not case.duels:
-        return one_line((case.why_not_timed if case else None) or why_not, _MAX_REASON)
-    (duel,) = case.duels
-    medians = map(statistics.median, (duel.rival_us, duel.candidate_us))
-    ratio = speedup.of_pairs(duel.candidate_us, duel.rival_us)
-    margin, doubts = MARGINS[case.timing.timer], marks_of(case.timing.notes)
-    return Measured(next(medians), next(medians), ratio, margin, doubts=doubts)
+class _Party:
+    """One side's run of the test, which begins when it is first needed."""
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        worker: Worker,
+        request: protocol.RunTest,
+        failure: Callable[[str], Exception],
+    ) -> None:
+        self.worker = worker
+        self._config = config
+        self._messages = worker.run(request)
+        self._failure = failure
+        self._why_over = ""
+        self._is_waiting = False
+
+    def go_to(self, case: str) -> None:
+        while self.ask(meeting.Leave(), meeting.Arrived).case != case:
+            pass
+
+    def ask(self, message: object, kind: type[Reply]) -> Reply:
+        if not isinstance(reply := self._next(message), kind):
+            raise self._failure(self._why_over or "it times no such case")
+        return reply
+
+    def finish(self) -> None:
+        while self._is_waiting:
+            self._next(meeting.Leave())
+        self.worker.process.take_output()
+
+    def _next(self, message: object) -> object:
+        """None once the test is over."""
+        if self._is_waiting:
+            self._is_waiting = False
+            self.worker.process.send(message)
+        try:
+            for reply in self._messages:
+                if isinstance(reply, (meeting.Arrived, meeting.Warm, meeting.Taken)):
+                    self._is_waiting = True
+                    return reply
+                if isinstance(reply, protocol.Report):
+                    self._note(reply)
+        except WorkerLost as lost:
+            self._why_over = str(lost).partition("\n")[0]
+        return None
+
+    def _note(self, sent: protocol.Report) -> None:
+        config = self._config
+        report = config.hook.pytest_report_from_serializable(config=config, data=sent.data)
+        if not report.passed and not self._why_over:
+            self._why_over = reports.message_of(report).strip().partition("\n")[0]
+
+
+def _in_turns(today: _Party, then: _Party, timing: Timing, max_time_s: float) -> Times:
+    is_short = max(timing.median_us, timing.host_us) < _SHORT_CALL_US
+    take, order = meeting.Take(_SAMPLES_A_TURN if is_short else 1), random.Random()
+
+    def take_pair() -> Times:
+        times: Times = [], []
+        for side in order.sample((0, 1), 2):
+            times[side].append((today, then)[side].ask(take, meeting.Taken).median_us)
+        return times
+
+    return pairs_until_precise(take_pair, max_time_s)
+
+
+def _todays_failure(why: str) -> Exception:
+    return SetupError(
+        f"the gate runs a test a second time, and this one did not get as far again: {why}\n"
+        "Make it repeatable, or gate on a saved baseline."
+    )
+
+
+def _commits_failure(why: str) -> Exception:
+    return NoBaseline(f"the test does not get as far there: {why}")

@@ -61,7 +61,7 @@ def display_path(config: pytest.Config, path: Path) -> str:
 def _read(config: pytest.Config) -> Settings:
     option = config.option
     needs_this_process = any(config.getoption(n, False) for n in ("usepdb", "trace", "setuponly"))
-    kernels, under_ncu = _kernels(config), option.kernopt_under_ncu
+    (kernels, others), under_ncu = _kernels(config), option.kernopt_under_ncu
     kernel = kernels[0] if kernels else None
     original = original_of(kernel) if kernel else None
     wants_record = not (
@@ -82,6 +82,7 @@ def _read(config: pytest.Config) -> Settings:
         kernel=kernel,
         original=original,
         kernels=kernel_files.labelled(kernels) if len(kernels) > 1 else {},
+        passed_over=tuple(display_path(config, each) for each in others),
         ref=_path(config, "ref"),
         dims=dict(map(_dimension, option.kernopt_dim or ())),
         seed=_number(config, "seed", int, 0, 2**63 - 1),
@@ -120,14 +121,14 @@ def _read(config: pytest.Config) -> Settings:
     )
 
 
-def _kernels(config: pytest.Config) -> list[Path]:
+def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
     if (values := config.option.kernopt_kernel) is None:
-        return []
+        return [], []
     base, test_patterns = config.invocation_params.dir, config.getini("python_files")
-    kernels = kernel_files.named_by(values, base, test_patterns)
+    kernels, others = kernel_files.named_by(values, base, test_patterns)
     if len(kernels) > 1 and (config.option.kernopt_ncu or config.option.kernopt_under_ncu):
         raise SetupError(f"ncu profiles one kernel file, and --kernel names {len(kernels)}.")
-    return kernels
+    return kernels, others
 
 
 def _why_not_recorded(

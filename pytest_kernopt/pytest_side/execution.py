@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -31,6 +31,7 @@ class Execution:
     def __init__(self, runtime: Runtime, why_not_timed: str | None, is_worker: bool) -> None:
         self.capture: Capture | None = None
         self.timeout_s: float | None = None
+        self.exchange: Callable[[object], object] = lambda message: None
         self._runtime = runtime
         self._why_not_timed = why_not_timed
         self._is_worker = is_worker
@@ -54,7 +55,9 @@ class Execution:
             on_benchmark_shape=shape is not None and shape.is_benchmark,
             wants_profile=markers.wants_profile(item),
         )
-        self._cases = Cases(item, conditions, self.capture, self._without_gpu.stand_in)
+        self._cases = Cases(
+            item, conditions, self.capture, self._without_gpu.stand_in, self.exchange
+        )
         return self._cases
 
     # First, so that pytest-timeout does not count the wait.

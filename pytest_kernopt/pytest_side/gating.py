@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from pytest_kernopt.gate import checkout, verdicts
 from pytest_kernopt.gate.checkout import Commit
 from pytest_kernopt.gate.saved import Saved, read_saved
 from pytest_kernopt.gate.verdicts import CaseVerdict, Measured
+from pytest_kernopt.isolation.worker import Worker
 from pytest_kernopt.pytest_side import (
     benchmarks,
     distribution,
     internals,
-    markers,
     options,
     reports,
 )
@@ -29,6 +30,9 @@ from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 from pytest_kernopt.pytest_side.ledger import Ledger
 from pytest_kernopt.tables import Table
+
+# For each timed case, by its name; or why it has no baseline.
+Compared = dict[str, Measured | str]
 
 _BASELINE = pytest.StashKey["Saved | Commit | None"]()
 _GATE_ID = "kernopt::gate"
@@ -87,7 +91,11 @@ class Gate:
             self._baseline.stop()
 
     def amended(
-        self, item: pytest.Item, ran: Iterable[pytest.TestReport]
+        self,
+        worker: Worker,
+        item: pytest.Item,
+        nextitem: pytest.Item | None,
+        ran: Iterable[pytest.TestReport],
     ) -> Iterator[pytest.TestReport]:
         """A worker's reports. From a passed call's on they wait for the cases, which come last."""
         held: list[pytest.TestReport] = []
@@ -96,8 +104,11 @@ class Gate:
                 held.append(report)
             else:
                 yield report
-        if held:
-            held[0] = self._judged(item, held[0], reports.findings_of(held[-1]).cases)
+        if held and worker.usable:
+            compare = self._compare_with_saved
+            if isinstance(self._baseline, CommitDuels):
+                compare = functools.partial(self._baseline.compare, worker, nextitem)
+            held[0] = self._judged(item, held[0], reports.findings_of(held[-1]).cases, compare)
         yield from held
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -109,13 +120,17 @@ class Gate:
         execution = item.config.pluginmanager.get_plugin(options.EXECUTION)
         if execution is None or not is_kernel_test(item) or not _is_passed_call(report):
             return report
-        return self._judged(item, report, execution.records())
+        return self._judged(item, report, execution.records(), self._compare_with_saved)
 
     def _judged(
-        self, item: pytest.Item, report: pytest.TestReport, cases: tuple[CaseRecord, ...]
+        self,
+        item: pytest.Item,
+        report: pytest.TestReport,
+        cases: tuple[CaseRecord, ...],
+        compare: Callable[[pytest.Item, tuple[CaseRecord, ...]], Compared],
     ) -> pytest.TestReport:
         try:
-            compared = self._compare(item, cases)
+            compared = compare(item, cases)
         except SetupError as error:
             return reports.failed_instead(item, report, str(error), "setup")
         name, limit = reports.name_in_file(item), self._limits[item]
@@ -129,24 +144,15 @@ class Gate:
         if regressed := [each for each in found if each.outcome == "regressed"]:
             complaints = (each.complaint(self._baseline.name) for each in regressed)
             report = reports.failed_instead(item, report, "\n".join(complaints), None)
-            if (why := internals.expected_failure_reason(item)) is not None:
-                report.outcome, report.wasxfail = "skipped", why
         reports.attach(report, reports.Findings(verdicts=found))
         return report
 
-    def _compare(
-        self, item: pytest.Item, cases: tuple[CaseRecord, ...]
-    ) -> dict[str, Measured | str]:
-        """For each timed case, by its name; or why it has no baseline."""
-        if isinstance(self._baseline, CommitDuels):
-            return self._baseline.compare(item, cases)
-        test_id = internals.test_id(item)
-        ids = test_id, f"{test_id.partition('::')[0]}::{markers.name_without_kernel(item)}"
+    def _compare_with_saved(self, item: pytest.Item, cases: tuple[CaseRecord, ...]) -> Compared:
+        saved, test_id = self._baseline, internals.test_id(item)
+        assert isinstance(saved, Saved)
         return {
-            case.name: self._baseline.compare(
-                list(map(case.label, ids)), case.timing, self._device_name
-            )
-            or f"{self._baseline.name} has no case of this name"
+            case.name: saved.compare(case.label(test_id), case.timing, self._device_name)
+            or f"{saved.name} has no case of this name"
             for case in cases
             if case.timing
         }

@@ -113,7 +113,7 @@ class IsolatedRunner:
         timeout_s = min(filter(None, limits), default=tasks_limit_s or DEFAULT_TIMEOUT_S)
         ran = remote.run_in_worker(worker, item, nextitem, timeout_s)
         ran = self._sanitizing.amended(item, self._files, ran)
-        yield from self.gate.amended(item, ran) if self.gate else ran
+        yield from self.gate.amended(worker, item, nextitem, ran) if self.gate else ran
         if not worker.usable:
             self._stop_worker()  # A hung kernel must not go on while other tests run.
 

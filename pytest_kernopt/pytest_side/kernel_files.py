@@ -20,19 +20,24 @@ _MAX_MATCHES = 10_000
 _NEVER_KERNELS = ("reference.py", "conftest.py", "__init__.py")
 
 
-def named_by(values: Sequence[str], base: Path, test_patterns: Sequence[str]) -> list[Path]:
+def named_by(
+    values: Sequence[str], base: Path, test_patterns: Sequence[str]
+) -> tuple[list[Path], list[Path]]:
+    """The kernels, and what else a glob found that might have been meant as one."""
     found: list[Path] = []
+    others: list[Path] = []
     for value in values:
         is_list = "," in value and not _absolute(base, value).exists()
         for text in filter(None, map(str.strip, value.split(","))) if is_list else [value]:
             path = _absolute(base, text)
             is_glob = glob.escape(text) != text and not path.exists()
-            found += _matches(text, base, test_patterns) if is_glob else [path]
+            for each in _matches(text, base, test_patterns) if is_glob else [path]:
+                (others if is_glob and not fits_a_contract(each) else found).append(each)
     if not found:
         raise SetupError("--kernel names no file. Name a .py or .cu file.")
     if len(found := list(dict.fromkeys(found))) > MAX_KERNELS:
         raise SetupError(f"--kernel names {len(found)} files; the limit is {MAX_KERNELS}.")
-    return found
+    return found, others
 
 
 def labelled(kernels: Sequence[Path]) -> dict[str, Path]:
@@ -79,8 +84,8 @@ def _matches(pattern: str, base: Path, test_patterns: Sequence[str]) -> list[Pat
         raise SetupError(f"--kernel={pattern} matches over {_MAX_MATCHES:,} files. Narrow it.")
     # A run's snapshots are found only by a pattern that asks for them.
     paths = [each for each in paths if RUNS in pattern or not _is_in_a_run(each, base)]
-    kernels = [p for p in paths if could_be_kernel(p, test_patterns) and fits_a_contract(p)]
-    if not kernels:
+    kernels = [p for p in paths if could_be_kernel(p, test_patterns)]
+    if not any(map(fits_a_contract, kernels)):
         found = f"{len(paths)} files, none of them a kernel" if paths else "no file"
         raise SetupError(f"--kernel={pattern} matches {found}. Check the pattern.")
     return kernels

@@ -13,6 +13,8 @@ EXECUTION = "kernopt-execution"
 MACHINE_INFO_KEY = "kernopt_device"
 # Where the plugin's data stands on a report from an xdist node, and in its input and output.
 XDIST_KEY = "kernopt_node"
+# As it is before any of the project's code is imported.
+ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 
 MARKERS = (
     "kernel(path, ref=None): the `kernel` fixture's candidate and reference, relative to the test.",

@@ -12,7 +12,7 @@ from pytest_kernopt.base.records import Device
 from pytest_kernopt.loop.layout import RUNS
 from pytest_kernopt.preflight.checks import COUNTERS, Inspection
 from pytest_kernopt.preflight.report import Preflight
-from pytest_kernopt.pytest_side import kernel_files
+from pytest_kernopt.pytest_side import kernel_files, remote
 from pytest_kernopt.pytest_side.configuration import settings_of
 
 
@@ -20,7 +20,9 @@ class SessionPreflight:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = settings_of(config)
-        self._inspection = Inspection(self._settings)
+        self._inspection = Inspection(
+            self._settings, waiting=lambda: remote.telling_of_wait(config)
+        )
 
     @property
     def ncu(self) -> str | None:

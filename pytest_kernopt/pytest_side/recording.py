@@ -28,6 +28,10 @@ from pytest_kernopt.pytest_side.ledger import Entry, Ledger
 from pytest_kernopt.pytest_side.plan import Plan
 
 
+class Unfinished(SetupError):
+    pass
+
+
 def read_version(settings: Settings) -> Version:
     """Before the tests run, so that the snapshot is of the source that they load."""
     assert settings.kernel is not None
@@ -69,7 +73,7 @@ class Recording:
         if hashes - {None, self._version.source_hash}:
             raise SetupError("the kernel was edited while its tests ran. Run them again.")
         if not evaluation.failure and len(evaluation.tests) < len(self._plan.positions):
-            raise SetupError("the session stopped before all of the kernel's tests had run.")
+            raise Unfinished("the session stopped before all of the kernel's tests had run.")
         texts = {
             f"benchmark.{stream}.txt": "".join(
                 f"--- {entry.record.name}\n{text}\n"

@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import pytest
 
@@ -25,14 +26,19 @@ def start_worker(
     config: pytest.Config, sys_path: Sequence[str], tool: Sequence[str] = ()
 ) -> Worker:
     """Returns at once; the worker imports torch meanwhile. `tool` is a command to run it under."""
+    start = start_message(config, under_tool=bool(tool))
+    return launch(config, sys_path, start, config.invocation_params.dir, tool)
+
+
+def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.Start:
     settings = settings_of(config)
     options = {
         "basetemp": internals.new_temp_folder(config, "kernopt-worker"),
         "randomly_seed": config.getoption("randomly_seed", None),
     }
-    if tool:
+    if under_tool:
         options.update(benchmark_disable=True, benchmark_enable=False)
-    start = protocol.Start(
+    return protocol.Start(
         args=tuple(map(str, config.invocation_params.args)),
         extra_args=("--no-cov",) if config.getoption("cov_source", None) else (),
         options=options,
@@ -40,11 +46,23 @@ def start_worker(
         gpu=settings.gpu if settings.isolate else None,
         timer=settings.timer,
         why_not_timed=benchmarks.why_not_timed(config),
-        under_tool=bool(tool),
-        coverage=None if tool else coverage.current_options(),
+        under_tool=under_tool,
+        coverage=None if under_tool else coverage.current_options(),
     )
-    process = WorkerProcess(_WORKER_MODULE, sys_path, config.invocation_params.dir, tool)
-    return Worker(process, start, settings.build_timeout_s, lambda: telling_of_wait(config))
+
+
+def launch(
+    config: pytest.Config,
+    sys_path: Sequence[str],
+    start: protocol.Start,
+    cwd: Path,
+    tool: Sequence[str] = (),
+    environment: dict[str, str] | None = None,
+) -> Worker:
+    process = WorkerProcess(_WORKER_MODULE, sys_path, cwd, tool, environment)
+    return Worker(
+        process, start, settings_of(config).build_timeout_s, lambda: telling_of_wait(config)
+    )
 
 
 @contextlib.contextmanager
@@ -78,7 +96,9 @@ def run_in_worker(
 ) -> Iterator[pytest.TestReport]:
     """The item's reports, down to its teardown's, whatever becomes of the worker."""
     config = item.config
-    request = protocol.RunTest(_key(item), _key(nextitem) if nextitem else None, timeout_s, capture)
+    request = protocol.RunTest(
+        key_of(item), key_of(nextitem) if nextitem else None, timeout_s, capture
+    )
     output = _Output(config)
     phase: reports.Phase = "setup"
     phase_began = time.monotonic()
@@ -125,7 +145,7 @@ class _Output:
         report.sections = [*self._sections, *report.sections]
 
 
-def _key(item: pytest.Item) -> protocol.TestKey:
+def key_of(item: pytest.Item) -> protocol.TestKey:
     return str(item.path), reports.name_in_file(item)
 
 

@@ -6,6 +6,7 @@ import gc
 import importlib
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Generator
 from pathlib import Path
@@ -80,6 +81,7 @@ def main(folder: str) -> None:
     # pytest would capture this logger's hundreds of empty lines from each torch.compile.
     logging.getLogger("torch.__trace").disabled = "TORCH_TRACE" not in os.environ
 
+    sys.path[:] = start.sys_path or sys.path
     args, paths = split_at_separator(start.args)
     pytest.main([*args, *_OWN_ARGS, *start.extra_args, *paths], [WorkerRole(link, start, runtime)])
     if not start.under_tool:
@@ -97,7 +99,8 @@ class WorkerRole:
         self._runtime = runtime
         self._execution = Execution(runtime, start.why_not_timed, is_worker=True)
         self._save_coverage = coverage.start(start.coverage)
-        self._collection_errors: list[str] = []
+        self._collection_errors: list[tuple[str, str]] = []
+        self._execution.exchange = self._exchange
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -130,12 +133,13 @@ class WorkerRole:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            self._collection_errors.append(report.longreprtext)
+            file = self._config.rootpath / report.nodeid.partition("::")[0]
+            self._collection_errors.append((os.path.normpath(file), report.longreprtext))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {(str(item.path), reports.name_in_file(item)): item for item in session.items}
-        self._link.send(protocol.Collected())
+        self._link.send(protocol.Collected(frozenset(items), tuple(self._collection_errors)))
         while isinstance(request := self._link.receive(), (protocol.RunTest, protocol.Build)):
             if isinstance(request, protocol.Build):
                 self._build(request)
@@ -176,6 +180,10 @@ class WorkerRole:
         self._save_coverage()
         self._link.send(protocol.Finished(still_works(self._runtime.device)))
 
+    def _exchange(self, message: object) -> object:
+        self._link.send(message)
+        return self._link.receive()
+
     def _build(self, request: protocol.Build) -> None:
         for path in request.files:
             with self._link.stage("build"):
@@ -187,4 +195,6 @@ class WorkerRole:
             f"the worker process did not collect {test[1]}. A test's id must be the same in every "
             "process: keep random values, addresses and times out of it."
         )
-        self._link.send(protocol.Refused("\n".join([reason, *self._collection_errors])))
+        self._link.send(
+            protocol.Refused("\n".join([reason, *(text for _, text in self._collection_errors)]))
+        )

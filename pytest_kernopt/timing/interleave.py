@@ -41,6 +41,12 @@ def interleave(
         batch = min(_MAX_BATCH, batch * (2 if clock() - started < _QUICK_S else 1))
         return taken
 
+    return pairs_until_precise(take, max_time_s, clock)
+
+
+def pairs_until_precise(
+    take: Callable[[], Times], max_time_s: float, clock: Clock = time.perf_counter
+) -> Times:
     began = clock()
     take()
     while clock() - began < _WARM_UP_S:  # Until the clocks have risen.
