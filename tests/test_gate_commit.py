@@ -32,6 +32,12 @@ LIBRARY = """
             self.seconds = SECONDS
         def forward(self, x): return negate(x, self.seconds)
 """
+FRAGILE = """
+    import os
+    calls = list(range(8))
+    def negate(x): os.abort()
+    def tiring(x): return [calls.pop(), -x][1]
+"""
 TESTS = """
     import os, time, pytest, torch
     import installed
@@ -57,6 +63,7 @@ TESTS = """
         torchs=torch.neg,
         installed=lambda x: installed.negate(ops.negate(-x, 0)),
         crashed_then=fragile.negate,
+        raised_in_its_turn=fragile.tiring,
     )
 
     @pytest.mark.parametrize("name", CANDIDATES)
@@ -64,7 +71,8 @@ TESTS = """
 
     def test_steady_and_slower(timed, monkeypatch):
         monkeypatch.setattr(ops, "backend", 0.004)
-        timed(ops.by_backend), timed(ops.negate, name="slower")
+        if {size} == 5: timed(ops.negate, name="added")
+        timed(ops.by_backend, name="steady"), timed(ops.negate, name="slower")
 
     def test_other_inputs(timed): timed(ops.negate, size={size})
 
@@ -87,7 +95,7 @@ import torch, triton, triton.language as tl
 from pytest_kernopt.device import autotune
 
 def tuned(blocks, fastest, choices):
-    times = iter(1 + (block != fastest) for block in blocks)
+    times = iter([1 + (block != fastest) for block in blocks] * 2)
     configs = [triton.Config({"BLOCK": block}) for block in blocks]
 
     @triton.autotune(configs, key=[], do_bench=lambda call, quantiles: [next(times)] * 3)
@@ -95,8 +103,9 @@ def tuned(blocks, fastest, choices):
     def fill(x, BLOCK: tl.constexpr):
         tl.store(x, BLOCK)
 
+    fill[(1,)](x := torch.zeros(1, dtype=torch.int32))
     with autotune.sharing(choices) as chosen:
-        fill[(1,)](x := torch.zeros(1, dtype=torch.int32))
+        fill[(1,)](x)
     print(x.item())
     return chosen
 
@@ -112,7 +121,7 @@ def test_each_kind_of_change_is_caught_or_has_its_reason(project):
     project.write("src/library/__init__.py", "from library import _version")
     project.write("src/library/_version.py", "")
     project.write("src/library/ops.py", LIBRARY)
-    project.write("src/library/fragile.py", "import os\ndef negate(x): os.abort()")
+    project.write("src/library/fragile.py", FRAGILE)
     site = project.path / "env/site-packages"
     for folder in ("other", site):
         project.write(f"{folder}/installed.py", "def negate(x): return -x")
@@ -129,7 +138,7 @@ def test_each_kind_of_change_is_caught_or_has_its_reason(project):
     project.write("src/library/knobs.py", "SECONDS = 0.01")
     project.write("tuning.txt", "0.01")
     project.write("src/library/ops.py", LIBRARY + "\n    def new(x): return -x")
-    project.write("src/library/fragile.py", "def negate(x): return -x")
+    project.write("src/library/fragile.py", "def negate(x): return -x\ntiring = negate")
     todays = TESTS.format(seconds=0.01, size=5, kernel="moved") + NEW_TESTS
     project.write("tests/test_library.py", todays)
     subprocess.run(["git", "mv", "problem/double.py", "problem/moved.py"], check=True)
@@ -148,15 +157,17 @@ def test_each_kind_of_change_is_caught_or_has_its_reason(project):
     }
     result.stdout.fnmatch_lines(
         [
-            "test_steady_and_slower * ok",
+            "test_steady_and_slower/steady * ok",
             "test_steady_and_slower/slower * REGRESSED",
             "NO BASELINE: test_case?torchs?: it runs no function that the repository had then",
             "NO BASELINE: test_case?installed?: it runs the installed copy of installed.py*",
             "NO BASELINE: test_case?crashed_then?: *does not get as far there: crashed*SIGABRT*",
+            "NO BASELINE: test_case?raised_in_its_turn?: *IndexError: pop from empty list",
+            "NO BASELINE: test_steady_and_slower/added: *it times no such case",
             "NO BASELINE: test_other_inputs: its inputs were float32?4?, and are float32?5?",
             "NO BASELINE: test_new_function: *AttributeError*no attribute 'new'",
             "NO BASELINE: test_new_in_this_file: it runs no function that the repository had then",
-            "GATE FAILED: 9 of 10 cases regressed from HEAD (*); 6 with no baseline",
+            "GATE FAILED: 9 of 10 cases regressed from HEAD (*); 8 with no baseline",
         ]
     )
     assert (project.path / ".git/index").read_bytes() == index
@@ -208,6 +219,9 @@ def test_a_checkout_has_what_an_archive_would_lack(project, tmp_path):
     assert checkout.then(root / "kept.h").read_text() == "old"
     assert checkout.then(root / "third/header.h").read_text() == "theirs"
     assert checkout.then(root) == checkout.folder
+    project.write("third/header.h", "edited")
+    (tmp_path / "again").mkdir()
+    assert lay_out(checkout.commit, tmp_path / "again").then(root / "third/header.h") is None
     assert checkout.then(root / "absent.h") is checkout.then(root.parent) is None
 
 

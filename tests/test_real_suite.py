@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -37,7 +38,9 @@ def test_random_order_coverage_timeouts_importlib_and_warnings_as_errors(project
     assert len({row["fullname"] for row in project.json("out.json")["benchmarks"]}) == 8
 
     project.write("mended", "")
-    result = project.run(*options, "--lf", "-x", "-n1")
+    warns_of_xdist = metadata.version("pytest-benchmark") < "5.3"
+    excuse = ["-W", "ignore:Benchmarks are automatically disabled"] * warns_of_xdist
+    result = project.run(*options, *excuse, "--lf", "-x", "-n1")
     assert result.ret == 0
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["*kernopt: kernel tests on cpu*", "2 cases matched the reference"])

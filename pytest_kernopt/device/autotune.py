@@ -76,8 +76,10 @@ def sharing(choices: dict[str, str]) -> Iterator[dict[str, str]]:
         ]
         name = cache.digest(_sources_of(tuner, set()), list(map(str, allowed)), key)
         kept = [each for each in allowed if str(each) == choices.get(name)]
+        tuned, tuner.cache = tuner.cache, {} if kept else tuner.cache
         with wrapped(tuner, "prune_configs", lambda prune, named: kept or prune(named)):
             result = run(tuner, *args, **kwargs)
+        tuner.cache = {**tuned, **tuner.cache}
         chosen[name] = str(tuner.best_config)
         return result
 

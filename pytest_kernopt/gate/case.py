@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from pytest_kernopt.base.frames import file_of_module, is_users
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.case import Case, Conditions
 from pytest_kernopt.device import autotune
@@ -50,10 +51,16 @@ class MeetingCase(Case):
                 side = Side(self._referee, self._conditions.checks.switched(off=off), None)
                 warm = self._warm_up(side, asked.choices)
                 with self._runtime.turns.lock.released():
-                    asked = self._exchange(warm)
-                    while isinstance(asked, meeting.Take):
-                        asked = self._exchange(meeting.Taken(self._median_us(side, asked.count)))
+                    self._take_turns(side, warm)
         return Result(self._earlier, self._conditions.skip)
+
+    def _take_turns(self, side: Side, reply: object) -> None:
+        while isinstance(asked := self._exchange(reply), meeting.Take):
+            try:
+                reply = meeting.Taken(self._median_us(side, asked.count))
+            except BaseException as error:
+                self._exchange(meeting.Failed(f"{type(error).__name__}: {error}"))
+                raise
 
     def _say(self, message: object) -> object:
         synchronize(self._runtime.device)
@@ -68,7 +75,11 @@ class MeetingCase(Case):
         self._median_us(side, 1)  # What the timer sets up must not fall outside this turn.
         tensors = self._referee.first.arguments.tensors.values()
         inputs = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
-        return meeting.Warm(chosen, timer.name, inputs.replace("torch.", ""), functions, kernels)
+        files = filter(None, map(file_of_module, list(sys.modules.values())))
+        imported = frozenset(filter(is_users, files))
+        return meeting.Warm(
+            chosen, timer.name, inputs.replace("torch.", ""), functions, kernels, imported
+        )
 
     def _median_us(self, side: Side, count: int) -> float:
         ready: list[Call] = []

@@ -126,9 +126,11 @@ def lay_out(commit: Commit, scratch: Path) -> Checkout:
 
 
 def _is_checked_out_at(submodule: Path, commit_id: str) -> bool:
-    return (submodule / ".git").exists() and _git(
-        submodule, "rev-parse", "HEAD"
-    ).strip() == commit_id
+    return (
+        (submodule / ".git").exists()
+        and _git(submodule, "rev-parse", "HEAD").strip() == commit_id
+        and not _git(submodule, "status", "--porcelain", "--untracked-files=no")
+    )
 
 
 def _listed(folder: Path, command: str, *arguments: str, index: Path | None = None) -> list[str]:

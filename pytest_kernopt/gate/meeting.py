@@ -27,6 +27,8 @@ class Warm:
     # The files of the functions, and of the Triton kernels, that one call ran.
     functions_in: frozenset[str]
     kernels_in: frozenset[str]
+    # Those of the user's modules, whose constants it may have read.
+    imported: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Take:
 @dataclass(frozen=True)
 class Taken:
     median_us: float
+
+
+@dataclass(frozen=True)
+class Failed:
+    """In place of `Taken`. The test cannot go on to fail until the controller lets the lock go."""
+
+    why: str
 
 
 @dataclass(frozen=True)

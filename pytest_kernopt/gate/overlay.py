@@ -57,6 +57,7 @@ class Overlay:
                     f"it runs the installed copy of {copied}, which no commit changes. "
                     "Install the project with `pip install -e`"
                 )
+        for file in (*files, *sorted(then.imported)):
             if name := checkout.name_today(file):
                 return f"it imports today's {name} even there. Put that on pytest's `pythonpath`"
         is_old = (checkout.holds(file) and file not in self._from_today for file in files)

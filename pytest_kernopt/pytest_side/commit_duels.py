@@ -6,6 +6,8 @@ constants, enums and settings would reach the old code, and make a regression lo
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import random
 import statistics
 from collections.abc import Callable, Sequence
@@ -32,6 +34,7 @@ from pytest_kernopt.timing.interleave import Times, pairs_until_precise
 
 Reply = TypeVar("Reply")
 
+_FROM_A_WAITING_TEST = (meeting.Arrived, meeting.Warm, meeting.Taken, meeting.Failed)
 _MAX_REASON = 300
 # A short call's first sample after the other process's turn is slow, so it gets several.
 _SAMPLES_A_TURN, _SHORT_CALL_US = 5, 1000
@@ -48,6 +51,7 @@ class CommitDuels:
         self.name = commit.name
         self._config = config
         self._commit = CommitWorker(config, sys_path, commit, items)
+        self._then: _Party | None = None
 
     def compare(
         self,
@@ -59,38 +63,26 @@ class CommitDuels:
         """Raises if today's side fails. Only the commit's failures leave no baseline."""
         if not (timed := {case.name: case for case in cases if case.timing}):
             return {}
-        try:
-            old_worker, old_test = self._commit.find(item)
-        except NoBaseline as error:
-            return dict.fromkeys(timed, self._reason(error))
-        timeout_s, capture = (
+        request = protocol.RunTest(
+            remote.key_of(item),
+            remote.key_of(nextitem) if nextitem else None,
             settings_of(self._config).tool_timeout_s,
             protocol.Capture(cases, tool="meeting"),
         )
-        next_test = remote.key_of(nextitem) if nextitem else None
-        today = _Party(
-            self._config,
-            worker,
-            protocol.RunTest(remote.key_of(item), next_test, timeout_s, capture),
-            _todays_failure,
-        )
-        then = _Party(
-            self._config,
-            old_worker,
-            protocol.RunTest(old_test, None, timeout_s, capture),
-            _commits_failure,
-        )
+        today, failure = _Party(self._config, worker, request, _todays_failure), None
         found: dict[str, Measured | str] = {}
-        failure = None
-        for name, case in timed.items():
-            try:
-                found[name] = self._meet(item, case, today, then)
-            except NoBaseline as error:
-                found[name] = self._reason(error)
-            except SetupError as error:
-                failure = error
-                break
-        then.finish()  # Not after Ctrl-C, when the workers are killed.
+        try:
+            while found.keys() != timed.keys():
+                name = today.ask(meeting.Leave(), meeting.Arrived).case
+                if name in timed.keys() - found.keys():
+                    try:
+                        then = self._commit_at(name, item, request)
+                        found[name] = self._meet(item, timed[name], today, then)
+                    except NoBaseline as error:
+                        found[name] = self._reason(error)
+        except SetupError as error:
+            failure = error
+        self._let_commit_finish()  # Not after Ctrl-C, when the workers are killed.
         today.finish()
         if failure is not None:
             raise failure
@@ -99,10 +91,24 @@ class CommitDuels:
     def stop(self) -> None:
         self._commit.stop()
 
+    def _commit_at(self, case: str, item: pytest.Item, todays: protocol.RunTest) -> _Party:
+        """Its test starts over if it has passed that case, or ended in search of another."""
+        if self._then is not None:
+            with contextlib.suppress(NoBaseline):
+                return self._then.go_to(case)
+        self._let_commit_finish()
+        worker, test = self._commit.find(item)
+        request = dataclasses.replace(todays, test=test, next_test=None)
+        self._then = _Party(self._config, worker, request, _commits_failure)
+        return self._then.go_to(case)
+
+    def _let_commit_finish(self) -> None:
+        then, self._then = self._then, None
+        if then is not None:
+            then.finish()
+
     def _meet(self, item: pytest.Item, case: CaseRecord, today: _Party, then: _Party) -> Measured:
         assert case.timing is not None
-        then.go_to(case.name)
-        today.go_to(case.name)
         mine = today.ask(meeting.WarmUp({}), meeting.Warm)
         theirs = then.ask(meeting.WarmUp(mine.choices), meeting.Warm)
         device, is_kernel_file = today.worker.device(), case.source_hash is not None
@@ -110,7 +116,7 @@ class CommitDuels:
             raise NoBaseline(why_not)
         if theirs.timer != mine.timer or (device.interpreter and theirs.kernels_in):
             raise NoBaseline("it cannot be timed there as it is here")
-        if theirs.inputs != mine.inputs and not is_kernel_file:
+        if theirs.inputs != mine.inputs:
             raise NoBaseline(f"its inputs were {theirs.inputs}, and are {mine.inputs}")
         max_time_s = benchmarks.sampling_for(item, settings_of(self._config)).max_time_s
         lock = lock_of(device.uuid)
@@ -147,9 +153,10 @@ class _Party:
         self._why_over = ""
         self._is_waiting = False
 
-    def go_to(self, case: str) -> None:
+    def go_to(self, case: str) -> _Party:
         while self.ask(meeting.Leave(), meeting.Arrived).case != case:
             pass
+        return self
 
     def ask(self, message: object, kind: type[Reply]) -> Reply:
         if not isinstance(reply := self._next(message), kind):
@@ -168,7 +175,9 @@ class _Party:
             self.worker.process.send(message)
         try:
             for reply in self._messages:
-                if isinstance(reply, (meeting.Arrived, meeting.Warm, meeting.Taken)):
+                if isinstance(reply, meeting.Failed):
+                    self._why_over = reply.why.partition("\n")[0]
+                if isinstance(reply, _FROM_A_WAITING_TEST):
                     self._is_waiting = True
                     return reply
                 if isinstance(reply, protocol.Report):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shutil
 import sys
 import tempfile
@@ -120,10 +121,13 @@ class CommitWorker:
             for root in file.parents[name.count(".") + (file.name == "__init__.py") :][:1]
         )
         here = config.invocation_params.dir
-        folders = (*(here / each for each in self._sys_path), *roots)
+        folders = (*(here / each for each in self._sys_path), *roots, self._checkout.commit.root)
+        args = start.args
+        if place_of(here) == here:  # From outside the repository, they would lead to today's files.
+            args = tuple(_made_absolute(each, here) for each in args)
         start = dataclasses.replace(
             start,
-            args=tuple(map(self._checkout.with_old_paths, start.args)),
+            args=tuple(map(self._checkout.with_old_paths, args)),
             options={**start.options, **options},
             coverage=None,
             sys_path=tuple(str(place_of(each)) for each in folders),
@@ -136,6 +140,12 @@ class CommitWorker:
         worker, self._worker = self._worker, None
         if worker is not None:
             worker.close()
+
+
+def _made_absolute(argument: str, here: Path) -> str:
+    option, equals, value = argument.partition("=") if argument[:2] == "--" else ("", "", argument)
+    is_path = bool(value) and os.path.exists(here / value.partition("::")[0])
+    return f"{option}{equals}{os.path.normpath(here / value)}" if is_path else argument
 
 
 def _last_error(texts: Sequence[str]) -> str:

@@ -52,9 +52,10 @@ def id_parts(item: pytest.Item) -> list[str]:
 
 def test_id(item: pytest.Item) -> str:
     """Without the @group that xdist before 3.9 adds under --dist=loadgroup."""
-    nodeid = item.nodeid
-    has_group = getattr(item.config.option, "loadgroup", False) and not nodeid.endswith(item.name)
-    return nodeid.rpartition("@")[0] if has_group else nodeid
+    if not getattr(item.config.option, "loadgroup", False):
+        return item.nodeid
+    before, name, _ = item.nodeid.rpartition(f"::{item.name}@")
+    return before + name[:-1] if name else item.nodeid
 
 
 def forget_failure(config: pytest.Config, nodeid: str) -> None:

@@ -106,7 +106,8 @@ def run_in_worker(
         for message in worker.run(request):
             if isinstance(message, protocol.Report):
                 report = config.hook.pytest_report_from_serializable(
-                    config=config, data=message.data
+                    config=config,
+                    data={**message.data, "nodeid": item.nodeid},  # xdist may have added a group.
                 )
                 output.add(report, worker.process.take_output(message.output_sizes))
                 if type(report) is pytest.TestReport:  # Not a subtest's.
