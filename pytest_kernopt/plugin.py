@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -70,6 +71,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         from pytest_kernopt.pytest_side.markers import parametrize_kernels
 
         parametrize_kernels(metafunc)
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    """A build in the cache links to its source's folder, which pytest would follow in circles."""
+    is_build = collection_path.name == "origin" and collection_path.parent.parent.name == "cuda"
+    return (is_build and collection_path.is_symlink()) or None
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

@@ -123,7 +123,8 @@ def test_a_nodes_refusal_is_one_message_and_exit_code_4(project):
 
 
 @pytest.mark.needs_nvcc
-def test_nodes_build_different_files_at_once_and_each_only_once(project):
+def test_nodes_build_different_files_at_once_and_each_only_once(project, monkeypatch):
+    monkeypatch.setenv("KERNOPT_CACHE_DIR", str(project.path / "kept"))
     nvcc = project.write(
         "nvcc",
         f"""
@@ -156,6 +157,7 @@ def test_nodes_build_different_files_at_once_and_each_only_once(project):
     )
     project.run("-n2", f"--kernopt-nvcc-bin={nvcc}").assert_outcomes(skipped=16)
     assert (project.path / "seen").read_text().split() == ["2", "2"]
+    project.run("--collect-only").stdout.fnmatch_lines(["*= 16 tests collected*"])
 
 
 def test_several_nodes_reports_are_all_kept(tmp_path):
