@@ -26,8 +26,25 @@ from pytest_kernopt.timing.measure import Call
 __tracebackhide__ = True
 
 
-class DuelCase(Case):
-    """`rivals` loads each rival on this case's shape. Its checks are done, and are not repeated."""
+class TimedAgain(Case):
+    """A case whose checks are done, as `earlier` records, and are not repeated."""
+
+    def __init__(
+        self, title: str, earlier: CaseRecord, load: Callable[[], Subject], conditions: Conditions
+    ) -> None:
+        super().__init__(title, earlier, load, conditions)
+        self._earlier = earlier
+
+    def check(self, **terms: Any) -> None:
+        pass
+
+    def _side(self, referee: Referee, other: Side | None = None) -> Side:
+        off = (*self._earlier.checks_off, "tampering", "bounds")
+        return Side(referee, self._conditions.checks.switched(off=off), other)
+
+
+class DuelCase(TimedAgain):
+    """`rivals` loads each rival on this case's shape."""
 
     def __init__(
         self,
@@ -38,11 +55,7 @@ class DuelCase(Case):
         rivals: Mapping[Rival, Callable[[], Subject]],
     ) -> None:
         super().__init__(title, earlier, load, conditions)
-        self._earlier = earlier
         self._rivals = dict(rivals) if earlier.timing else {}
-
-    def check(self, **terms: Any) -> None:
-        pass
 
     def benchmark(self) -> Result:
         while self._rivals:
@@ -53,17 +66,14 @@ class DuelCase(Case):
 
     def _duel(self, rival: Rival, load: Callable[[], Subject]) -> Duel:
         runtime, conditions = self._runtime, self._conditions
-        checks = conditions.checks.switched(off=(*self._earlier.checks_off, "tampering", "bounds"))
         with memory.shortage_as_too_large("timing two versions in turns"):
-            mine = Side(self._referee, checks, None)
+            mine = self._side(self._referee)
             mine.warm_up(self._earlier.autotune_choices)
             with self._blaming(rival):
                 subject = load()
                 if subject.source_hash != rival.source_hash:
                     raise SetupError("its snapshot has changed")
-                theirs = Side(
-                    Referee(subject, runtime, conditions.on_benchmark_shape), checks, mine
-                )
+                theirs = self._side(Referee(subject, runtime, conditions.on_benchmark_shape), mine)
                 theirs.warm_up(dict(rival.autotune_choices))
             with runtime.turns.timing(), contextlib.ExitStack() as turn:
 

@@ -120,6 +120,10 @@ class Settings:
     max_regression: float = DEFAULT_MAX_REGRESSION
 
     @property
+    def every_kernel(self) -> list[Path]:
+        return list(self.kernels.values() or filter(None, [self.kernel]))
+
+    @property
     def home(self) -> Path | None:
         """The file beside which the kernel's problem, tests and runs are."""
         return self.original or self.kernel

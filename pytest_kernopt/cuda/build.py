@@ -62,18 +62,16 @@ class Built:
     files: dict[str, str]
 
 
-def build(path: Path, sources: Sources, options: BuildOptions, arch: str) -> Built:
-    return _build(path, sources, options, arch, waits=True)
-
-
 def build_ahead(path: Path, options: BuildOptions, device: Device) -> None:
     """Unless another process is at it. What goes wrong is left for the file's tests to report."""
     with contextlib.suppress(KernoptError):
         arch = toolchain.choose_arch(options.arch, device)
-        _build(path, read_sources(path), options, arch, waits=False)
+        build(path, read_sources(path), options, arch, waits=False)
 
 
-def _build(path: Path, sources: Sources, options: BuildOptions, arch: str, waits: bool) -> Built:
+def build(
+    path: Path, sources: Sources, options: BuildOptions, arch: str, waits: bool = True
+) -> Built:
     nvcc = toolchain.find_nvcc(options.nvcc_bin)
     with_cutlass = options.backend == "cutlass" or sources.uses_cutlass
     flags = [*_own_flags(arch, with_cutlass), *options.nvcc_flags]

@@ -7,14 +7,13 @@ import statistics
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from pytest_kernopt.base.frames import file_of_module, is_users
 from pytest_kernopt.base.records import CaseRecord
-from pytest_kernopt.case import Case, Conditions
+from pytest_kernopt.case import Conditions
 from pytest_kernopt.device import autotune
 from pytest_kernopt.device.gpu import synchronize
-from pytest_kernopt.duel import Side
+from pytest_kernopt.duel import Side, TimedAgain
 from pytest_kernopt.gate import meeting
 from pytest_kernopt.problems.subject import Subject
 from pytest_kernopt.result import Result
@@ -26,7 +25,7 @@ __tracebackhide__ = True
 Exchange = Callable[[object], object]
 
 
-class MeetingCase(Case):
+class MeetingCase(TimedAgain):
     """Today's has passed its checks, as `earlier` records. The commit's is not checked."""
 
     def __init__(
@@ -38,17 +37,12 @@ class MeetingCase(Case):
         exchange: Exchange,
     ) -> None:
         super().__init__(title, earlier, load, conditions)
-        self._earlier = earlier
         self._exchange = exchange
-
-    def check(self, **terms: Any) -> None:
-        pass
 
     def benchmark(self) -> Result:
         if isinstance(asked := self._say(meeting.Arrived(self._earlier.name)), meeting.WarmUp):
             with self._reporting():
-                off = (*self._earlier.checks_off, "tampering", "bounds")
-                side = Side(self._referee, self._conditions.checks.switched(off=off), None)
+                side = self._side(self._referee)
                 warm = self._warm_up(side, asked.choices)
                 with self._runtime.turns.lock.released():
                     self._take_turns(side, warm)

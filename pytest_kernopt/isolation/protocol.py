@@ -85,9 +85,9 @@ class Ready:
 
 @dataclass(frozen=True)
 class Collected:
-    tests: frozenset[TestKey] = frozenset()
+    tests: frozenset[TestKey]
     # Each a file, and why it was not collected.
-    errors: tuple[tuple[str, str], ...] = ()
+    errors: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)

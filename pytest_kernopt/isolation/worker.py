@@ -45,10 +45,9 @@ class Worker:
         self._waiting = waiting
         self.usable = True
         self.process = process
-        self.collected = protocol.Collected()
         self._build_timeout_s = build_timeout_s
         self._device: Device | None = None
-        self._collected = False
+        self._collected: protocol.Collected | None = None
         self._idle = False
         process.send(start)
 
@@ -57,13 +56,14 @@ class Worker:
             self._device = self._await(protocol.Ready, "starting").device
         return self._device
 
-    def collect(self, files: Sequence[str]) -> None:
-        if not self._collected:
+    def collect(self, files: Sequence[str]) -> protocol.Collected:
+        if self._collected is None:
             self.device()
             self.process.send(protocol.Collect(tuple(files)))
-            self.collected = self._await(protocol.Collected, "collecting the tests")
-            self._collected = self._idle = True
+            self._collected = self._await(protocol.Collected, "collecting the tests")
+            self._idle = True
             self.process.take_output()  # The controller's own collection printed the same.
+        return self._collected
 
     def run(self, request: protocol.RunTest | protocol.Build) -> Iterator[object]:
         """A test's reports and warnings, as they come. Building and waiting stop its clock."""

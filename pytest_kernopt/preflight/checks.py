@@ -119,8 +119,7 @@ class Inspection:
         return True
 
     def _kernel(self) -> str:
-        paths = self._settings.kernels.values() or filter(None, [self._settings.kernel])
-        return "\n".join(map(self._one_kernel, paths))
+        return "\n".join(map(self._one_kernel, self._settings.every_kernel))
 
     def _one_kernel(self, path: Path) -> str:
         contracts = detect.candidate_contracts(path)

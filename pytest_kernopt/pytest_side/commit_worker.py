@@ -59,11 +59,11 @@ class CommitWorker:
         if (kernel := markers.candidate_of(item)) in self._new_kernels:
             raise NoBaseline(f"there was no {kernel.name} then")
         worker = self._collected()
-        paths = self._test_files.get(item.path) or [self._checkout.place_of(item.path)]
+        collected, paths = worker.collect(self._files), self._places_of(item.path)
         for key in ((str(path), reports.name_in_file(item)) for path in paths):
-            if key in worker.collected.tests:
+            if key in collected.tests:
                 return worker, key
-        errors = [text for file, text in worker.collected.errors if Path(file) in paths]
+        errors = [text for file, text in collected.errors if Path(file) in paths]
         raise NoBaseline(f"this test is not collected there{_last_error(errors)}")
 
     def stop(self) -> None:
@@ -88,7 +88,10 @@ class CommitWorker:
             overlay.add_missing([*above, *beside])
         overlay.add_missing(filter(None, [self._config.inipath]))
         for file in map(Path, remote.files_of(items)):
-            self._files += map(str, self._test_files.get(file) or [self._checkout.place_of(file)])
+            self._files += map(str, self._places_of(file))
+
+    def _places_of(self, test_file: Path) -> list[Path]:
+        return self._test_files.get(test_file) or [self._checkout.place_of(test_file)]
 
     def _collected(self) -> Worker:
         if self._worker is not None and not self._worker.usable:
@@ -109,9 +112,8 @@ class CommitWorker:
             self._checkout.place_of,
         )
         start = remote.start_message(config)
-        kernels = settings.kernels.values() or filter(None, [settings.kernel])
         options = {
-            "kernopt_kernel": [str(place_of(each)) for each in kernels] or None,
+            "kernopt_kernel": [str(place_of(each)) for each in settings.every_kernel] or None,
             "kernopt_ref": str(place_of(settings.ref)) if settings.ref else None,
         }
         # An editable install may lead to its package by a hook, and not by sys.path.

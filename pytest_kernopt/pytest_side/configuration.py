@@ -15,6 +15,7 @@ import pytest
 
 from pytest_kernopt.base.check_names import Checks
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.paths import typed_path
 from pytest_kernopt.base.settings import (
     BACKENDS,
     DEFAULT_BUILD_TIMEOUT_S,
@@ -56,6 +57,10 @@ def display_path(config: pytest.Config, path: Path) -> str:
     """A path that works from where the user typed the command."""
     relative = os.path.relpath(path, config.invocation_params.dir)
     return min(relative, str(path), key=len)
+
+
+def from_root(config: pytest.Config, relative: str) -> str:
+    return os.path.normpath(config.rootpath / relative)
 
 
 def _read(config: pytest.Config) -> Settings:
@@ -180,7 +185,7 @@ def _path(config: pytest.Config, name: str) -> Path | None:
         return None
     from_ini = config.getoption(f"kernopt_{name}") is None
     base = config.rootpath if from_ini else config.invocation_params.dir
-    return Path(os.path.abspath(base / os.path.expanduser(text)))
+    return typed_path(text, base)
 
 
 def _number(

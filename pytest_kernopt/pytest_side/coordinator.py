@@ -34,6 +34,7 @@ class Coordinator(Leader):
     def __init__(self, config: pytest.Config) -> None:
         super().__init__(config)
         self._version: Version | None = None
+        self._recording: Recording | None = None
         self._shares: list[Share] = []
         self._reports: Path | None = None
         self._nodes: set[str] = set()
@@ -153,4 +154,6 @@ class Coordinator(Leader):
         assert self._version is not None
         if any(share.plan and share.plan.scope != plan.scope for share in self._shares):
             raise SetupError("the xdist workers differ in their problem files or GPU models.")
-        return Recording(self._config, plan, self._version, self._ledger)
+        if self._recording is None:
+            self._recording = Recording(self._config, plan, self._version, self._ledger)
+        return self._recording

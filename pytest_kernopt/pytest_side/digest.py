@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from pytest_kernopt.github.digest import Digest, Remark
 from pytest_kernopt.github.locating import locate, split_place
 from pytest_kernopt.loop.files import write_record
 from pytest_kernopt.pytest_side import reports
+from pytest_kernopt.pytest_side.configuration import from_root
 from pytest_kernopt.pytest_side.ledger import Entry, Ledger
 from pytest_kernopt.pytest_side.terminal import Terminal
 
@@ -23,6 +25,7 @@ Report = pytest.TestReport | pytest.CollectReport
 class DigestWriter:
     def __init__(self, config: pytest.Config, ledger: Ledger, terminal: Terminal) -> None:
         self._config = config
+        self._absolute = functools.partial(from_root, config)
         self._ledger = ledger
         self._terminal = terminal
         self._failed: list[Report] = []
@@ -77,6 +80,3 @@ class DigestWriter:
                 hot = [each for each in finding.lines if Path(each.file).name in files]
                 place = (str(files[Path(hot[0].file).name]), hot[0].line) if hot else (None, None)
                 yield Remark(f"{kernel.name}: {finding.id}", "\n".join(advice), *place)
-
-    def _absolute(self, from_root: str) -> str:
-        return os.path.normpath(self._config.rootpath / from_root)

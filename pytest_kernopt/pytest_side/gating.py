@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.paths import typed_path
 from pytest_kernopt.base.plain import from_plain, to_plain
 from pytest_kernopt.base.records import CaseRecord, Device
 from pytest_kernopt.gate import checkout, verdicts
@@ -98,12 +97,7 @@ class Gate:
         ran: Iterable[pytest.TestReport],
     ) -> Iterator[pytest.TestReport]:
         """A worker's reports. From a passed call's on they wait for the cases, which come last."""
-        held: list[pytest.TestReport] = []
-        for report in ran:
-            if held or _is_passed_call(report):
-                held.append(report)
-            else:
-                yield report
+        held = yield from reports.holding_back(ran, _is_passed_call)
         if held and worker.usable:
             compare = self._compare_with_saved
             if isinstance(self._baseline, CommitDuels):
@@ -171,7 +165,7 @@ def _read_baseline(config: pytest.Config) -> Saved | Commit | None:
         return from_plain(Saved, sent["saved"])
     if not text:
         raise SetupError("--kernopt-baseline is empty. Name a file, or a commit as git:REF.")
-    path = Path(os.path.abspath(config.invocation_params.dir / os.path.expanduser(text)))
+    path = typed_path(text, config.invocation_params.dir)
     if path == benchmarks.json_path(config):
         raise SetupError(
             f"--benchmark-json would overwrite the baseline {text}. Name another file."

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.paths import typed_path
 from pytest_kernopt.contracts.detect import candidate_contracts
 from pytest_kernopt.loop.layout import RUNS
 from pytest_kernopt.loop.snapshot import registers_operators
@@ -27,9 +28,9 @@ def named_by(
     found: list[Path] = []
     others: list[Path] = []
     for value in values:
-        is_list = "," in value and not _absolute(base, value).exists()
+        is_list = "," in value and not typed_path(value, base).exists()
         for text in filter(None, map(str.strip, value.split(","))) if is_list else [value]:
-            path = _absolute(base, text)
+            path = typed_path(text, base)
             is_glob = glob.escape(text) != text and not path.exists()
             for each in _matches(text, base, test_patterns) if is_glob else [path]:
                 (others if is_glob and not fits_a_contract(each) else found).append(each)
@@ -47,11 +48,10 @@ def labelled(kernels: Sequence[Path]) -> dict[str, Path]:
 
 
 def check_together(kernels: Sequence[Path], ref: Path | None) -> None:
-    for path in kernels:
-        candidate_contracts(path)
     first, *others = kernels
+    problem = find_problem(first, ref)
     for path in others:
-        if find_problem(path, ref) != find_problem(first, ref):
+        if find_problem(path, ref) != problem:
             raise SetupError(
                 f"{first} and {path} are of different problems, so they cannot be ranked. "
                 "Run them apart, or name one problem with --ref."
@@ -79,7 +79,7 @@ def fits_a_contract(path: Path) -> bool:
 
 def _matches(pattern: str, base: Path, test_patterns: Sequence[str]) -> list[Path]:
     names = glob.iglob(os.path.expanduser(pattern), root_dir=base, recursive=True)
-    paths = sorted(_absolute(base, name) for name in itertools.islice(names, _MAX_MATCHES + 1))
+    paths = sorted(typed_path(name, base) for name in itertools.islice(names, _MAX_MATCHES + 1))
     if len(paths) > _MAX_MATCHES:
         raise SetupError(f"--kernel={pattern} matches over {_MAX_MATCHES:,} files. Narrow it.")
     # A run's snapshots are found only by a pattern that asks for them.
@@ -93,7 +93,3 @@ def _matches(pattern: str, base: Path, test_patterns: Sequence[str]) -> list[Pat
 
 def _is_in_a_run(path: Path, base: Path) -> bool:
     return RUNS in Path(os.path.relpath(path, base)).parts
-
-
-def _absolute(base: Path, text: str) -> Path:
-    return Path(os.path.abspath(base / os.path.expanduser(text)))

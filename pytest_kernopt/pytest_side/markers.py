@@ -18,7 +18,7 @@ from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.problem import Problem, find_problem
 from pytest_kernopt.problems.shapes import Shape
 from pytest_kernopt.problems.task import Task
-from pytest_kernopt.pytest_side import internals
+from pytest_kernopt.pytest_side import internals, reports
 from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 
@@ -103,7 +103,7 @@ def kernel_param(item: pytest.Item) -> KernelParam | None:
 
 def name_without_kernel(item: pytest.Item) -> str:
     """The test's name in its file, as it is when --kernel names one file."""
-    name = internals.test_id(item).partition("::")[2]
+    name = reports.name_in_file(item)
     if (param := kernel_param(item)) is None:
         return name
     parts = internals.id_parts(item)

@@ -50,7 +50,7 @@ def make_plan(
     settings = settings_of(config)
     assert settings.home is not None
 
-    def from_root(path: Path) -> str:
+    def relative(path: Path) -> str:
         return os.path.relpath(path, config.rootpath)
 
     bound = (markers.bind(item).problem for item in items)
@@ -79,11 +79,11 @@ def make_plan(
         positions=tuple(positions[item] for item in items),
         has_reference=all(problem.reference for problem in problems),
         arguments=tuple(
-            Argument(prefix, from_root(path) if path else None, suffix)
+            Argument(prefix, relative(path) if path else None, suffix)
             for prefix, path, suffix in replay.arguments(config, profiled)
         ),
-        problem_files=tuple(dict.fromkeys(from_root(f) for p in problems for f in p.files())),
-        test_files=tuple(sorted(map(from_root, test_files))),
+        problem_files=tuple(dict.fromkeys(relative(f) for p in problems for f in p.files())),
+        test_files=tuple(sorted(map(relative, test_files))),
     )
 
 

@@ -38,7 +38,7 @@ class SessionPreflight:
         self._inspection.check_files(as_pair=self._settings.ref is not None)
         self._stop_unless_ready()
         if self._settings.kernels:
-            kernel_files.check_together(list(self._settings.kernels.values()), self._settings.ref)
+            kernel_files.check_together(self._settings.every_kernel, self._settings.ref)
         if self._settings.sanitize and not self._settings.isolate:
             raise SetupError("--kernopt-sanitize needs worker processes. Leave isolation on.")
 

@@ -37,7 +37,6 @@ def contenders(config: pytest.Config, plan: Plan, ledger: Ledger) -> tuple[Rival
     fastest = by_label[labels[0]]
     source_hash = next(iter(fastest.ranked_cases().values())).source_hash or ""
     choices = tuple(fastest.autotune_choices().items())
-    path = settings.kernels[labels[0]]
-    return Rival(standings.ANCHOR, path, source_hash, settings.build, choices, labels[0]), labels[
-        1:
-    ]
+    label, *others = labels
+    path = settings.kernels[label]
+    return Rival(standings.ANCHOR, path, source_hash, settings.build, choices, label), others

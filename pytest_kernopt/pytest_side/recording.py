@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from pytest_kernopt.loop.records import Evaluation
 from pytest_kernopt.loop.run import Recorded, Run, Session, Version
 from pytest_kernopt.preflight.report import Preflight
 from pytest_kernopt.problems.sources import read_sources
-from pytest_kernopt.pytest_side.configuration import display_path, settings_of
+from pytest_kernopt.pytest_side.configuration import display_path, from_root, settings_of
 from pytest_kernopt.pytest_side.ledger import Entry, Ledger
 from pytest_kernopt.pytest_side.plan import Plan
 
@@ -49,6 +48,7 @@ class Recording:
     def __init__(self, config: pytest.Config, plan: Plan, version: Version, ledger: Ledger) -> None:
         self._plan = plan
         self._config = config
+        self._absolute = functools.partial(from_root, config)
         self._settings = settings_of(config)
         self._version = version
         self._ledger = ledger
@@ -121,6 +121,3 @@ class Recording:
             test_files=tuple(map(self._absolute, self._plan.test_files)),
             warnings=tuple(recorded.warnings),
         )
-
-    def _absolute(self, from_root: str) -> str:
-        return os.path.normpath(self._config.rootpath / from_root)

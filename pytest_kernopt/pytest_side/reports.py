@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -90,6 +91,19 @@ def make_report(
         show_message_only(report, call.excinfo)
     attach(report, Findings(fault))
     return report
+
+
+def holding_back(
+    ran: Iterable[pytest.TestReport], is_first_held: Callable[[pytest.TestReport], bool]
+) -> Generator[pytest.TestReport, None, list[pytest.TestReport]]:
+    """Yields a test's reports up to that one, and returns the rest once the test is over."""
+    held: list[pytest.TestReport] = []
+    for report in ran:
+        if held or is_first_held(report):
+            held.append(report)
+        else:
+            yield report
+    return held
 
 
 def failed_instead(

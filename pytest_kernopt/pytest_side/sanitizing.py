@@ -86,12 +86,7 @@ class Sanitizing:
         self, item: pytest.Item, files: Sequence[str], ran: Iterable[pytest.TestReport]
     ) -> Iterator[pytest.TestReport]:
         """The test's reports. From its call's on they wait, if the sanitizer has yet to speak."""
-        held: list[pytest.TestReport] = []
-        for report in ran:
-            if held or self._wants(item, report):
-                held.append(report)
-            else:
-                yield report
+        held = yield from reports.holding_back(ran, lambda report: self._wants(item, report))
         if held:
             findings = reports.findings_of(held[-1])
             if held[0].failed:
