@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 _SYS_PATH = pytest.StashKey[list[str]]()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    internals.stop_rewriting_our_modules(pluginmanager)
     options.declare(parser)
 
 
@@ -40,6 +42,13 @@ def pytest_load_initial_conftests(
     # Only now are the conftest files' options known, so that the rest can be dimensions.
     args[:] = short_forms.expand_dimensions(args, parser.parse_known_and_unknown_args(args)[1])
     return result
+
+
+@pytest.hookimpl(specname="pytest_configure", tryfirst=True)
+def pytest_configure_warnings(config: pytest.Config) -> None:
+    """Before 5.3, pytest-benchmark says this under xdist, where kernels are timed all the same."""
+    if config.option.kernopt_kernel:
+        warnings.filterwarnings("ignore", "Benchmarks are automatically disabled")
 
 
 @pytest.hookimpl(trylast=True)

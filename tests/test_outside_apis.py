@@ -16,6 +16,7 @@ from pytest_kernopt.timing import kineto
     [
         ("triton.runtime.jit", "JITFunction._do_compile", ()),
         ("triton.runtime.jit", "KernelInterface", ()),
+        ("triton.runtime.cache", "triton_key", ()),
         ("triton.knobs", "runtime.launch_enter_hook.add", ()),
         ("triton.compiler.compiler", "LazyDict", ("data",)),
         ("triton.runtime.autotuner", "Autotuner.prune_configs", ()),
@@ -61,6 +62,9 @@ def test_private_attributes_are_still_there(request, unused):
     assert request.node._fixtureinfo.names_closure == request.fixturenames
     assert hasattr(request.config.get_terminal_writer(), "_file")
     assert hasattr(request.config._tmp_path_factory, "mktemp")
+    marked = request.config.pluginmanager.rewrite_hook._must_rewrite
+    assert "pytest_benchmark" in {name.partition(".")[0] for name in marked}
+    assert not [name for name in marked if name.startswith("pytest_kernopt")]
     assert torch.zeros(1).zero_()._version == 1
     session = request.config._benchmarksession
     names = {"benchmarks", "options", "logger", "skip", "only", "disabled", "compared_mapping"}

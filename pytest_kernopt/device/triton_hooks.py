@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from pytest_kernopt.device.patching import wrap, wrapped
+from pytest_kernopt.device.triton_key import remember_key
 
 __tracebackhide__ = True
 
@@ -28,6 +29,7 @@ class TritonHooks:
 
     def install(self) -> None:
         for name, patch in (
+            ("triton.runtime.cache", remember_key),
             ("triton.runtime.jit", self._report_builds),
             ("triton.runtime.autotuner", self._watch_tuners),
         ):

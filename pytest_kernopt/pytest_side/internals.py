@@ -22,6 +22,13 @@ class InstalledModule(pytest.Module):
         return importlib.import_module(self.module_name)
 
 
+def stop_rewriting_our_modules(plugins: pytest.PytestPluginManager) -> None:
+    """They hold no test, and where pytest cannot cache them it would parse them in every run."""
+    hook: Any = plugins.rewrite_hook
+    if isinstance(marked := getattr(hook, "_must_rewrite", None), set):
+        marked -= {name for name in marked if name.partition(".")[0] == "pytest_kernopt"}
+
+
 def uses_our_fixture(node: pytest.Item, name: str) -> bool:
     """Whether `name` leads to the plugin's fixture, and not to a project's own of that name."""
     info = getattr(node, "_fixtureinfo", None)

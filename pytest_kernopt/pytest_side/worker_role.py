@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import importlib
 import logging
 import os
 import sys
@@ -73,8 +72,6 @@ def main(folder: str) -> None:
     except SetupError as error:
         link.send(protocol.Refused(str(error)))
         return
-    # Now, or pytest would rewrite the assertions of its many modules, which is slow.
-    importlib.import_module("pytest_kernopt.pytest_side.cases")
     link.send(protocol.Ready(device))
     gc.freeze()  # Or every full collection walks torch's objects again.
     gc.enable()
