@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pytest_kernopt.base.profiles import Footprint
 from pytest_kernopt.base.records import Build, CaseRecord, Device, TestRecord
 from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
-from pytest_kernopt.base.text import short
+from pytest_kernopt.base.text import short, short_apart
 
 _LEGENDS = {
     "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",
@@ -87,7 +87,7 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
                 _with_error(timing.samples_us),
                 *([host] if on_gpu else []),
                 _with_error(reference.samples_us) if reference else "-",
-                f"{case.speedup:.2f}x" if case.speedup else "-",
+                _format_speedup(case.speedup) if case.speedup else "-",
             ]
         )
     legend = [_LEGENDS[timer] for timer in timers]
@@ -130,8 +130,16 @@ def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
 
 def build_table(tests: Iterable[TestRecord]) -> list[str]:
     """What nvcc made of each .cu candidate."""
-    builds = {case.source_hash: case.build for test in tests for case in test.cases if case.build}
-    return [line for build in builds.values() for line in _build_lines(build)]
+    builds: dict[str | None, tuple[Build, str]] = {}
+    for test in tests:
+        for case in test.cases:
+            if case.build:
+                builds.setdefault(case.source_hash, (case.build, test.name.partition("::")[2]))
+    lines = []
+    for build, first_test in builds.values():
+        heading, *rows = _build_lines(build)
+        lines += [heading + f", in {first_test}" * (len(builds) > 1), *rows]
+    return lines
 
 
 def footprint_table(tests: Iterable[TestRecord]) -> list[str]:
@@ -184,6 +192,10 @@ def _warning_lines(tests: Sequence[TestRecord]) -> list[str]:
     ]
 
 
+def _format_speedup(speedup: float) -> str:
+    return f"{speedup:.2f}x" if speedup >= 0.1 else f"{speedup:.2g}x"
+
+
 def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:
     median = format_us(statistics.median(samples_us))
     if len(samples_us) < MIN_SAMPLES_FOR_INTERVAL:
@@ -193,12 +205,13 @@ def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:
 
 def _build_lines(build: Build) -> list[str]:
     rows = [["kernel", "registers", "spill stores", "spill loads", "stack", "static shared"]]
-    for kernel in build.kernels[:_BUILD_ROWS]:
+    shown = build.kernels[:_BUILD_ROWS]
+    for kernel, name in zip(shown, short_apart([each.name for each in shown]), strict=True):
         spills = (kernel.spill_store_bytes, kernel.spill_load_bytes)
         sizes = (
             f"{size:,} B" for size in (*spills, kernel.stack_bytes, kernel.static_shared_bytes)
         )
-        rows.append([short(kernel.name), str(kernel.registers), *sizes])
+        rows.append([name, str(kernel.registers), *sizes])
     how = "from the cache" if build.cached else f"in {build.seconds:.1f} s"
     lines = [f"built for {build.arch}, {how}", *(f"  {line}" for line in align(rows))]
     if (hidden := len(build.kernels) - _BUILD_ROWS) > 0:

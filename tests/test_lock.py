@@ -142,4 +142,5 @@ def test_a_session_waits_for_another_says_so_and_is_not_called_hung(project):
             shown += os.read(session.stdout.fileno(), 1000)
         giving_up.cancel()
         project.write("released", "")
-    assert b"2 passed" in shown + session.communicate()[0]
+    shown += session.communicate()[0]
+    assert (b"2 passed" in shown, shown.count(b"waiting for another")) == (True, 1)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+import re
+from collections.abc import Sequence
+
 _NAME_WIDTH = 40
 
 
@@ -16,3 +21,23 @@ def printable(text: str) -> str:
 
 def short(text: str, width: int = _NAME_WIDTH) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def short_apart(names: Sequence[str]) -> list[str]:
+    """Shortened, so that instances of one template still show where they differ."""
+    shortened = []
+    for name in names:
+        template, _, arguments = name.partition("<")
+        words = _words(arguments)
+        alike = (each for each in names if each != name and short(each) == short(name))
+        shared = max((_shared(words, _words(each.partition("<")[2])) for each in alike), default=0)
+        shortened.append(short(f"{template}<...{''.join(words[shared:])}" if shared else name))
+    return shortened
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+|.", text)
+
+
+def _shared(one: Sequence[str], other: Sequence[str]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))

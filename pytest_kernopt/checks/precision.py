@@ -38,7 +38,8 @@ def hints(pair: Pair, exact: torch.Tensor | None) -> list[str]:
             return [
                 f"  the candidate is closer to float64 than the reference is: its largest error is "
                 f"{ours:.3g}, and the reference's is {theirs:.3g}. It is the tolerance, or the "
-                "reference, that needs changing"
+                "reference, that needs changing. With none declared, the tolerance "
+                "allows for the reference's own error"
             ]
     cause = _lower_precision(pair)
     return [f"  the error looks like {cause}"] if cause else []

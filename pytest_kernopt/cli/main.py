@@ -11,13 +11,24 @@ from typing import NoReturn
 
 from pytest_kernopt.base.errors import CandidateError, SetupError
 from pytest_kernopt.base.text import printable
-from pytest_kernopt.cli import analyze, docs, doctor, github, init, memory, optimize, report, skills
+from pytest_kernopt.cli import (
+    analyze,
+    docs,
+    doctor,
+    github,
+    init,
+    memory,
+    optimize,
+    replay,
+    report,
+    skills,
+)
 
 # pytest's codes.
 _KERNEL_FAILED, _INTERRUPTED, _USAGE_ERROR = 1, 2, 4
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (doctor, init, analyze, docs, optimize, memory, report, skills, github)
+    for module in (doctor, init, analyze, docs, optimize, replay, memory, report, skills, github)
 }
 
 

@@ -7,25 +7,21 @@ import json
 import math
 import os
 import signal
-import sys
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.plain import to_plain
-from pytest_kernopt.base.text import printable
 from pytest_kernopt.contracts.detect import candidate_contracts
-from pytest_kernopt.driver import workspace
+from pytest_kernopt.driver import progress, workspace
 from pytest_kernopt.driver.agent import Agent
 from pytest_kernopt.driver.author import Author
 from pytest_kernopt.driver.knobs import EXAMPLE
 from pytest_kernopt.driver.optimizer import DEFAULT_ITERATIONS, Ending, Optimizer
-from pytest_kernopt.driver.sessions import Sessions
+from pytest_kernopt.driver.sessions import Sessions, refuse_unfit
 from pytest_kernopt.driver.tuner import Tuner
-from pytest_kernopt.loop import layout, ranking, wording
+from pytest_kernopt.loop import layout, ranking
 from pytest_kernopt.problems.sources import Sources, read_sources
 
 _AGENT_TIMEOUT_S = 1800.0
-_NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +56,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> bool:
-    def say(text: str) -> None:
-        lines = map(printable, text.splitlines())
-        print(*lines, sep="\n", file=sys.stderr if options.json else sys.stdout, flush=True)
-
+    say = progress.printer(options.json)
     _check(options)
     kernel = Path(os.path.abspath(options.kernel))
     try:
@@ -89,13 +82,13 @@ def run(options: argparse.Namespace) -> bool:
     except KeyboardInterrupt:
         say("interrupted. The finished iterations are stored, and the same command goes on")
         raise
-    for line in (f"stopped: {ending.reason}", *wording.best_lines(ending.run)):
-        say(line)
-    say(f"summary: {os.path.relpath(ending.run.folder / layout.FINAL_SUMMARY)}")
+    say(f"stopped: {ending.reason}")
+    progress.tell_best(ending.run, say)
     is_applied, what_to_do = _deliver(kernel, sources, ending, options.apply)
     say(what_to_do)
     if options.json:
-        print(json.dumps(_result(ending, is_applied), indent=1))
+        own = {"stopped_because": ending.reason, "applied": is_applied}
+        print(json.dumps(progress.result_of(ending.run) | own, indent=1))
     return not ending.gave_up
 
 
@@ -106,9 +99,7 @@ def _check(options: argparse.Namespace) -> None:
         raise SetupError(f"--agent-timeout is {options.agent_timeout:g}; it must be above 0.")
     if options.agent is not None and not options.agent.strip():
         raise SetupError("--agent is empty. Give a command, or leave it out to use the tuner.")
-    for argument in options.for_pytest:
-        if argument.partition("=")[0] in _NOT_PASSED_ON:
-            raise SetupError(f"{argument} does not go with `kernopt optimize`. Leave it out.")
+    refuse_unfit(options.for_pytest, "optimize")
 
 
 def _deliver(kernel: Path, began_as: Sources, ending: Ending, applies: bool) -> tuple[bool, str]:
@@ -129,20 +120,3 @@ def _deliver(kernel: Path, began_as: Sources, ending: Ending, applies: bool) -> 
         f"applied {path} to {', '.join(map(os.path.relpath, written))}; the run's {current.folder} "
         "keeps what was there. Only the kernel's tests have run on it"
     )
-
-
-def _result(ending: Ending, is_applied: bool) -> dict[str, object]:
-    run, gain = ending.run, wording.gain_of_best(ending.run)
-    best = run.manifest.best
-    return {
-        "run_dir": str(run.folder),
-        "stopped_because": ending.reason,
-        "best_iteration": run.manifest.best_iteration,
-        "best_kernel_path": str(run.folder / best.kernel_path) if best else None,
-        "speedup": to_plain(gain.speedup) if gain else None,
-        "applied": is_applied,
-        "iterations": [
-            {"iteration": each.iteration, "median_us": each.median_us, **to_plain(each.strategy)}
-            for each in run.iterations
-        ],
-    }

@@ -16,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pytest_kernopt.base.errors import KernoptError
+from pytest_kernopt.base.frames import is_users
 
 __tracebackhide__ = True
 
@@ -107,10 +108,14 @@ def why_it_needs_a_gpu(error: BaseException, test_file: Path, poses_as_gpu: bool
             if (cause := error.__cause__)
             else None
         )
-    frame = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = frames[-1]
     said, line = str(error).strip().partition("\n")[0], frame.line or ""
     if frame.filename.startswith(_TORCH_CUDA) or _NO_CUDA.search(said):
-        return f"the code calls CUDA itself: {said}"
+        callers = [
+            f"{Path(f.filename).name}, line {f.lineno}," for f in frames if is_users(f.filename)
+        ]
+        return f"{callers[-1] if callers else 'the code'} calls CUDA itself: {said}"
     # A test's own assertion is a verdict, whatever words it holds.
     if not re.search(r"\b(assert|raise) ", line) or frame.filename == str(test_file):
         return None

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
@@ -14,6 +14,7 @@ from pytest_kernopt.driver import workspace
 from pytest_kernopt.driver.author import Draft, VoidStep
 from pytest_kernopt.driver.brief import brief
 from pytest_kernopt.driver.guard import Guard
+from pytest_kernopt.driver.progress import Say
 from pytest_kernopt.driver.sessions import Sessions, last_lines
 from pytest_kernopt.driver.workspace import BRIEF, STEPS
 from pytest_kernopt.isolation.group import ProcessGroup
@@ -41,7 +42,7 @@ class Agent:
         timeout_s: float,
         kernel: Path,
         sessions: Sessions,
-        say: Callable[[str], None],
+        say: Say,
     ) -> None:
         self._command = command
         self._timeout_s = timeout_s

@@ -9,6 +9,7 @@ from pathlib import Path
 from pytest_kernopt.base.errors import CandidateError, SetupError
 from pytest_kernopt.driver import guard, workspace
 from pytest_kernopt.driver.author import Author, Finished, VoidStep
+from pytest_kernopt.driver.progress import Say, tell_verdict
 from pytest_kernopt.driver.sessions import Ended, Sessions
 from pytest_kernopt.loop import layout, wording
 from pytest_kernopt.loop.receipt import Receipt
@@ -33,7 +34,7 @@ class Optimizer:
         author: Author,
         max_iterations: int | None,
         ncu: bool | None,
-        say: Callable[[str], None],
+        say: Say,
     ) -> None:
         """With `ncu` None, it profiles if the machine can."""
         self._sessions = sessions
@@ -52,7 +53,7 @@ class Optimizer:
             raise SetupError(f"pytest recorded no iteration of {kernel}:\n{ended.last_lines}")
         folder = Path(receipt.run)
         with workspace.reserved(folder):
-            run = self._report(receipt)
+            run = tell_verdict(receipt, self._say)
             if run.leader is None and run.iterations[-1].strategy.outcome == "rejected":
                 raise CandidateError(f"{kernel} fails. Mend it first.\n{ended.last_lines}")
             if run.leader is None:
@@ -86,7 +87,7 @@ class Optimizer:
                 ended = self._evaluate(folder, draft.kernel, draft.tags)
                 if ended.receipt is None:
                     raise VoidStep(f"pytest recorded no iteration:\n{ended.last_lines}")
-                if len(self._report(ended.receipt).iterations) == count:
+                if len(tell_verdict(ended.receipt, self._say).iterations) == count:
                     raise VoidStep(f"it is iteration {ended.receipt.iteration}")
                 draft.when_recorded()
                 setbacks.clear()
@@ -126,15 +127,6 @@ class Optimizer:
     def _evaluate(self, folder: Path, kernel: Path, tags: Tags, *options: str) -> Ended:
         place = f"--kernopt-run-dir={folder}", f"--kernopt-tags={','.join(tags)}"
         return self._sessions.run(kernel, *self._limit, *place, *options)
-
-    def _report(self, receipt: Receipt) -> StoredRun:
-        run = StoredRun.read(Path(receipt.run))
-        iteration = run.iterations[receipt.iteration]
-        failure = run.evaluation(iteration).failure
-        cause = failure.message.splitlines()[:1] if failure else []
-        for line in (*receipt.warnings, *wording.verdict_lines(iteration), *cause):
-            self._say(f"  {line}")
-        return run
 
 
 def _why_no_profile(ended: Ended) -> str:

@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.isolation.group import ProcessGroup
 from pytest_kernopt.loop import files, receipt
 from pytest_kernopt.loop.receipt import Receipt
 
 # With our own sys.path[0]. -m would add the current folder, where a copy.py hides a real module.
 _PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
+_NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--")
 _LINES_SHOWN, _TAIL_BYTES = 15, 4000
 
 
@@ -55,6 +57,12 @@ class Sessions:
                 status = group.wait(None)
             recorded = files.read_record(written, Receipt) if written.exists() else None
             return Ended(status, recorded, last_lines(output))
+
+
+def refuse_unfit(arguments: Sequence[str], command: str) -> None:
+    for argument in arguments:
+        if argument.partition("=")[0] in _NOT_PASSED_ON:
+            raise SetupError(f"{argument} does not go with `kernopt {command}`. Leave it out.")
 
 
 def pytest_command() -> list[str]:

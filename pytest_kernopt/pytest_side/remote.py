@@ -20,6 +20,7 @@ from pytest_kernopt.pytest_side.configuration import settings_of
 
 _WORKER_MODULE = "pytest_kernopt.pytest_side.worker_role"
 _QUIET_WAIT_S = 3.0
+_HAS_TOLD_OF_WAIT = pytest.StashKey[bool]()
 
 
 def start_worker(
@@ -67,13 +68,19 @@ def launch(
 
 @contextlib.contextmanager
 def telling_of_wait(config: pytest.Config) -> Iterator[None]:
-    """Say so if it lasts. An xdist node says nothing: it waits for its fellows all the time."""
+    """Say so, once, if it lasts. An xdist node says nothing: it waits for its fellows anyway."""
     reporter = config.pluginmanager.get_plugin("terminalreporter")
-    if reporter is None or distribution.is_node(config):
+    if reporter is None or distribution.is_node(config) or _HAS_TOLD_OF_WAIT in config.stash:
         yield
         return
-    said = "\nkernopt: waiting for another session that is using the device "
-    timer = threading.Timer(_QUIET_WAIT_S, lambda: reporter.write(said, flush=True))
+
+    def tell() -> None:
+        config.stash[_HAS_TOLD_OF_WAIT] = True
+        reporter.write(
+            "\nkernopt: waiting for another session that is using the device ", flush=True
+        )
+
+    timer = threading.Timer(_QUIET_WAIT_S, tell)
     timer.start()
     try:
         yield
