@@ -1,10 +1,11 @@
-"""Four xdist workers on one GPU, against none: python benchmarks/scale_out.py (needs a GPU)
+"""Four xdist workers on one GPU, against none: python benchmarks/scale_out.py {softmax,gemm}
 
-Eight versions of examples/gemm/gemm.cu are checked and timed, each time with a cold build cache.
+Eight versions of that example's .cu file are checked and timed, each time with a cold build cache.
 """
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,20 +13,23 @@ import tempfile
 import time
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[1] / "examples/gemm"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 LEAST_SPEEDUP, MOST_SHIFT = 2, 0.02
-VERSIONS = [(tile, side) for tile in (32, 64, 96, 128) for side in (8, 16)]
+CONSTANTS = {
+    "softmax": [{"kPacks": packs} for packs in range(1, 9)],
+    "gemm": [{"kTile": tile, "kSide": side} for tile in (32, 64, 96, 128) for side in (8, 16)],
+}
 TEST = """
 @pytest.mark.kernel("{name}.cu")
 def test_{name}(kernel, shape):
-    kernel.benchmark() if shape["M"] >= 1024 else kernel.check()
+    kernel.benchmark() if shape.get("M", shape.get("rows")) >= 1024 else kernel.check()
 """
 
 
 def session(folder: Path, workers: int) -> tuple[float, dict[str, float]]:
     """Its seconds, and each case's median."""
     saved = folder / f"{workers}.json"
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "not M4096"]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "not M4096 and not rows8192"]
     cold = {"KERNOPT_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
     began = time.perf_counter()
     subprocess.run(
@@ -39,20 +43,18 @@ def session(folder: Path, workers: int) -> tuple[float, dict[str, float]]:
     return seconds, {row["name"]: row["stats"]["median"] for row in rows}
 
 
-def main(folder: Path) -> bool:
+def main(example: str, folder: Path) -> bool:
     for name in ("reference.py", "task.yml"):
-        shutil.copy(EXAMPLE / name, folder)
-    source = (EXAMPLE / "gemm.cu").read_text()
-    for tile, side in VERSIONS:
-        version = source.replace("kTile = 64", f"kTile = {tile}").replace(
-            "kSide = 16", f"kSide = {side}"
-        )
-        (folder / f"gemm_{tile}_{side}.cu").write_text(version)
+        shutil.copy(EXAMPLES / example / name, folder)
+    for number, constants in enumerate(CONSTANTS[example]):
+        source = (EXAMPLES / example / f"{example}.cu").read_text()
+        for name, value in constants.items():
+            source = re.sub(rf"\b{name} = \d+", f"{name} = {value}", source)
+        (folder / f"version_{number}.cu").write_text(source)
     tests = (TEST.format(name=path.stem) for path in sorted(folder.glob("*.cu")))
     (folder / "test_versions.py").write_text("import pytest\n" + "".join(tests))
-    subprocess.run(
-        [sys.executable, "-c", "import torch"], check=True
-    )  # So that both find it cached.
+    # So that both find it cached.
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
     (serial_s, serial), (spread_s, spread) = session(folder, 0), session(folder, 4)
     print(
         f"serial {serial_s:.1f} s, -n 4 {spread_s:.1f} s: {serial_s / spread_s:.2f} times as fast"
@@ -65,5 +67,7 @@ def main(folder: Path) -> bool:
 
 
 if __name__ == "__main__":
+    if sys.argv[-1] not in CONSTANTS:
+        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(0 if main(Path(scratch)) else "a target is missed")
+        sys.exit(0 if main(sys.argv[-1], Path(scratch)) else "a target is missed")

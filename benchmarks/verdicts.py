@@ -1,7 +1,7 @@
 """How often a verdict is wrong: python benchmarks/verdicts.py [TRIALS] (needs a GPU)
 
 Three versions make a run: a kernel, the same kernel again, and one with 2% less to do. Each trial
-is a shape of its own, whose comparison is judged alone. Half stream memory, and half compute.
+is a shape of its own, whose comparison is judged alone.
 """
 
 import collections
@@ -18,49 +18,25 @@ from pytest_kernopt.loop.judge import judge
 from pytest_kernopt.loop.records import Comparison
 from pytest_kernopt.loop.stored import StoredRun
 
-MOST_FALSE, LEAST_FOUND = 0.01, 0.95
+MOST_FALSE, MOST_MISSED = 0.01, 0.05
 VERSIONS = {"the baseline": 102, "the same kernel": 102, "2% less work": 100}
 # They shorten only the timing that comes before the comparison.
 QUICK = ("--kernopt-checks-off=all", "--repeat=5", "--warmup=0")
-KERNEL = """
-# {name}
-import torch, triton, triton.language as tl
+KERNEL = Path(__file__).with_name("verdict_kernel.py")
+TRIALS = 100
 
-@triton.jit
-def stream(x, y):
-    offsets = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-    tl.store(y + offsets, 2 * tl.load(x + offsets))
 
-@triton.jit
-def compute(x, y, steps):
-    offsets = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-    value = tl.load(x + offsets)
-    for _ in range(steps):
-        for _ in tl.static_range(16):
-            value = value * 0.5 + 1
-    tl.store(y + offsets, value)
-
-def generate_input(kind, scale):
-    x = torch.rand(1024 * (102 * scale if kind == "stream" else 1024), device="cuda")
-    return x, torch.zeros_like(x), kind, scale
-
-def custom_kernel(data):
-    x, y, kind, scale = data
-    if kind == "stream":
-        stream[({work} * scale,)](x, y)
-    else:
-        compute[(1024,)](x, y, {work} * (1 + scale % 3))
-    return y
-"""
+def shapes(trials: int) -> list[dict]:
+    kinds = ("stream", "compute")
+    return [{"kind": kinds[trial % 2], "scale": 160 + 2 * trial} for trial in range(trials)]
 
 
 def sessions(folder: Path, trials: int) -> Iterator[StoredRun]:
     """The run after each version but the first."""
-    kinds = ("stream", "compute")
-    shapes = [{"kind": kinds[trial % 2], "scale": 160 + 2 * trial} for trial in range(trials)]
-    (folder / "task.yml").write_text(json.dumps({"benchmarks": shapes}))
+    (folder / "task.yml").write_text(json.dumps({"benchmarks": shapes(trials)}))
     for name, work in VERSIONS.items():
-        (folder / "kernel.py").write_text(KERNEL.format(name=name, work=work))
+        source = KERNEL.read_text().replace("\nWORK = 102", f"\nWORK = {work}  # {name}")
+        (folder / "kernel.py").write_text(source)
         command = [sys.executable, "-m", "pytest", "-q", "--kernel=kernel.py", "--run-dir=run"]
         done = subprocess.run([*command, *QUICK], cwd=folder, capture_output=True, text=True)
         if done.returncode:
@@ -88,10 +64,14 @@ def verdicts(run: StoredRun) -> collections.Counter[str]:
     return reasons
 
 
-if __name__ == "__main__":
-    count = int(sys.argv[1]) if len(sys.argv) > 1 else 100
+def false_and_missed(trials: int) -> tuple[int, int]:
     with tempfile.TemporaryDirectory() as scratch:
-        same, gain = map(verdicts, sessions(Path(scratch), count))
-    false = same["faster"] + same["lower_mean"] + same["slower"]
-    met = false <= MOST_FALSE * count and gain["faster"] >= LEAST_FOUND * count
+        same, gain = map(verdicts, sessions(Path(scratch), trials))
+    return same["faster"] + same["lower_mean"] + same["slower"], trials - gain["faster"]
+
+
+if __name__ == "__main__":
+    count = int(sys.argv[1]) if len(sys.argv) > 1 else TRIALS
+    false, missed = false_and_missed(count)
+    met = false <= MOST_FALSE * count and missed <= MOST_MISSED * count
     sys.exit(0 if met else "a target is missed")

@@ -1,79 +1,100 @@
 """Every version in examples/, in Triton's interpreter and on the GPU."""
 
+import json
+import re
 from pathlib import Path
 
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-VERSIONS = [
-    pytest.param(path.parent.name, path.name, id=path.stem)
-    for path in sorted(EXAMPLES.glob("*/*.py"))
-    if "def custom_kernel" in path.read_text()
-]
-# With the number of their shapes.
-IN_PLACE = [
-    pytest.param("gemm", "gemm.cu", 5, marks=pytest.mark.needs_nvcc),
-    pytest.param("gemm", "gemm_cutlass.cu", 5, marks=pytest.mark.needs_cutlass),
-    pytest.param("gemm", "gemm_triton.py", 5),
-    pytest.param("softmax", "softmax.cu", 6, marks=pytest.mark.needs_cutlass),
-]
 WRONG = {"sum_autotuned_atomic.py": "state", "conv_unmasked.py": "bounds"}
-TEST_SHAPES = {"sum": 5, "conv2d": 3}
+GEMMS = [
+    pytest.param("gemm.cu", "cuda", marks=pytest.mark.needs_nvcc),
+    pytest.param("gemm_cutlass.cu", "cutlass", marks=pytest.mark.needs_cutlass),
+    pytest.param("gemm_triton.py", "triton"),
+]
 
 
-@pytest.mark.parametrize(("example", "version"), VERSIONS)
-def test_in_the_interpreter(project, example, version):
-    # The largest shape takes the interpreter up to a minute, so the earlier versions go without.
-    is_earlier = version.startswith("conv_")
-    options = ["-k", "not size131"] * is_earlier
-    result = project.example(example).run(f"--kernel={version}", *options)
-    outcome = "failed" if version in WRONG else "passed"
-    counts = {outcome: TEST_SHAPES[example] - is_earlier, "skipped": 6 if example == "sum" else 4}
-    result.assert_outcomes(**counts)
-    result.stdout.fnmatch_lines(
-        ["NOT RUN ON A GPU*", "NOT RUN: * a benchmark shape*", "NOT TIMED*"]
+def replayed(project, example, *options):
+    """The versions' names, and the result of the command in the example's README."""
+    project.example(example)
+    (command,) = re.findall("^kernopt replay .*", (project.path / "README.md").read_text(), re.M)
+    arguments = command.split()[1:]
+    versions = [each.partition(":")[0] for each in arguments[1:]]
+    assert sorted(versions) == sorted(
+        path.name for path in (EXAMPLES / example).glob(f"{example.removesuffix('2d')}*")
     )
-    manifest = project.manifest()
-    assert version not in WRONG or f"fails the {WRONG[version]} check" in result.stdout.str()
-    expected = "rejected" if version in WRONG else "inconclusive"
-    assert manifest["iterations"][0]["strategy"]["outcome"] == expected
-    assert manifest["best_iteration"] is None
+    done = project.kernopt(*arguments, "--json", *options)
+    assert done.ret == 0
+    for version in WRONG.keys() & versions:
+        done.stderr.fnmatch_lines([f"  {version} on * fails the {WRONG[version]} check*"])
+    return versions, json.loads(done.stdout.str())
+
+
+@pytest.mark.parametrize(
+    ("example", "options"),
+    [
+        ("sum", ()),
+        # conv.py has over 600 programs even here, which take the interpreter seconds a call.
+        ("conv2d", ("-k", "size13-", "--kernopt-checks-off=state,timed,poison")),
+        pytest.param("softmax", ("-k", "rows3"), marks=pytest.mark.needs_cutlass),
+    ],
+)
+def test_the_versions_with_no_gpu(project, example, options):
+    versions, result = replayed(project, example, *options)
+    assert [each["outcome"] for each in result["iterations"]] == [
+        "rejected" if version in WRONG else "inconclusive" for version in versions
+    ]
+    assert result["best_iteration"] is None
+    last = project.json(f"{result['run_dir']}/iter_v{len(versions) - 1}/benchmark_result.json")
+    passed = sum(each["status"] == "passed" for each in last["tests"])
+    assert passed == {"sum": 5, "conv2d": 1, "softmax": 0}[example]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("example", "version"), VERSIONS)
-def test_on_the_gpu(project, example, version):
-    smallest_benchmark = "size1638400 or size128-kernelsize8"
-    result = project.example(example).run(
-        f"--kernel={version}", "-k", f"test_correct or {smallest_benchmark}"
-    )
-    outcome = "failed" if version in WRONG else "passed"
-    result.assert_outcomes(**{outcome: TEST_SHAPES[example] + 1})
-    assert version not in WRONG or f"fails the {WRONG[version]} check" in result.stdout.str()
-    expected = "rejected" if version in WRONG else "positive"
-    assert project.manifest()["iterations"][0]["strategy"]["outcome"] == expected
+@pytest.mark.parametrize(
+    ("example", "options"),
+    [
+        pytest.param("sum", ("--ncu",), marks=pytest.mark.needs_ncu),
+        ("conv2d", ("-k", "not size256", "--benchmark-max-time=0.3")),
+        pytest.param("softmax", (), marks=pytest.mark.needs_cutlass),
+    ],
+)
+def test_each_version_beats_the_one_before(project, example, options):
+    versions, result = replayed(project, example, "-x", *options)
+    summary = (project.runs()[0] / "final_summary.md").read_text()
+    print(summary)
+    assert [each["reason"] for each in result["iterations"]][1:] == [
+        "wrong_result" if version in WRONG else "faster" for version in versions[1:]
+    ]
+    iterations, best = project.manifest()["iterations"], len(versions) - 1
+    assert all(c["why_stored"] is None for each in iterations for c in each["comparisons"])
+    assert f"`iter_v{best}/{versions[best].replace('.', f'_v{best}.')}`" in summary
+    for each in result["iterations"]:
+        is_blocked = f"{each['tags'][0]}: " in summary.partition("## Blocked")[2]
+        assert is_blocked == (each["outcome"] == "rejected")
 
 
-@pytest.mark.parametrize(("example", "version", "shapes"), IN_PLACE)
-def test_in_place_versions_with_no_gpu(project, example, version, shapes):
-    result = project.example(example).run(f"--kernel={version}")
+@pytest.mark.parametrize(("version", "backend"), GEMMS)
+def test_gemm_with_no_gpu(project, version, backend):
+    result = project.example("gemm").run(f"--kernel={version}")
     if version.endswith(".cu"):
-        result.assert_outcomes(skipped=shapes)
+        result.assert_outcomes(skipped=5)
         result.stdout.fnmatch_lines(["built for sm_90a*", "NOT RUN: *compiles for sm_90a, but*"])
         result.stdout.no_fnmatch_line("  _Z*")
     else:
         result.assert_outcomes(passed=3, skipped=2)
-    stored = project.json(project.runs()[0] / "iter_v0/benchmark_result.json")
-    assert stored["backend"] == {"gemm.cu": "cuda", "gemm_triton.py": "triton"}.get(
-        version, "cutlass"
-    )
+        result.stdout.fnmatch_lines(
+            ["NOT RUN ON A GPU*", "NOT RUN: * a benchmark shape*", "NOT TIMED*"]
+        )
+    assert project.json(project.runs()[0] / "iter_v0/benchmark_result.json")["backend"] == backend
     assert project.manifest()["iterations"][0]["strategy"]["outcome"] == "inconclusive"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("example", "version", "shapes"), IN_PLACE)
-def test_in_place_versions_on_the_gpu(project, example, version, shapes):
-    project.example(example).run(f"--kernel={version}").assert_outcomes(passed=shapes)
+@pytest.mark.parametrize(("version", "backend"), GEMMS)
+def test_gemm_on_the_gpu(project, version, backend):
+    project.example("gemm").run(f"--kernel={version}").assert_outcomes(passed=5)
     assert project.manifest()["best_iteration"] == 0
 
 

@@ -80,29 +80,3 @@ def test_the_tuner_improves_a_cuda_kernel_with_no_profile(project):
     print(summary(project))
     assert result["speedup"]["low"] > 1.2
     assert kernel.read_bytes() == Path(result["best_kernel_path"]).read_bytes()
-
-
-@pytest.mark.parametrize(
-    ("example", "versions", "wrong"),
-    [
-        ("sum", ["sum_two_pass", "sum_autotuned_atomic", "sum"], 1),
-        ("conv2d", ["conv_rows", "conv", "conv_increments", "conv_unmasked"], 3),
-    ],
-    ids=["sum", "conv2d"],
-)
-def test_the_examples_in_order(project, example, versions, wrong):
-    project.example(example)
-    for version in versions:
-        options = ("-x", f"--kernopt-tags={version}", "--benchmark-max-time=0.3")
-        # The convolution's two largest shapes would take minutes.
-        project.run(f"--kernel={version}.py", "-k", "not size256", *options)
-    print(summary(project))
-    iterations, best = project.manifest()["iterations"], project.manifest()["best_iteration"]
-    assert [each["strategy"]["reason"] == "wrong_result" for each in iterations] == [
-        version == versions[wrong] for version in versions
-    ]
-    medians = [each["median_us"] for each in iterations if each["median_us"]]
-    assert iterations[best]["median_us"] < 1.03 * min(medians)
-    assert all(c["why_stored"] is None for each in iterations for c in each["comparisons"])
-    assert f"`iter_v{best}/{versions[best]}_v{best}.py`" in summary(project)
-    assert f"{versions[wrong]}: wrong result" in summary(project).partition("## Blocked")[2]

@@ -1,4 +1,4 @@
-"""FAULTY on purpose: conv_increments.py with no mask on its loads.
+"""FAULTY on purpose: conv_tile.py with no mask on its loads.
 
 The masked store drops the stray values, so the output is right, but edge tiles read past the image.
 """

@@ -1,9 +1,10 @@
-"""conv2d in float32: NCHW, no padding, stride 1. `data` is (image, weight, output)."""
+"""conv2d in float32: NCHW, no padding, stride 1. `data` is (image, weight, output).
+
+No tolerance is declared, since a fixed one would have to allow for cuDNN's own error on the largest
+shape, and would then be far too loose on the others.
+"""
 
 import torch
-
-atol = 1e-3
-rtol = 1e-3
 
 Data = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 

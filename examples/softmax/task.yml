@@ -1,5 +1,6 @@
 tests:
-  - {rows: 1, cols: 1}
+  - {rows: 1, cols: 3}
+  - {rows: 5, cols: 260}
   - {rows: 3, cols: 255}
   - {rows: 65, cols: 1025}
   - {rows: 7, cols: 20_000}

@@ -1,22 +1,69 @@
-"""One kernel: each program adds its block's sum to a zeroed scalar."""
+"""One launch, and the same bits every time: the last program adds the others' sums in order.
+
+A program posts its sum in a slot where zero bits mean "not yet", so no flag or fence is needed.
+"""
+
+import functools
 
 import torch
 import triton
 import triton.language as tl
 
-BLOCK = 32768
+BLOCK = 8192  # tune: 4096, 8192, 16384
+WARPS = 4  # tune: 2, 4, 8
+PROGRAMS_PER_SM = 16  # tune: 4, 6, 8, 12, 16
+MINUS_ZERO = tl.constexpr(1 << 31)
 
 
 @triton.jit
-def add_blocks(values, total, size, BLOCK: tl.constexpr):
-    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    block = tl.load(values + offsets, mask=offsets < size, other=0.0)
-    tl.atomic_add(total, tl.sum(block), sem="relaxed")
+def sum_in_order(
+    values, total, slots, size, BLOCK: tl.constexpr, LANES: tl.constexpr, SLOTS: tl.constexpr
+):
+    program, last = tl.program_id(0), tl.num_programs(0) - 1
+    others = tl.arange(0, SLOTS)
+    if program == last:  # Into L2, while the values are still on their way.
+        tl.load(slots + others, others < last, volatile=True)
+
+    lanes = tl.zeros((LANES,), tl.float32)
+    in_block = tl.arange(0, BLOCK // LANES)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+    for block in range(program, tl.cdiv(size, BLOCK), last + 1):
+        offsets = tl.cast(block, tl.int64) * BLOCK + in_block
+        loaded = tl.load(values + offsets, offsets < size, 0.0, eviction_policy="evict_first")
+        lanes += tl.sum(loaded, axis=0)
+    own = tl.sum(lanes)
+
+    if program < last:
+        bits = own.to(tl.uint32, bitcast=True)
+        tl.atomic_xchg(slots + program, tl.where(bits == 0, MINUS_ZERO, bits), sem="relaxed")
+    else:
+        # Only this program waits, so the others always get to run.
+        posts = tl.load(slots + others, others < last, MINUS_ZERO, volatile=True)
+        while tl.min(posts) == 0:
+            posts = tl.load(slots + others, others < last, MINUS_ZERO, volatile=True)
+        tl.store(total, own + tl.sum(posts.to(tl.float32, bitcast=True)))
+        tl.store(slots + others, 0, others < last)
+
+
+@functools.cache
+def empty_slots(device: torch.device, stream: torch.cuda.Stream | None) -> torch.Tensor:
+    """A slot for each program. Every call leaves them empty, and streams do not share them."""
+    is_gpu = device.type == "cuda"
+    sms = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
+    return torch.zeros(sms * PROGRAMS_PER_SM, dtype=torch.uint32, device=device)
 
 
 def custom_kernel(data: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     values, total = data
     size = values.numel()
-    total.zero_()
-    add_blocks[(triton.cdiv(size, BLOCK),)](values, total, size, BLOCK, num_warps=16)
+    stream = torch.cuda.current_stream() if values.device.type == "cuda" else None
+    slots = empty_slots(values.device, stream)
+    # The fewest programs that need no more rounds, so that all have about as much to do.
+    blocks = max(1, triton.cdiv(size, BLOCK))
+    programs = triton.cdiv(blocks, triton.cdiv(blocks, len(slots)))
+    # With fewer slots than threads, several would read each, and might not see the same.
+    threads = 32 * WARPS
+    padded = max(triton.next_power_of_2(programs), threads)
+    sum_in_order[(programs,)](
+        values, total, slots, size, BLOCK, 4 * threads, padded, num_warps=WARPS
+    )
     return total

@@ -1,4 +1,4 @@
-"""WRONG on purpose: sum.py under autotune, with no `reset_to_zero`.
+"""WRONG on purpose: sum_atomic.py under autotune, with no `reset_to_zero`.
 
 Every tuning trial adds to `total`, so the first call on a size is wrong and later ones are right.
 """

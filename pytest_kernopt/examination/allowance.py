@@ -84,7 +84,9 @@ class Allowance:
         if self._derives and not self._declared.given:
             scaled = tolerances.at_scale(pair.expected, pair.precision)
             return scaled, f"{scaled:.3g}, {_AT_SCALE}"
-        is_in_place = self._declared.given and draw.arguments.inputs.outputs
+        if not self._declared.given:
+            return default, f"{default}, the dtype's default, as the tolerance check is off"
+        is_in_place = draw.arguments.inputs.outputs
         if is_in_place and pair.precision == torch.float32:
             default = _FLOAT32_IN_PLACE
         return self._declared.over(default), str(self._declared.over(default))

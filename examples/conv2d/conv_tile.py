@@ -1,4 +1,4 @@
-"""conv.py, with its pointers advanced by increments."""
+"""An autotuned BLOCK_H x BLOCK_W tile of one output plane per program, with masked loads."""
 
 import torch
 import triton

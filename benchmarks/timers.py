@@ -1,0 +1,103 @@
+"""The same calls under four timers, for harness.py. Each test is one reading by one of them."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+import triton.testing
+import verdict_kernel
+import verdicts
+from readings import note
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path += [str(ROOT / "tests/data"), str(ROOT / "examples/sum")]
+
+
+class Job(NamedTuple):
+    part: str
+    key: object
+    prepare: Callable[[], Callable[[], object]]
+    # None leaves the timer's own default.
+    seconds: float | None
+
+
+def spinning(microseconds: int) -> Callable[[], object]:
+    return functools.partial(importlib.import_module("gpu_kernels").spin, microseconds)
+
+
+def summing(version: str, size: int) -> Callable[[], object]:
+    data = torch.rand(size, device="cuda"), torch.zeros((), device="cuda")
+    return functools.partial(importlib.import_module(version).custom_kernel, data)
+
+
+@functools.lru_cache(1)
+def _inputs(kind: str, scale: int) -> tuple:
+    return verdict_kernel.generate_input(kind, scale)
+
+
+def working(work: int, shape: dict) -> Callable[[], object]:
+    verdict_kernel.WORK = work
+    return functools.partial(verdict_kernel.custom_kernel, _inputs(**shape))
+
+
+def jobs() -> list[Job]:
+    bind, sizes = functools.partial, [1_638_400 << doubling for doubling in range(6)]
+    return [
+        *(Job("spin", length, bind(spinning, length), 0.1) for length in (2, 20, 200)),
+        *(Job("repeat", turn, bind(summing, "sum_atomic", sizes[0]), 0.1) for turn in range(10)),
+        *(Job("problem", size, bind(summing, "sum", size), None) for size in sizes),
+        *(
+            Job("verdict", name, bind(working, work, shape), 0.03)
+            for shape in verdicts.shapes(verdicts.TRIALS)
+            for name, work in verdicts.VERSIONS.items()
+        ),
+    ]
+
+
+def _marked(job: Job):
+    marks = [pytest.mark.benchmark(max_time=job.seconds)] if job.seconds else []
+    return pytest.param(job, id=job.part, marks=marks)
+
+
+@pytest.fixture(params=list(map(_marked, jobs())))
+def job(request) -> Job:
+    return request.param
+
+
+@pytest.fixture
+def call(job: Job) -> Callable[[], object]:
+    """Compiled and called once."""
+    prepared = job.prepare()
+    prepared()
+    torch.cuda.synchronize()
+    return prepared
+
+
+def test_ours(job, call, kernopt):
+    def with_no_result() -> None:
+        call()
+
+    case = kernopt.case(with_no_result, inputs=tuple)
+    note(part=job.part, key=job.key, us=case.benchmark().median_us)
+
+
+def test_do_bench(job, call):
+    times = {"rep": 1000 * job.seconds, "warmup": 250 * job.seconds} if job.seconds else {}
+    milliseconds = triton.testing.do_bench(call, return_mode="median", **times)
+    note(part=job.part, key=job.key, us=1e3 * milliseconds)
+
+
+def test_torch_utils(job, call):
+    timer = importlib.import_module("torch.utils.benchmark").Timer("call()", globals={"call": call})
+    times = {"min_run_time": job.seconds} if job.seconds else {}
+    note(part=job.part, key=job.key, us=1e6 * timer.blocked_autorange(**times).median)
+
+
+def test_pytest_benchmark(job, call, benchmark):
+    benchmark(lambda: (call(), torch.cuda.synchronize()))
+    note(part=job.part, key=job.key, us=1e6 * benchmark.stats.stats.median)
