@@ -19,7 +19,7 @@ TEST = """
 import json, time
 import pytest
 
-@pytest.mark.kernel("sum.py")
+@pytest.mark.kernel("sum_atomic.py")
 @pytest.mark.parametrize("off", ["all", ""])
 @pytest.mark.parametrize("turn", range(8))
 def test_cost(kernel, shape, turn, off):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from readings import KERNOPT, collect, note
 
-from pytest_kernopt.tables import align, format_us
+from pytest_kernopt.base.formatting import align, format_us
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 pytestmark = pytest.mark.shapes("benchmarks")
@@ -52,7 +52,8 @@ def test_conv(kernel, kernopt, shape):
     ours, default = kernel((image, weight, exact.float().zero_())), cudnn(image, weight)
     misses = (~torch.isclose(exact.float(), default, rtol=1e-3, atol=1e-3)).sum().item()
     note_time("conv.py", shape, result.median_us, error=error(ours))
-    note_time("cuDNN", shape, result.reference_us, error=error(default), misses=misses)
+    default_us = unchecked_us(kernopt, "default", cudnn, image, weight)
+    note_time("cuDNN", shape, default_us, error=error(default), misses=misses)
     # torch keeps one cuDNN plan for each shape and thread, whichever way it was chosen.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
 
@@ -61,6 +62,11 @@ def test_conv(kernel, kernopt, shape):
 
         tuned_us = unchecked_us(kernopt, "tuned", tuned, image, weight)
         note_time("cuDNN tuned", shape, tuned_us, error=error(tuned(image, weight)))
+
+
+@version("conv2d/conv_torch_fft.py")
+def test_conv_torch_fft(kernel, shape):
+    note_time("conv_torch_fft.py", shape, kernel.benchmark().median_us)
 
 
 @version("sum/sum.py")
@@ -86,7 +92,7 @@ def test_sum_atomic(kernel, shape):
 def test_softmax(kernel, kernopt, shape):
     result, x = kernel.benchmark(), torch.randn(shape["rows"], shape["cols"], device="cuda")
     note_time("softmax.cu", shape, result.median_us)
-    note_time("torch.softmax", shape, result.reference_us)
+    note_time("torch.softmax", shape, unchecked_us(kernopt, "torch", lambda x: x.softmax(1), x))
     note_time("copy", shape, unchecked_us(kernopt, "copy", torch.Tensor.copy_, x.clone(), x))
 
 
@@ -108,6 +114,7 @@ def targets(by_name: dict[str, dict[str, dict]]) -> dict[str, tuple[float, float
     return {
         "conv.py over cuDNN, last shape": (over("cuDNN", "conv.py")[-1], 60),
         "conv.py over tuned cuDNN, worst shape": (min(over("cuDNN tuned", "conv.py")), 1),
+        "conv.py over torch's FFT, worst shape": (min(over("conv_torch_fft.py", "conv.py")), 1),
         "either cuDNN's error over conv.py's, worst shape": (min(errors), 1),
         "sum.py over torch.sum, first size": (torch_sum[0], 2),
         "sum.py over torch.sum, last size": (torch_sum[-1], 1.15),

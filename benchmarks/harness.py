@@ -16,8 +16,8 @@ from pathlib import Path
 import verdicts
 from readings import ENVIRONMENT, KERNOPT, PYTEST, collect
 
+from pytest_kernopt.base.formatting import align
 from pytest_kernopt.device.visible import visible_uuids
-from pytest_kernopt.tables import align
 
 HERE = Path(__file__).resolve().parent
 TIMERS = str(HERE / "timers.py")

@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from pytest_kernopt import files
 from pytest_kernopt.base import records
 from pytest_kernopt.base.settings import Settings
 from pytest_kernopt.base.speedup import Speedup
-from pytest_kernopt.loop import files, layout
+from pytest_kernopt.loop import layout
 from pytest_kernopt.loop.memory import OUTCOMES, Entry, Evidence, Memory, Topic
 from pytest_kernopt.loop.records import Evaluation, Scope, Title
 from pytest_kernopt.loop.run import Run, Session, Version

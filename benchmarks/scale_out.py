@@ -53,9 +53,9 @@ def main(example: str, folder: Path) -> bool:
         (folder / f"version_{number}.cu").write_text(source)
     tests = (TEST.format(name=path.stem) for path in sorted(folder.glob("*.cu")))
     (folder / "test_versions.py").write_text("import pytest\n" + "".join(tests))
-    # So that both find it cached.
     subprocess.run([sys.executable, "-c", "import torch"], check=True)
-    (serial_s, serial), (spread_s, spread) = session(folder, 0), session(folder, 4)
+    # What is still not in the file system's cache then counts against the workers.
+    (spread_s, spread), (serial_s, serial) = session(folder, 4), session(folder, 0)
     print(
         f"serial {serial_s:.1f} s, -n 4 {spread_s:.1f} s: {serial_s / spread_s:.2f} times as fast"
     )

@@ -13,7 +13,7 @@ from pytest_kernopt.base.check_names import BY_DEFAULT, Checks, Names
 from pytest_kernopt.base.errors import NeedsGpu, NoLaunch, StrayAccess, TooLarge, WrongResult
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.base.settings import Sampling, Tolerance
-from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import driver, flags, memory
 from pytest_kernopt.device.gpu import synchronize
 from pytest_kernopt.examination import floor, ragged, timed, variants
@@ -98,7 +98,7 @@ class Case:
             subject.dont_care if dont_care is None else dont_care,
         )
         self._failure = self._examination = None
-        self._switch(terms.checks)
+        self._caller.switch(terms.checks)
         self._note(checked=False, checks_off=tuple(n for n in BY_DEFAULT if n in terms.checks.off))
         with self._reporting(), self._watch_reference():
             examination = Examination(Trials(self._referee, self._caller, terms, self._remarks))
@@ -139,34 +139,33 @@ class Case:
 
     @functools.cached_property
     def _referee(self) -> Referee:
-        referee = Referee(self._subject, self._runtime, self._conditions.on_benchmark_shape)
-        referee.pins_flags = "flags" in self._conditions.checks
-        return referee
+        return Referee(self._subject, self._runtime, self._conditions.on_benchmark_shape)
 
     @functools.cached_property
     def _caller(self) -> Caller:
         return Caller(self._referee, self._conditions.checks, self._watch_candidate)
 
-    def _switch(self, checks: Checks) -> None:
-        self._caller.checks, self._referee.pins_flags = checks, "flags" in checks
-
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
-        """Put what was learned on record, and turn a finding into the test's failure."""
+        """Put what was learned on record, and turn a violation into the test's failure."""
         caller = self._caller
         try:
             yield
-        except Finding as finding:
+        except Violation as violation:
             self._note_flags(caller.own_flags)
             notes = (f"note: {note}" for note in self._remarks.notes)
-            kind = StrayAccess if finding.is_device_fault else WrongResult
-            self._failure = kind("\n".join([finding.message(self._title), *notes]))
-            self._note(checked=False, failed_check=finding.check)
+            kind = StrayAccess if violation.is_device_fault else WrongResult
+            self._failure = kind("\n".join([violation.message(self._title), *notes]))
+            self._note(checked=False, failed_check=violation.check)
             raise self._failure from None
         finally:
             self._note_flags(caller.own_flags)
             self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
-            self._note(autotune_choices=self._runtime.triton.autotune_choices())
+            self._note(
+                autotune_choices=self._runtime.triton.autotune_choices(
+                    self._subject.candidate_modules
+                )
+            )
 
     def _note_flags(self, own: Mapping[str, Any]) -> None:
         theirs = self._referee.flags

@@ -99,7 +99,6 @@ class DuelCase(TimedAgain):
 
 class Side:
     def __init__(self, referee: Referee, checks: Checks, other: Side | None) -> None:
-        referee.pins_flags = "flags" in checks
         self.host_us = 0.0
         self._referee = referee
         self._caller = Caller(referee, checks, contextlib.nullcontext)

@@ -84,8 +84,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_ignore_collect(collection_path: Path) -> bool | None:
     """A build in the cache links to its source's folder, which pytest would follow in circles."""
-    is_build = collection_path.name == "origin" and collection_path.parent.parent.name == "cuda"
-    return (is_build and collection_path.is_symlink()) or None
+    if not collection_path.is_symlink():
+        return None
+    from pytest_kernopt.base import cache
+
+    names = collection_path.parent.parent.name, collection_path.name
+    return names == (cache.CUDA_BUILDS, cache.SOURCE_LINK) or None
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

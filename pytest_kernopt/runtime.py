@@ -19,7 +19,7 @@ from pytest_kernopt.device.extensions import Extensions
 from pytest_kernopt.device.interpreter import Interpreter
 from pytest_kernopt.device.side_streams import SideStreams
 from pytest_kernopt.device.triton_hooks import TritonHooks
-from pytest_kernopt.device.turns import Turns
+from pytest_kernopt.device.turns import DeviceTurns
 from pytest_kernopt.problems.loading import Loader
 from pytest_kernopt.timing.measure import Timer
 from pytest_kernopt.timing.rig import Rig
@@ -39,7 +39,7 @@ class Runtime:
     ) -> None:
         self.device = device
         self.stage = stage
-        self.turns = Turns(device, lambda: stage("waiting"))
+        self.turns = DeviceTurns(device, lambda: stage("waiting"))
         # An import may use the device, so it keeps its turn.
         self.loader = Loader(lambda: stage("build"))
         self.triton = TritonHooks(self.compiling)

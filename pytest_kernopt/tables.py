@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+from pytest_kernopt.base.formatting import Table, align, format_rate, format_us, plural
 from pytest_kernopt.base.profiles import Footprint
 from pytest_kernopt.base.records import Build, CaseRecord, Device, TestRecord
 from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
@@ -21,34 +21,6 @@ RANKINGS = {"geom": "geometric mean", "mean": "mean", "last": "last shape"}
 _BUILD_ROWS = 12
 _LAUNCH_ROWS = 5
 _BUILD_WARNINGS = 5
-
-
-@dataclass(frozen=True)
-class Table:
-    """The first row is the header."""
-
-    rows: tuple[tuple[str, ...], ...] = ()
-    notes: tuple[str, ...] = ()
-
-    def lines(self) -> list[str]:
-        return [*(align([list(row) for row in self.rows]) if self.rows else ()), *self.notes]
-
-
-def format_us(microseconds: float) -> str:
-    for unit, scale in (("s", 1e6), ("ms", 1e3)):
-        if microseconds >= scale:
-            return f"{microseconds / scale:.2f} {unit}"
-    return f"{microseconds:.2f} us"
-
-
-def format_rate(achieved: float, peak: float, unit: str) -> str:
-    prefix, scale = ("T", 1e12) if peak >= 1e13 else ("G", 1e9)
-    digits = 0 if achieved >= 100 * scale else 1
-    return f"{achieved / scale:,.{digits}f} of {peak / scale:,.0f} {prefix}{unit}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def describe_device(device: Device) -> str:
@@ -66,7 +38,7 @@ def describe_device(device: Device) -> str:
 def timing_table(tests: Iterable[TestRecord]) -> Table:
     """A row for each timed case of the tests that passed, then the legend and any doubts."""
     timed = [
-        (case.label(test.name.partition("::")[2]), case, case.timing)
+        (case.label(test.name_in_file), case, case.timing)
         for test in tests
         if test.status == "passed"
         for case in test.cases
@@ -134,7 +106,7 @@ def build_table(tests: Iterable[TestRecord]) -> list[str]:
     for test in tests:
         for case in test.cases:
             if case.build:
-                builds.setdefault(case.source_hash, (case.build, test.name.partition("::")[2]))
+                builds.setdefault(case.source_hash, (case.build, test.name_in_file))
     lines = []
     for build, first_test in builds.values():
         heading, *rows = _build_lines(build)
@@ -149,7 +121,7 @@ def footprint_table(tests: Iterable[TestRecord]) -> list[str]:
         for case in test.cases if test.status == "passed" else ():
             if case.footprint and case.timing:
                 body = _footprint_lines(case.footprint, case.timing.median_us)
-                label = case.label(test.name.partition("::")[2])
+                label = case.label(test.name_in_file)
                 lines += [f"{label}, with no counters", *(f"  {line}" for line in body)]
     return lines
 
@@ -185,7 +157,7 @@ def _warning_lines(tests: Sequence[TestRecord]) -> list[str]:
     for test in tests:
         for case in test.cases:
             for warning in case.warnings:
-                where.setdefault(warning, []).append(case.label(test.name.partition("::")[2]))
+                where.setdefault(warning, []).append(case.label(test.name_in_file))
     return [
         f"{warning} ({first}{f' and {len(others)} more' if others else ''})"
         for warning, (first, *others) in where.items()
@@ -217,8 +189,3 @@ def _build_lines(build: Build) -> list[str]:
     if (hidden := len(build.kernels) - _BUILD_ROWS) > 0:
         lines.append(f"  and {hidden} more")
     return lines + [f"note: {warning:.300}" for warning in build.warnings[:_BUILD_WARNINGS]]
-
-
-def align(rows: list[list[str]]) -> list[str]:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

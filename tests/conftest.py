@@ -101,9 +101,13 @@ class Project:
     def run_steadily(self, *args):
         return self.run(*STEADY, *args)
 
-    def commit(self):
+    def commit(self, branch="main"):
         name = ("-c", "user.name=test", "-c", "user.email=test@example.com")
-        for command in (("init", "-q"), ("add", "-A"), (*name, "commit", "-qm", "a version")):
+        for command in (
+            ("init", "-qb", branch),
+            ("add", "-A"),
+            (*name, "commit", "-qm", "a version"),
+        ):
             subprocess.run(["git", *command], cwd=self.path, check=True)
 
     def failures(self, junit="out.xml"):

@@ -13,10 +13,10 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
+from pytest_kernopt.base.formatting import Table
 from pytest_kernopt.github import commands, summary
 from pytest_kernopt.github.digest import Digest, Remark
 from pytest_kernopt.github.locating import locate
-from pytest_kernopt.tables import Table
 
 ROOT = Path(__file__).parents[1]
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())

@@ -10,7 +10,7 @@ import torch
 from pytest_kernopt.checks import bits, poison, tolerances
 from pytest_kernopt.checks.arena import Arena
 from pytest_kernopt.checks.compare import agree
-from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.examination import floor
 from pytest_kernopt.sanitizer import log
 from pytest_kernopt.timing.trace import FENCE, HOLD, Activity, after_fence
@@ -40,7 +40,7 @@ def test_a_byte_changed_anywhere_in_a_margin_is_found_and_placed():
         side = rng.choice(["past the end", "before the start"])
         memory, start = arena._held[-1], storage.data_ptr() - arena._held[-1].data_ptr()
         memory[start + nbytes - 1 + outside if side == "past the end" else start - outside] = 7
-        with pytest.raises(Finding, match=f"{side} of x, .* from {outside:,} to {outside:,} "):
+        with pytest.raises(Violation, match=f"{side} of x, .* from {outside:,} to {outside:,} "):
             arena.inspect()
 
 

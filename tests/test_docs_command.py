@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.files import read_record, write_record
 from pytest_kernopt.knowledge import exa
-from pytest_kernopt.loop.files import read_record, write_record
 from pytest_kernopt.loop.records import Evaluation
 from pytest_kernopt.loop.web_log import search_web
 from pytest_kernopt.ncu.report import read_report

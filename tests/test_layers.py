@@ -1,6 +1,8 @@
 """Imports run one way: plugin, pytest side, isolation, domain, base."""
 
 import ast
+import collections
+import graphlib
 import sys
 from pathlib import Path
 
@@ -51,3 +53,12 @@ def test_base_needs_only_the_standard_library():
     needed = {name[0] for part, name in imports() if part == "base"}
     assert needed
     assert needed - {"pytest_kernopt"} <= sys.stdlib_module_names
+
+
+def test_no_parts_import_each_other_in_a_circle():
+    needs = collections.defaultdict(set)
+    for part, name in imports():
+        if name[0] == "pytest_kernopt" and name[1] != part:
+            needs[part].add(name[1])
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order[0] == "base"

@@ -54,6 +54,7 @@ def test_the_interpreter(project):
     def test_asm(kernopt): check(kernopt, "asm")
     def test_hours(kernopt): check(kernopt, programs=10**7)
     def test_driver(kernopt): triton.runtime.driver.active.utils
+    def test_stream(kernopt): torch.cuda.current_stream()
     def test_still_works(kernopt): check(kernopt)
 
     @triton.jit
@@ -72,7 +73,7 @@ def test_the_interpreter(project):
         **dict.fromkeys(("loop", "good_configurations", "still_works", "floats"), "PASSED"),
         "one_bad_configuration": "FAILED",
         **dict.fromkeys(
-            ("bfloat16", "fp8", "libdevice", "cuda", "asm", "hours", "driver"), "SKIPPED"
+            ("bfloat16", "fp8", "libdevice", "cuda", "asm", "hours", "driver", "stream"), "SKIPPED"
         ),
     }
     result.stdout.fnmatch_lines(
@@ -81,6 +82,7 @@ def test_the_interpreter(project):
             "NOT RUN: 1 test: Triton's interpreter gets bfloat16 wrong",
             "NOT RUN: 1 test: Triton's interpreter lacks libdevice.abs",
             "NOT RUN: 1 test: Triton's interpreter would not finish by the deadline*",
+            "NOT RUN: 1 test: test_*.py, line *, calls CUDA itself: *",
         ]
     )
 
@@ -160,7 +162,7 @@ def test_a_shape_that_cannot_fit_is_refused(project, making):
     result = project.run("--kernel=double.py")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stdout.fnmatch_lines(
-        ["the shape does not fit in memory*Use a smaller one*", "*- replay -*"], consecutive=True
+        ["the shape does not fit in memory*Use a smaller one*", "*- reproduce -*"], consecutive=True
     )
 
 

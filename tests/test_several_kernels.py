@@ -81,3 +81,38 @@ def test_what_cannot_be_ranked_together_is_refused(project):
         path.write_text(f"from torch.library import custom_op\n{path.read_text()}")
     with pytest.raises(SetupError, match="both register torch operators"):
         kernel_files.check_together([first, second], first.parent)
+
+
+def test_each_keeps_its_own_autotuners_choice(project):
+    project.doubling().write("task.yml", "tests: [{rows: 1, columns: 4, seed: 1}]")
+    for block in (4, 8):
+        project.write(
+            f"block{block}.py",
+            f"""
+            import torch, triton, triton.language as tl
+
+            @triton.autotune([triton.Config(dict(BLOCK={block}))] * 2, key=[])
+            @triton.jit
+            def twice(x, y, BLOCK: tl.constexpr):
+                at = tl.arange(0, BLOCK)
+                tl.store(y + at, 2 * tl.load(x + at, at < 4), at < 4)
+
+            def custom_kernel(data):
+                twice[(1,)](data, result := torch.empty_like(data))
+                return result
+            """,
+        )
+    project.write(
+        "test_choice.py",
+        """
+        import pytest
+        from pytest_kernopt.case import record_of
+
+        @pytest.mark.parametrize("turn", range(2))
+        def test_choice(kernel, request, turn):
+            kernel.check(off="state")
+            (choice,) = record_of(kernel).autotune_choices.values()
+            assert f"block{choice.removeprefix('BLOCK: ')[0]}.py" in request.node.name
+        """,
+    )
+    project.run("--kernel=block*.py").assert_outcomes(passed=4)

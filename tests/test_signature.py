@@ -4,11 +4,12 @@ import random
 
 import pytest
 
+from pytest_kernopt.base import cpp_text
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import Device
 from pytest_kernopt.base.settings import BuildOptions
 from pytest_kernopt.contracts.detect import solve_definitions
-from pytest_kernopt.cuda import signature, text, toolchain
+from pytest_kernopt.cuda import signature, toolchain
 from pytest_kernopt.cuda.build import build
 from pytest_kernopt.problems.sources import read_sources
 
@@ -108,7 +109,7 @@ def test_mangled_sources_are_read_or_passed_over():
         content = bytearray(clean)
         for _ in range(rng.randint(1, 6)):
             content[rng.randrange(len(content))] = rng.choice(b"()<>{},*/\\\"'#\n\xff")
-        counts.add(len(signature.find_definitions(text.code_of(bytes(content)))))
+        counts.add(len(signature.find_definitions(cpp_text.code_of(bytes(content)))))
     assert {0, 1} <= counts
 
 

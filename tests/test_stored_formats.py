@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_kernopt import files
 from pytest_kernopt.cli.main import main
-from pytest_kernopt.loop import files
 from pytest_kernopt.loop.records import Evaluation, Manifest
 from pytest_kernopt.loop.web_log import WebLog
 from pytest_kernopt.preflight.report import Preflight

@@ -12,3 +12,10 @@ def test_instances_of_a_template_show_where_they_differ():
         *("held<...float*>>", "held<...float4*>", "reread<cute::Ten"),
         *("x" * 16, "x" * 16, "small<1>", "small<2>"),
     ]
+
+
+def test_several_differences_and_a_long_template():
+    names = [f"{'t' * 45}<{TENSOR}, {tile}, {stages}>" for tile in (128, 256) for stages in (2, 4)]
+    assert [each[17:] for each in short_apart(names)] == [
+        f"...<...{tile}, {stages}>" for tile in (128, 256) for stages in (2, 4)
+    ]

@@ -100,7 +100,7 @@ def test_the_search_finds_the_floor_of_a_bowl_in_few_tries():
         axes = [search.Axis(rng.randint(4, 9), True, rng.randint(-1, 1)) for _ in range(3)]
         floor, best = (tuple(rng.randrange(axis.length) for axis in axes) for _ in range(2))
         tried = [best]
-        while point := next(search.candidates(axes, best, tried), None):
+        while point := next(search.untried_points(axes, best, tried), None):
             assert point not in tried
             assert all(0 <= i < axis.length for i, axis in zip(point, axes, strict=True))
             tried.append(point)

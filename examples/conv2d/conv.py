@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 
 TILES = (32, 64)
+# Beyond it, a tile has so few valid outputs that the spectra take gigabytes.
+MAX_KERNELSIZE = 48
 LINES = 64  # tune: 64, 128
 MIX_TILES = 64
 MIX_OUTPUTS = 64  # tune: 32, 64
@@ -156,8 +158,8 @@ def choose_tile(batch: int, channels: int, out_size: int, kernelsize: int) -> in
         tiles = batch * triton.cdiv(out_size, tile - kernelsize + 1) ** 2
         return tile**2 * (2 * tiles + channels)
 
-    if kernelsize > max(TILES):
-        raise ValueError(f"kernelsize is {kernelsize}, and the largest tile is {max(TILES)}")
+    if kernelsize > MAX_KERNELSIZE:
+        raise ValueError(f"kernelsize is {kernelsize}, and the limit is {MAX_KERNELSIZE}")
     return min((tile for tile in TILES if tile >= kernelsize), key=traffic)
 
 

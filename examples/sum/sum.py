@@ -17,7 +17,14 @@ MINUS_ZERO = tl.constexpr(1 << 31)
 
 @triton.jit
 def sum_in_order(
-    values, total, slots, size, BLOCK: tl.constexpr, LANES: tl.constexpr, SLOTS: tl.constexpr
+    values,
+    total,
+    slots,
+    size,
+    blocks,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+    SLOTS: tl.constexpr,
 ):
     program, last = tl.program_id(0), tl.num_programs(0) - 1
     others = tl.arange(0, SLOTS)
@@ -26,7 +33,7 @@ def sum_in_order(
 
     lanes = tl.zeros((LANES,), tl.float32)
     in_block = tl.arange(0, BLOCK // LANES)[:, None] * LANES + tl.arange(0, LANES)[None, :]
-    for block in range(program, tl.cdiv(size, BLOCK), last + 1):
+    for block in range(program, blocks, last + 1):
         offsets = tl.cast(block, tl.int64) * BLOCK + in_block
         loaded = tl.load(values + offsets, offsets < size, 0.0, eviction_policy="evict_first")
         lanes += tl.sum(loaded, axis=0)
@@ -44,19 +51,23 @@ def sum_in_order(
         tl.store(slots + others, 0, others < last)
 
 
-@functools.cache
-def empty_slots(device: torch.device, stream: torch.cuda.Stream | None) -> torch.Tensor:
-    """A slot for each program. Every call leaves them empty, and streams do not share them."""
+def new_slots(device: torch.device) -> torch.Tensor:
     is_gpu = device.type == "cuda"
     sms = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
     return torch.zeros(sms * PROGRAMS_PER_SM, dtype=torch.uint32, device=device)
 
 
+@functools.cache
+def kept_slots(stream: torch.cuda.Stream) -> torch.Tensor:
+    """Every call leaves them empty. Calls that may run at once must not share them."""
+    return new_slots(stream.device)
+
+
 def custom_kernel(data: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     values, total = data
     size = values.numel()
-    stream = torch.cuda.current_stream() if values.device.type == "cuda" else None
-    slots = empty_slots(values.device, stream)
+    has_stream = values.device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    slots = kept_slots(torch.cuda.current_stream()) if has_stream else new_slots(values.device)
     # The fewest programs that need no more rounds, so that all have about as much to do.
     blocks = max(1, triton.cdiv(size, BLOCK))
     programs = triton.cdiv(blocks, triton.cdiv(blocks, len(slots)))
@@ -64,6 +75,6 @@ def custom_kernel(data: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     threads = 32 * WARPS
     padded = max(triton.next_power_of_2(programs), threads)
     sum_in_order[(programs,)](
-        values, total, slots, size, BLOCK, 4 * threads, padded, num_warps=WARPS
+        values, total, slots, size, blocks, BLOCK, 4 * threads, padded, num_warps=WARPS
     )
     return total

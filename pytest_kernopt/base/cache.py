@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 
 VARIABLE = "KERNOPT_CACHE_DIR"
+# The folder of nvcc's builds, and the link in each to its source's folder.
+CUDA_BUILDS, SOURCE_LINK = "cuda", "origin"
 
 
 def cache_root() -> Path:

@@ -42,3 +42,7 @@ class NeedsGpu(BaseException):
 
     Not an Exception, so that it gets past Triton's handlers and a candidate's own fallback.
     """
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else root_cause(error.__cause__)

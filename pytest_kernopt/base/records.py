@@ -60,6 +60,10 @@ class Build:
     warnings: tuple[str, ...]
 
 
+# How the notes on a GPU's state begin.
+GPU_MARKS = BUSY, THROTTLED = "busy GPU", "throttled GPU"
+
+
 @dataclass(frozen=True)
 class GpuState:
     """What the driver said of the GPU while it was timed. None where it did not say."""
@@ -82,11 +86,11 @@ class GpuState:
     def doubts(self) -> tuple[str, ...]:
         doubts = []
         if self.other_processes:
-            doubts.append(f"busy GPU: other processes had it open ({self.other_processes})")
+            doubts.append(f"{BUSY}: other processes had it open ({self.other_processes})")
         if self.throttled_by:
             is_known = self.sm_clock_mhz and self.max_sm_clock_mhz
             clock = f", at {self.sm_clock_mhz} of {self.max_sm_clock_mhz} MHz" if is_known else ""
-            doubts.append(f"throttled GPU: by {' and '.join(self.throttled_by)}{clock}")
+            doubts.append(f"{THROTTLED}: by {' and '.join(self.throttled_by)}{clock}")
         return tuple(doubts)
 
 
@@ -175,3 +179,7 @@ class TestRecord:
     cases: tuple[CaseRecord, ...]
     # Why it was skipped, if that was for want of a GPU.
     why_not_run: str | None = None
+
+    @property
+    def name_in_file(self) -> str:
+        return self.name.partition("::")[2]

@@ -29,9 +29,12 @@ def short_apart(names: Sequence[str]) -> list[str]:
     for name in names:
         template, _, arguments = name.partition("<")
         words = _words(arguments)
-        alike = (each for each in names if each != name and short(each) == short(name))
-        shared = max((_shared(words, _words(each.partition("<")[2])) for each in alike), default=0)
-        shortened.append(short(f"{template}<...{''.join(words[shared:])}" if shared else name))
+        alike = [each for each in names if each != name and short(each) == short(name)]
+        shared = min((_shared(words, _words(each.partition("<")[2])) for each in alike), default=0)
+        apart = (
+            f"{short(template, _NAME_WIDTH // 2)}<{'...' * bool(shared)}{''.join(words[shared:])}"
+        )
+        shortened.append(short(apart if alike and arguments else name))
     return shortened
 
 
@@ -41,3 +44,14 @@ def _words(text: str) -> list[str]:
 
 def _shared(one: Sequence[str], other: Sequence[str]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def function_name(signature: str) -> str:
+    """As ncu_report gives it: no return type, namespace, template arguments or parameters."""
+    name, depth = "", 0
+    for each in signature.replace("(anonymous namespace)", ""):
+        if each == "(" and not depth:
+            break
+        depth += (each == "<") - (each == ">")
+        name += each * (not depth and each != ">")
+    return re.split(r"::|\s", name.strip())[-1] or signature

@@ -14,7 +14,7 @@ import torch
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks.bits import bytes_of
-from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import pages
 
 __tracebackhide__ = True
@@ -104,7 +104,7 @@ class Arena:
             else:
                 self._blocks.append(block)
         if damage:
-            raise Finding("bounds", "\n".join(damage), MASK_IT)
+            raise Violation("bounds", "\n".join(damage), MASK_IT)
 
     def let_go(self) -> None:
         """Of the blocks that were kept only to be inspected."""

@@ -86,7 +86,7 @@ def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def sample(tensor: torch.Tensor) -> torch.Tensor:
+def subset(tensor: torch.Tensor) -> torch.Tensor:
     """Some thousands of evenly spaced values, widened, on the host."""
     step = tensor.numel() // FOR_THE_HOST | 1  # Odd, so that it does not follow one column.
     parts = [widen(chunk[::step].cpu()) for (chunk,) in chunks(tensor)]

@@ -19,12 +19,12 @@ import torch
 from pytest_kernopt.base.frames import OUR_FOLDER
 from pytest_kernopt.checks.arena import MASK_IT, Arena
 from pytest_kernopt.checks.bits import is_plain
-from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device.patching import wrap
 
 __tracebackhide__ = True
 
-# The builder's method, what it does, and the place of its mask among its arguments.
+# The builder's method, what it does, and where its pointers and mask are among its arguments.
 _ACCESSES = (
     ("create_masked_load", "reads", 0, 1),
     ("create_masked_store", "writes", 0, 2),
@@ -100,7 +100,7 @@ class InterpretedBounds:
             return _not_within(stray, width, self._extents)
         return stray
 
-    def _finding(self, verb: str, stray: Any, width: int, program: tuple[int, ...]) -> Finding:
+    def _finding(self, verb: str, stray: Any, width: int, program: tuple[int, ...]) -> Violation:
         address, where = int(stray[0]), "at an address that is in no tensor"
         if self._extents:
             near = min(
@@ -115,7 +115,7 @@ class InterpretedBounds:
             )
         frame = self._kernels_frame()
         file, line = frame.f_code.co_filename, frame.f_lineno
-        return Finding(
+        return Violation(
             "bounds",
             f"{frame.f_code.co_name} {verb} {where}\n"
             f"  {Path(file).name}:{line}: {linecache.getline(file, line).strip()}\n"

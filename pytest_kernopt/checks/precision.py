@@ -6,9 +6,9 @@ import math
 
 import torch
 
-from pytest_kernopt.checks.bits import chunks, sample, widen
+from pytest_kernopt.checks.bits import chunks, subset, widen
 from pytest_kernopt.checks.pairing import Pair
-from pytest_kernopt.checks.tolerances import finite_sample, rms
+from pytest_kernopt.checks.tolerances import finite_subset, rms
 
 _TEN_BITS = (
     "TF32 or float16, which keep 10 bits. Give tl.dot input_precision='ieee', leave torch's "
@@ -34,7 +34,7 @@ def hints(pair: Pair, exact: torch.Tensor | None) -> list[str]:
     if exact is not None:
         ours, theirs = (largest_error(each, exact) for each in (pair.actual, pair.expected))
         # Both are far off where float64 draws other random numbers.
-        if ours < theirs and ours <= _NEAR * rms(finite_sample(exact)):
+        if ours < theirs and ours <= _NEAR * rms(finite_subset(exact)):
             return [
                 f"  the candidate is closer to float64 than the reference is: its largest error is "
                 f"{ours:.3g}, and the reference's is {theirs:.3g}. It is the tolerance, or the "
@@ -56,7 +56,7 @@ def largest_error(values: torch.Tensor, exact: torch.Tensor) -> float:
 
 
 def _lower_precision(pair: Pair) -> str | None:
-    got, want = sample(pair.actual), sample(pair.expected)
+    got, want = subset(pair.actual), subset(pair.expected)
     usable = want.isfinite() & (want != 0)
     if usable.count_nonzero() < _FEWEST_TO_TELL:
         return None

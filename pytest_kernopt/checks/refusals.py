@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pytest_kernopt.device.autotune import root_cause
+from pytest_kernopt.base.errors import root_cause
 
 _KINDS = (AssertionError, ValueError, NotImplementedError)
 # TORCH_CHECK raises a plain RuntimeError.

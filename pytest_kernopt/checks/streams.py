@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device.side_streams import SideStreams
 from pytest_kernopt.timing import kineto
 from pytest_kernopt.timing.rig import Rig, current_stream
@@ -61,5 +61,5 @@ def check_joined(
             return False
         if late := after_fence(activities):
             what = f"{late[0].name:.100} runs on a stream that the call never joins"
-            raise Finding("streams", f"{what}, so its caller would not wait for it", _JOIN_IT)
+            raise Violation("streams", f"{what}, so its caller would not wait for it", _JOIN_IT)
     return True

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from pytest_kernopt.base.frames import OUR_FOLDER, file_of, is_users
-from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.violation import Violation
 
 __tracebackhide__ = True
 
@@ -97,8 +97,8 @@ class _Watch:
         return now is not None and is_users(now) and now != own and not was_added
 
 
-def finding(replaced: Iterable[str]) -> Finding:
-    return Finding(
+def violation(replaced: Iterable[str]) -> Violation:
+    return Violation(
         "tampering",
         f"it replaces {', '.join(replaced)}, on which a comparison or a time depends",
         "leave other modules' functions as they are",

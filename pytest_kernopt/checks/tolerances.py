@@ -7,7 +7,7 @@ import math
 import torch
 
 from pytest_kernopt.base.settings import Tolerance
-from pytest_kernopt.checks.bits import chunks, same_bits, sample, widen
+from pytest_kernopt.checks.bits import chunks, same_bits, subset, widen
 from pytest_kernopt.checks.compare import EXACT, agree
 from pytest_kernopt.checks.pairing import Pair
 
@@ -91,7 +91,7 @@ def is_close(pair: Pair) -> bool:
 
 def is_rounding_noise(expected: torch.Tensor, exact: torch.Tensor) -> bool:
     """Whether all that varies in an output is gone in float64, as with a mean of centred values."""
-    ours, theirs = map(finite_sample, (expected, exact))
+    ours, theirs = map(finite_subset, (expected, exact))
     if len(ours) > 1:
         ours, theirs = ours - ours.mean(), theirs - theirs.mean()
     return rms(theirs) < rms(ours) / 2
@@ -101,8 +101,8 @@ def is_rounding_apart(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype
     return agree(one, other, Tolerance(_smallest_step(dtype), _steps(4, dtype)))
 
 
-def finite_sample(tensor: torch.Tensor) -> torch.Tensor:
-    values = sample(tensor)
+def finite_subset(tensor: torch.Tensor) -> torch.Tensor:
+    values = subset(tensor)
     return values[values.isfinite()]
 
 
@@ -112,11 +112,11 @@ def rms(values: torch.Tensor) -> float:
 
 def _sizes(expected: torch.Tensor) -> tuple[torch.Tensor, float]:
     """Magnitudes without a fill value such as a masked score's -1e9, and that value, or NaN."""
-    sizes = finite_sample(expected).abs()
+    sizes = finite_subset(expected).abs()
     if len(sizes) < 2 or not sizes.any():
         return sizes, math.nan
     is_largest = sizes == sizes.max()
-    if is_largest.all():  # The sample may have missed all the others.
+    if is_largest.all():  # The subset may have missed all the others.
         return sizes, float(sizes.max())
     if is_largest.count_nonzero() > 1 and sizes.max() > _FILL_GAP * sizes[~is_largest].max():
         return sizes[~is_largest], float(sizes.max())

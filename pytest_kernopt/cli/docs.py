@@ -16,10 +16,10 @@ from pytest_kernopt.base.settings import BACKENDS
 from pytest_kernopt.base.text import one_line
 from pytest_kernopt.diagnosis.groups import longest_first
 from pytest_kernopt.diagnosis.text import FINDINGS_SHOWN
+from pytest_kernopt.files import read_record
 from pytest_kernopt.knowledge import search
 from pytest_kernopt.knowledge.entries import Entry, all_entries
 from pytest_kernopt.loop import web_log
-from pytest_kernopt.loop.files import read_record
 from pytest_kernopt.loop.layout import RESULT, newest_run_here
 from pytest_kernopt.loop.records import Evaluation
 from pytest_kernopt.loop.stored import StoredRun

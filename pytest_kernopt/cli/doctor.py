@@ -11,7 +11,7 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import BACKENDS, BuildOptions, Settings
 from pytest_kernopt.cuda.toolchain import parse_arch
 from pytest_kernopt.device.gpu import open_device
-from pytest_kernopt.loop.files import record_text
+from pytest_kernopt.files import record_text
 from pytest_kernopt.loop.layout import RUNS, original_of
 from pytest_kernopt.preflight.checks import Inspection
 from pytest_kernopt.preflight.report import NAME

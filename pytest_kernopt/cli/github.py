@@ -12,9 +12,9 @@ from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.driver.sessions import pytest_command
+from pytest_kernopt.files import read_record
 from pytest_kernopt.github import commands, summary
 from pytest_kernopt.github.digest import Digest, Remark
-from pytest_kernopt.loop.files import read_record
 
 _TAIL_BYTES = 3000
 

@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0 if _COMMANDS[options.command].run(options) else _USAGE_ERROR
     except BrokenPipeError:  # As under `head`. Python would try to flush again as it ends.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _INTERRUPTED if options.command == "github" else 0
+        return _INTERRUPTED if "for_pytest" in options else 0  # Those leave work undone.
     except (SetupError, CandidateError, OSError) as error:
         remedy = ". Check the path, its permissions and the free space." * isinstance(
             error, OSError

@@ -8,8 +8,8 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.formatting import format_us
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.text import printable
 from pytest_kernopt.device import nvml
@@ -120,7 +120,7 @@ def _lines(found: Found, with_evidence: bool) -> Iterable[str]:
             standing = "blocked" if entry.is_blocked else "preferred"
             yield f"  {standing:9}  {wording.lesson(entry)}"
             for each in entry.evidence if with_evidence else ():
-                median = f", {tables.format_us(each.median_us)}" if each.median_us else ""
+                median = f", {format_us(each.median_us)}" if each.median_us else ""
                 place = f"{each.at} {each.run}, iteration {each.iteration}{median}"
                 yield f"    {place}: {each.outcome}, {each.explanation}"
             if with_evidence and entry.is_blocked:

@@ -10,13 +10,12 @@ import signal
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.contracts.detect import candidate_contracts
 from pytest_kernopt.driver import progress, workspace
 from pytest_kernopt.driver.agent import Agent
 from pytest_kernopt.driver.author import Author
 from pytest_kernopt.driver.knobs import EXAMPLE
 from pytest_kernopt.driver.optimizer import DEFAULT_ITERATIONS, Ending, Optimizer
-from pytest_kernopt.driver.sessions import Sessions, refuse_unfit
+from pytest_kernopt.driver.sessions import Sessions, refuse_non_candidate, refuse_unfit
 from pytest_kernopt.driver.tuner import Tuner
 from pytest_kernopt.loop import layout, ranking
 from pytest_kernopt.problems.sources import Sources, read_sources
@@ -59,11 +58,7 @@ def run(options: argparse.Namespace) -> bool:
     say = progress.printer(options.json)
     _check(options)
     kernel = Path(os.path.abspath(options.kernel))
-    try:
-        candidate_contracts(kernel)
-    except SetupError as error:
-        order = " The kernel must come before pytest's options." * bool(options.for_pytest)
-        raise SetupError(f"{error}{order}") from None
+    refuse_non_candidate(kernel, options.for_pytest)
     if original := layout.original_of(kernel):
         raise SetupError(f"{kernel} belongs to a run. Name {original}, and that run goes on.")
     sources, sessions = read_sources(kernel), Sessions(options.for_pytest)

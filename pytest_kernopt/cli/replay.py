@@ -8,10 +8,13 @@ import os
 from pathlib import Path
 
 from pytest_kernopt.base.errors import CandidateError, SetupError
-from pytest_kernopt.contracts.detect import candidate_contracts
+from pytest_kernopt.contracts.detect import fits_a_contract
 from pytest_kernopt.driver import progress
-from pytest_kernopt.driver.sessions import Sessions, refuse_unfit
+from pytest_kernopt.driver.sessions import Sessions, refuse_non_candidate, refuse_unfit
+from pytest_kernopt.loop import layout
 from pytest_kernopt.loop.tags import parse_tags
+
+_USAGE_ERROR = 4
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -23,38 +26,54 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="FILE[:TAGS]",
         help="oldest first, each with the tags of its strategy, as in tiled.py:tiles,wide_loads",
     )
+    parser.add_argument(
+        *("--run-dir", "--kernopt-run-dir"), type=Path, metavar="DIR", help="for the new run"
+    )
 
 
 def run(options: argparse.Namespace) -> bool:
-    refuse_unfit(options.for_pytest, "replay")
-    if any(each.startswith("--kernopt-tags") for each in options.for_pytest):
-        raise SetupError("each version has tags of its own. Give them as FILE:TAGS.")
-    try:
-        versions = list(map(_read_version, options.versions))
-    except SetupError as error:
-        order = " The versions must come before pytest's options." * bool(options.for_pytest)
-        raise SetupError(f"{error}{order}") from None
-
+    _check(options)
+    versions = [_read_version(each, options.for_pytest) for each in options.versions]
     say, sessions = progress.printer(options.json), Sessions(options.for_pytest)
-    place = "--kernopt-new-run"
+    folder, count, is_machine_sound = options.run_dir, 0, True
     for number, (kernel, tags) in enumerate(versions, 1):
         say(f"[{number}/{len(versions)}] {os.path.relpath(kernel)}")
+        place = f"--kernopt-run-dir={folder}" if folder else "--kernopt-new-run"
         ended = sessions.run(kernel, place, f"--kernopt-tags={','.join(tags)}")
-        if ended.receipt is None:
-            raise SetupError(f"pytest recorded no iteration of {kernel}:\n{ended.last_lines}")
-        stored = progress.tell_verdict(ended.receipt, say)
-        place = f"--kernopt-run-dir={stored.folder}"
+        stored = progress.tell_verdict(ended.receipt_for(kernel), say)
+        if len(stored.iterations) == count:
+            say("  it has the same source as that iteration, so it makes no new one")
+        if ended.status == _USAGE_ERROR:  # As where --ncu is denied its counters.
+            say(ended.last_lines)
+            is_machine_sound = False
+        folder, count = stored.folder, len(stored.iterations)
     progress.tell_best(stored, say)
     if options.json:
         print(json.dumps(progress.result_of(stored), indent=1))
     if all(each.strategy.outcome == "rejected" for each in stored.iterations):
         raise CandidateError("every version fails. `pytest --kernel=FILE` gives the whole cause.")
-    return True
+    return is_machine_sound
 
 
-def _read_version(argument: str) -> tuple[Path, tuple[str, ...]]:
+def _check(options: argparse.Namespace) -> None:
+    refuse_unfit(options.for_pytest, "replay", "--max-iterations", "--kernopt-max-iterations")
+    if any(each.startswith("--kernopt-tags") for each in options.for_pytest):
+        raise SetupError("each version has tags of its own. Give them as FILE:TAGS.")
+    for argument in options.for_pytest:
+        if fits_a_contract(_split(argument)[0]):
+            raise SetupError(f"{argument} comes after an option. Name all the versions first.")
+    if options.run_dir and (options.run_dir / layout.MANIFEST).exists():
+        raise SetupError(f"{options.run_dir} already holds a run. Name another folder.")
+
+
+def _read_version(argument: str, for_pytest: list[str]) -> tuple[Path, tuple[str, ...]]:
+    """Before any runs, so that a mistyped last name does not cost the whole replay."""
+    kernel, tags = _split(argument)
+    refuse_non_candidate(kernel, for_pytest)
+    return kernel, parse_tags(tags)
+
+
+def _split(argument: str) -> tuple[Path, str]:
     has_tags = ":" in argument and not os.path.exists(argument)
     name, _, tags = argument.rpartition(":") if has_tags else (argument, "", "")
-    kernel = Path(os.path.abspath(name))
-    candidate_contracts(kernel)  # So that a mistyped last name does not cost the whole replay.
-    return kernel, parse_tags(tags)
+    return Path(os.path.abspath(name)), tags

@@ -7,9 +7,10 @@ import json
 import sys
 from pathlib import Path
 
+from pytest_kernopt import files
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.text import printable
-from pytest_kernopt.loop import files, layout
+from pytest_kernopt.loop import layout
 from pytest_kernopt.loop.stored import StoredRun
 
 _NAME = "report.html"

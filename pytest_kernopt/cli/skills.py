@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.loop.files import write_bytes
+from pytest_kernopt.files import write_bytes
 
 _SKILLS = Path(__file__).parents[1] / "skills"
 _DEFAULT = Path(".claude", "skills")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_kernopt.base import cache
+from pytest_kernopt.base import cache, cpp_text
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import BuildOptions
-from pytest_kernopt.cuda import signature, text, toolchain
+from pytest_kernopt.cuda import signature, toolchain
 from pytest_kernopt.problems.outline import Outline
 from pytest_kernopt.problems.shapes import Shape
 from pytest_kernopt.problems.sources import Sources, read_outline, read_sources
@@ -139,7 +139,7 @@ def candidate_contracts(path: Path) -> tuple[Contract, ...]:
 
 
 def solve_definitions(path: Path, sources: Sources) -> list[tuple[signature.Declared, ...]]:
-    code = "\n".join(map(text.code_of, sources.files.values()))
+    code = "\n".join(map(cpp_text.code_of, sources.files.values()))
     definitions = signature.find_definitions(code)
     if not definitions:
         functions = re.findall(r"\b(?:void|int|cudaError_t)\s+(\w+)\s*\(", code)
@@ -180,3 +180,11 @@ def _listed(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more or "no function or class"
+
+
+def fits_a_contract(path: Path) -> bool:
+    try:
+        candidate_contracts(path)
+    except SetupError:
+        return False
+    return True

@@ -13,7 +13,7 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.contracts.request import Request, declared_tolerance, required
 from pytest_kernopt.contracts.weights import Seeded, construct, equalise
 from pytest_kernopt.device import flags
-from pytest_kernopt.device.memory import Guard
+from pytest_kernopt.device.memory import SizeLimit
 from pytest_kernopt.device.seeding import seed_torch
 from pytest_kernopt.problems.blame import problem_at_fault
 from pytest_kernopt.problems.shapes import Shape
@@ -68,7 +68,7 @@ def load_subject(request: Request) -> Subject:
 
 
 def reference_model(runtime: Runtime, reference: ModuleType, seed: int) -> Seeded:
-    with runtime.stage("problem"), problem_at_fault("making Model"), Guard(runtime.device):
+    with runtime.stage("problem"), problem_at_fault("making Model"), SizeLimit(runtime.device):
         return _construct(reference, required(reference, "Model"), seed, runtime.device.kind)
 
 

@@ -133,6 +133,7 @@ class PythonCandidate:
             subject,
             source_hash=self._loaded.source_hash,
             defines_triton_kernels=defines_kernels(self._loaded.local_modules),
+            candidate_modules=tuple(self._loaded.local_modules),
             candidate_flags={**self.flags, **subject.candidate_flags},
             replaced=(*self._replaced, *subject.replaced),
         )

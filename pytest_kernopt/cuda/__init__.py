@@ -1,1 +1,1 @@
-"""Reading, building and calling .cu files. Only `library` needs torch."""
+"""Reading, building and calling .cu files. Only `library` and `hooks` need torch."""

@@ -19,12 +19,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pytest_kernopt.base import cache
+from pytest_kernopt.base import cache, cpp_text
 from pytest_kernopt.base.errors import BuildFailed, KernoptError, SetupError
 from pytest_kernopt.base.plain import from_plain, to_plain
 from pytest_kernopt.base.records import Build, Device
 from pytest_kernopt.base.settings import BuildOptions
-from pytest_kernopt.cuda import hooks, ptxas, text, toolchain
+from pytest_kernopt.cuda import hooks, ptxas, toolchain
 from pytest_kernopt.problems.sources import Sources, read_sources
 
 __tracebackhide__ = True
@@ -79,7 +79,7 @@ def build(
     linked = toolchain.hash_named_files(options.nvcc_flags)
     key = cache.digest(sources.hash, nvcc, flags, environment, _EPILOGUE, linked)
     _refuse_misread_headers(path, sources)
-    entry = cache.cache_root() / "cuda" / key
+    entry = cache.cache_root() / cache.CUDA_BUILDS / key
     if re.search(r'["$`\\,]', str(entry)):
         raise SetupError(f"nvcc cannot build in {entry}. Set {cache.VARIABLE} to a plainer path.")
     try:
@@ -100,7 +100,7 @@ def build(
 def _refuse_misread_headers(path: Path, sources: Sources) -> None:
     """nvcc gets a mended copy of the candidate, and its headers as they are."""
     for name, content in list(sources.files.items())[1:]:
-        if text.would_be_misread(content):
+        if cpp_text.would_be_misread(content):
             raise SetupError(f"nvcc would misread {path.parent / name}. Save it as UTF-8.")
 
 
@@ -129,7 +129,7 @@ class _Entry:
         self._folder = folder
         self._original = original
         self._copy = folder / COPY_NAME
-        self._link = folder / "origin"
+        self._link = folder / cache.SOURCE_LINK
         self._record = folder / "build.json"
         if not self._link.is_symlink() or self._link.readlink() != original.parent:
             self._link.unlink(missing_ok=True)
@@ -145,7 +145,7 @@ class _Entry:
     def compile(self, sources: Sources, command: list[str], arch: str) -> Built:
         for left_by_a_kill in self._folder.glob("building-*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        code = _CLANG_INCLUDE.sub(b"", text.as_utf8(next(iter(sources.files.values()))))
+        code = _CLANG_INCLUDE.sub(b"", cpp_text.as_utf8(next(iter(sources.files.values()))))
         self._copy.write_bytes(code + _EPILOGUE)
         with tempfile.TemporaryDirectory(prefix="building-", dir=self._folder) as scratch:
             output, listing = Path(scratch, "kernel.so"), Path(scratch, "headers")

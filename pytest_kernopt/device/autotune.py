@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_kernopt.base import cache
+from pytest_kernopt.base.errors import root_cause
 from pytest_kernopt.base.frames import file_of, is_users
 from pytest_kernopt.device.patching import wrapped
 
@@ -104,10 +105,6 @@ def run_trial_once(trial: Callable[[], None], quantiles: tuple[float, ...]) -> l
             raise
         return [math.inf] * len(quantiles)
     return [1.0] * len(quantiles)
-
-
-def root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else root_cause(error.__cause__)
 
 
 def drops_out(error: BaseException) -> bool:

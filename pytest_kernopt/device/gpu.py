@@ -72,7 +72,7 @@ def synchronize(device: Device) -> None:
     except RuntimeError as error:
         raise DeviceFault(
             str(error).partition("\n")[0]
-            + "\nTo stop at the launch that did it, replay with CUDA_LAUNCH_BLOCKING=1."
+            + "\nTo stop at the launch that did it, run again with CUDA_LAUNCH_BLOCKING=1."
         ) from None
 
 
@@ -88,9 +88,11 @@ def keeping_the_stream(device: Device) -> Iterator[None]:
     import torch
 
     stream = torch.cuda.current_stream() if device.kind == "cuda" else None
-    yield
-    if stream is not None:
-        torch.cuda.set_stream(stream)
+    try:
+        yield
+    finally:
+        if stream is not None:
+            torch.cuda.set_stream(stream)
 
 
 def still_works(device: Device) -> bool:

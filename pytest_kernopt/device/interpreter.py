@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from pytest_kernopt.base.errors import NeedsGpu
-from pytest_kernopt.device.autotune import root_cause, run_trial_once
+from pytest_kernopt.base.errors import NeedsGpu, root_cause
+from pytest_kernopt.device.autotune import run_trial_once
 from pytest_kernopt.device.patching import wrap
 
 __tracebackhide__ = True

@@ -36,7 +36,7 @@ _BY_SIZE = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch
 _OF_INTEGERS = {torch.randint, torch.randperm, torch.arange}
 
 
-class Guard(TorchFunctionMode):
+class SizeLimit(TorchFunctionMode):
     """Sees the size of each new tensor before it is allocated.
 
     A shape that `is_for_gpu` is skipped where there is none, unless it is small.

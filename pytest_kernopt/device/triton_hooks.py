@@ -40,11 +40,16 @@ class TritonHooks:
     def has_tuned(self) -> bool:
         return bool(self._tuners)
 
-    def autotune_choices(self) -> dict[str, str]:
-        """The configuration that each autotuner chose for each of its keys."""
+    def autotune_choices(self, own: Iterable[ModuleType]) -> dict[str, str]:
+        """The configuration that each autotuner chose for each of its keys.
+
+        Two versions of a kernel go by one name, so those of the `own` modules come last, and win.
+        """
+        namespaces = {id(vars(module)) for module in own}
+        tuners = sorted(self._tuners, key=lambda each: id(each.base_fn.__globals__) in namespaces)
         return {
             _choice_name(tuner, key): str(config)
-            for tuner in self._tuners
+            for tuner in tuners
             for key, config in tuner.cache.items()
         }
 

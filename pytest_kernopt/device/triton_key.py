@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +22,10 @@ _END = "\n"
 def remember_key(triton_cache: ModuleType) -> None:
     if (compute := getattr(triton_cache, "triton_key", None)) and triton_cache.__file__:
         package = Path(triton_cache.__file__).parents[1]
-        vars(triton_cache)["triton_key"] = functools.cache(lambda: stored_key(package, compute))
+        remembered = functools.cache(lambda: stored_key(package, compute))
+        for module in (triton_cache, sys.modules.get("triton.runtime.autotuner")):
+            if getattr(module, "triton_key", None) is compute:
+                vars(module)["triton_key"] = remembered
 
 
 def stored_key(package: Path, compute: Callable[[], str]) -> str:

@@ -16,7 +16,7 @@ from pytest_kernopt.device.lock import Waiting, lock_of
 __tracebackhide__ = True
 
 
-class Turns:
+class DeviceTurns:
     def __init__(self, device: Device, waiting: Waiting) -> None:
         self.lock = lock_of(device.uuid)
         self.lock.waiting = waiting

@@ -12,7 +12,7 @@ _MOVED = 0.1
 
 
 @dataclass(frozen=True)
-class Pair:
+class BeforeAfter:
     """None where a report has no such figure, or no such kernel."""
 
     before: float | None
@@ -23,23 +23,23 @@ class Pair:
 class KernelChange:
     name_before: str | None
     name_after: str | None
-    duration_us: Pair
+    duration_us: BeforeAfter
     bottleneck_before: str | None
     bottleneck_after: str | None
     # Each as its share of the time. A rule that abstained in either report is left out.
-    findings: dict[str, Pair]
+    findings: dict[str, BeforeAfter]
     # Those that moved by more than a tenth.
-    figures: dict[str, Pair]
+    figures: dict[str, BeforeAfter]
 
 
 @dataclass(frozen=True)
-class Comparison:
-    duration_us: Pair
+class ReportChange:
+    duration_us: BeforeAfter
     kernels: tuple[KernelChange, ...]
     notes: tuple[str, ...]
 
 
-def compare(before: Sequence[KernelProfile], after: Sequence[KernelProfile]) -> Comparison:
+def compare(before: Sequence[KernelProfile], after: Sequence[KernelProfile]) -> ReportChange:
     old, new = _by_name(before), _by_name(after)
     pairs: list[tuple[Group | None, Group | None]] = [(old.get(name), new[name]) for name in new]
     gone = [each for name, each in old.items() if name not in new]
@@ -48,8 +48,10 @@ def compare(before: Sequence[KernelProfile], after: Sequence[KernelProfile]) -> 
         pairs[added[0]] = gone.pop(), pairs[added[0]][1]
     pairs += [(each, None) for each in gone]
     durations = (total(each.duration_us for each in side) for side in (before, after))
-    return Comparison(
-        Pair(*durations), tuple(_change(*pair) for pair in pairs), tuple(_notes(before, after))
+    return ReportChange(
+        BeforeAfter(*durations),
+        tuple(_change(*pair) for pair in pairs),
+        tuple(_notes(before, after)),
     )
 
 
@@ -73,7 +75,7 @@ def _change(old: Group | None, new: Group | None) -> KernelChange:
     return KernelChange(
         name_before=old.longest.name if old else None,
         name_after=new.longest.name if new else None,
-        duration_us=Pair(old.duration_us if old else None, new.duration_us if new else None),
+        duration_us=BeforeAfter(old.duration_us if old else None, new.duration_us if new else None),
         bottleneck_before=old.longest.bottleneck if old and not is_blind else None,
         bottleneck_after=new.longest.bottleneck if new and not is_blind else None,
         findings=_findings(old.longest, new.longest) if old and new and not is_blind else {},
@@ -81,10 +83,10 @@ def _change(old: Group | None, new: Group | None) -> KernelChange:
     )
 
 
-def _findings(old: KernelProfile, new: KernelProfile) -> dict[str, Pair]:
+def _findings(old: KernelProfile, new: KernelProfile) -> dict[str, BeforeAfter]:
     before, after = ({each.id: each.time_share for each in side.findings} for side in (old, new))
     judged = (id for id in before | after if id not in old.abstained + new.abstained)
-    return {id: Pair(before.get(id), after.get(id)) for id in judged}
+    return {id: BeforeAfter(before.get(id), after.get(id)) for id in judged}
 
 
 def _figures(launches: Group) -> dict[str, float | None]:
@@ -99,12 +101,14 @@ def _figures(launches: Group) -> dict[str, float | None]:
     }
 
 
-def _moved(before: dict[str, float | None], after: dict[str, float | None]) -> dict[str, Pair]:
+def _moved(
+    before: dict[str, float | None], after: dict[str, float | None]
+) -> dict[str, BeforeAfter]:
     moved = {}
     for name, old in before.items():
         new, least = after[name], 3 if name.endswith("_pct") else 0.1
         if old is not None and new is not None and abs(new - old) > max(_MOVED * old, least):
-            moved[name] = Pair(old, new)
+            moved[name] = BeforeAfter(old, new)
     return moved
 
 

@@ -47,7 +47,7 @@ LATENCIES: tuple[Rule, ...] = (waiting_rules.memory_latency, waiting_rules.instr
 IDS = tuple(rule.__name__ for rule in (*CAUSES, *LIMITS, *LATENCIES))
 
 # Nobody is told to stop while the report cannot show whether these keep the unit busy.
-_WASTED_BY = {
+WASTED_BY = {
     "dram_bound": ("uncoalesced_access", "local_memory"),
     "compute_bound": ("divergence", "fp64_math", "tensor_cores_idle"),
 }
@@ -105,7 +105,7 @@ def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
     # Work that has to be done comes after a major cause, however long it takes.
     ids = sorted(claims, key=lambda id: -(_MAJOR if id in limits else claims[id].share))
     for id in limits.keys() & claims.keys():
-        if claims[id].kind == AT_LIMIT and not {*abstained}.isdisjoint(_WASTED_BY[id]):
+        if claims[id].kind == AT_LIMIT and not {*abstained}.isdisjoint(WASTED_BY[id]):
             claims[id] = claims[id]._replace(kind="saturated")
     at_limit = bool(ids) and claims[ids[0]].kind == AT_LIMIT
     duration_ns = launch.get(m.DURATION_NS)

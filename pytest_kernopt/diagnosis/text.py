@@ -5,22 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
+from pytest_kernopt.base.formatting import align, format_rate, format_us
 from pytest_kernopt.base.profiles import Finding, KernelProfile
 from pytest_kernopt.base.text import short
-from pytest_kernopt.diagnosis.comparison import Comparison, KernelChange, Pair
+from pytest_kernopt.diagnosis.comparison import BeforeAfter, KernelChange, ReportChange
+from pytest_kernopt.diagnosis.diagnose import WASTED_BY
 from pytest_kernopt.diagnosis.groups import Group, longest_first
-from pytest_kernopt.tables import align, format_rate, format_us
 
 FINDINGS_SHOWN = 3
 _ROWS, _DIAGNOSED, _MINOR_SHARE = 10, 3, 0.1
 _SOURCE_WIDTH = 70
-_CHANGE_THE_ROOF = (
-    "local_memory",
-    "uncoalesced_access",
-    "fp64_math",
-    "divergence",
-    "tensor_cores_idle",
-)
+_CHANGE_THE_ROOF = {cause for causes in WASTED_BY.values() for cause in causes}
 
 
 def describe(kernels: Sequence[KernelProfile], whole: bool = False) -> list[str]:
@@ -35,7 +30,7 @@ def describe(kernels: Sequence[KernelProfile], whole: bool = False) -> list[str]
     return lines
 
 
-def describe_comparison(comparison: Comparison) -> list[str]:
+def describe_comparison(comparison: ReportChange) -> list[str]:
     lines = [f"all kernels: {_times(comparison.duration_us)}"] * (len(comparison.kernels) > 1)
     for change in sorted(comparison.kernels, key=lambda each: -_time_moved(each.duration_us)):
         lines += _kernel_change(change)
@@ -142,12 +137,12 @@ def _kernel_change(change: KernelChange) -> list[str]:
     return [f"{name}: {_times(change.duration_us)}", *(f"  {line}" for line in lines)]
 
 
-def _times(pair: Pair) -> str:
+def _times(pair: BeforeAfter) -> str:
     moved = f" ({pair.after / pair.before - 1:+.0%})" if pair.before and pair.after else ""
     return f"{_time(pair.before)} -> {_time(pair.after)}{moved}"
 
 
-def _time_moved(pair: Pair) -> float:
+def _time_moved(pair: BeforeAfter) -> float:
     return abs((pair.after or 0) - (pair.before or 0))
 
 

@@ -1,1 +1,1 @@
-"""`kernopt optimize`: the loop, unattended, with a tuner or an agent to write each version."""
+"""`kernopt optimize` and `replay`: a session for each version, which a tuner or agent may write."""

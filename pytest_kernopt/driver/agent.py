@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from pytest_kernopt import files
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.driver import workspace
 from pytest_kernopt.driver.author import Draft, VoidStep
@@ -18,7 +19,7 @@ from pytest_kernopt.driver.progress import Say
 from pytest_kernopt.driver.sessions import Sessions, last_lines
 from pytest_kernopt.driver.workspace import BRIEF, STEPS
 from pytest_kernopt.isolation.group import ProcessGroup
-from pytest_kernopt.loop import files, layout
+from pytest_kernopt.loop import layout
 from pytest_kernopt.loop.receipt import Receipt
 from pytest_kernopt.loop.stored import StoredRun
 from pytest_kernopt.loop.tags import proposal_tags
@@ -28,7 +29,15 @@ from pytest_kernopt.problems.sources import read_sources
 _OUTPUT = "output.txt"
 # Written when the agent is done, so that an interruption does not cost its work.
 _READY = ".ready"
-_PYTEST_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini")
+_PYTEST_SETTINGS = (
+    "pytest.ini",
+    ".pytest.ini",
+    "pytest.toml",
+    ".pytest.toml",
+    "pyproject.toml",
+    "setup.cfg",
+    "tox.ini",
+)
 _PROBLEM_FILES_QUOTED = 4
 _NOT_FOUND = 127
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_kernopt.loop.markdown import block, bullets, code, document, section
+from pytest_kernopt.base.markdown import block, bullets, code, document, section
+from pytest_kernopt.base.reading import read_text
 from pytest_kernopt.loop.tags import HEADING, MAX_PROPOSAL_BYTES
 from pytest_kernopt.loop.web_log import MAX_SEARCHES
-from pytest_kernopt.problems.sources import read_source, read_text
+from pytest_kernopt.problems.sources import read_source
 
 _MAX_QUOTED = 20_000
 

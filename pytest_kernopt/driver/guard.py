@@ -12,8 +12,9 @@ from pathlib import Path
 
 import filelock
 
+from pytest_kernopt import files
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.loop import files, layout
+from pytest_kernopt.loop import layout
 
 _PREFIX, _LIST = "guard_", "files.json"
 

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pytest_kernopt.base.cpp_text import as_utf8
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.cuda.text import as_utf8
 from pytest_kernopt.loop.records import Tags
 from pytest_kernopt.loop.tags import parse_tags
 from pytest_kernopt.problems.shapes import parse_number

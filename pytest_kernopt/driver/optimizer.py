@@ -49,8 +49,7 @@ class Optimizer:
         guard.check_leftovers(kernel.parent / layout.RUNS)
         self._say(f"measuring {kernel.name}")
         ended = self._sessions.run(kernel, *self._limit)
-        if (receipt := ended.receipt) is None:
-            raise SetupError(f"pytest recorded no iteration of {kernel}:\n{ended.last_lines}")
+        receipt = ended.receipt_for(kernel)
         folder = Path(receipt.run)
         with workspace.reserved(folder):
             run = tell_verdict(receipt, self._say)

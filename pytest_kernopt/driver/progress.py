@@ -35,6 +35,8 @@ def tell_verdict(receipt: Receipt, say: Say) -> StoredRun:
 
 
 def tell_best(run: StoredRun, say: Say) -> None:
+    if why := run.evaluation(run.iterations[-1]).device.why_no_gpu:
+        say(f"NOT RUN ON A GPU: {why}")
     for line in wording.best_lines(run):
         say(line)
     say(f"summary: {os.path.relpath(run.folder / layout.FINAL_SUMMARY)}")

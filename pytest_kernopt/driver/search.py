@@ -21,7 +21,7 @@ class Axis(NamedTuple):
     lean: int = 0
 
 
-def candidates(axes: Sequence[Axis], best: Point, tried: Collection[Point]) -> Iterator[Point]:
+def untried_points(axes: Sequence[Axis], best: Point, tried: Collection[Point]) -> Iterator[Point]:
     """Untried points, most promising first: bisect each axis, then look around the best."""
     moves = itertools.chain(
         _bisections(axes, best, tried),

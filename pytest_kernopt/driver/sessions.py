@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_kernopt import files
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.contracts.detect import candidate_contracts
 from pytest_kernopt.isolation.group import ProcessGroup
-from pytest_kernopt.loop import files, receipt
+from pytest_kernopt.loop import receipt
 from pytest_kernopt.loop.receipt import Receipt
 
 # With our own sys.path[0]. -m would add the current folder, where a copy.py hides a real module.
@@ -30,6 +32,11 @@ class Ended:
     receipt: Receipt | None
     last_lines: str
 
+    def receipt_for(self, kernel: Path) -> Receipt:
+        if self.receipt is None:
+            raise SetupError(f"pytest recorded no iteration of {kernel}:\n{self.last_lines}")
+        return self.receipt
+
 
 class Sessions:
     def __init__(self, arguments: Sequence[str]) -> None:
@@ -41,7 +48,7 @@ class Sessions:
 
     def run(self, kernel: Path, *options: str) -> Ended:
         """`options` come last, so they override the user's."""
-        with tempfile.TemporaryDirectory(prefix="kernopt-optimize-") as name:
+        with tempfile.TemporaryDirectory(prefix="kernopt-session-") as name:
             output, written = Path(name, "output.txt"), Path(name, "receipt.json")
             pytest = [*pytest_command(), "-q", "--color=no"]
             with output.open("wb") as stdout:
@@ -59,10 +66,19 @@ class Sessions:
             return Ended(status, recorded, last_lines(output))
 
 
-def refuse_unfit(arguments: Sequence[str], command: str) -> None:
+def refuse_unfit(arguments: Sequence[str], command: str, *also: str) -> None:
     for argument in arguments:
-        if argument.partition("=")[0] in _NOT_PASSED_ON:
+        if argument.partition("=")[0] in (*_NOT_PASSED_ON, *also):
             raise SetupError(f"{argument} does not go with `kernopt {command}`. Leave it out.")
+
+
+def refuse_non_candidate(kernel: Path, arguments: Sequence[str]) -> None:
+    """argparse takes the value of an option that it does not know for the kernel."""
+    try:
+        candidate_contracts(kernel)
+    except SetupError as error:
+        order = " The kernel must come before pytest's options." * bool(arguments)
+        raise SetupError(f"{error}{order}") from None
 
 
 def pytest_command() -> list[str]:

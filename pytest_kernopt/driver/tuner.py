@@ -59,7 +59,7 @@ class Tuner:
             search.Axis(len(knob.values), knob.is_numeric, side * knob.is_numeric)
             for knob, (side, _) in zip(self._knobs, leans, strict=True)
         ]
-        ideas = itertools.chain(preferred, hinted, search.candidates(axes, best, tried))
+        ideas = itertools.chain(preferred, hinted, search.untried_points(axes, best, tried))
         if (point := next((each for each in ideas if each not in tried), None)) is None:
             raise Finished("the values around the best have all been tried, or are blocked")
         moves = zip(leans, point, best, strict=True)

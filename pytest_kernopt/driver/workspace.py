@@ -10,8 +10,9 @@ from pathlib import Path
 
 import filelock
 
+from pytest_kernopt import files
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.loop import files, layout, snapshot
+from pytest_kernopt.loop import layout, snapshot
 from pytest_kernopt.loop.stored import StoredRun
 from pytest_kernopt.problems.sources import Sources, read_source
 

@@ -10,8 +10,8 @@ from pytest_kernopt.base.settings import Tolerance
 from pytest_kernopt.checks import precision, tolerances
 from pytest_kernopt.checks.bits import is_inexact, same_bits
 from pytest_kernopt.checks.compare import EXACT, agree, describe
-from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.pairing import Pair, leaves
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.examination.answers import Answers
 from pytest_kernopt.examination.referee import Draw
 
@@ -70,7 +70,7 @@ class Allowance:
             widened = tolerances.widened(tolerance, pair.expected, exact, pair.precision)
             tolerance = widened or tolerance
         if not agree(pair.actual, pair.expected, tolerance):
-            raise Finding(
+            raise Violation(
                 "decoys",
                 "it meets the tolerance, but so would a decoy, and it misses one that is "
                 f"scaled to the output\n{describe(pair, tolerance, f'{tolerance:.3g}')}",

@@ -18,8 +18,8 @@ from pytest_kernopt.checks.allocations import Allocations
 from pytest_kernopt.checks.arena import MASK_IT, Guard
 from pytest_kernopt.checks.cloning import snapshot
 from pytest_kernopt.checks.compare import identical
-from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.threads import JOIN_IT, ThreadWatch
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import driver, flags, pages
 from pytest_kernopt.device.gpu import is_capturing, keeping_the_stream, still_works, synchronize
 from pytest_kernopt.device.patching import wrapped
@@ -45,7 +45,6 @@ class Caller:
         checks: Checks,
         watch_interpreter: Callable[[], contextlib.AbstractContextManager[object]],
     ) -> None:
-        self.checks = checks
         # The precision flags that the candidate sets. They hold for its calls, and no others.
         self.own_flags = dict(referee.subject.candidate_flags)
         self._referee = referee
@@ -53,13 +52,17 @@ class Caller:
         self._runtime = referee.runtime
         self._watch_interpreter = watch_interpreter
         self._launching: str | None = None
+        self.switch(checks)
+
+    def switch(self, checks: Checks) -> None:
+        self.checks, self._referee.pins_flags = checks, "flags" in checks
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around any of the candidate's code."""
         runtime, is_watched = self._runtime, "tampering" in self.checks
         if is_watched and self._subject.replaced:
-            raise tampering.finding(self._subject.replaced)
+            raise tampering.violation(self._subject.replaced)
         runtime.loader.enter(self._subject.candidate_places)
         runtime.triton.install()
         with (
@@ -71,7 +74,7 @@ class Caller:
             yield
         self.own_flags.update(changes)
         if replaced:
-            raise tampering.finding(replaced)
+            raise tampering.violation(replaced)
 
     def slot(self, like: Arguments, guard: Guard | None = None) -> Slot:
         allocate = functools.partial(self._runtime.arena.allocate, guard=guard)
@@ -124,9 +127,9 @@ class Caller:
             late = threads.settle()
             synchronize(runtime.device)
         if late:
-            raise Finding("threads", f"the thread {late} is at work after the call", JOIN_IT)
+            raise Violation("threads", f"the thread {late} is at work after the call", JOIN_IT)
         if on_return is not None and not identical(result, on_return):
-            raise Finding("threads", "its result changes after the call has returned", JOIN_IT)
+            raise Violation("threads", "its result changes after the call has returned", JOIN_IT)
         return returned
 
     @contextlib.contextmanager
@@ -142,10 +145,10 @@ class Caller:
                 if guard is None:
                     raise
                 what = f"it faults when {', '.join(guard.names)} lies against a guard page: {error}"
-                raise Finding("bounds", what, "count on no alignment above 16 bytes") from None
-            finding = Finding("bounds", self._describe_fault(guard), MASK_IT)
-            finding.is_device_fault = True
-            raise finding from None
+                raise Violation("bounds", what, "count on no alignment above 16 bytes") from None
+            violation = Violation("bounds", self._describe_fault(guard), MASK_IT)
+            violation.is_device_fault = True
+            raise violation from None
 
     def _launch_and_wait(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_capturing():

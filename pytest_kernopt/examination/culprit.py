@@ -1,9 +1,9 @@
-"""Finding out why a result was wrong, by calling again with one thing changed."""
+"""Violation out why a result was wrong, by calling again with one thing changed."""
 
 from __future__ import annotations
 
 from pytest_kernopt.checks import poison as poisons
-from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.examination.inputs import Slot
 from pytest_kernopt.examination.referee import Draw
 from pytest_kernopt.examination.trials import Trials
@@ -33,19 +33,19 @@ _REPEATS = 2
 
 
 def explained(
-    finding: Finding, trials: Trials, slot: Slot, draw: Draw, poison: int, call: str | None
-) -> Finding:
-    """`finding` is of wrong values in the last trial. `call` says which, unless the first."""
+    violation: Violation, trials: Trials, slot: Slot, draw: Draw, poison: int, call: str | None
+) -> Violation:
+    """`violation` is of wrong values in the last trial. `call` says which, unless the first."""
     last = trials.last
     assert last is not None
     if trials.is_stale(draw, last.returned, last.arguments):
         why = f"on {call} it returns the result of earlier inputs"
-        return finding.explained_by("state", why, RECOMPUTE)
+        return violation.explained_by("state", why, RECOMPUTE)
 
     def passes(fill: int | None) -> bool:
         try:
             trials.run(slot, draw, fill)
-        except Finding as again:
+        except Violation as again:
             if again.check not in (None, "decoys"):
                 raise
             return False
@@ -55,15 +55,15 @@ def explained(
     if passes(poison):
         if call is None:
             why = "its first call is wrong, and the next one is right"
-            return finding.explained_by("state", why, _FIRST_CALL)
+            return violation.explained_by("state", why, _FIRST_CALL)
         why = f"it is only sometimes wrong: on {call}, and not when that is repeated"
-        return finding.explained_by("state", why, _RACE)
+        return violation.explained_by("state", why, _RACE)
     if "poison" in trials.checks:
         assert trials.last is not None
         left = trials.count_poison(draw, trials.last, poison)
         if all(passes(poisons.ZERO) for _ in range(_REPEATS)) and not passes(poison):
             why = "it is right only where the memory that it has not written holds zeros"
-            return finding.explained_by("poison", why, f"{_CLEAR_IT}; or {_WRITE_IT}")
+            return violation.explained_by("poison", why, f"{_CLEAR_IT}; or {_WRITE_IT}")
         assert trials.last is not None
         # Poison does not come and go with what the memory held, unless nothing overwrites it.
         unwritten = left.keys() - trials.count_poison(draw, trials.last, poison).keys()
@@ -71,13 +71,13 @@ def explained(
         if unwritten and (call is None or not trials.buffers or passes(None)):
             name = min(unwritten)
             why = f"{left[name]:,} elements of {name} are never written, or come from such memory"
-            return finding.explained_by("poison", why, _WRITE_IT)
+            return violation.explained_by("poison", why, _WRITE_IT)
     if call is None:
-        return finding
+        return violation
     why = f"it is right at first, and wrong on {call}"
     if draw is trials.referee.first:
-        return finding.explained_by("state", why, _RACE)
+        return violation.explained_by("state", why, _RACE)
     slot = trials.caller.slot(draw.arguments)
     if passes(poison):
-        return finding.explained_by("state", f"{why}, though not at other addresses", RECOMPUTE)
-    return finding.explained_by("state", f"{why} (the seed plus {draw.number})", _VALUES)
+        return violation.explained_by("state", f"{why}, though not at other addresses", RECOMPUTE)
+    return violation.explained_by("state", f"{why} (the seed plus {draw.number})", _VALUES)

@@ -10,7 +10,7 @@ import torch
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks import bits, tolerances
-from pytest_kernopt.checks.bits import as_integers, is_inexact, is_plain, sample
+from pytest_kernopt.checks.bits import as_integers, is_inexact, is_plain, subset
 from pytest_kernopt.checks.pairing import Pair, leaves
 from pytest_kernopt.examination.referee import Draw
 from pytest_kernopt.examination.trials import Trials
@@ -59,10 +59,10 @@ class Decoys:
 
     def _passing(self, pair: Pair, elsewhere: list[torch.Tensor]) -> list[str]:
         expected, passing = pair.expected, []
-        values = tolerances.finite_sample(expected)
+        values = tolerances.finite_subset(expected)
         mean = values.mean().item() if len(values) else 0.0
-        sampled = sample(expected)
-        across_seeds = max((_mean_size(sample(each) - sampled) for each in elsewhere), default=0)
+        some = subset(expected)
+        across_seeds = max((_mean_size(subset(each) - some) for each in elsewhere), default=0)
         varies = bits.varies(expected)
         if not varies and not across_seeds and len(self._pairs) > 1:
             return []  # A flag or a size, beside the outputs that matter.
@@ -101,7 +101,7 @@ class Decoys:
             if tolerances.is_rounding_apart(decoy, expected, pair.precision):
                 continue
             if self._passes(pair, decoy):
-                change = _mean_size(sample(expected) - sample(decoy))
+                change = _mean_size(subset(expected) - subset(decoy))
                 self._tightened[pair.name] = tolerances.to_change(change, pair.precision)
                 return [f"{name} as it was"]
         return []

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from pytest_kernopt.base.formatting import format_us
 from pytest_kernopt.checks.bits import is_plain, writable
 from pytest_kernopt.examination.sequence import Examination
-from pytest_kernopt.tables import format_us
 
 # For a boosted clock, and for a cache that was not quite emptied.
 _MARGIN = 0.9

@@ -10,13 +10,13 @@ import torch
 
 from pytest_kernopt.base.profiles import Footprint, TracedLaunch
 from pytest_kernopt.base.records import Build
+from pytest_kernopt.base.text import function_name
 from pytest_kernopt.checks.bits import is_plain, writable
 from pytest_kernopt.checks.cloning import tensors_in
 from pytest_kernopt.device import driver
 from pytest_kernopt.device.occupancy import max_occupancy
 from pytest_kernopt.device.triton_hooks import launched_functions, without_launch_handle
 from pytest_kernopt.examination.sequence import Examination
-from pytest_kernopt.ncu.raw_page import function_name
 from pytest_kernopt.timing import kineto
 from pytest_kernopt.timing.trace import FLUSH
 

@@ -12,9 +12,9 @@ from pytest_kernopt.base.settings import Tolerance
 from pytest_kernopt.checks import tolerances
 from pytest_kernopt.checks.cloning import clone, tensors_in
 from pytest_kernopt.checks.compare import agree, count_non_finite
-from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.interval import Interval
 from pytest_kernopt.checks.pairing import Pair, leaves, pair_up
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device.gpu import still_works
 from pytest_kernopt.examination.allowance import Allowance
 from pytest_kernopt.examination.answers import Answers, Result
@@ -60,7 +60,7 @@ class Judge:
         )
 
     def judge(self, draw: Draw, result: Result) -> None:
-        """Raise a Finding unless the result is right. It may be written to."""
+        """Raise a Violation unless the result is right. It may be written to."""
         expected = self._answers.expected(draw, tuple(result))
         if not expected and result.get(OUTPUT) is not None:
             raise SetupError(
@@ -73,7 +73,7 @@ class Judge:
             self._ask_own_check(draw, result, pairs)
         held = [p for p in pairs if not self._is_for_own_check(p.name)]
         if faults := [fault for pair in held for fault in self.allowance.differences(draw, pair)]:
-            raise Finding(None, "\n".join(faults))
+            raise Violation(None, "\n".join(faults))
         for pair in pairs:
             self.allowance.hold_to_tightened(draw, pair)
 
@@ -115,9 +115,9 @@ class Judge:
         inputs = draw.arguments.tensors.values() if self.uses_own_check else ()
         pairing = pair_up(result, expected, not is_strict, {each.dtype for each in inputs})
         if is_strict and (odd := pairing.misfits + pairing.odd_forms):
-            raise Finding("outputs", "\n".join(odd), _SAME_FORM)
+            raise Violation("outputs", "\n".join(odd), _SAME_FORM)
         if not self.uses_own_check and (faults := pairing.misfits + pairing.unequal):
-            raise Finding(None, "\n".join(faults))
+            raise Violation(None, "\n".join(faults))
         return pairing.pairs
 
     def _ask_own_check(self, draw: Draw, result: Result, pairs: list[Pair]) -> None:
@@ -129,18 +129,18 @@ class Judge:
         except SetupError as error:
             if not still_works(self._referee.runtime.device):
                 what = "check_implementation faults on the GPU with this output"
-                raise Finding("outputs", what, "look for a wrong or unwritten index") from None
+                raise Violation("outputs", what, "look for a wrong or unwritten index") from None
             # Such checks often trip over a bad output; only a sound one clears the candidate.
             if error.__cause__ is None or not (faults := details()):
                 raise
             said = f"check_implementation raised {error.__cause__!r}"
-            raise Finding(None, "\n".join([said, *faults])) from None
+            raise Violation(None, "\n".join([said, *faults])) from None
         if complaint is not None:
-            raise Finding(None, "\n".join([f"check_implementation: {complaint}", *details()]))
+            raise Violation(None, "\n".join([f"check_implementation: {complaint}", *details()]))
         if self.own_check_passes_nan and "outputs" in self._terms.checks:
             for pair in pairs:
                 if count := count_non_finite(pair):
-                    raise Finding(
+                    raise Violation(
                         "outputs",
                         f"{count:,} elements of {pair.name} are NaN or infinite where the "
                         "reference's are not, which check_implementation lets through",

@@ -10,8 +10,9 @@ import torch
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks.bits import is_inexact, is_plain
-from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.refusals import is_refusal
+from pytest_kernopt.checks.violation import Violation
+from pytest_kernopt.device import memory
 from pytest_kernopt.examination.caller import Caller
 from pytest_kernopt.examination.inputs import Arguments
 from pytest_kernopt.examination.referee import Referee
@@ -35,21 +36,23 @@ def check(
     for words, load in _smaller_problems(examination):
         try:
             referee = Referee(load(), runtime, on_benchmark_shape=False)
-            referee.pins_flags = "flags" in terms.checks
             caller = Caller(referee, terms.checks, watch_interpreter)
             trials = Trials(referee, caller, terms, Remarks())
             if trials.judges_values:
                 referee.answer(referee.first.arguments)
-            Examination(trials).run()
+            with memory.shortage_as_too_large(f"a call with {words}"):
+                Examination(trials).run()
             tried += 1
         except SetupError:
             continue  # The problem has no such shape.
-        except Finding as finding:
+        except Violation as violation:
             fix = "round the grid up, and mask the last tile"
-            raise finding.explained_by("ragged", f"it fails with {words}", fix) from None
+            raise violation.explained_by("ragged", f"it fails with {words}", fix) from None
         except Exception as error:
             if not is_refusal(error):
-                raise Finding("ragged", f"it fails with {words}: {describe_error(error)}") from None
+                raise Violation(
+                    "ragged", f"it fails with {words}: {describe_error(error)}"
+                ) from None
             remarks.not_checked("ragged", f"the candidate refuses {words}")
     if not tried:
         remarks.not_checked("ragged", "no smaller size could be tried")

@@ -55,7 +55,7 @@ class Referee:
         self.subject = subject
         self.runtime = runtime
         self.pins_flags = True
-        self._guard = memory.Guard(runtime.device, on_benchmark_shape or subject.is_for_gpu)
+        self._guard = memory.SizeLimit(runtime.device, on_benchmark_shape or subject.is_for_gpu)
         self.parameters = parameter_names(
             subject.candidate_model, subject.candidate, subject.reference
         )

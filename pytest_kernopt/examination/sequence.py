@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pytest_kernopt.base.check_names import Check
 from pytest_kernopt.base.errors import KernoptError, NeedsGpu, SetupError, TooLarge
 from pytest_kernopt.checks import poison as poisons
-from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.refusals import is_refusal
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import memory
 from pytest_kernopt.device.autotune import Configurations
 from pytest_kernopt.device.gpu import still_works
@@ -43,7 +43,7 @@ class Examination:
         self._probed = False
 
     def run(self) -> None:
-        """Raises a Finding."""
+        """Raises a Violation."""
         with memory.shortage_as_too_large("copying the inputs"):
             slot = self.trials.caller.slot(self.first.arguments)
         try:
@@ -56,8 +56,8 @@ class Examination:
         trials = self.trials
         try:
             trials.run(slot, draw, poison)
-        except Finding as finding:
-            if finding.check is not None:
+        except Violation as violation:
+            if violation.check is not None:
                 raise
             assert trials.last is not None
             if draw.is_made_up and not trials.is_stale(
@@ -68,7 +68,7 @@ class Examination:
                 trials.judges_values = False
                 trials.remarks.not_checked("state", "the reference does not repeat its own result")
             else:
-                raise self._explained(finding, slot, draw, poison, call) from None
+                raise self._explained(violation, slot, draw, poison, call) from None
         except Exception as error:
             if not (draw.is_made_up and is_refusal(error)):
                 raise
@@ -90,7 +90,7 @@ class Examination:
             if not still_works(self._device):
                 raise
             what = f"it is right at first, and fails on {call}: {describe_error(error)}"
-            raise Finding(check, what, "see what the call has in common with the error") from None
+            raise Violation(check, what, "see what the call has in common with the error") from None
 
     def _run(self, slot: Slot) -> None:
         trials, checks = self.trials, self._checks
@@ -192,22 +192,22 @@ class Examination:
                     self._probed = False
                     self.trials.run(slot, self.first, poisons.NAN)
                     self._probe(slot)
-            except Finding as finding:
-                finding.what += "".join(f"\n  with {each}" for each in configurations.forced)
-                if finding.check is None:
+            except Violation as violation:
+                violation.what += "".join(f"\n  with {each}" for each in configurations.forced)
+                if violation.check is None:
                     why, fix = "a configuration that did not win is wrong", "correct or remove it"
-                    raise finding.explained_by("configs", why, fix) from None
+                    raise violation.explained_by("configs", why, fix) from None
                 raise
             number += 1
 
     def _explained(
-        self, finding: Finding, slot: Slot, draw: Draw, poison: int, call: str | None
-    ) -> Finding:
+        self, violation: Violation, slot: Slot, draw: Draw, poison: int, call: str | None
+    ) -> Violation:
         """A stray read or an unjoined stream, which raise here, go before other causes."""
         with (
             contextlib.suppress(NeedsGpu, TooLarge),
             memory.shortage_as_too_large("finding the cause"),
         ):
-            finding = explained(finding, self.trials, slot, draw, poison, call)
+            violation = explained(violation, self.trials, slot, draw, poison, call)
             self._probe(slot)
-        return finding
+        return violation

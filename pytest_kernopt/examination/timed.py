@@ -12,7 +12,7 @@ from pytest_kernopt.base.errors import SetupError, TooLarge
 from pytest_kernopt.base.records import Device, Timing
 from pytest_kernopt.base.settings import Sampling
 from pytest_kernopt.checks import poison
-from pytest_kernopt.checks.finding import Finding
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import memory, nvml
 from pytest_kernopt.device.triton_hooks import without_launch_handle
 from pytest_kernopt.examination.culprit import RECOMPUTE
@@ -141,7 +141,7 @@ def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Argu
     except TooLarge:
         trials.judges_values = False
         trials.remarks.not_checked("timed", "there is no memory for the comparison")
-    except Finding as finding:
+    except Violation as violation:
         is_stale = trials.is_stale(draw, returned, arguments)
         if draw.is_made_up and not is_stale:
             return
@@ -150,7 +150,7 @@ def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Argu
             trials.remarks.not_checked("timed", "the reference does not repeat its own result")
             return
         why = "a timed call " + ("returns the result of earlier inputs" if is_stale else "is wrong")
-        raise finding.explained_by("timed", why, f"{RECOMPUTE}; or look for a race") from None
+        raise violation.explained_by("timed", why, f"{RECOMPUTE}; or look for a race") from None
 
 
 def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timing: Timing) -> None:
@@ -180,7 +180,7 @@ def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timin
             break
     else:
         return
-    raise Finding(
+    raise Violation(
         "timed",
         f"it does more work on new values (up to {max(suspect):.4g} us) than on ones that it "
         f"has seen before ({timing.median_us:.4g} us), so it remembers results",

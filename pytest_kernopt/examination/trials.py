@@ -13,8 +13,8 @@ from pytest_kernopt.checks.arena import MASK_IT
 from pytest_kernopt.checks.bits import is_plain, same_bits
 from pytest_kernopt.checks.cloning import snapshot, tensors_in
 from pytest_kernopt.checks.compare import EXACT, describe, identical
-from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.pairing import leaves, pair_up
+from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.examination.answers import Answers, Result
 from pytest_kernopt.examination.caller import Called, Caller
 from pytest_kernopt.examination.inputs import Arguments, Slot
@@ -60,7 +60,7 @@ class Trials:
         self.quickest_s = min(self.quickest_s, called.seconds)
         if "bounds" in self.checks and (name := slot.written_between_elements(draw.arguments)):
             what = f"it writes outside {name}, to memory that this view of a tensor skips"
-            raise Finding("bounds", what, f"use the strides of {name}; {MASK_IT}")
+            raise Violation("bounds", what, f"use the strides of {name}; {MASK_IT}")
         self.judge_call(draw, called)
 
     def judge_call(self, draw: Draw, called: Called) -> None:
@@ -138,11 +138,11 @@ class Trials:
                 self._sort_written(name, name in changed, name in results, draw)
             elif name in changed and "inputs" in self.checks:
                 # Described first, as a reference that is given poison can ruin the GPU.
-                finding = Finding(
+                violation = Violation(
                     "inputs", _describe_change(name, called, draw), _LEAVE_IT.format(name)
                 )
                 if self.answers.reads(name):
-                    raise finding
+                    raise violation
 
     def _sort_written(self, name: str, is_changed: bool, is_result: bool, draw: Draw) -> None:
         answer, outputs = self.answers.of(draw), draw.arguments.inputs.outputs

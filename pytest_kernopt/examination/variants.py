@@ -10,8 +10,9 @@ from pytest_kernopt.base.check_names import Check
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.checks import poison
 from pytest_kernopt.checks.bits import is_inexact, is_plain, writable
-from pytest_kernopt.checks.finding import Finding
 from pytest_kernopt.checks.refusals import is_refusal
+from pytest_kernopt.checks.violation import Violation
+from pytest_kernopt.device import memory
 from pytest_kernopt.examination.sequence import Examination
 from pytest_kernopt.problems.blame import describe_error
 
@@ -49,16 +50,17 @@ def _try_layout(
     arguments = first.arguments.copy({name: variant.requires_grad_(original.requires_grad)})
     why = f"it fails when {name} {words}, with strides {list(variant.stride())}"
     try:
-        called = trials.caller.call(arguments, poison.NAN, trials.buffers)
-        if trials.judges_values:
-            trials.verify(first, called.returned, arguments, is_extra=True)
-    except Finding as finding:
-        raise finding.explained_by(check, why, _FIXES[check]) from None
+        with memory.shortage_as_too_large(f"a call where {name} {words}"):
+            called = trials.caller.call(arguments, poison.NAN, trials.buffers)
+            if trials.judges_values:
+                trials.verify(first, called.returned, arguments, is_extra=True)
+    except Violation as violation:
+        raise violation.explained_by(check, why, _FIXES[check]) from None
     except SetupError:
         raise
     except Exception as error:
         if not is_refusal(error):
-            raise Finding(check, f"{why}: {describe_error(error)}", _FIXES[check]) from None
+            raise Violation(check, f"{why}: {describe_error(error)}", _FIXES[check]) from None
         trials.remarks.not_checked(check, f"the candidate refuses such a {name}")
 
 

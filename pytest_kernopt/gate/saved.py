@@ -11,17 +11,15 @@ from typing import Any
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.plain import from_plain
-from pytest_kernopt.base.records import Timing
-from pytest_kernopt.base.speedup import Speedup
+from pytest_kernopt.base.reading import read_text
+from pytest_kernopt.base.records import GPU_MARKS, Timing
+from pytest_kernopt.base.speedup import STORED_MARGINS, Speedup
 from pytest_kernopt.base.stats import relative_error
 from pytest_kernopt.base.text import one_line
+from pytest_kernopt.files import MAX_BYTES
 from pytest_kernopt.gate.verdicts import Measured
-from pytest_kernopt.loop.comparing import STORED_MARGINS
-from pytest_kernopt.loop.files import MAX_BYTES
-from pytest_kernopt.problems.sources import read_text
 
 _MAKE_ONE = "Write one with --benchmark-json=FILE or --benchmark-save=NAME"
-_MARKS = ("busy GPU", "throttled GPU")
 _MAX_TEXT = 200
 
 
@@ -112,7 +110,7 @@ def read_saved(path: Path, name: str) -> Saved:
 
 
 def marks_of(notes: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(one_line(note, _MAX_TEXT) for note in notes if note.startswith(_MARKS))
+    return tuple(one_line(note, _MAX_TEXT) for note in notes if note.startswith(GPU_MARKS))
 
 
 def _case(row: dict[str, Any]) -> SavedCase:

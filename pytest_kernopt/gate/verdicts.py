@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.formatting import Table, format_us, plural
 from pytest_kernopt.base.speedup import Speedup
 from pytest_kernopt.base.text import one_line
-from pytest_kernopt.tables import Table, format_us, plural
 
 Outcome = Literal["ok", "within noise", "regressed", "too noisy"]
 

@@ -9,16 +9,17 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from pytest_kernopt.base.formatting import plural
+from pytest_kernopt.base.records import GPU_MARKS
 from pytest_kernopt.base.text import one_line, printable, short
 from pytest_kernopt.github.digest import Digest, Remark
-from pytest_kernopt.tables import plural
 
 # GitHub drops a step's others.
 _PER_LEVEL = 10
 _MAX_MESSAGE, _MAX_TITLE = 4000, 200
 _IN_DATA, _IN_PROPERTIES = "%\r\n", "%\r\n:,"
 _CAVEATS = ("NOT RUN ON A GPU", "NOT CHECKED", "NO BASELINE", "WEAK CHECK", "TOO FAST")
-_MARKS = (": busy GPU: ", ": throttled GPU: ")
+_MARKS = [f": {mark}: " for mark in GPU_MARKS]
 
 
 @contextlib.contextmanager

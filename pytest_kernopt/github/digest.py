@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytest_kernopt.tables import Table
+from pytest_kernopt.base.formatting import Table
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from pytest_kernopt.base import markdown
+from pytest_kernopt.base.formatting import Table
 from pytest_kernopt.base.text import one_line, printable, short
 from pytest_kernopt.github.digest import Digest
-from pytest_kernopt.loop import markdown
-from pytest_kernopt.tables import Table
 
 # GitHub shows nothing of a summary over 1 MiB.
 MAX_BYTES = 1_000_000

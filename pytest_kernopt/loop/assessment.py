@@ -49,7 +49,7 @@ def rivals(run: Sequence[Iteration], same: Iteration | None, against: str) -> li
 
 def assess(
     evaluation: Evaluation,
-    opponents: Sequence[Iteration],
+    rivals: Sequence[Iteration],
     evaluation_of: Callable[[Iteration], Evaluation],
     no_duel: NoDuel,
 ) -> Assessment:
@@ -60,7 +60,7 @@ def assess(
     try:
         comparisons = tuple(
             compare(evaluation, each.iteration, evaluation_of(each), no_duel.reason)
-            for each in opponents
+            for each in rivals
         )
     except NotComparable as error:
         return Assessment(Verdict("inconclusive", "not_comparable", str(error)))
@@ -68,7 +68,7 @@ def assess(
         return Assessment(BASELINE)
     verdict = judge(comparisons[0])
     if verdict.reason == "no_gain":
-        verdict = _doubt_of_tie(evaluation, opponents[0]) or verdict
+        verdict = _doubt_of_tie(evaluation, rivals[0]) or verdict
     return Assessment(verdict, comparisons)
 
 

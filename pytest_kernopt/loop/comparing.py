@@ -7,14 +7,10 @@ from collections.abc import Callable, Sequence
 
 from pytest_kernopt.base import speedup
 from pytest_kernopt.base.records import Ranking
-from pytest_kernopt.base.speedup import Speedup
+from pytest_kernopt.base.speedup import MARGINS, STORED_MARGINS, Speedup
 from pytest_kernopt.base.stats import MIN_SAMPLES_FOR_INTERVAL, median_interval
 from pytest_kernopt.loop.records import Comparison, Evaluation
 
-# On the CPU, where a function and its data lie in memory moves a short call by a few percent.
-MARGINS = {"cupti": 0.01, "events": 0.01, "wall": 0.05}
-# Two processes differ by more than their samples show.
-STORED_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
 _OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
     "geom": statistics.geometric_mean,
     "mean": statistics.fmean,

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.loop.files import read_record
+from pytest_kernopt.files import read_record
 from pytest_kernopt.loop.records import Manifest
 
 RUNS = "optimize_runs"

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_kernopt import files
 from pytest_kernopt.base.plain import from_plain, to_plain
+from pytest_kernopt.base.reading import read_limited
 from pytest_kernopt.base.speedup import Speedup
-from pytest_kernopt.loop import files
 from pytest_kernopt.loop.records import Outcome, Scope, Tags, Title
-from pytest_kernopt.problems.sources import read_limited
 
 _EVIDENCE_KEPT = 5
 # Of each kind, in a proposal.
@@ -27,7 +27,10 @@ OUTCOMES = ("positive", "negative", "rejected")
 
 @dataclass(frozen=True)
 class Topic:
-    """What a lesson holds for. Which tests were selected is no part of it, unlike in a run."""
+    """What a lesson holds for. Which tests were selected is no part of it, unlike in a run.
+
+    To the user, and in the file, it is the entry's scope.
+    """
 
     problem: str
     backend: str

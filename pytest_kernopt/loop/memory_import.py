@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pytest_kernopt import files
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.plain import from_plain
-from pytest_kernopt.loop import files
-from pytest_kernopt.loop.comparing import STORED_MARGINS
+from pytest_kernopt.base.reading import read_text
+from pytest_kernopt.base.speedup import STORED_MARGINS
 from pytest_kernopt.loop.judge import BASELINE, Verdict
 from pytest_kernopt.loop.memory import Entry, Evidence, Topic
 from pytest_kernopt.loop.records import Tags, Title, shapes_hash
 from pytest_kernopt.loop.tags import parse_tags
 from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.problem import Problem, find_problem, problem_hash, problem_title
-from pytest_kernopt.problems.sources import read_text
 from pytest_kernopt.problems.task import Task
 
 _PLACEHOLDERS = {"unlabeled_strategy", "fill_me_tag"}

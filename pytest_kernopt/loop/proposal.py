@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection
 from pathlib import Path
 
+from pytest_kernopt.base.markdown import bullets, code, document, section
+from pytest_kernopt.base.reading import read_limited
 from pytest_kernopt.diagnosis.text import describe
+from pytest_kernopt.files import write_bytes
 from pytest_kernopt.knowledge.entries import all_entries
 from pytest_kernopt.loop import summaries, wording
-from pytest_kernopt.loop.files import write_bytes
-from pytest_kernopt.loop.markdown import bullets, code, document, section
 from pytest_kernopt.loop.memory import Lessons
 from pytest_kernopt.loop.records import Tags
 from pytest_kernopt.loop.stored import StoredRun
 from pytest_kernopt.loop.tags import HEADING, MAX_PROPOSAL_BYTES
-from pytest_kernopt.problems.sources import read_limited
 
 _BEGIN = "<!-- Evidence. kernopt rewrites this part when a version is measured again. -->"
 _END = "<!-- End of the evidence. What follows is yours. -->"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from pytest_kernopt.loop.comparing import STORED_MARGINS
+from pytest_kernopt.base.speedup import STORED_MARGINS
 from pytest_kernopt.loop.judge import judge
 from pytest_kernopt.loop.records import Comparison, Iteration
 

@@ -1,4 +1,4 @@
-"""What a session tells `kernopt optimize`, which started it."""
+"""What a session tells the `kernopt` command that started it."""
 
 from __future__ import annotations
 

@@ -9,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytest_kernopt import files
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.settings import BuildOptions, Rival, Settings
-from pytest_kernopt.loop import assessment, files, layout, proposal, ranking, snapshot, summaries
+from pytest_kernopt.loop import assessment, layout, proposal, ranking, snapshot, summaries
 from pytest_kernopt.loop.assessment import NoDuel
-from pytest_kernopt.loop.memory import Entry, Evidence, Lessons, Memory, Topic
+from pytest_kernopt.loop.memory import OUTCOMES, Entry, Evidence, Lessons, Memory, Topic
 from pytest_kernopt.loop.records import (
     Evaluation,
     Iteration,
@@ -78,14 +79,14 @@ class Run:
         self._before = self._read()
         self.tags = self._tags(self._before)
         self.memory = Memory(settings.memory or self._root / layout.MEMORY)
-        self.memory.lessons(self.topic)
+        self.memory.lessons(self.topic)  # A damaged memory is refused before the tests run.
         known = self.memory.find(self.topic, self.tags)
         self.block = known if known and known.is_blocked and not self._same(self._before) else None
 
     def rivals(self) -> list[Rival]:
         """The iterations to time it against. Raises if one cannot share its process."""
         rivals, run = [], self._before
-        for each in self._opponents(run):
+        for each in self._rival_iterations(run):
             if why_not := snapshot.why_not_together(self._version.sources, run.sources(each)):
                 raise SetupError(why_not)
             stored = run.evaluation(each)
@@ -123,8 +124,8 @@ class Run:
     def _assess(
         self, before: StoredRun, same: Iteration | None, session: Session
     ) -> tuple[Iteration, Evaluation, str | None]:
-        evaluation, opponents = session.evaluation, self._opponents(before)
-        assessed = assessment.assess(evaluation, opponents, before.evaluation, session.no_duel)
+        evaluation, rivals = session.evaluation, self._rival_iterations(before)
+        assessed = assessment.assess(evaluation, rivals, before.evaluation, session.no_duel)
         if same is None:
             new = self._begin(before, evaluation)
             return assessment.judged(new, evaluation, assessed, self.tags), evaluation, None
@@ -190,9 +191,9 @@ class Run:
         latest = {each.tags: each.outcome for each in strategies}
         current_run = {
             outcome: tuple(tags for tags in latest if latest[tags] == outcome)
-            for outcome in ("positive", "negative", "rejected")
+            for outcome in OUTCOMES
         }
-        # `kernopt optimize` counts for itself, and leaves a run open to work by hand.
+        # The `kernopt` command counts for itself, and leaves a run open to work by hand.
         keeps_limit = self._settings.receipt is None or before.max_iterations is not None
         return dataclasses.replace(
             before,
@@ -247,7 +248,7 @@ class Run:
         ends = ranking.baseline(run.iterations), run.leader, run.manifest.best, same
         try:
             for each in filter(
-                None, (*ends, *run.iterations[-1:] * bool(same), *self._opponents(run))
+                None, (*ends, *run.iterations[-1:] * bool(same), *self._rival_iterations(run))
             ):
                 run.evaluation(each)
         except SetupError as error:
@@ -260,7 +261,7 @@ class Run:
     def _same(self, run: StoredRun) -> Iteration | None:
         return assessment.with_source(run.iterations, self._version.source_hash)
 
-    def _opponents(self, run: StoredRun) -> list[Iteration]:
+    def _rival_iterations(self, run: StoredRun) -> list[Iteration]:
         return assessment.rivals(run.iterations, self._same(run), self._settings.against)
 
     def _tags(self, run: StoredRun) -> Tags:

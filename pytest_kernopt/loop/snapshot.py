@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from pytest_kernopt.loop.files import write_bytes
+from pytest_kernopt.files import write_bytes
 from pytest_kernopt.problems.sources import Sources
 
 _TREE = "sources"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from pytest_kernopt.base.formatting import Table, format_us
 from pytest_kernopt.base.speedup import Speedup
 from pytest_kernopt.loop.comparing import NotComparable, compare, overall_median_us
 from pytest_kernopt.loop.judge import judge_alone
 from pytest_kernopt.loop.records import Comparison, Evaluation
-from pytest_kernopt.tables import RANKINGS, Table, format_us
+from pytest_kernopt.tables import RANKINGS
 
 # What the duels call the kernel that all others are timed against.
 ANCHOR = 0

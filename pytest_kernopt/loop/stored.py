@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.files import read_record
 from pytest_kernopt.loop import layout, ranking
-from pytest_kernopt.loop.files import read_record
 from pytest_kernopt.loop.records import Evaluation, Iteration, Manifest
 from pytest_kernopt.problems.sources import Sources, read_sources
 

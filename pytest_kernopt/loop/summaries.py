@@ -6,9 +6,10 @@ import shlex
 from pathlib import Path
 
 from pytest_kernopt import tables
+from pytest_kernopt.base.formatting import align, format_us
+from pytest_kernopt.base.markdown import block, bullets, code, document, section, table
 from pytest_kernopt.diagnosis.text import describe
 from pytest_kernopt.loop import ranking, wording
-from pytest_kernopt.loop.markdown import block, bullets, code, document, section, table
 from pytest_kernopt.loop.memory import Lessons
 from pytest_kernopt.loop.records import Evaluation, Iteration
 from pytest_kernopt.loop.stored import StoredRun
@@ -22,10 +23,10 @@ def iteration_summary(iteration: Iteration, evaluation: Evaluation) -> str:
 
 
 def evidence(iteration: Iteration, evaluation: Evaluation) -> list[str]:
-    return [each for part in findings(iteration, evaluation).items() for each in section(*part)]
+    return [each for part in sections(iteration, evaluation).items() for each in section(*part)]
 
 
-def findings(iteration: Iteration, evaluation: Evaluation) -> dict[str, list[str]]:
+def sections(iteration: Iteration, evaluation: Evaluation) -> dict[str, list[str]]:
     """Lines of plain text, by heading."""
     tests = evaluation.tests
     overview = [
@@ -40,7 +41,7 @@ def findings(iteration: Iteration, evaluation: Evaluation) -> dict[str, list[str
         for line in (test.name, *(f"  {line}" for line in test.message.splitlines()))
     ]
     speedups = {
-        f"Speedup against iteration {each.against}": tables.align(
+        f"Speedup against iteration {each.against}": align(
             [[wording.case_name(name), str(speedup)] for name, speedup in each.cases.items()]
         )
         for each in iteration.comparisons
@@ -84,7 +85,7 @@ def history(run: StoredRun, last: int | None = None) -> str:
             str(each.iteration),
             code(wording.label(each.strategy.tags)),
             each.strategy.outcome,
-            tables.format_us(each.median_us) if each.median_us else "-",
+            format_us(each.median_us) if each.median_us else "-",
             code(each.strategy.explanation),
         ]
         for each in run.iterations[-last if last else 0 :]
@@ -139,8 +140,8 @@ def _against_baseline(run: StoredRun, best: Iteration) -> list[str]:
     cells = (
         [
             name,
-            tables.format_us(old),
-            tables.format_us(new),
+            format_us(old),
+            format_us(new),
             f"{s}{', slower' * s.is_loss(gain.margin)}",
         ]
         for name, old, new, s in rows

@@ -7,7 +7,7 @@ import unicodedata
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.problems.sources import read_text
+from pytest_kernopt.base.reading import read_text
 
 HEADING = "## Strategy tags"
 MAX_PROPOSAL_BYTES = 4 << 20

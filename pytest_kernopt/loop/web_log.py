@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pytest_kernopt.files import lock, read_record, timestamp, write_record
 from pytest_kernopt.knowledge import exa
-from pytest_kernopt.loop.files import lock, read_record, timestamp, write_record
 
 NAME = "web_searches.json"
 MAX_SEARCHES = 10

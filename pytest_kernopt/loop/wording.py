@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from pytest_kernopt import tables
+from pytest_kernopt.base.formatting import format_us, plural
 from pytest_kernopt.base.profiles import Change, KernelProfile
 from pytest_kernopt.base.text import short
 from pytest_kernopt.diagnosis.groups import longest_first
@@ -52,14 +53,14 @@ def slower_cases(comparison: Comparison) -> list[str]:
     slower.sort(key=lambda case: case[1].value)
     lines = [f"note: slower on {case_name(name)}: {s}" for name, s in slower[:_SLOWER_SHOWN]]
     hidden = len(slower) - len(lines)
-    return lines + [f"note: slower on {tables.plural(hidden, 'other shape')}"] * bool(hidden)
+    return lines + [f"note: slower on {plural(hidden, 'other shape')}"] * bool(hidden)
 
 
 def best_lines(run: StoredRun) -> list[str]:
     if (best := run.manifest.best) is None or best.median_us is None:
         return []
     figure = tables.RANKINGS[run.manifest.scope.ranking_by]
-    line = f"best so far: iteration {best.iteration}, {tables.format_us(best.median_us)} ({figure})"
+    line = f"best so far: iteration {best.iteration}, {format_us(best.median_us)} ({figure})"
     if gain := gain_of_best(run):
         line += f", {gain.speedup} against the baseline"
     return [line, *unprofiled_leader(run)]

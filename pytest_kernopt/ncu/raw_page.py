@@ -7,6 +7,7 @@ import io
 import math
 import re
 
+from pytest_kernopt.base.text import function_name
 from pytest_kernopt.ncu.launch import Launch
 from pytest_kernopt.ncu.metrics import GPU_NAME, WANTED
 
@@ -62,17 +63,6 @@ def _launch(row: dict[str, str], scales: dict[str, float], has_comma: bool) -> L
         process=row.get("Process Name", ""),
         ranges=" ".join(value for name, value in row.items() if "Start/Stop_Range" in name),
     )
-
-
-def function_name(signature: str) -> str:
-    """As ncu_report gives it: no return type, namespace, template arguments or parameters."""
-    name, depth = "", 0
-    for each in signature.replace("(anonymous namespace)", ""):
-        if each == "(" and not depth:
-            break
-        depth += (each == "<") - (each == ">")
-        name += each * (not depth and each != ">")
-    return re.split(r"::|\s", name.strip())[-1] or signature
 
 
 def _number(cell: str, has_comma: bool) -> float | None:

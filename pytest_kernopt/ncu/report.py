@@ -12,10 +12,10 @@ from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.plain import from_plain
+from pytest_kernopt.base.reading import read_text
 from pytest_kernopt.ncu import framing, raw_page, tool
 from pytest_kernopt.ncu.launch import Launch
 from pytest_kernopt.ncu.metrics import WANTED
-from pytest_kernopt.problems.sources import read_text
 
 MAX_LAUNCHES = 5000
 _MAX_CSV_BYTES, _MAX_REPORT_BYTES = 256 << 20, 4 << 30

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pytest_kernopt.loop import markdown
-from pytest_kernopt.loop.files import lock, timestamp, write_record, write_text
+from pytest_kernopt.base import markdown
+from pytest_kernopt.files import lock, timestamp, write_record, write_text
 
 NAME = "preflight_check"
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernopt.base import cache
+from pytest_kernopt.base.cpp_text import as_utf8
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.cuda.text import as_utf8
 from pytest_kernopt.problems.sources import read_source, read_sources
 from pytest_kernopt.problems.task import SUBMISSION, Task, read_task
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.cuda import text
+from pytest_kernopt.base import cpp_text
+from pytest_kernopt.base.reading import read_limited
 from pytest_kernopt.problems import outline
 
 _MAX_SOURCE_BYTES = 16 << 20
@@ -46,26 +46,6 @@ class Sources:
         for content in self.files.values():
             digest.update(content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") + b"\0")
         return digest.hexdigest()[:16]
-
-
-def read_limited(path: Path, max_bytes: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(max_bytes + 1)
-    except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    if len(content) > max_bytes:
-        raise SetupError(
-            f"{path} is over the limit of {max_bytes >> 20} MiB. Is it the right file?"
-        )
-    return content
-
-
-def read_text(path: Path, max_bytes: int) -> str:
-    """UTF-8, or UTF-16 with its mark, as PowerShell saves."""
-    content = read_limited(path, max_bytes)
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
 
 
 def read_source(path: Path) -> bytes:
@@ -103,7 +83,7 @@ def package_root(path: Path) -> Path:
 
 
 def _included_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[str, list[Path]]]:
-    for name, is_quoted in text.includes(text.code_of(content)):
+    for name, is_quoted in cpp_text.includes(cpp_text.code_of(content)):
         places = (folder / name for folder in (file.parent, main.parent) if is_quoted)
         yield name.partition("/")[0], list(filter(os.path.isfile, places))[:1]
 

@@ -55,6 +55,7 @@ class Subject:
     may_share_inputs: bool = False
     shape: Mapping[str, Any] = field(default_factory=dict)
     reshape: Callable[[dict[str, Any]], Subject] | None = None
+    candidate_modules: tuple[ModuleType, ...] = ()
     problem_modules: tuple[ModuleType, ...] = ()
     # The precision flags that each side set when it was loaded.
     problem_flags: Mapping[str, Any] = field(default_factory=dict)

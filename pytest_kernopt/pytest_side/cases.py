@@ -58,7 +58,7 @@ class Cases:
         self._seed = settings_of(item.config).seed
         memory.free_garbage(self.runtime.device.kind)
         self.seed = DEFAULT_SEED if self._seed is None else self._seed
-        seed_torch(self.seed)  # So that the replay command sees the inputs that failed.
+        seed_torch(self.seed)  # So that the command to reproduce it sees the inputs that failed.
 
     def records(self) -> list[CaseRecord]:
         return [record_of(case) for case in self._cases]

@@ -48,8 +48,8 @@ class Closing:
         lines += [f"NOT CHECKED: {name} fits no contract" for name in settings.passed_over]
         if settings.why_not_recorded:
             lines.append(f"NOT RECORDED: {settings.why_not_recorded}")
-        if share.kernels:
-            self._terminal.show_profile(share.kernels, reports)
+        if share.profile:
+            self._terminal.show_profile(share.profile, reports)
 
     def close_gate(self) -> None:
         if self._settings.baseline is not None:
@@ -71,7 +71,7 @@ class Closing:
         try:
             recording = open_recording(plan)
             folder, announcement = recording.finish(
-                share.preflight, no_duel, share.kernels, reports
+                share.preflight, no_duel, share.profile, reports
             )
         except (SetupError, OSError) as error:
             # As after a regression under -x, whose exit code must stay.

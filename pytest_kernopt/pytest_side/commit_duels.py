@@ -18,6 +18,7 @@ import pytest
 from pytest_kernopt.base import speedup
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.records import CaseRecord, Timing
+from pytest_kernopt.base.speedup import STORED_MARGINS
 from pytest_kernopt.base.text import one_line
 from pytest_kernopt.device.lock import lock_of
 from pytest_kernopt.gate import meeting
@@ -26,7 +27,6 @@ from pytest_kernopt.gate.saved import marks_of
 from pytest_kernopt.gate.verdicts import Measured
 from pytest_kernopt.isolation import protocol
 from pytest_kernopt.isolation.worker import Worker, WorkerLost
-from pytest_kernopt.loop.comparing import STORED_MARGINS
 from pytest_kernopt.pytest_side import benchmarks, remote, reports
 from pytest_kernopt.pytest_side.commit_worker import CommitWorker, NoBaseline
 from pytest_kernopt.pytest_side.configuration import settings_of

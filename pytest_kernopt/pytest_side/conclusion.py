@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.formatting import plural
 from pytest_kernopt.isolation.worker import Worker
 from pytest_kernopt.loop.assessment import NoDuel
 from pytest_kernopt.ncu import tool
@@ -94,10 +94,10 @@ class Conclusion:
         self.reports_folder = new_reports_folder(self._config, stays)
         profiler = Profiler(self._config, sys_path, ncu, passed)
         for pass_name in tool.PASSES:
-            self._progress(f"ncu: {pass_name} pass, {tables.plural(len(passed), 'test')} ")
+            self._progress(f"ncu: {pass_name} pass, {plural(len(passed), 'test')} ")
             profiler.run_pass(pass_name, self.reports_folder)
-        kernels = tuple(profiler.kernels)
-        self.share = dataclasses.replace(self.share, is_profiled=True, kernels=kernels)
+        profile = tuple(profiler.profile)
+        self.share = dataclasses.replace(self.share, is_profiled=True, profile=profile)
         for item, failure in profiler.failures.items():
             report = reports.make_report(item, "teardown", failure.message, failure.fault)
             report.when = reports.NCU_PHASE  # type: ignore[assignment]

@@ -13,8 +13,8 @@ from typing import Any
 
 import pytest
 
-from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.formatting import plural
 from pytest_kernopt.base.plain import from_plain
 from pytest_kernopt.loop.assessment import NoDuel
 from pytest_kernopt.loop.run import Version
@@ -97,7 +97,7 @@ class Coordinator(Leader):
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         if gpus := {entry.device.uuid for entry in self._ledger.entries()} - {None}:
-            where = tables.plural(len(self._nodes), "xdist worker"), tables.plural(len(gpus), "GPU")
+            where = plural(len(self._nodes), "xdist worker"), plural(len(gpus), "GPU")
             self._terminal.closing_lines.insert(0, "{} took turns on {}".format(*where))
         self._blame_the_machine(session, ran_to_the_end or self._was_stopped_by_a_node)
 
@@ -130,7 +130,7 @@ class Coordinator(Leader):
             for entry in self._ledger.entries()
             for case in entry.record.cases
         }
-        kernels = tuple(sorted(share.kernels, key=lambda each: order.get(each.case or "", 0)))
+        kernels = tuple(sorted(share.profile, key=lambda each: order.get(each.case or "", 0)))
         no_duel = share.no_duel
         if self._lost_a_node:
             no_duel = no_duel or NoDuel("an xdist worker crashed")
@@ -140,7 +140,7 @@ class Coordinator(Leader):
                 cases = tuple(dataclasses.replace(case, duels=()) for case in entry.record.cases)
                 record = dataclasses.replace(entry.record, cases=cases)
                 self._ledger.enter(dataclasses.replace(entry, record=record))
-        return dataclasses.replace(share, kernels=kernels, no_duel=no_duel)
+        return dataclasses.replace(share, profile=kernels, no_duel=no_duel)
 
     def _nodes_saw_our_run(self, plan: Plan) -> bool:
         """Another host may have a run of its own, whose iterations are not ours."""

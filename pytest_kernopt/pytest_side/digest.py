@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.base.frames import is_users
+from pytest_kernopt.files import write_record
 from pytest_kernopt.github.digest import Digest, Remark
 from pytest_kernopt.github.locating import locate, split_place
-from pytest_kernopt.loop.files import write_record
 from pytest_kernopt.pytest_side import reports
 from pytest_kernopt.pytest_side.configuration import from_root
 from pytest_kernopt.pytest_side.ledger import Entry, Ledger
@@ -74,7 +74,7 @@ class DigestWriter:
     def _bottlenecks(self) -> Iterator[Remark]:
         places = (place for entry in self._ledger.entries() for place in entry.places)
         files = {path.name: path for path, _ in map(split_place, map(self._absolute, places))}
-        for kernel in self._terminal.kernels:
+        for kernel in self._terminal.profile:
             for finding in kernel.findings[:1]:
                 advice = [finding.evidence, *(f"try: {each.text}" for each in finding.changes[:1])]
                 hot = [each for each in finding.lines if Path(each.file).name in files]

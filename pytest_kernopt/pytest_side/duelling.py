@@ -43,11 +43,11 @@ def run_duels(
         ran = list(remote.run_in_worker(worker, item, nextitem, timeout_s, capture))
         for report in (each for each in ran if not each.passed):
             why = one_line(reports.message_of(report).partition("\n")[0], _MAX_REASON)
-            fault = reports.findings_of(report).fault
+            fault = reports.attachment_of(report).fault
             if fault in ("crashed", "hung") or (fault != "setup" and not worker.usable):
                 return NoDuel(f"when it was timed again, in {test.name}: {why}", casts_doubt=True)
             return NoDuel(why if fault == "setup" else f"{test.name} did not run again: {why}")
-        again = {case.name: case.duels for case in reports.findings_of(ran[-1]).cases}
+        again = {case.name: case.duels for case in reports.attachment_of(ran[-1]).cases}
         cases = (dataclasses.replace(case, duels=again.get(case.name, ())) for case in test.cases)
         writer.amend(item, dataclasses.replace(test, cases=tuple(cases)))
     return None

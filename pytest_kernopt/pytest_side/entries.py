@@ -12,7 +12,14 @@ import pytest
 from pytest_kernopt.base.plain import to_plain
 from pytest_kernopt.base.records import TestRecord
 from pytest_kernopt.gate.verdicts import CaseVerdict
-from pytest_kernopt.pytest_side import benchmarks, distribution, markers, options, replay, reports
+from pytest_kernopt.pytest_side import (
+    benchmarks,
+    distribution,
+    markers,
+    options,
+    reports,
+    reproduce,
+)
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 from pytest_kernopt.pytest_side.ledger import Entry, Ledger
 
@@ -64,13 +71,13 @@ class EntryWriter:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (item := self._item) is None:
             return
-        findings = reports.detach(report)
+        attachment = reports.detach(report)
         if report.when == "setup":
             self._record, self._verdicts = TestRecord(record_name(item), "passed", None, "", ()), ()
-        self._record = self._after(self._record, item, report, findings)
-        self._verdicts += findings.verdicts
+        self._record = self._after(self._record, item, report, attachment)
+        self._verdicts += attachment.verdicts
         if report.when == "teardown":
-            self._ledger.enter(entry := self._entry(item, report, findings))
+            self._ledger.enter(entry := self._entry(item, report, attachment))
             if distribution.is_node(self._config):
                 sent = {"entry": to_plain(entry), "setup_failed": self._ledger.setup_failed}
                 report.__dict__[options.XDIST_KEY] = sent
@@ -92,18 +99,18 @@ class EntryWriter:
         record: TestRecord,
         item: pytest.Item,
         report: pytest.TestReport,
-        findings: reports.Findings,
+        attachment: reports.Attachment,
     ) -> TestRecord:
         if report.failed:
-            self._ledger.setup_failed |= findings.fault == "setup"
+            self._ledger.setup_failed |= attachment.fault == "setup"
             # A machine that cannot profile takes nothing from a test that has passed, and a
             # kernel that is only slower is still right: its times stand.
-            cannot_profile = report.when == reports.NCU_PHASE and findings.fault == "setup"
-            is_only_slower = any(each.outcome == "regressed" for each in findings.verdicts)
+            cannot_profile = report.when == reports.NCU_PHASE and attachment.fault == "setup"
+            is_only_slower = any(each.outcome == "regressed" for each in attachment.verdicts)
             if record.status != "failed" and not cannot_profile and not is_only_slower:
-                fault, message = findings.fault or "failed", reports.message_of(report)
+                fault, message = attachment.fault or "failed", reports.message_of(report)
                 record = dataclasses.replace(record, status="failed", fault=fault, message=message)
-            replay.add_command(report, item)
+            reproduce.add_command(report, item)
         elif report.skipped and record.status == "passed":
             record = dataclasses.replace(
                 record, status="skipped", message=reports.message_of(report)
@@ -111,23 +118,23 @@ class EntryWriter:
         return record
 
     def _entry(
-        self, item: pytest.Item, teardown: pytest.TestReport, findings: reports.Findings
+        self, item: pytest.Item, teardown: pytest.TestReport, attachment: reports.Attachment
     ) -> Entry:
         device = self._ledger.device
         assert device is not None
         record = dataclasses.replace(
-            self._record, cases=findings.cases, why_not_run=findings.why_not_run
+            self._record, cases=attachment.cases, why_not_run=attachment.why_not_run
         )
         ours = (benchmarks.case_row(item, case, device) for case in record.cases if case.timing)
         kernel = markers.kernel_param(item)
         candidate = markers.candidate_of(item)
-        places = (*([str(candidate)] if candidate else []), *findings.places)
+        places = (*([str(candidate)] if candidate else []), *attachment.places)
         return Entry(
             position=self.positions[item],
             nodeid=teardown.nodeid,
             record=record,
             device=device,
-            rows=(*ours, *findings.rows) if record.status == "passed" else (),
+            rows=(*ours, *attachment.rows) if record.status == "passed" else (),
             stdout=teardown.capstdout,
             stderr=teardown.capstderr,
             kernel=kernel.label if kernel else None,

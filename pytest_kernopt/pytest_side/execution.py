@@ -128,10 +128,12 @@ class Execution:
             places, self._cases = tuple(self._cases.places) if self._cases else (), None
             rows = tuple(benchmarks.take_rows(item.config)) if self._is_worker else ()
             why_not_run = self._without_gpu.why_not_run
-            reports.attach(report, reports.Findings(fault, cases, rows, why_not_run, places=places))
+            reports.attach(
+                report, reports.Attachment(fault, cases, rows, why_not_run, places=places)
+            )
         else:
             is_stray = call.excinfo is not None and isinstance(call.excinfo.value, StrayAccess)
-            reports.attach(report, reports.Findings(fault, is_stray_access=is_stray))
+            reports.attach(report, reports.Attachment(fault, is_stray_access=is_stray))
         return report
 
     def _wait_for_device(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.formatting import Table
 from pytest_kernopt.base.paths import typed_path
 from pytest_kernopt.base.plain import from_plain, to_plain
 from pytest_kernopt.base.records import CaseRecord, Device
@@ -28,7 +29,6 @@ from pytest_kernopt.pytest_side.commit_duels import CommitDuels
 from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 from pytest_kernopt.pytest_side.ledger import Ledger
-from pytest_kernopt.tables import Table
 
 # For each timed case, by its name; or why it has no baseline.
 Compared = dict[str, Measured | str]
@@ -102,7 +102,7 @@ class Gate:
             compare = self._compare_with_saved
             if isinstance(self._baseline, CommitDuels):
                 compare = functools.partial(self._baseline.compare, worker, nextitem)
-            held[0] = self._judged(item, held[0], reports.findings_of(held[-1]).cases, compare)
+            held[0] = self._judged(item, held[0], reports.attachment_of(held[-1]).cases, compare)
         yield from held
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -138,7 +138,7 @@ class Gate:
         if regressed := [each for each in found if each.outcome == "regressed"]:
             complaints = (each.complaint(self._baseline.name) for each in regressed)
             report = reports.failed_instead(item, report, "\n".join(complaints), None)
-        reports.attach(report, reports.Findings(verdicts=found))
+        reports.attach(report, reports.Attachment(verdicts=found))
         return report
 
     def _compare_with_saved(self, item: pytest.Item, cases: tuple[CaseRecord, ...]) -> Compared:

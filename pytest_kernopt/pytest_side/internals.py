@@ -23,7 +23,7 @@ class InstalledModule(pytest.Module):
 
 
 def stop_rewriting_our_modules(plugins: pytest.PytestPluginManager) -> None:
-    """They hold no test, and where pytest cannot cache them it would parse them in every run."""
+    """They need no rewritten asserts, and with no cache pytest would parse them in every run."""
     hook: Any = plugins.rewrite_hook
     if isinstance(marked := getattr(hook, "_must_rewrite", None), set):
         marked -= {name for name in marked if name.partition(".")[0] == "pytest_kernopt"}

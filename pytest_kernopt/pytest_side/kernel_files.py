@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.paths import typed_path
-from pytest_kernopt.contracts.detect import candidate_contracts
+from pytest_kernopt.contracts.detect import fits_a_contract
 from pytest_kernopt.loop.layout import RUNS
 from pytest_kernopt.loop.snapshot import registers_operators
 from pytest_kernopt.problems.problem import find_problem
@@ -67,14 +67,6 @@ def could_be_kernel(path: Path, test_patterns: Sequence[str]) -> bool:
     """By its name, as a shell's glob also finds the reference and the tests."""
     is_test = path.suffix == ".py" and any(map(path.match, test_patterns))
     return path.suffix in (".py", ".cu") and not is_test and path.name not in _NEVER_KERNELS
-
-
-def fits_a_contract(path: Path) -> bool:
-    try:
-        candidate_contracts(path)
-    except SetupError:
-        return False
-    return True
 
 
 def _matches(pattern: str, base: Path, test_patterns: Sequence[str]) -> list[Path]:

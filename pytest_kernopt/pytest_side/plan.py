@@ -14,7 +14,7 @@ from pytest_kernopt.base.records import Device, Ranking
 from pytest_kernopt.loop.records import Scope, Title, dimensions, shapes_hash
 from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.problem import problem_hash, problem_title
-from pytest_kernopt.pytest_side import markers, replay
+from pytest_kernopt.pytest_side import markers, reproduce
 from pytest_kernopt.pytest_side.configuration import settings_of
 from pytest_kernopt.pytest_side.entries import record_name
 
@@ -80,7 +80,7 @@ def make_plan(
         has_reference=all(problem.reference for problem in problems),
         arguments=tuple(
             Argument(prefix, relative(path) if path else None, suffix)
-            for prefix, path, suffix in replay.arguments(config, profiled)
+            for prefix, path, suffix in reproduce.arguments(config, profiled)
         ),
         problem_files=tuple(dict.fromkeys(relative(f) for p in problems for f in p.files())),
         test_files=tuple(sorted(map(relative, test_files))),

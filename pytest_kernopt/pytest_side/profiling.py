@@ -16,9 +16,9 @@ from pytest_kernopt.base.settings import BACKENDS
 from pytest_kernopt.contracts import detect
 from pytest_kernopt.diagnosis import text
 from pytest_kernopt.diagnosis.diagnose import Source, diagnose_all
+from pytest_kernopt.files import write_text
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.isolation.worker import Worker
-from pytest_kernopt.loop.files import write_text
 from pytest_kernopt.ncu import tool
 from pytest_kernopt.ncu.report import NoLaunches, read_report
 from pytest_kernopt.problems.sources import read_sources
@@ -41,7 +41,7 @@ class Profiler:
         ncu: str,
         tests: Mapping[pytest.Item, TestRecord],
     ) -> None:
-        self.kernels: list[KernelProfile] = []
+        self.profile: list[KernelProfile] = []
         self.failures: dict[pytest.Item, ProfileFailure] = {}
         self._config = config
         self._sys_path = sys_path
@@ -70,7 +70,7 @@ class Profiler:
                 self.failures = {items[0]: ProfileFailure("setup", str(error))}
                 self._captures = {}
                 return
-            self.kernels = kernels or self.kernels
+            self.profile = kernels or self.profile
             for item in items:
                 if empty := self._empty_profile(item, kernels):
                     message = f"the {pass_name} profile is empty: {empty}"

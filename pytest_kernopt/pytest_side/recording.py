@@ -13,9 +13,9 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.profiles import KernelProfile
 from pytest_kernopt.base.settings import Rival, Settings
 from pytest_kernopt.contracts import detect
+from pytest_kernopt.files import write_record
 from pytest_kernopt.loop.announcement import announce
 from pytest_kernopt.loop.assessment import NoDuel
-from pytest_kernopt.loop.files import write_record
 from pytest_kernopt.loop.judge import judge_alone
 from pytest_kernopt.loop.receipt import Receipt
 from pytest_kernopt.loop.records import Evaluation

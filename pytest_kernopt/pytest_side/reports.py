@@ -27,7 +27,7 @@ NCU_PHASE = "ncu"
 
 
 @dataclass(frozen=True)
-class Findings:
+class Attachment:
     """Rides on a report as plain data, so that it crosses processes with it."""
 
     fault: Fault | None = None
@@ -40,19 +40,19 @@ class Findings:
     verdicts: tuple[CaseVerdict, ...] = ()
 
 
-def attach(report: pytest.TestReport, findings: Findings) -> None:
-    report.__dict__["kernopt"] = to_plain(findings)
+def attach(report: pytest.TestReport, attachment: Attachment) -> None:
+    report.__dict__["kernopt"] = to_plain(attachment)
 
 
-def findings_of(report: pytest.TestReport) -> Findings:
-    return from_plain(Findings, report.__dict__.get("kernopt", {}))
+def attachment_of(report: pytest.TestReport) -> Attachment:
+    return from_plain(Attachment, report.__dict__.get("kernopt", {}))
 
 
-def detach(report: pytest.TestReport) -> Findings:
-    return from_plain(Findings, report.__dict__.pop("kernopt", {}))
+def detach(report: pytest.TestReport) -> Attachment:
+    return from_plain(Attachment, report.__dict__.pop("kernopt", {}))
 
 
-def discard_findings(report: pytest.TestReport) -> None:
+def discard_attachment(report: pytest.TestReport) -> None:
     report.__dict__.pop("kernopt", None)
 
 
@@ -89,7 +89,7 @@ def make_report(
     report = pytest.TestReport.from_item_and_call(item, call)
     if call.excinfo is not None:
         show_message_only(report, call.excinfo)
-    attach(report, Findings(fault))
+    attach(report, Attachment(fault))
     return report
 
 

@@ -41,11 +41,15 @@ class _Tool:
             config, sys_path, tool.command(program, name, self._log)
         )
 
-    def run(self, item: pytest.Item, files: Sequence[str], findings: reports.Findings) -> list[str]:
+    def run(
+        self, item: pytest.Item, files: Sequence[str], attachment: reports.Attachment
+    ) -> list[str]:
         """Lines on the errors that it found. Raises SetupError if it could not look."""
         self._tensors.write_bytes(b"")
         self.worker.collect(files)
-        capture = Capture(findings.cases, (str(self._tensors),) * len(findings.cases), "sanitizer")
+        capture = Capture(
+            attachment.cases, (str(self._tensors),) * len(attachment.cases), "sanitizer"
+        )
         timeout_s = settings_of(item.config).tool_timeout_s
         ran = list(remote.run_in_worker(self.worker, item, None, timeout_s, capture))
         said = self._new_in_log()
@@ -88,11 +92,11 @@ class Sanitizing:
         """The test's reports. From its call's on they wait, if the sanitizer has yet to speak."""
         held = yield from reports.holding_back(ran, lambda report: self._wants(item, report))
         if held:
-            findings = reports.findings_of(held[-1])
+            attachment = reports.attachment_of(held[-1])
             if held[0].failed:
-                held[0] = self._with_location(item, files, held[0], findings)
-            elif any(case.called for case in findings.cases):
-                held[0] = self._verdict(item, files, held, findings)
+                held[0] = self._with_location(item, files, held[0], attachment)
+            elif any(case.called for case in attachment.cases):
+                held[0] = self._verdict(item, files, held, attachment)
         yield from held
 
     def stop(self) -> None:
@@ -106,18 +110,18 @@ class Sanitizing:
             return report.passed and self._is_asked_for
         is_new = item.nodeid.partition("[")[0] not in self._located
         has_turn = self._is_asked_for or (is_new and len(self._located) < _FUNCTIONS_LOCATED)
-        return has_turn and reports.findings_of(report).is_stray_access
+        return has_turn and reports.attachment_of(report).is_stray_access
 
     def _with_location(
         self,
         item: pytest.Item,
         files: Sequence[str],
         report: pytest.TestReport,
-        findings: reports.Findings,
+        attachment: reports.Attachment,
     ) -> pytest.TestReport:
         self._located.add(item.nodeid.partition("[")[0])
         try:
-            found = self._errors(item, files, findings, ["memcheck"])
+            found = self._errors(item, files, attachment, ["memcheck"])
         except SetupError:
             return report  # The verdict stands without a source line.
         finally:
@@ -133,24 +137,28 @@ class Sanitizing:
         item: pytest.Item,
         files: Sequence[str],
         held: list[pytest.TestReport],
-        findings: reports.Findings,
+        attachment: reports.Attachment,
     ) -> pytest.TestReport:
         shape = markers.shape_param(item)
         names = ["memcheck"] if shape is not None and shape.is_benchmark else list(tool.TOOLS)
         try:
-            found = self._errors(item, files, findings, names)
+            found = self._errors(item, files, attachment, names)
         except SetupError as error:
             return reports.failed_instead(item, held[0], str(error), "setup")
         if found:
             return reports.failed_instead(item, held[0], "\n".join(found), "wrong_result")
         cases = tuple(
-            dataclasses.replace(each, sanitized_by=tuple(names)) for each in findings.cases
+            dataclasses.replace(each, sanitized_by=tuple(names)) for each in attachment.cases
         )
-        reports.attach(held[-1], dataclasses.replace(findings, cases=cases))
+        reports.attach(held[-1], dataclasses.replace(attachment, cases=cases))
         return held[0]
 
     def _errors(
-        self, item: pytest.Item, files: Sequence[str], findings: reports.Findings, names: list[str]
+        self,
+        item: pytest.Item,
+        files: Sequence[str],
+        attachment: reports.Attachment,
+        names: list[str],
     ) -> list[str]:
         for name in names:  # All at once, so that they import torch side by side.
             if name not in self._tools:
@@ -159,7 +167,7 @@ class Sanitizing:
             self._tools[name].worker.device()  # None may still be starting while a test is timed.
         for name in names:
             try:
-                if lines := self._tools[name].run(item, files, findings):
+                if lines := self._tools[name].run(item, files, attachment):
                     return [f"compute-sanitizer's {name} finds:", *lines]
             finally:
                 if self._tools[name].is_spent or not self._tools[name].worker.usable:

@@ -24,7 +24,7 @@ class Share:
     no_duel: NoDuel | None = None
     # Whether any test got as far as ncu.
     is_profiled: bool = False
-    kernels: tuple[KernelProfile, ...] = ()
+    profile: tuple[KernelProfile, ...] = ()
 
 
 def identify(rivals: Sequence[Rival]) -> tuple[str, ...]:
@@ -41,7 +41,7 @@ def merged(shares: Sequence[Share]) -> Share:
         rivals=next((share.rivals for share in shares if share.rivals), None),
         no_duel=next(iter(doubts), None),
         is_profiled=any(share.is_profiled for share in shares),
-        kernels=tuple(kernel for share in shares for kernel in share.kernels),
+        profile=tuple(kernel for share in shares for kernel in share.profile),
     )
 
 

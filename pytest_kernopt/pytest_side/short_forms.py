@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_kernopt.contracts.detect import fits_a_contract
 from pytest_kernopt.pytest_side import kernel_files
 
 SHORT_FORMS = (
@@ -76,4 +77,4 @@ def _may_be_kernel(arg: str, test_patterns: Sequence[str]) -> bool:
 
 def _is_kernel(arg: str, test_patterns: Sequence[str]) -> bool:
     path = Path(os.path.abspath(arg))
-    return _may_be_kernel(arg, test_patterns) and kernel_files.fits_a_contract(path)
+    return _may_be_kernel(arg, test_patterns) and fits_a_contract(path)

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_kernopt import tables
+from pytest_kernopt.base.formatting import Table, plural
 from pytest_kernopt.base.profiles import KernelProfile
 from pytest_kernopt.diagnosis import text
 from pytest_kernopt.pytest_side.configuration import display_path, settings_of
@@ -19,8 +20,8 @@ from pytest_kernopt.pytest_side.reports import NCU_PHASE
 class Terminal:
     def __init__(self, config: pytest.Config, ledger: Ledger) -> None:
         self.closing_lines: list[str] = []
-        self.standings = self.gate = tables.Table()
-        self.kernels: Sequence[KernelProfile] = ()
+        self.standings = self.gate = Table()
+        self.profile: Sequence[KernelProfile] = ()
         self._config = config
         self._ledger = ledger
         self._profile_lines: list[str] = []
@@ -31,7 +32,7 @@ class Terminal:
             reporter.write(f"\n{step}", flush=True)
 
     def show_profile(self, kernels: Sequence[KernelProfile], folder: Path | None) -> None:
-        self.kernels = kernels
+        self.profile = kernels
         self._profile_lines = [
             "Nsight Compute, one warmed call; compute, memory and DRAM are shares of their peaks",
             *text.describe(kernels),
@@ -59,11 +60,11 @@ class Terminal:
     def title(self) -> str:
         settings = settings_of(self._config)
         what = settings.kernel.name if settings.kernel else "kernel tests"
-        what = tables.plural(len(settings.kernels), "kernel") if settings.kernels else what
+        what = plural(len(settings.kernels), "kernel") if settings.kernels else what
         where = " and ".join(self._ledger.device_names())
         return f"{what} on {where}" if where else what
 
-    def blocks(self) -> list[tables.Table]:
+    def blocks(self) -> list[Table]:
         """The summary's parts, in order."""
         entries = self._ledger.entries()
         tests = [entry.record for entry in entries]
@@ -77,10 +78,10 @@ class Terminal:
         if (tolerance := settings_of(self._config).tolerance).given:
             verdicts.insert(0, f"note: the command line sets the tolerance: {tolerance}")
         blocks = (
-            tables.Table(notes=tuple(tables.build_table(tests))),
+            Table(notes=tuple(tables.build_table(tests))),
             tables.timing_table(tests),
-            tables.Table(notes=tuple(self._profile_lines or tables.footprint_table(tests))),
-            tables.Table(notes=tuple(verdicts if entries else ())),
+            Table(notes=tuple(self._profile_lines or tables.footprint_table(tests))),
+            Table(notes=tuple(verdicts if entries else ())),
             self.standings,
             self.gate,
         )

@@ -150,7 +150,7 @@ class WorkerRole:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         self._link.send(protocol.Report(to_plain(data), self._link.output_sizes()))
-        reports.discard_findings(report)  # pytest keeps every report.
+        reports.discard_attachment(report)  # pytest keeps every report.
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":

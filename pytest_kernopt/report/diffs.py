@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_kernopt.cuda.text import as_utf8
+from pytest_kernopt.base.cpp_text import as_utf8
 from pytest_kernopt.problems.sources import Sources
 
 # difflib's time grows with the square of the length.

@@ -9,6 +9,7 @@ import jinja2
 
 from pytest_kernopt import tables
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.formatting import format_us
 from pytest_kernopt.loop import ranking, summaries, wording
 from pytest_kernopt.loop.comparing import overall_interval_us
 from pytest_kernopt.loop.records import Evaluation, Iteration
@@ -37,7 +38,7 @@ def render(run: StoredRun) -> tuple[str, list[str]]:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["us"] = tables.format_us
+    environment.filters["us"] = format_us
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     page = template.render(
         name=run.folder.name,
@@ -61,7 +62,7 @@ def _card(run: StoredRun, iteration: Iteration) -> _Card:
     card = _Card(iteration)
     try:
         card.evaluation = run.evaluation(iteration)
-        card.sections = summaries.findings(iteration, card.evaluation)
+        card.sections = summaries.sections(iteration, card.evaluation)
     except SetupError as error:
         card.damage.append(str(error))
     earlier = run.iterations[: iteration.iteration]

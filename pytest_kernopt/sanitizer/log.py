@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_kernopt.sanitizer.tool import PADDING_BYTES
+
 _PREFIX = "========="
 _PLACE = re.compile(
     r"(?:\bat|Device Frame:) (?!0x[0-9a-f]+\b)(.+?)\+0x[0-9a-f]+(?: in (.+?):(\d+))?(?: \[.*\])?$"
@@ -16,8 +18,6 @@ _ADDRESS = re.compile(r"(?:Address|Access (?:to|at)) (0x[0-9a-f]+)")
 # They synchronise in ways that racecheck and synccheck do not follow. They have no lines.
 _LIBRARY_KERNEL = re.compile(r"cublas|cudnn|nvjet|xmma|cutlass_\d|^(void )?at::")
 _TOOL_FAILED = re.compile(r"not supported|Internal Sanitizer Error|Failed to|Unable to", re.I)
-# The padding, within which an access can only have strayed from the tensor before it.
-_NEAR_BYTES = 4096
 _ERRORS_SHOWN = 3
 
 
@@ -101,6 +101,6 @@ def _near(error: Error, tensors: Sequence[Extent]) -> str:
 
     # The latest first, as addresses are used again.
     tensor = min(reversed(tensors), key=distance, default=None)
-    if tensor is None or distance(tensor) > _NEAR_BYTES * error.what.startswith("Invalid"):
+    if tensor is None or distance(tensor) > PADDING_BYTES * error.what.startswith("Invalid"):
         return ""
     return f": byte {address - tensor.start:,} of {tensor.name}, which has {tensor.nbytes:,}"

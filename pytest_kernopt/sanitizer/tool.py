@@ -6,9 +6,11 @@ from pathlib import Path
 
 from pytest_kernopt.base.programs import find_cuda_program
 
-# Each tool's own options. The padding keeps one tensor's overrun out of the next tensor.
+# It keeps one tensor's overrun out of the next tensor.
+PADDING_BYTES = 4096
+# With each one's own options.
 TOOLS = {
-    "memcheck": ("--padding=4096",),
+    "memcheck": (f"--padding={PADDING_BYTES}",),
     "racecheck": (),
     "initcheck": (),
     "synccheck": (),

@@ -13,9 +13,10 @@ from pytest_kernopt.pytest_side.collection import LoneKernel
 from pytest_kernopt.pytest_side.configuration import display_path, settings_of
 from pytest_kernopt.pytest_side.reports import NCU_PHASE
 
-_REPLAYED = (
+_KEPT_OPTIONS = (
     *("seed", "atol", "rtol", "gpu", "timer", "timeout", "checks-on", "checks-off"),
     *("backend", "arch", "nvcc-bin", "nvcc-flags", "ptr-size"),
+    *("ncu-bin", "sanitizer-bin", "build-timeout"),
 )
 
 
@@ -25,7 +26,7 @@ def arguments(
     """Each as the text before a path, the path if there is one, and the text after it."""
     ref = settings_of(config).ref
     options = [f"--kernopt-dim={dim}" for dim in config.option.kernopt_dim or ()]
-    for name in _REPLAYED:
+    for name in _KEPT_OPTIONS:
         if (value := config.getoption(f"--kernopt-{name}")) is not None:
             options.append(f"--kernopt-{name}={value}")
     return [
@@ -58,6 +59,6 @@ def add_command(report: pytest.TestReport, item: pytest.Item) -> None:
         for prefix, path, suffix in arguments(config, [item])
     ]
     if add_section := getattr(report.longrepr, "addsection", None):
-        add_section("replay", shlex.join(words))
+        add_section("reproduce", shlex.join(words))
     else:
         report.longrepr = f"{report.longreprtext}\nreplay: {shlex.join(words)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytest_kernopt.base.check_names import Check
 
 
-class Finding(BaseException):
+class Violation(BaseException):
     """`check` is None for plain wrong values, a check that cannot be switched off.
 
     Not an Exception, so that it gets past Triton's handlers and a candidate's own fallback.
@@ -19,8 +19,8 @@ class Finding(BaseException):
         # The GPU faulted, so only a run under compute-sanitizer can give the source line.
         self.is_device_fault = False
 
-    def explained_by(self, check: Check, why: str, fix: str) -> Finding:
-        explained = Finding(check, f"{why}\n{self.what}", fix)
+    def explained_by(self, check: Check, why: str, fix: str) -> Violation:
+        explained = Violation(check, f"{why}\n{self.what}", fix)
         explained.is_device_fault = self.is_device_fault
         return explained
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.plain import from_plain, to_plain
-from pytest_kernopt.problems.sources import read_limited
+from pytest_kernopt.base.reading import read_limited
 
 Record = TypeVar("Record")
 
