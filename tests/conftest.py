@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
 
+import forked
 import pytest
 import torch
 
@@ -66,7 +67,8 @@ STEADY = ("--kernopt-warmup=0", "--kernopt-repeat=21")
 class Project:
     """A user's folder, with pytest run on it in a real subprocess."""
 
-    def __init__(self, pytester):
+    def __init__(self, pytester, has_worker):
+        self.has_worker = has_worker
         self.path = pytester.path
         self.pytester = pytester
 
@@ -94,9 +96,10 @@ class Project:
         return self
 
     def run(self, *args):
-        return self.pytester.runpytest_subprocess(
-            "--benchmark-max-time=0.05", "-rA", *args, timeout=500
-        )
+        args = ("--benchmark-max-time=0.05", "-rA", *args)
+        if self.has_worker:
+            return self.pytester.runpytest_subprocess(*args, timeout=500)
+        return forked.run_pytest(self.pytester, ("--kernopt-no-isolation", *args), timeout=500)
 
     def run_steadily(self, *args):
         return self.run(*STEADY, *args)
@@ -142,4 +145,5 @@ def project(pytester, monkeypatch, request, tmp_path_factory):
         # Or tests that run side by side would take turns on the CPU.
         monkeypatch.setenv("KERNOPT_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    return Project(pytester)
+    marked = {each.name for each in request.node.iter_markers()}
+    return Project(pytester, "no_worker" not in marked or bool(marked & {"gpu", "needs_worker"}))

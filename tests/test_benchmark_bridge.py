@@ -4,6 +4,8 @@ import statistics
 
 import pytest
 
+pytestmark = pytest.mark.no_worker
+
 
 def test_true_samples_are_saved_compared_and_drawn(project):
     project.doubling()
@@ -36,6 +38,7 @@ def test_true_samples_are_saved_compared_and_drawn(project):
     )
 
 
+@pytest.mark.needs_worker
 def test_rows_come_only_from_tests_that_passed(project):
     project.write(
         "test_rows.py",

@@ -7,6 +7,8 @@ import pytest
 
 from pytest_kernopt.base.check_names import BY_DEFAULT, ON_REQUEST
 
+pytestmark = pytest.mark.no_worker
+
 ZOO = Path(__file__).parent / "zoo"
 # For each check, a specimen that no other check fails.
 ONLY_ITS_OWN = {
@@ -95,6 +97,7 @@ def test_a_run_does_not_mix_with_one_that_had_checks_off(project):
         ("--kernopt-sanitize", "*--kernopt-sanitize needs a GPU*"),
     ],
 )
+@pytest.mark.needs_worker
 def test_a_bad_option_is_refused(project, option, message):
     result = project.doubling().run("--kernel=double.py", option)
     assert result.ret == pytest.ExitCode.USAGE_ERROR

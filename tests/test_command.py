@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+pytestmark = pytest.mark.no_worker
+
 BACKENDS = [
     "triton",
     pytest.param("cuda", marks=pytest.mark.needs_nvcc),

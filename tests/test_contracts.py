@@ -7,6 +7,8 @@ import torch
 
 from pytest_kernopt.contracts import weights
 
+pytestmark = pytest.mark.no_worker
+
 SETUP = """
     import torch
 
@@ -301,6 +303,7 @@ def test_ranking_by(project, more, outcome):
     assert project.json(manifest)["iterations"][1]["strategy"]["outcome"] == outcome
 
 
+@pytest.mark.needs_worker
 def test_a_tasks_timeouts(project):
     write_task(project, "one", 2, "good", "test_timeout: 2\n        benchmark_timeout: 60")
     project.write(

@@ -16,7 +16,7 @@ from pytest_kernopt.cuda import toolchain
 from pytest_kernopt.cuda.build import build
 from pytest_kernopt.problems.sources import read_sources
 
-pytestmark = pytest.mark.needs_nvcc
+pytestmark = [pytest.mark.needs_nvcc, pytest.mark.no_worker]
 
 KERNEL = """
 #include "parts/factor.cuh"

@@ -12,14 +12,16 @@ from pytest_kernopt.cli.main import main
 from pytest_kernopt.driver.knobs import Tunable
 from pytest_kernopt.problems.sources import read_sources
 
+pytestmark = pytest.mark.no_worker
+
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [*MANUAL, *ROOT.glob("examples/*/README.md")]
-# They need a network, another host or a person, or would run these tests again.
-NOT_RUN = re.compile(r"^scripts/|^\$EDITOR|ssh=| --web| --agent ")
+# They need a network, another host, a person or a profiled run, or would run these tests again.
+NOT_RUN = re.compile(r"^scripts/|^\$EDITOR|ssh=| --web| --agent |docs --run-dir")
 # These take a GPU.
 LEFT_OUT = ("--ncu", "--require-gpu")
-QUICK = "--kernopt-warmup=0 --kernopt-repeat=21"
+QUICK = ("--kernopt-warmup=0", "--kernopt-repeat=21")
 
 SLEEPS = """
     import time
@@ -51,17 +53,17 @@ def furnish(project, page):
     for name in ("any", "full", "before", "after"):
         (project.path / f"{name}.ncu-rep").write_bytes(report)
     shutil.copy(ROOT / "tests/data/planted_triton.csv", project.path / "export.csv")
-    project.write("my_relu.py", MODEL.format("New"))
-    project.write("KernelBench/level1/19_ReLU.py", MODEL.format(""))
     project.write("old/global_strategy_memory.json", '{"version": 1, "scopes": {}}')
-    if page == "docs/cuda.md":
+    if page == "docs/problems.md":
+        project.write("my_relu.py", MODEL.format("New"))
+        project.write("KernelBench/level1/19_ReLU.py", MODEL.format(""))
+    elif page == "docs/cuda.md":
         kernel = "__global__ void multiply(const float*, const float*, float*, int, int, int) {}"
         project.write("gemm.cu", f"{kernel}\nint blocks, threads;\n{blocks(page, 'cpp')[0]}")
         project.write("ref.py", f"import torch\n{blocks(page, 'python')[0]}")
-        return
-    shutil.copy(ROOT / "examples/gemm/gemm.cu", project.path)
-    shutil.copy(ROOT / "examples/gemm/reference.py", project.path / "ref.py")
-    if page != "README.md":
+    elif page == "docs/command.md":
+        project.example("gemm")
+    elif page != "README.md":
         add_problem(project)
 
 
@@ -74,18 +76,21 @@ def add_problem(project):
 
 
 @pytest.mark.parametrize("page", [str(each.relative_to(ROOT)) for each in MANUAL if commands(each)])
-def test_the_commands(project, page, monkeypatch):
+def test_the_commands(project, page):
     furnish(project, page)
     for program, *arguments in commands(page):
         arguments = [each for each in arguments if each not in LEFT_OUT]
-        if "--kernopt-baseline=git:origin/main" in arguments:
+        if arguments[0] == "optimize":  # In the interpreter, `init`'s kernel is not timed.
             add_problem(project)
+            arguments.append("--max-iterations=2")
+        project.has_worker = "--kernopt-baseline=git:origin/main" in arguments
+        if project.has_worker:
             project.commit(branch="origin/main")
         if arguments[0] == "memory" and not project.runs():
             for tags in ("wider_loads", "split_k,atomics"):
                 project.run("--kernel=a.py", "--kernopt-new-run", f"--kernopt-tags={tags}")
         if program == "pytest":
-            assert project.run(*arguments, *QUICK.split()).ret == 0
+            assert project.run(*arguments, *QUICK).ret == 0, arguments
         else:
             assert (program, main(arguments)) == ("kernopt", 0), arguments
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.no_worker
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 WRONG = {"sum_autotuned_atomic.py": "state", "conv_unmasked.py": "bounds"}
 GEMMS = [

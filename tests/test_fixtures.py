@@ -2,8 +2,11 @@
 
 import pytest
 
+pytestmark = pytest.mark.no_worker
+
 
 @pytest.mark.parametrize("isolation", [[], ["--kernopt-no-isolation"]])
+@pytest.mark.needs_worker
 def test_markers_and_fixtures(project, isolation):
     project.doubling("op")
     project.write(
@@ -163,6 +166,7 @@ def test_misuse_fails_its_own_test_with_the_remedy(project):
     )
 
 
+@pytest.mark.needs_worker
 def test_a_project_that_does_not_use_the_plugin_is_left_alone(project):
     project.write(
         "conftest.py",

@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+pytestmark = pytest.mark.no_worker
+
 
 def passed(result):
     return [line.split()[1] for line in result.outlines if line.startswith("PASSED ")]
@@ -220,6 +222,7 @@ def test_a_bad_command_is_refused_before_any_work(project, args, message):
         ),
     ],
 )
+@pytest.mark.needs_worker
 def test_only_the_candidates_faults_are_held_against_it(project, file, text, code, message):
     project.doubling().write(file, text)
     result = project.run("--kernel=double.py", "--kernopt-timeout=3")

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.no_worker
+
 KERNELS = """
     import pytest, torch, triton, triton.language as tl
     from triton.language.extra import libdevice
@@ -39,6 +41,7 @@ def outcomes(result):
     return {each[0].partition("::test_")[2]: each[1] for each in words}
 
 
+@pytest.mark.needs_worker
 def test_the_interpreter(project):
     project.write(
         "test_triton.py",

@@ -15,6 +15,8 @@ from pytest_kernopt.loop.records import Evaluation, Manifest
 from pytest_kernopt.loop.web_log import WebLog
 from pytest_kernopt.preflight.report import Preflight
 
+pytestmark = pytest.mark.no_worker
+
 DATA = Path(__file__).parent / "data"
 RECORDS = {
     "run_manifest.json": Manifest,
