@@ -23,6 +23,19 @@ SUITE = """
 """
 
 
+def test_coverage_has_what_the_worker_ran_after_its_first_test(project):
+    project.write("library.py", "def negate(x):\n    return -x")
+    project.write(
+        "test_two.py",
+        """
+        from library import negate
+        def test_only_imports(kernopt): assert kernopt.device
+        def test_calls(kernopt): assert negate(1) == -1
+        """,
+    )
+    project.run("--cov=library").stdout.fnmatch_lines(["library.py * 100%"])
+
+
 def test_random_order_coverage_timeouts_importlib_and_warnings_as_errors(project, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:anyio")
     project.doubling("kernels").write("library.py", "def negate(x):\n    return -x")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ def start(options: dict[str, Any] | None) -> Callable[[], object]:
         return lambda: None
     import coverage
 
-    running = coverage.Coverage(data_suffix=True, **options)
+    # With a suffix of its own choosing, coverage names the file for its contents at the first save.
+    # If that equals another file's name, all that is saved later is dropped as a duplicate.
+    running = coverage.Coverage(data_suffix=f"kernopt-{uuid.uuid4().hex}", **options)
     running.start()
     running.set_option("run:disable_warnings", ["module-not-imported", "no-data-collected"])
     return running.save
