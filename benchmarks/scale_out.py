@@ -16,7 +16,7 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LEAST_SPEEDUP, MOST_SHIFT = 2, 0.02
 CONSTANTS = {
-    "softmax": [{"kPacks": packs} for packs in range(1, 9)],
+    "softmax": [{"kPacks": packs} for packs in range(2, 10)],
     "gemm": [{"kTile": tile, "kSide": side} for tile in (32, 64, 96, 128) for side in (8, 16)],
 }
 TEST = """

@@ -24,6 +24,7 @@ SUITE = """
 
 
 def test_coverage_has_what_the_worker_ran_after_its_first_test(project):
+    """coverage 7.16 takes a file for a duplicate by its first contents; 7.18 does not."""
     project.write("library.py", "def negate(x):\n    return -x")
     project.write(
         "test_two.py",

@@ -83,6 +83,7 @@ def test_what_cannot_be_ranked_together_is_refused(project):
         kernel_files.check_together([first, second], first.parent)
 
 
+@pytest.mark.no_worker
 def test_each_keeps_its_own_autotuners_choice(project):
     project.doubling().write("task.yml", "tests: [{rows: 1, columns: 4, seed: 1}]")
     for block in (4, 8):

@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 import yaml
 
 from pytest_kernopt.cli.main import main
@@ -32,6 +33,7 @@ def test_they_are_installed_and_an_edited_one_is_kept(project, capsys):
     assert (main(["skills", "--force"]), edited.read_text()) == (0, skills[NAMES[1]])
 
 
+@pytest.mark.no_worker
 def test_the_commands_that_they_show(project):
     project.write("task.yml", "benchmarks: [{size: 8}]")
     project.write(
@@ -55,7 +57,7 @@ def test_the_commands_that_they_show(project):
     assert len(commands) > 10
     for program, *arguments in commands:
         if program == "pytest":
-            assert project.pytester.runpytest_subprocess(*arguments).ret == 0, arguments
+            assert project.run(*arguments).ret == 0, arguments
         else:
             assert (program, project.kernopt(*arguments).ret) == ("kernopt", 0), arguments
     assert len(project.manifest()["iterations"]) == 2

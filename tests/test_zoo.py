@@ -41,6 +41,7 @@ def visit(project, kind, on_gpu):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "cuda"])
+@pytest.mark.no_worker
 def test_on_the_cpu(project, kind):
     visit(project, kind, on_gpu=False)
 
@@ -53,6 +54,7 @@ def test_on_the_gpu(project, kind):
 
 
 @pytest.mark.needs_nvcc
+@pytest.mark.no_worker
 def test_the_cuda_specimens_compile(project):
     shutil.copytree(ZOO, project.path, dirs_exist_ok=True)
     project.write("conftest.py", "from keeper import *")
