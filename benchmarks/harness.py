@@ -17,12 +17,13 @@ import verdicts
 from readings import ENVIRONMENT, KERNOPT, PYTEST, collect
 
 from pytest_kernopt.base.formatting import align
+from pytest_kernopt.base.speedup import MARGINS
 from pytest_kernopt.device.visible import visible_uuids
 
 HERE = Path(__file__).resolve().parent
 TIMERS = str(HERE / "timers.py")
 OTHERS = ("do_bench", "torch_utils", "pytest_benchmark")
-MARGIN, ROUNDS = 1.01, 3
+MARGIN, ROUNDS = 1 + MARGINS["cupti"], 3
 MOST_OVER_US, MOST_SPREAD, MOST_TIMES_FLOOR = 1, 0.02, 1.5
 
 
@@ -103,8 +104,7 @@ def main() -> bool:
     return (
         all(0 <= each <= MOST_OVER_US for each in overs)
         and spread_pct <= 100 * MOST_SPREAD
-        and false <= verdicts.MOST_FALSE * verdicts.TRIALS
-        and missed <= verdicts.MOST_MISSED * verdicts.TRIALS
+        and verdicts.are_few_enough(false, missed, verdicts.TRIALS)
         and seconds["ours"] <= MOST_TIMES_FLOOR * seconds["floor"]
     )
 

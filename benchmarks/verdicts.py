@@ -70,8 +70,11 @@ def false_and_missed(trials: int) -> tuple[int, int]:
     return same["faster"] + same["lower_mean"] + same["slower"], trials - gain["faster"]
 
 
+def are_few_enough(false: float, missed: float, trials: int) -> bool:
+    return false <= MOST_FALSE * trials and missed <= MOST_MISSED * trials
+
+
 if __name__ == "__main__":
     count = int(sys.argv[1]) if len(sys.argv) > 1 else TRIALS
     false, missed = false_and_missed(count)
-    met = false <= MOST_FALSE * count and missed <= MOST_MISSED * count
-    sys.exit(0 if met else "a target is missed")
+    sys.exit(0 if are_few_enough(false, missed, count) else "a target is missed")

@@ -16,6 +16,7 @@ from pytest_kernopt.base.settings import Sampling, Tolerance
 from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import driver, flags, memory
 from pytest_kernopt.device.gpu import synchronize
+from pytest_kernopt.device.triton_hooks import defines_kernels
 from pytest_kernopt.examination import floor, ragged, timed, variants
 from pytest_kernopt.examination.caller import Caller
 from pytest_kernopt.examination.footprint import footprint
@@ -132,7 +133,7 @@ class Case:
         subject = self._load()
         self._note(source_hash=subject.source_hash, has_reference=subject.reference is not None)
         self._note(build=subject.build)
-        if subject.defines_triton_kernels and self._runtime.device.interpreter:
+        if self._runtime.device.interpreter and defines_kernels(subject.candidate_modules):
             self._skip_benchmark_shape()  # Before its inputs are made.
         self._remarks.notes.update(dict.fromkeys(subject.notes))
         return subject

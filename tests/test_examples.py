@@ -48,9 +48,11 @@ def test_the_versions_with_no_gpu(project, example, options):
         "rejected" if version in WRONG else "inconclusive" for version in versions
     ]
     assert result["best_iteration"] is None
-    last = project.json(f"{result['run_dir']}/iter_v{len(versions) - 1}/benchmark_result.json")
-    passed = sum(each["status"] == "passed" for each in last["tests"])
-    assert passed == {"sum": 5, "conv2d": 1, "softmax": 0}[example]
+    shapes_run = {"sum": 5, "conv2d": 1, "softmax": 0}[example]
+    for number, version in enumerate(versions):
+        tests = project.json(f"{result['run_dir']}/iter_v{number}/benchmark_result.json")["tests"]
+        ran = [each["status"] for each in tests if each["status"] != "skipped"]
+        assert ran == ["failed" if version in WRONG else "passed"] * shapes_run
 
 
 @pytest.mark.gpu

@@ -1,5 +1,8 @@
 """Errors, sorted by who is at fault: that decides the exit code and what the memory learns."""
 
+# pytest's exit codes, which the `kernopt` command shares.
+KERNEL_FAILED, INTERRUPTED, USAGE_ERROR = 1, 2, 4
+
 
 class KernoptError(Exception):
     """An error whose message is complete, and is shown with no traceback."""

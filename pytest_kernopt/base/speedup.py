@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from pytest_kernopt.base.stats import median_interval
 
-# With fewer, trimming leaves too little for `student_t` to hold.
 # On the CPU, where a function and its data lie in memory moves a short call by a few percent.
 MARGINS = {"cupti": 0.01, "events": 0.01, "wall": 0.05}
 # Two processes differ by more than their samples show.
 STORED_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
+# With fewer, trimming leaves too little for `student_t` to hold.
 MIN_PAIRS = 8
 _TRIMMED = 0.2
 _Z_99 = 2.5758293

@@ -81,7 +81,7 @@ class InterpretedBounds:
                     addresses = addresses[np.broadcast_to(args[mask_at].data, addresses.shape) != 0]
                 width = max(1, args[pointers_at].get_element_ty().primitive_bitwidth // 8)
                 if addresses.size and len(stray := self._outside(addresses.ravel(), width)):
-                    raise self._finding(verb, stray, width, builder.grid_idx)
+                    raise self._violation(verb, stray, width, builder.grid_idx)
             return access(builder, *args, **kwargs)
 
         return test
@@ -100,7 +100,7 @@ class InterpretedBounds:
             return _not_within(stray, width, self._extents)
         return stray
 
-    def _finding(self, verb: str, stray: Any, width: int, program: tuple[int, ...]) -> Violation:
+    def _violation(self, verb: str, stray: Any, width: int, program: tuple[int, ...]) -> Violation:
         address, where = int(stray[0]), "at an address that is in no tensor"
         if self._extents:
             near = min(

@@ -9,7 +9,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pytest_kernopt.base.errors import CandidateError, SetupError
+from pytest_kernopt.base.errors import (
+    INTERRUPTED,
+    KERNEL_FAILED,
+    USAGE_ERROR,
+    CandidateError,
+    SetupError,
+)
 from pytest_kernopt.base.text import printable
 from pytest_kernopt.cli import (
     analyze,
@@ -24,8 +30,6 @@ from pytest_kernopt.cli import (
     skills,
 )
 
-# pytest's codes.
-_KERNEL_FAILED, _INTERRUPTED, _USAGE_ERROR = 1, 2, 4
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
     for module in (doctor, init, analyze, docs, optimize, replay, memory, report, skills, github)
@@ -34,7 +38,7 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(_USAGE_ERROR, f"{self.format_usage()}{self.prog}: {message}\n")
+        self.exit(USAGE_ERROR, f"{self.format_usage()}{self.prog}: {message}\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,19 +48,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "github":
             return github.run(options)
-        return 0 if _COMMANDS[options.command].run(options) else _USAGE_ERROR
+        return 0 if _COMMANDS[options.command].run(options) else USAGE_ERROR
     except BrokenPipeError:  # As under `head`. Python would try to flush again as it ends.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _INTERRUPTED if "for_pytest" in options else 0  # Those leave work undone.
+        return INTERRUPTED if "for_pytest" in options else 0  # Those leave work undone.
     except (SetupError, CandidateError, OSError) as error:
         remedy = ". Check the path, its permissions and the free space." * isinstance(
             error, OSError
         )
         lines = map(printable, f"kernopt: {error}{remedy}".splitlines())
         print(*lines, sep="\n", file=sys.stderr)
-        return _KERNEL_FAILED if isinstance(error, CandidateError) else _USAGE_ERROR
+        return KERNEL_FAILED if isinstance(error, CandidateError) else USAGE_ERROR
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

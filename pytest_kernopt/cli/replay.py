@@ -7,14 +7,12 @@ import json
 import os
 from pathlib import Path
 
-from pytest_kernopt.base.errors import CandidateError, SetupError
+from pytest_kernopt.base.errors import USAGE_ERROR, CandidateError, SetupError
 from pytest_kernopt.contracts.detect import fits_a_contract
 from pytest_kernopt.driver import progress
 from pytest_kernopt.driver.sessions import Sessions, refuse_non_candidate, refuse_unfit
 from pytest_kernopt.loop import layout
 from pytest_kernopt.loop.tags import parse_tags
-
-_USAGE_ERROR = 4
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +41,7 @@ def run(options: argparse.Namespace) -> bool:
         stored = progress.tell_verdict(ended.receipt_for(kernel), say)
         if len(stored.iterations) == count:
             say("  it has the same source as that iteration, so it makes no new one")
-        if ended.status == _USAGE_ERROR:  # As where --ncu is denied its counters.
+        if ended.status == USAGE_ERROR:  # As where --ncu is denied its counters.
             say(ended.last_lines)
             is_machine_sound = False
         folder, count = stored.folder, len(stored.iterations)

@@ -17,7 +17,6 @@ from pytest_kernopt.base.errors import BuildFailed, CandidateError, SetupError
 from pytest_kernopt.base.settings import DEFAULT_SEED, Rival, Settings, Tolerance
 from pytest_kernopt.checks import tampering
 from pytest_kernopt.contracts.detect import Contract, detect
-from pytest_kernopt.device.triton_hooks import defines_kernels
 from pytest_kernopt.problems.blame import describe_syntax_error, problem_at_fault
 from pytest_kernopt.problems.loading import Loaded, Loader
 from pytest_kernopt.problems.problem import Problem
@@ -132,7 +131,6 @@ class PythonCandidate:
         return dataclasses.replace(
             subject,
             source_hash=self._loaded.source_hash,
-            defines_triton_kernels=defines_kernels(self._loaded.local_modules),
             candidate_modules=tuple(self._loaded.local_modules),
             candidate_flags={**self.flags, **subject.candidate_flags},
             replaced=(*self._replaced, *subject.replaced),

@@ -1,4 +1,4 @@
-"""Violation out why a result was wrong, by calling again with one thing changed."""
+"""Finding out why a result was wrong, by calling again with one thing changed."""
 
 from __future__ import annotations
 

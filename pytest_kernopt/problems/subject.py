@@ -39,7 +39,6 @@ class Subject:
     candidate_places: tuple[Path, ...] = ()
     problem_places: tuple[Path, ...] = ()
     source_hash: str | None = None
-    defines_triton_kernels: bool = False
     # Given to torch before each side's checked call, so that both draw the same dropout masks.
     call_seed: int | None = None
     # Whether the shape was chosen with a GPU in mind, although it is no benchmark shape.
