@@ -64,6 +64,7 @@ def pytest_configure(config: pytest.Config) -> None:
         or values.count(None) < len(values)
         or asked.kernopt_under_ncu
         or asked.kernopt_digest
+        or asked.kernopt_sweep
     ):
         _take_role(config)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.cli.main import main
-from pytest_kernopt.driver.knobs import Tunable
+from pytest_kernopt.loop.knobs import Tunable
 from pytest_kernopt.problems.sources import read_sources
 
 pytestmark = pytest.mark.no_worker

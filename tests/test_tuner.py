@@ -15,8 +15,8 @@ from pytest_kernopt.cli.main import main
 from pytest_kernopt.diagnosis.diagnose import diagnose_all
 from pytest_kernopt.driver import search, steering, workspace
 from pytest_kernopt.driver.author import Finished
-from pytest_kernopt.driver.knobs import Tunable
 from pytest_kernopt.driver.tuner import Tuner
+from pytest_kernopt.loop.knobs import Tunable
 from pytest_kernopt.loop.memory import Memory
 from pytest_kernopt.loop.receipt import Receipt
 from pytest_kernopt.ncu.report import read_report

@@ -80,7 +80,7 @@ class Rival:
 @dataclass(frozen=True)
 class Settings:
     kernel: Path | None = None
-    # If the kernel is a run's snapshot or working copy, the file that the run began with.
+    # If the kernel is a copy that a run or a sweep made, the file that it began with.
     original: Path | None = None
     # By their labels, if there are several. `kernel` is then the first.
     kernels: dict[str, Path] = field(default_factory=dict)

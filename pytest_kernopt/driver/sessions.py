@@ -21,7 +21,7 @@ from pytest_kernopt.loop.receipt import Receipt
 
 # With our own sys.path[0]. -m would add the current folder, where a copy.py hides a real module.
 _PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
-_NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--")
+_NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--kernopt-sweep", "--")
 _LINES_SHOWN, _TAIL_BYTES = 15, 4000
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.driver import search, steering, workspace
 from pytest_kernopt.driver.author import Draft, Finished
-from pytest_kernopt.driver.knobs import EXAMPLE, Setting, Tunable
 from pytest_kernopt.driver.search import Point
 from pytest_kernopt.loop import ranking
+from pytest_kernopt.loop.knobs import EXAMPLE, Setting, Tunable
 from pytest_kernopt.loop.memory import Memory
 from pytest_kernopt.loop.receipt import Receipt
 from pytest_kernopt.loop.records import Tags

@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.base.reading import read_limited
 from pytest_kernopt.files import read_record
 from pytest_kernopt.loop.records import Manifest
 
@@ -23,6 +24,9 @@ RESULT = "benchmark_result.json"
 SUMMARY = "iteration_summary.md"
 PROPOSAL = "optimization_proposal.md"
 FULL_REPORT = "full.ncu-rep"
+# In the cache: the folder of the sweeps' copies, and the file in each that names their original.
+SWEEPS, SWEPT = "sweeps", "original"
+_MAX_PATH_BYTES = 1 << 20
 
 
 def runs_newest_first(root: Path) -> list[Path]:
@@ -56,8 +60,12 @@ def unused(path: Path) -> Path:
 
 
 def original_of(kernel: Path) -> Path | None:
-    """For a snapshot or a working copy, the user's file that its run began with, if it is there."""
+    """For a copy that a run or a sweep made, the user's file that it began with, if it is there."""
     for folder in kernel.parents:
+        if folder.parent.name == SWEEPS:
+            with contextlib.suppress(SetupError):
+                original = Path(os.fsdecode(read_limited(folder / SWEPT, _MAX_PATH_BYTES)))
+                return original if os.path.isfile(original) else None
         if re.fullmatch(rf"iter_v[0-9]+|{WORK}", folder.name):
             with contextlib.suppress(SetupError):
                 source = read_record(folder.parent / MANIFEST, Manifest).source_path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping
 
 from pytest_kernopt.base.formatting import Table, format_us
@@ -14,6 +15,8 @@ from pytest_kernopt.tables import RANKINGS
 # What the duels call the kernel that all others are timed against.
 ANCHOR = 0
 _SAME = Speedup(1, 1, 1)
+# Of those that go unranked for one reason.
+_MOST_NAMED = 3
 
 
 def by_own_times(evaluations: Mapping[str, Evaluation]) -> list[str]:
@@ -46,7 +49,7 @@ def table(evaluations: Mapping[str, Evaluation], why_no_duel: str) -> Table:
         for label, rank in ranks.items()
     ]
     rows += [(label, "-", "-", "-") for label in sorted(unranked)]
-    notes = [f"NOT RANKED: {label}: {unranked[label]}" for label in sorted(unranked)]
+    notes = [f"NOT RANKED: {who}: {why}" for who, why in _grouped(unranked)]
     if comparisons:
         is_stored = any(each.why_stored for each in comparisons.values())
         how = f"timed one after another, as {why_no_duel}" if is_stored else "timed in turns"
@@ -65,6 +68,15 @@ def _ranks(speedups: Mapping[str, Speedup], margin: float) -> dict[str, int]:
             first, ranks[label] = label, place
         ranks[label] = ranks[first]
     return ranks
+
+
+def _grouped(reasons: Mapping[str, str]) -> list[tuple[str, str]]:
+    counts = collections.Counter(reasons.values())
+    named = (
+        (f"{counts[why]} kernels" if counts[why] > _MOST_NAMED else label, why)
+        for label, why in sorted(reasons.items())
+    )
+    return list(dict.fromkeys(named))
 
 
 def _why_unranked(evaluation: Evaluation) -> str:

@@ -26,7 +26,7 @@ from pytest_kernopt.base.settings import (
 )
 from pytest_kernopt.cuda.toolchain import parse_arch
 from pytest_kernopt.gate.verdicts import parse_limit
-from pytest_kernopt.loop import receipt
+from pytest_kernopt.loop import receipt, sweep
 from pytest_kernopt.loop.layout import RUNS, original_of
 from pytest_kernopt.problems.shapes import parse_number
 from pytest_kernopt.pytest_side import distribution, kernel_files
@@ -67,6 +67,10 @@ def _read(config: pytest.Config) -> Settings:
     option = config.option
     needs_this_process = any(config.getoption(n, False) for n in ("usepdb", "trace", "setuponly"))
     (kernels, others), under_ncu = _kernels(config), option.kernopt_under_ncu
+    several = kernel_files.labelled(kernels) if len(kernels) > 1 else {}
+    if option.kernopt_sweep:
+        several = _swept(config, kernels)
+        kernels = list(several.values())
     kernel = kernels[0] if kernels else None
     original = original_of(kernel) if kernel else None
     wants_record = not (
@@ -86,7 +90,7 @@ def _read(config: pytest.Config) -> Settings:
     return Settings(
         kernel=kernel,
         original=original,
-        kernels=kernel_files.labelled(kernels) if len(kernels) > 1 else {},
+        kernels=several,
         passed_over=tuple(display_path(config, each) for each in others),
         ref=_path(config, "ref"),
         dims=dict(map(_dimension, option.kernopt_dim or ())),
@@ -136,9 +140,20 @@ def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
     return kernels, others
 
 
+def _swept(config: pytest.Config, kernels: list[Path]) -> dict[str, Path]:
+    option = config.option
+    if len(kernels) != 1:
+        raise SetupError("--kernopt-sweep varies the constants of one file. Name it with --kernel.")
+    if option.kernopt_ncu or option.kernopt_under_ncu or option.kernopt_baseline is not None:
+        raise SetupError("--kernopt-sweep does not go with ncu or a baseline. Run it by itself.")
+    return sweep.write_copies(kernels[0], kernel_files.MAX_KERNELS)
+
+
 def _why_not_recorded(
     config: pytest.Config, kernels: list[Path], original: Path | None
 ) -> str | None:
+    if config.option.kernopt_sweep:
+        return "a sweep only ranks. Write the best setting into the kernel, and run that"
     if len(kernels) > 1:
         return "several kernels are ranked, and only one at a time becomes an iteration"
     if not kernels or config.option.kernopt_run_dir:

@@ -52,6 +52,7 @@ _OPTIONS = (
     ("build-timeout", "SECONDS", True, "deadline for one import or compile (default: 900)"),
     ("ncu-bin", "PATH", True, "the ncu program (default: on PATH or in the usual folders)"),
     ("under-ncu", None, False, "for an ncu that you start: profile one warmed call of each case"),
+    ("sweep", None, False, "rank every setting of the kernel's constants that are marked `tune:`"),
     ("run-dir", "DIR", False, "the run to add this iteration to"),
     ("new-run", None, False, "start a run (default: the latest one of this problem goes on)"),
     ("max-iterations", "N", False, "refuse to add to a run that has this many iterations"),
