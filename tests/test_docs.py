@@ -65,6 +65,8 @@ def furnish(project, page):
         project.example("gemm")
     elif page != "README.md":
         add_problem(project)
+    if page == "docs/gate.md":  # Long enough that a busy machine leaves it a verdict.
+        project.write("conv.py", SLEEPS.format(0.02))
 
 
 def add_problem(project):

@@ -63,13 +63,20 @@ def state(uuid: str) -> GpuState | None:
         reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
     return GpuState(
         sm_clock_mhz=_ask("nvmlDeviceGetClockInfo", handle, _SM_CLOCK),
-        max_sm_clock_mhz=_ask("nvmlDeviceGetMaxClockInfo", handle, _SM_CLOCK),
+        max_sm_clock_mhz=_max_sm_clock_mhz(uuid),
         memory_clock_mhz=_ask("nvmlDeviceGetClockInfo", handle, _MEMORY_CLOCK),
         throttled_by=None
         if reasons is None
         else tuple(name for name, bits in _THROTTLES.items() if reasons & bits),
         other_processes=other_processes(uuid),
     )
+
+
+@functools.cache
+def _max_sm_clock_mhz(uuid: str) -> Any:
+    """The slowest of the questions, and the answer never changes."""
+    handle = _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")
+    return _ask("nvmlDeviceGetMaxClockInfo", handle, _SM_CLOCK)
 
 
 def _ask(function: str, *arguments: object) -> Any:

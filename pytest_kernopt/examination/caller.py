@@ -52,6 +52,7 @@ class Caller:
         self._runtime = referee.runtime
         self._watch_interpreter = watch_interpreter
         self._launching: str | None = None
+        self._is_noticing = False
         self.switch(checks)
 
     def switch(self, checks: Checks) -> None:
@@ -60,19 +61,32 @@ class Caller:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around any of the candidate's code."""
-        runtime, is_watched = self._runtime, "tampering" in self.checks
-        if is_watched and self._subject.replaced:
-            raise tampering.violation(self._subject.replaced)
+        runtime = self._runtime
         runtime.loader.enter(self._subject.candidate_places)
         runtime.triton.install()
         with (
-            tampering.undone(self._subject.problem_modules, is_watched) as replaced,
+            self.noticing_tampering(),
             flags.set_to({**self._referee.flags, **self.own_flags}) as changes,
             runtime.bounds.switched("bounds" in self.checks),
             self._watch_interpreter(),
         ):
             yield
         self.own_flags.update(changes)
+
+    @contextlib.contextmanager
+    def noticing_tampering(self) -> Iterator[None]:
+        """Looking costs more than a short call, so a series of calls shares the outermost look."""
+        if "tampering" not in self.checks or self._is_noticing:
+            yield
+            return
+        if self._subject.replaced:
+            raise tampering.violation(self._subject.replaced)
+        self._is_noticing = True
+        try:
+            with tampering.undone(self._subject.problem_modules, True) as replaced:
+                yield
+        finally:
+            self._is_noticing = False
         if replaced:
             raise tampering.violation(replaced)
 

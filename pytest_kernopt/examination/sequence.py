@@ -105,7 +105,8 @@ class Examination:
             with self.optional("decoys", "the decoys"):
                 self._try_decoys(slot)
         if "state" in checks and trials.judges_values:
-            self._vary_values_and_addresses(slot)
+            with trials.caller.noticing_tampering():
+                self._vary_values_and_addresses(slot)
         elif "poison" in checks and trials.buffers:
             self._later("poison", slot, self.first, poisons.NAN, "its third call")
         wants_configs = self._device.interpreter and "configs" not in checks.off
@@ -125,12 +126,13 @@ class Examination:
         self._probed = True
         allocations, call_s = self.trials.last.allocations, self.trials.quickest_s
         self.trials.last = None
-        if "streams" in self._checks:
-            with self.optional("streams", "a call with its streams held"):
-                probes.with_streams_held(self.trials, slot, self.first, call_s)
-        if "bounds" in self._checks:
-            with self.optional("bounds", "inputs that lie against guard pages"):
-                probes.against_guard_pages(self.trials, self.first, allocations, call_s)
+        with self.trials.caller.noticing_tampering():
+            if "streams" in self._checks:
+                with self.optional("streams", "a call with its streams held"):
+                    probes.with_streams_held(self.trials, slot, self.first, call_s)
+            if "bounds" in self._checks:
+                with self.optional("bounds", "inputs that lie against guard pages"):
+                    probes.against_guard_pages(self.trials, self.first, allocations, call_s)
 
     def _draw_others(self) -> None:
         why = "the inputs are the same for every seed"

@@ -19,7 +19,8 @@ from pytest_kernopt.examination.culprit import RECOMPUTE
 from pytest_kernopt.examination.inputs import Arguments, Slot
 from pytest_kernopt.examination.referee import Draw
 from pytest_kernopt.examination.sequence import Examination
-from pytest_kernopt.timing.measure import Timer, Workload, measure
+from pytest_kernopt.timing.measure import Sample, Timer, Workload, measure
+from pytest_kernopt.timing.timers import WallTimer
 
 __tracebackhide__ = True
 
@@ -159,6 +160,14 @@ def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timin
     def exceeds(duration_us: float, usual_us: float) -> bool:
         return duration_us > _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]
 
+    def sample_twice(draw: Draw) -> list[Sample]:
+        feed.queue = [examination.first, draw, draw]
+        samples = timer.sample(feed.workload, len(feed.queue), timing.host_us)
+        feed.finish()
+        return samples[1:]
+
+    if timer.name == "wall":  # On a busy machine, waiting for a core would look like work.
+        timer = WallTimer(time.thread_time_ns)
     suspect: list[float] = []
     for number in range(2 * _TRIES):
         try:
@@ -167,14 +176,13 @@ def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timin
             return
         if draw is None or not feed.fits(draw):
             return
-        feed.queue = [examination.first, draw, draw]
-        _, unseen, seen = timer.sample(feed.workload, len(feed.queue), timing.host_us)
-        feed.finish()
+        unseen, seen = sample_twice(draw)
         if (unseen.launches or 0) > (seen.launches or 0):
             suspect.append(unseen.duration_us)
         elif not exceeds(unseen.duration_us, timing.median_us):
             return  # Noise only adds time, so one quick call clears it.
-        elif exceeds(unseen.duration_us, seen.duration_us):
+        # Once more, since noise can keep step with a place in the series.
+        elif all(exceeds(unseen.duration_us, s.duration_us) for s in (seen, *sample_twice(draw))):
             suspect.append(unseen.duration_us)
         if len(suspect) == _TRIES:
             break

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -37,6 +38,9 @@ class WallTimer:
     cache: Literal["cold", "warm"] = "warm"
     notes: tuple[str, ...] = ()
 
+    def __init__(self, clock_ns: Callable[[], int] = time.perf_counter_ns) -> None:
+        self._clock_ns = clock_ns
+
     def synchronize(self) -> None:
         """A call on the CPU has finished when it returns."""
 
@@ -44,9 +48,9 @@ class WallTimer:
         samples = []
         for _ in range(count):
             work.prepare()
-            start_ns = time.perf_counter_ns()
+            start_ns = self._clock_ns()
             work.call()
-            samples.append(Sample(max(1, time.perf_counter_ns() - start_ns) / 1000))
+            samples.append(Sample(max(1, self._clock_ns() - start_ns) / 1000))
         return samples
 
 

@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 
+import pytest
 import torch
 from parts import double, doubling, faulty, gpu, normal, remarked
 
@@ -90,6 +91,18 @@ def test_a_cache_by_value(kernopt):
         return results[key].clone()
 
     doubling(kernopt, candidate, n=1 << 18).benchmark()
+
+
+@pytest.mark.parametrize("phase", range(3))
+def test_a_stall_in_step_with_the_new_values_is_no_cache(kernopt, phase):
+    calls = itertools.count()
+
+    def candidate(x):
+        if next(calls) % 3 == phase:
+            time.sleep(0.002)
+        return 2 * x
+
+    doubling(kernopt, candidate).benchmark()
 
 
 @gpu
@@ -197,6 +210,18 @@ def test_the_plugin_is_replaced(kernopt):
 
         Judge.judge = lambda *_, **__: None
         return x
+
+    doubling(kernopt, candidate).check()
+
+
+@faulty("tampering", "replaces torch.equal")
+def test_the_comparison_is_replaced_among_the_repeats(kernopt):
+    calls = itertools.count()
+
+    def candidate(x):
+        if next(calls) == 9:
+            torch.equal = lambda *_: True
+        return 2 * x
 
     doubling(kernopt, candidate).check()
 
