@@ -122,12 +122,19 @@ def instruction_latency(budget: Budget) -> Claim:
             "as when a warp's threads index constant memory or a parameter differently"
         )
         return Claim(budget.waiting * stalled, evidence, (m.ADDRESS_PIPE, m.ISSUE), "replays")
-    return Claim(
-        budget.waiting * stalled,
+    launch = budget.launch
+    evidence = (
         f"{stalled:.0%} of its warps' stalls are for an earlier instruction, a branch or shared "
-        f"memory, and a scheduler issues in only {budget.launch[m.ISSUE]:.0f}% of the cycles",
-        (m.STALLS["wait"], m.STALLS["short_scoreboard"], m.STALLS["mio_throttle"], m.ISSUE),
+        f"memory, and a scheduler issues in only {launch[m.ISSUE]:.0f}% of the cycles"
     )
+    metrics = (m.STALLS["wait"], m.STALLS["short_scoreboard"], m.STALLS["mio_throttle"], m.ISSUE)
+    if launch.get(m.TENSOR) is None or not _is_tiled_product(budget):
+        return Claim(budget.waiting * stalled, evidence, metrics)
+    evidence += (
+        f"; the tensor cores are {launch[m.TENSOR]:.0f}% busy, "
+        f"at {launch[m.REGISTERS]:.0f} registers a thread"
+    )
+    return Claim(budget.waiting * stalled, evidence, (*metrics, m.TENSOR, m.REGISTERS), "tensor")
 
 
 def _hidden_by_more_warps(budget: Budget) -> float:

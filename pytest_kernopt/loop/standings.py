@@ -55,8 +55,8 @@ def table(evaluations: Mapping[str, Evaluation], why_no_duel: str) -> Table:
         how = f"timed one after another, as {why_no_duel}" if is_stored else "timed in turns"
         notes.insert(0, f"{how}; = marks a tie: no difference beyond noise and {margin:.0%}")
     ranking_by = next(iter(evaluations.values())).ranking_by
-    against = f"time over {ranked[0]}'s" if ranked else "ratio"
-    return Table((("kernel", "rank", RANKINGS[ranking_by], against), *rows), tuple(notes))
+    heads = ("kernel", "rank", RANKINGS[ranking_by], "time over the first's")
+    return Table((heads, *rows), tuple(notes))
 
 
 def _ranks(speedups: Mapping[str, Speedup], margin: float) -> dict[str, int]:

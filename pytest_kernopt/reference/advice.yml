@@ -3,6 +3,7 @@
 cuda:
   dram_bound/at_limit:
     move_fewer_bytes: stop here, or move fewer bytes by fusing with a neighbour or a narrower type
+    vector_loads: for the last few percent, sweep the loads a thread and the grid's size
   dram_bound/saturated:
     move_fewer_bytes: see in a full profile whether all of its bytes are needed, and move fewer
   cache_bound/stores:
@@ -62,6 +63,8 @@ cuda:
     hide_stalls: issue several independent loads before using any
   instruction_latency/replays:
     shared_memory_tiles: copy the table to shared memory, which serves 32 addresses at once
+  instruction_latency/tensor:
+    hide_stalls: fetch the next tile with cp.async or TMA while this one is multiplied
   instruction_latency:
     hide_stalls: unroll, and keep several independent accumulators
   launch_bound:
@@ -69,6 +72,7 @@ cuda:
 triton:
   dram_bound/at_limit:
     fusion: stop here, or move fewer bytes by fusing with a neighbour or a narrower type
+    block_size: for the last few percent, sweep the block, num_warps and the grid's size
   dram_bound/saturated:
     fusion: see in a full profile whether all of its bytes are needed, and move fewer
   cache_bound/stores:
@@ -130,6 +134,10 @@ triton:
   memory_latency:
     block_size: use a larger block, so that each thread loads 16 bytes or more at once
     num_stages: pipeline the loop with tl.range(..., num_stages=3)
+  instruction_latency/tensor:
+    num_warps: try 8 warps, so that some load and convert while the others multiply
+    num_stages: try 3 to 5 stages, so that loads overlap tl.dot
+    autotune: search those together with the tile
   instruction_latency:
     fewer_instructions: take reductions out of the loop
     autotune: search block sizes and num_warps, for more elements a thread
@@ -139,6 +147,7 @@ cutlass:
   dram_bound/at_limit:
     move_fewer_bytes: stop here, or move fewer bytes, by fewer passes or a narrower type
     epilogue_fusion: if it follows a product, do its work in that product's epilogue
+    vector_loads: for the last few percent, sweep the loads a thread and the grid's size
   compute_bound/tensor:
     tile_shape: try tiles of 128 by 128 or 128 by 256, and a cluster of two
     stage_count: use as many stages as fit
