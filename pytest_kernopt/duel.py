@@ -14,6 +14,7 @@ from pytest_kernopt.base.records import CaseRecord, Duel
 from pytest_kernopt.base.settings import Rival
 from pytest_kernopt.case import Case, Conditions
 from pytest_kernopt.device import memory
+from pytest_kernopt.device.choices import choosing
 from pytest_kernopt.device.gpu import synchronize
 from pytest_kernopt.examination.caller import Caller
 from pytest_kernopt.examination.inputs import Arguments, Slot
@@ -114,7 +115,7 @@ class Side:
     def warm_up(self, autotune_choices: dict[str, str]) -> None:
         runtime = self._referee.runtime
         for _ in range(2):
-            with self.ready() as call, runtime.triton.choosing(autotune_choices):
+            with self.ready() as call, choosing(autotune_choices):
                 began = time.perf_counter()
                 call()
                 self.host_us = 1e6 * (time.perf_counter() - began)

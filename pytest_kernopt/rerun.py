@@ -56,7 +56,7 @@ class Rerun(Case, abc.ABC):
     def _prepare(self) -> None:
         if self._earlier.source_hash not in (None, self._subject.source_hash):
             raise SetupError(f"{self._title} was edited after it was checked. Run again.")
-        self._runtime.triton.pin_autotune(self._earlier.autotune_choices)
+        self._runtime.autotune_pin.to(self._earlier.autotune_choices)
         self._caller.switch(self._conditions.checks.switched(off=self._earlier.checks_off))
 
     def _show(self, fresh_inputs: Callable[[], Inputs]) -> None:

@@ -15,6 +15,7 @@ from pytest_kernopt.checks import tampering, threads  # noqa: F401  They note ho
 from pytest_kernopt.checks.arena import Arena
 from pytest_kernopt.checks.interpreted_bounds import InterpretedBounds
 from pytest_kernopt.cuda.hooks import NativeHooks
+from pytest_kernopt.device.choices import Pin
 from pytest_kernopt.device.extensions import Extensions
 from pytest_kernopt.device.interpreter import Interpreter
 from pytest_kernopt.device.side_streams import SideStreams
@@ -43,6 +44,7 @@ class Runtime:
         # An import may use the device, so it keeps its turn.
         self.loader = Loader(lambda: stage("build"))
         self.triton = TritonHooks(self.compiling)
+        self.autotune_pin = Pin()
         self.extensions = Extensions(device, self.compiling)
         self.interpreter = Interpreter()
         self.arena = Arena()

@@ -92,7 +92,7 @@ NEW_TESTS = """
 """
 TUNED = """
 import torch, triton, triton.language as tl
-from pytest_kernopt.device import autotune
+from pytest_kernopt.device.choices import sharing
 
 def tuned(blocks, fastest, choices):
     times = iter([1 + (block != fastest) for block in blocks] * 2)
@@ -104,7 +104,7 @@ def tuned(blocks, fastest, choices):
         tl.store(x, BLOCK)
 
     fill[(1,)](x := torch.zeros(1, dtype=torch.int32))
-    with autotune.sharing(choices) as chosen:
+    with sharing(choices) as chosen:
         fill[(1,)](x)
     print(x.item())
     return chosen

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from pytest_kernopt.base.errors import NeedsGpu, root_cause
-from pytest_kernopt.device.autotune import run_trial_once
+from pytest_kernopt.device.autotune import run_once
 from pytest_kernopt.device.patching import wrap
 
 __tracebackhide__ = True
@@ -112,7 +112,7 @@ class _NoDriver:
 
 
 def _tune_once(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    tuner.do_bench = run_trial_once
+    tuner.do_bench = run_once
     return run(tuner, *args, **kwargs)
 
 

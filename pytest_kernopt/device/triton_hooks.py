@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from pytest_kernopt.device.patching import wrap, wrapped
+from pytest_kernopt.device.choices import choice_name
+from pytest_kernopt.device.patching import wrap
 from pytest_kernopt.device.triton_key import remember_key
 
 __tracebackhide__ = True
@@ -24,7 +25,6 @@ class TritonHooks:
     def __init__(self, building: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self._building = building
         self._tuners: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._pinned: dict[str, str] | None = None
         self._installed: set[str] = set()
 
     def install(self) -> None:
@@ -48,36 +48,10 @@ class TritonHooks:
         namespaces = {id(vars(module)) for module in own}
         tuners = sorted(self._tuners, key=lambda each: id(each.base_fn.__globals__) in namespaces)
         return {
-            _choice_name(tuner, key): str(config)
+            choice_name(tuner, key): str(config)
             for tuner in tuners
             for key, config in tuner.cache.items()
         }
-
-    def pin_autotune(self, choices: dict[str, str]) -> None:
-        """Use another process's choices. Tuning again, under a profiler, could choose others."""
-        if autotuner := sys.modules.get("triton.runtime.autotuner"):
-            if self._pinned is None:
-                wrap(autotuner.Autotuner, "run", self._run_pinned)
-            self._pinned = choices
-
-    def choosing(self, choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
-        """The autotuners that run in this block take these choices, and keep them."""
-
-        def run_chosen(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            tuned, tuner.cache = tuner.cache, _PinnedCache(tuner, choices)
-            tuner.cache.update(tuned)
-            try:
-                return run(tuner, *args, **kwargs)
-            finally:
-                tuner.cache = dict(tuner.cache)
-
-        autotuner = sys.modules.get("triton.runtime.autotuner")
-        return wrapped(autotuner and autotuner.Autotuner, "run", run_chosen)
-
-    def _run_pinned(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(tuner.cache, "choices", None) is not self._pinned:
-            tuner.cache = _PinnedCache(tuner, self._pinned or {})
-        return run(tuner, *args, **kwargs)
 
     def _report_builds(self, jit: ModuleType) -> None:
         def compile_as_build(do_compile: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -125,20 +99,3 @@ def defines_kernels(modules: Iterable[ModuleType]) -> bool:
         for module in modules
         for value in vars(module).values()
     )
-
-
-def _choice_name(tuner: Any, key: object) -> str:
-    return f"{tuner.base_fn.__qualname__}:{tuner.base_fn.__code__.co_firstlineno}{key!r}"
-
-
-class _PinnedCache(dict[object, object]):
-    def __init__(self, tuner: Any, choices: dict[str, str]) -> None:
-        super().__init__()
-        self.choices = choices
-        self._tuner = tuner
-
-    def __contains__(self, key: object) -> bool:
-        choice = self.choices.get(_choice_name(self._tuner, key))
-        if choice is not None and not super().__contains__(key):
-            self.update((key, config) for config in self._tuner.configs if str(config) == choice)
-        return super().__contains__(key)

@@ -12,6 +12,7 @@ from pytest_kernopt.base.frames import file_of_module, is_users
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.case import Conditions
 from pytest_kernopt.device import autotune
+from pytest_kernopt.device.choices import sharing
 from pytest_kernopt.device.gpu import synchronize
 from pytest_kernopt.duel import Side, TimedAgain
 from pytest_kernopt.gate import meeting
@@ -62,7 +63,7 @@ class MeetingCase(TimedAgain):
             return self._exchange(message)
 
     def _warm_up(self, side: Side, choices: dict[str, str]) -> meeting.Warm:
-        with autotune.sharing(choices) as chosen:
+        with sharing(choices) as chosen:
             side.warm_up({})
         functions, kernels = _files_run_by(side)
         timer = self._runtime.timer

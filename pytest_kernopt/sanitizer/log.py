@@ -16,6 +16,7 @@ _PLACE = re.compile(
 )
 _ADDRESS = re.compile(r"(?:Address|Access (?:to|at)) (0x[0-9a-f]+)")
 # They synchronise in ways that racecheck and synccheck do not follow. They have no lines.
+# Fewer names than the diagnosis knows, since a match here hides an error.
 _LIBRARY_KERNEL = re.compile(r"cublas|cudnn|nvjet|xmma|cutlass_\d|^(void )?at::")
 _TOOL_FAILED = re.compile(r"not supported|Internal Sanitizer Error|Failed to|Unable to", re.I)
 _ERRORS_SHOWN = 3

@@ -1,0 +1,114 @@
+"""Giving Triton's autotuners the choices that another process made, through private API."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import sys
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_kernopt.base import cache
+from pytest_kernopt.base.frames import is_users
+from pytest_kernopt.device.autotune import function_of
+from pytest_kernopt.device.patching import wrap, wrapped
+
+__tracebackhide__ = True
+
+
+class Pin:
+    """Holds for the rest of the process. Tuning again, under a profiler, could choose others."""
+
+    def __init__(self) -> None:
+        self._choices: dict[str, str] | None = None
+
+    def to(self, choices: dict[str, str]) -> None:
+        if autotuner := sys.modules.get("triton.runtime.autotuner"):
+            if self._choices is None:
+                wrap(autotuner.Autotuner, "run", self._run)
+            self._choices = choices
+
+    def _run(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(tuner.cache, "choices", None) is not self._choices:
+            tuner.cache = _PinnedCache(tuner, self._choices or {})
+        return run(tuner, *args, **kwargs)
+
+
+def choosing(choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
+    """The autotuners that run in this block take these choices, and keep them."""
+
+    def run_chosen(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tuned, tuner.cache = tuner.cache, _PinnedCache(tuner, choices)
+        tuner.cache.update(tuned)
+        try:
+            return run(tuner, *args, **kwargs)
+        finally:
+            tuner.cache = dict(tuner.cache)
+
+    autotuner = sys.modules.get("triton.runtime.autotuner")
+    return wrapped(autotuner and autotuner.Autotuner, "run", run_chosen)
+
+
+@contextlib.contextmanager
+def sharing(choices: dict[str, str]) -> Iterator[dict[str, str]]:
+    """Takes another process's choices, and yields this one's.
+
+    Two tunings of one kernel can differ by more than a gate's limit. A choice holds only for the
+    same source, configurations and key, so that a change to any of them is tuned and shows.
+    """
+    chosen: dict[str, str] = {}
+
+    def run_shared(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        allowed, given = tuner.prune_configs(kwargs), {**tuner.nargs, **kwargs}
+        key = [
+            (name, str(getattr(v, "dtype", v if name in tuner.keys else "")))
+            for name, v in given.items()
+        ]
+        name = cache.digest(_sources_of(tuner, set()), list(map(str, allowed)), key)
+        kept = [each for each in allowed if str(each) == choices.get(name)]
+        tuned, tuner.cache = tuner.cache, {} if kept else tuner.cache
+        with wrapped(tuner, "prune_configs", lambda prune, named: kept or prune(named)):
+            result = run(tuner, *args, **kwargs)
+        tuner.cache = {**tuned, **tuner.cache}
+        chosen[name] = str(tuner.best_config)
+        return result
+
+    autotuner = sys.modules.get("triton.runtime.autotuner")
+    with wrapped(autotuner and autotuner.Autotuner, "run", run_shared):
+        yield chosen
+
+
+def choice_name(tuner: Any, key: object) -> str:
+    return f"{tuner.base_fn.__qualname__}:{tuner.base_fn.__code__.co_firstlineno}{key!r}"
+
+
+class _PinnedCache(dict[object, object]):
+    def __init__(self, tuner: Any, choices: dict[str, str]) -> None:
+        super().__init__()
+        self.choices = choices
+        self._tuner = tuner
+
+    def __contains__(self, key: object) -> bool:
+        choice = self.choices.get(choice_name(self._tuner, key))
+        if choice is not None and not super().__contains__(key):
+            self.update((key, config) for config in self._tuner.configs if str(config) == choice)
+        return super().__contains__(key)
+
+
+def _sources_of(kernel: Any, seen: set[Any]) -> list[str]:
+    """Without comments and line numbers, and with the user's functions and constants it names."""
+    function = function_of(kernel)
+    if function is None:
+        return [repr(kernel)] if type(kernel).__name__ == "constexpr" else []
+    if function in seen or not is_users(function.__code__.co_filename):
+        return []
+    seen.add(function)
+    try:
+        own = ast.dump(ast.parse(textwrap.dedent(inspect.getsource(function))))
+    except (OSError, SyntaxError):
+        own = repr(function)  # With its address, it equals no other.
+    named = map(function.__globals__.get, function.__code__.co_names)
+    return [own, *(source for each in named for source in _sources_of(each, seen))]
