@@ -133,3 +133,12 @@ def test_the_bytes_behind_the_bandwidth(project):
     result.stdout.fnmatch_lines(
         [f"  bandwidth: * its {each} MB*" for each in ("8.00", "6.00", "4.08")]
     )
+
+
+@pytest.mark.needs_ncu
+def test_a_kernel_from_tritons_cache_is_shown_in_its_own_file(project, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(project.path / "triton"))
+    project.example("sum").run("--kernel=sum.py", "-k", "52428800", "--kernopt-no-record")
+    (project.path / "sum.py").rename(project.path / "renamed.py")
+    result = project.run("--kernel=renamed.py", "-k", "52428800", "--ncu")
+    result.stdout.fnmatch_lines(["*at renamed.py:* loaded = tl.load(*"])

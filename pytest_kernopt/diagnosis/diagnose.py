@@ -17,6 +17,7 @@ from pytest_kernopt.diagnosis.roofline import roofline
 from pytest_kernopt.knowledge.advice import changes_for
 from pytest_kernopt.ncu import metrics as m
 from pytest_kernopt.ncu.launch import Launch, Missing
+from pytest_kernopt.problems.twins import Twins
 
 Rule = Callable[[Budget], Claim | None]
 
@@ -63,6 +64,7 @@ class Source(NamedTuple):
     backend: str | None = None
     # nvcc compiles a copy of the candidate, under another name.
     candidate: str | None = None
+    twins: Twins | None = None
 
 
 def diagnose_all(
@@ -86,6 +88,7 @@ def diagnose_all(
 
 
 def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
+    launch = origin.with_own_lines(launch, source.twins) if source.twins else launch
     backend = source.backend or origin.backend_of(launch)
     budget, abstained = Budget(launch), []
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
-from pytest_kernopt.ncu.launch import Launch
+from pytest_kernopt.ncu.launch import Launch, SourceLine
+from pytest_kernopt.problems.twins import Twins
 
 _LIBRARY = re.compile(
     r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
@@ -34,3 +36,16 @@ def backend_of(launch: Launch) -> str:
     # An export has no source. Triton's kernels have C names, so no list of parameters.
     is_from_python = re.match("python|pytest", launch.process) and "(" not in launch.signature
     return "triton" if is_from_python and not is_library(launch) else "cuda"
+
+
+def with_own_lines(launch: Launch, twins: Twins) -> Launch:
+    own = twins.own_files(launch.name, [(each.file, each.line) for each in launch.lines])
+
+    def moved(line: SourceLine) -> SourceLine:
+        if line.file in own:
+            file = own[line.file]
+            return replace(line, file=str(file), text=twins.text_at(file, line.line))
+        file_near, _, number = (line.near or "").rpartition(":")
+        return replace(line, near=f"{own[file_near]}:{number}") if file_near in own else line
+
+    return replace(launch, lines=tuple(map(moved, launch.lines)))

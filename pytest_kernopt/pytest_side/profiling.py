@@ -22,6 +22,7 @@ from pytest_kernopt.isolation.worker import Worker
 from pytest_kernopt.ncu import tool
 from pytest_kernopt.ncu.report import NoLaunches, read_report
 from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.problems.twins import Twins
 from pytest_kernopt.pytest_side import markers, remote, reports
 from pytest_kernopt.pytest_side.collection import uses_kernel
 from pytest_kernopt.pytest_side.configuration import settings_of
@@ -142,5 +143,7 @@ def _source(item: pytest.Item, case: str) -> Source:
     if not uses_kernel(item) or (candidate := markers.bind(item).candidate) is None:
         return Source(case)
     asked = settings_of(item.config).build.backend
-    backend = detect.backend_of(candidate, read_sources(candidate), asked)
-    return Source(case, backend if backend in BACKENDS else None, candidate.name)
+    sources = read_sources(candidate)
+    backend = detect.backend_of(candidate, sources, asked)
+    known = backend if backend in BACKENDS else None
+    return Source(case, known, candidate.name, Twins(candidate, sources))

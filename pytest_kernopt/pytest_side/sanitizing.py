@@ -16,6 +16,8 @@ from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.cuda.build import COPY_NAME
 from pytest_kernopt.isolation.protocol import Capture
 from pytest_kernopt.isolation.worker import Worker
+from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.problems.twins import Twins
 from pytest_kernopt.pytest_side import internals, markers, remote, reports
 from pytest_kernopt.pytest_side.collection import uses_kernel
 from pytest_kernopt.pytest_side.configuration import settings_of
@@ -58,7 +60,7 @@ class _Tool:
         if errors := log.errors_in(said, self.name):
             listed = self._tensors.read_text("utf-8").splitlines()
             candidate = markers.bind(item).candidate if uses_kernel(item) else None
-            names = {COPY_NAME: candidate.name} if candidate else {}
+            names = _own_names(candidate, errors) if candidate else {}
             return log.describe(errors, [log.Extent(*json.loads(each)) for each in listed], names)
         failures = [log.tool_failure(said), *(reports.message_of(r) for r in ran if r.failed)]
         if why := next(filter(None, failures), None):
@@ -76,6 +78,14 @@ class _Tool:
             file.seek(self._read_up_to, os.SEEK_SET)
             self._read_up_to = size
             return file.read(_MAX_LOG_BYTES).decode("utf-8", "replace")
+
+
+def _own_names(candidate: Path, errors: Sequence[log.Error]) -> dict[str, str]:
+    twins, names = Twins(candidate, read_sources(candidate)), {COPY_NAME: candidate.name}
+    for error in errors:
+        own = twins.own_files(error.kernel, error.places)
+        names |= {Path(twin).name: file.name for twin, file in own.items()}
+    return names
 
 
 class Sanitizing:
