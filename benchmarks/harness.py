@@ -3,7 +3,6 @@
 It takes minutes, and nothing else should use the GPU. docs/timing.md has the method.
 """
 
-import os
 import shutil
 import statistics
 import subprocess
@@ -97,8 +96,6 @@ def main() -> bool:
         seconds = wall_times(folder)
     for name, each in seconds.items():
         print(f"{name}: {each:.2f} s, {each / seconds['floor']:.2f} times the floor")
-    if os.environ.get("PYTHONDONTWRITEBYTECODE"):
-        print("Python may not write bytecode here, which can slow every import")
 
     *overs, _, spread_pct, false, missed = ours.values()
     return (

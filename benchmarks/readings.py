@@ -12,7 +12,13 @@ _VARIABLE = "BENCHMARK_READINGS"
 # The machine's other pytest plugins would add their own time.
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_benchmark.plugin"]
 KERNOPT = ["-p", "pytest_kernopt.plugin"]
-ENVIRONMENT = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+# Where Python may not keep bytecode, compiling torch's would flatter every ratio.
+_BYTECODE = tempfile.TemporaryDirectory()
+ENVIRONMENT = os.environ | {
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
+    "PYTHONPYCACHEPREFIX": os.environ.get("PYTHONPYCACHEPREFIX", _BYTECODE.name),
+}
 
 
 def note(**reading: Any) -> None:

@@ -212,3 +212,10 @@ def test_a_librarys_double_precision_product_is_no_mistake():
 @pytest.mark.parametrize("name", ["compute_bound__fma", "compute_bound__hash"])
 def test_a_busy_pipe_leaves_no_room_whether_or_not_flops_are_counted(report, name):
     assert diagnose(report[name]).roofline.max_speedup < 1.15
+
+
+def test_a_stalled_product_is_told_to_overlap_its_loads():
+    (mix,) = (each for each in read_report(DATA / "conv2d.csv") if each.name == "mix_channels")
+    (finding,) = diagnose(mix).findings
+    assert finding.evidence.endswith("the tensor cores are 33% busy, at 255 registers a thread")
+    assert finding.changes[0].entry == "triton/num_stages"

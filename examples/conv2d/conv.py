@@ -19,7 +19,7 @@ LINES = 64  # tune: 64, 128
 MIX_TILES = 64
 MIX_OUTPUTS = 64  # tune: 32, 64
 MIX_INPUTS = 32  # tune: 16, 32
-MIX_STAGES = 2  # tune: 1, 2, 3
+MIX_STAGES = 3  # tune: 1, 2, 3
 # Six bfloat16 products together keep float32's precision. The interpreter has only float32.
 PRECISION = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x6")
 

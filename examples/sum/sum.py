@@ -11,7 +11,9 @@ import triton.language as tl
 
 BLOCK = 8192  # tune: 4096, 8192, 16384
 WARPS = 4  # tune: 2, 4, 8
-PROGRAMS_PER_SM = 16  # tune: 4, 6, 8, 12, 16
+PROGRAMS_PER_SM = 16  # tune: 8, 16
+# A long vector streams best through fewer programs, which are all on the GPU at once.
+STREAMING_PER_SM = 5  # tune: 4, 5, 6
 MINUS_ZERO = tl.constexpr(1 << 31)
 
 
@@ -68,9 +70,11 @@ def custom_kernel(data: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     size = values.numel()
     has_stream = values.device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
     slots = kept_slots(torch.cuda.current_stream()) if has_stream else new_slots(values.device)
+    blocks, most = max(1, triton.cdiv(size, BLOCK)), len(slots)
+    if blocks > 2 * most:
+        most = most // PROGRAMS_PER_SM * STREAMING_PER_SM
     # The fewest programs that need no more rounds, so that all have about as much to do.
-    blocks = max(1, triton.cdiv(size, BLOCK))
-    programs = triton.cdiv(blocks, triton.cdiv(blocks, len(slots)))
+    programs = triton.cdiv(blocks, triton.cdiv(blocks, most))
     # With fewer slots than threads, several would read each, and might not see the same.
     threads = 32 * WARPS
     padded = max(triton.next_power_of_2(programs), threads)

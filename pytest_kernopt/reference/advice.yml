@@ -110,7 +110,7 @@ triton:
     block_size: use smaller blocks, so that the last wave matters less
     split_k: split the longest sums over programs
   low_occupancy/registers:
-    num_warps: raise num_warps, so that each thread holds less of the block
+    num_warps: raise num_warps, so that each thread holds less; under tl.dot, at most 4 for 64 rows
     block_size: or use a smaller block
   low_occupancy/shared_memory:
     num_stages: use fewer stages
@@ -135,8 +135,8 @@ triton:
     block_size: use a larger block, so that each thread loads 16 bytes or more at once
     num_stages: pipeline the loop with tl.range(..., num_stages=3)
   instruction_latency/tensor:
-    num_warps: try 8 warps, so that some load and convert while the others multiply
     num_stages: try 3 to 5 stages, so that loads overlap tl.dot
+    num_warps: with a tile of 128 rows or more, try 8 warps
     autotune: search those together with the tile
   instruction_latency:
     fewer_instructions: take reductions out of the loop

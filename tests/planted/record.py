@@ -1,7 +1,8 @@
 """Profile the planted kernels on this GPU: python tests/planted/record.py FOLDER
 
 The .csv and .xz files that it writes are those of tests/data. Record them again when a rule comes
-to need another metric, since the exports keep only the columns that are read.
+to need another metric, since the exports keep only the columns that are read. conv2d.csv is what
+`trimmed` makes of a full profile of examples/conv2d, with MIX_STAGES = 2, on an H200.
 """
 
 import csv
