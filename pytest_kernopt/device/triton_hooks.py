@@ -14,6 +14,7 @@ from typing import Any
 
 from pytest_kernopt.device.choices import choice_name
 from pytest_kernopt.device.patching import wrap
+from pytest_kernopt.device.triton_constants import count_constants
 from pytest_kernopt.device.triton_key import remember_key
 
 __tracebackhide__ = True
@@ -30,7 +31,7 @@ class TritonHooks:
     def install(self) -> None:
         for name, patch in (
             ("triton.runtime.cache", remember_key),
-            ("triton.runtime.jit", self._report_builds),
+            ("triton.runtime.jit", self._watch_kernels),
             ("triton.runtime.autotuner", self._watch_tuners),
         ):
             if name in sys.modules and name not in self._installed:
@@ -53,12 +54,13 @@ class TritonHooks:
             for key, config in tuner.cache.items()
         }
 
-    def _report_builds(self, jit: ModuleType) -> None:
+    def _watch_kernels(self, jit: ModuleType) -> None:
         def compile_as_build(do_compile: Any, /, *args: Any, **kwargs: Any) -> Any:
             with self._building():
                 return do_compile(*args, **kwargs)
 
         wrap(jit.JITFunction, "_do_compile", compile_as_build)
+        count_constants(jit)
 
     def _watch_tuners(self, autotuner: ModuleType) -> None:
         # prune_configs runs once per tuning; wrapping `run` would add to every call's host time.
