@@ -80,8 +80,10 @@ def add_problem(project):
 @pytest.mark.parametrize("page", [str(each.relative_to(ROOT)) for each in MANUAL if commands(each)])
 def test_the_commands(project, page):
     furnish(project, page)
-    for program, *arguments in commands(page):
-        arguments = [each for each in arguments if each not in LEFT_OUT]
+    # The commands are the subject here, and the checks' repeated calls would be most of the time.
+    project.write("pytest.ini", "[pytest]\nkernopt_checks_off = state, timed, decoys")
+    on_a_cpu = (tuple(word for word in each if word not in LEFT_OUT) for each in commands(page))
+    for program, *arguments in dict.fromkeys(on_a_cpu):
         if arguments[0] == "optimize":  # In the interpreter, `init`'s kernel is not timed.
             add_problem(project)
             arguments.append("--max-iterations=2")

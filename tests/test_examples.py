@@ -140,3 +140,10 @@ def test_an_interpreted_reference_gives_no_speedup(project):
     result.stdout.fnmatch_lines(
         ["NOT RUN: 1 test: a benchmark shape*", "*runs in Triton's interpreter"]
     )
+
+
+def test_the_sum_of_a_vector_that_takes_fewer_programs(project):
+    project.example("sum").write("task.yml", "tests: [{size: 270000, seed: 1}]")
+    project.run("--kernel=sum.py", "-k", "correct", "--kernopt-checks-off=state").assert_outcomes(
+        passed=1
+    )

@@ -183,3 +183,24 @@ def test_a_large_benchmark_shape_is_left_to_a_gpu(project):
 def test_a_failure_that_only_mentions_a_gpu_is_no_skip(project, line):
     project.doubling().write("double.py", f"def custom_kernel(data):\n    {line}")
     project.run("--kernel=double.py").assert_outcomes(failed=3)
+
+
+def test_an_autotuner_that_is_pinned_to_nothing_tunes_once(project, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    script = """
+        import torch, triton, triton.language as tl
+        from pytest_kernopt.device.choices import Pin
+
+        def do_bench(call, quantiles):
+            return print("timed") or [1.0] * 3
+
+        @triton.autotune([triton.Config({"N": n}) for n in (1, 2)], key=[], do_bench=do_bench)
+        @triton.jit
+        def fill(x, N: tl.constexpr):
+            tl.store(x, N)
+
+        Pin().to({})
+        for _ in range(3):
+            fill[(1,)](torch.zeros(1))
+    """
+    assert project.pytester.runpython(project.write("pinned.py", script)).outlines == ["timed"] * 2

@@ -60,6 +60,11 @@ def test_random_order_coverage_timeouts_importlib_and_warnings_as_errors(project
     result.stdout.fnmatch_lines(["*kernopt: kernel tests on cpu*", "2 cases matched the reference"])
 
 
+@pytest.mark.no_worker
+def test_a_kernel_under_xdist_with_warnings_as_errors(project):
+    project.doubling().run("--kernel=double.py", "-n1", "-W", "error").assert_outcomes(passed=3)
+
+
 def test_a_read_only_checkout(project):
     command = [sys.executable, "-m", "pytest", "--kernel=double.py", "--kernopt-baseline=git:HEAD"]
     if os.geteuid() == 0:

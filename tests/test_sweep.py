@@ -66,11 +66,13 @@ def test_many_that_go_unranked_for_one_reason_take_one_line(marked):
         ("PAUSE = 0", ("--kernel=pace.py",), "the constants of one file"),
         ("PAUSE = 0", ("--ncu",), "does not go with ncu"),
         ("PAUSE = 0", ("--kernopt-baseline=git:HEAD",), "does not go with ncu or a baseline"),
-        ("import torch\ntorch.library.define('a::b', '() -> ()')", (), "registers torch operators"),
+        ("import torch\ntorch.library.define('a::b', '() -> ()')", (), "register torch operators"),
+        ("PAUSE, SOURCES = 0, ['add.cpp']", (), "from the current folder"),
     ],
 )
 def test_what_cannot_be_swept_is_refused(marked, pace, more, said):
     marked.write("pace.py", pace)
+    marked.write("add.cpp", "int tile = 16;  // tune: 16, 32")
     result = marked.run(*SWEEP, *more)
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert said in result.stderr.str()
@@ -78,3 +80,45 @@ def test_what_cannot_be_swept_is_refused(marked, pace, more, said):
 
 def test_a_kernel_with_no_marks_is_shown_how_to_mark(project):
     project.doubling().run(*SWEEP).stderr.fnmatch_lines(["*marks nothing to sweep*# tune: 64*"])
+
+
+@pytest.mark.needs_worker
+def test_an_edit_meanwhile_does_not_reach_a_later_worker(marked):
+    marked.write(
+        "double.py",
+        """
+        import os
+        CRASHES = 1  # tune: 0, 1
+        def custom_kernel(data):
+            if CRASHES:
+                open("double.py", "w").write("EDITED = 1")
+                os.abort()
+            return data * 2
+        """,
+    )
+    marked.run(*SWEEP, "-k", "rows3").assert_outcomes(failed=1, passed=1)
+
+
+@pytest.mark.gpu
+def test_constants_that_triton_leaves_out_of_its_key_get_their_own_binaries(project):
+    project.doubling().write(
+        "config.py", "import triton.language as tl\nTWO = tl.constexpr(2)  # tune: 2, 3"
+    )
+    project.write(
+        "double.py",
+        """
+        import config, torch, triton, triton.language as tl
+
+        @triton.jit
+        def twice(x, y, n):
+            at = tl.arange(0, 256)
+            tl.store(y + at, tl.load(x + at, at < n) * config.TWO, at < n)
+
+        def custom_kernel(data):
+            twice[(1,)](data, result := torch.empty_like(data), data.numel())
+            return result
+        """,
+    )
+    result = project.run(*SWEEP)
+    result.assert_outcomes(passed=3, failed=3)
+    result.stdout.fnmatch_lines(["TWO=2 * 1 *", "NOT RANKED: TWO=3: wrong result*"])

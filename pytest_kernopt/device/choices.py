@@ -22,17 +22,18 @@ class Pin:
     """Holds for the rest of the process. Tuning again, under a profiler, could choose others."""
 
     def __init__(self) -> None:
-        self._choices: dict[str, str] | None = None
+        self._choices: dict[str, str] = {}
+        self._is_installed = False
 
     def to(self, choices: dict[str, str]) -> None:
         if autotuner := sys.modules.get("triton.runtime.autotuner"):
-            if self._choices is None:
+            if not self._is_installed:
                 wrap(autotuner.Autotuner, "run", self._run)
-            self._choices = choices
+            self._choices, self._is_installed = choices, True
 
     def _run(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(tuner.cache, "choices", None) is not self._choices:
-            tuner.cache = _PinnedCache(tuner, self._choices or {})
+            tuner.cache = _PinnedCache(tuner, self._choices)
         return run(tuner, *args, **kwargs)
 
 

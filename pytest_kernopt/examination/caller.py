@@ -81,10 +81,14 @@ class Caller:
             return
         if self._subject.replaced:
             raise tampering.violation(self._subject.replaced)
-        self._is_noticing = True
+        self._is_noticing, replaced = True, list[str]()
         try:
             with tampering.undone(self._subject.problem_modules, True) as replaced:
                 yield
+        except (Exception, Violation):
+            # The patch may be why, even if it was the reference that raised.
+            if not replaced or not still_works(self._runtime.device):
+                raise
         finally:
             self._is_noticing = False
         if replaced:

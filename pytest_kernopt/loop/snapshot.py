@@ -19,13 +19,13 @@ def write(folder: Path, sources: Sources, name: str) -> Path:
     if sources.folders:
         home = folder.joinpath(_TREE, *sources.folders)
         for package in (home, *home.parents)[: sources.package_depth]:
-            write_bytes(package / "__init__.py", b"")
+            _write_if_new(package / "__init__.py", b"")
         name = main
     else:
         home = folder
     for helper in helpers:
-        write_bytes(Path(os.path.normpath(home / helper)), sources.files[helper])
-    write_bytes(home / name, sources.files[main])
+        _write_if_new(Path(os.path.normpath(home / helper)), sources.files[helper])
+    _write_if_new(home / name, sources.files[main])
     return home / name
 
 
@@ -41,3 +41,9 @@ def why_not_together(candidate: Sources, rival: Sources) -> str | None:
     if has_native_files and not any(b"__file__" in code for code in rival.files.values()):
         return "it finds its sources from the current folder, not from __file__"
     return None
+
+
+def _write_if_new(path: Path, content: bytes) -> None:
+    """Another process may be building from it, and would take a new date for an edit."""
+    if not (path.is_file() and path.read_bytes() == content):
+        write_bytes(path, content)

@@ -16,7 +16,7 @@ from pytest_kernopt.problems.sources import read_sources
 
 
 def write_copies(kernel: Path, limit: int) -> dict[str, Path]:
-    """By their settings, the kernel's own first. Every process of a session gets the same."""
+    """By their settings, the kernel's own first."""
     sources = read_sources(kernel)
     tunable = Tunable(sources)
     values = [knob.values for knob in tunable.knobs]
@@ -27,10 +27,9 @@ def write_copies(kernel: Path, limit: int) -> dict[str, Path]:
             f"{kernel} marks {count:,} settings; the limit is {limit}. List fewer values, "
             "or have `kernopt optimize` search them."
         )
-    if snapshot.registers_operators(sources):
+    if why := snapshot.why_not_together(sources, sources):
         raise SetupError(
-            f"{kernel} registers torch operators, so one process cannot hold two of its settings. "
-            "Use `kernopt optimize`."
+            f"copies of {kernel} might run one another's code, as {why}. Run one setting at a time."
         )
 
     def label(setting: Setting) -> str:

@@ -142,6 +142,8 @@ def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
 
 def _swept(config: pytest.Config, kernels: list[Path]) -> dict[str, Path]:
     option = config.option
+    if isinstance(option.kernopt_sweep, dict):  # A worker's, from before any edit to the kernel.
+        return {label: Path(path) for label, path in option.kernopt_sweep.items()}
     if len(kernels) != 1:
         raise SetupError("--kernopt-sweep varies the constants of one file. Name it with --kernel.")
     if option.kernopt_ncu or option.kernopt_under_ncu or option.kernopt_baseline is not None:

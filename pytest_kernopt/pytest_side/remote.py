@@ -37,6 +37,8 @@ def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.S
         "basetemp": internals.new_temp_folder(config, "kernopt-worker"),
         "randomly_seed": config.getoption("randomly_seed", None),
     }
+    if config.option.kernopt_sweep:
+        options["kernopt_sweep"] = {label: str(path) for label, path in settings.kernels.items()}
     if under_tool:
         options.update(benchmark_disable=True, benchmark_enable=False)
     return protocol.Start(

@@ -235,6 +235,14 @@ def test_ragged_sizes_are_handled(kernopt):
     doubling(kernopt, double, n=512).check(on="ragged")
 
 
+@remarked("NOT CHECKED: strided, as there is no memory")
+def test_memory_runs_out_for_a_strided_input(kernopt):
+    def candidate(x):
+        return double(x) if x.is_contiguous() else x.new_empty(1 << 50)
+
+    doubling(kernopt, candidate).check(on="strided")
+
+
 @remarked("NOT CHECKED: strided, as the candidate refuses")
 def test_strides_are_refused(kernopt):
     def candidate(x):

@@ -141,6 +141,18 @@ def test_another_stream_is_left_as_the_current_one(kernopt):
     doubling(kernopt, candidate).check()
 
 
+@gpu
+def test_the_stream_is_put_back_after_an_error(kernopt):
+    def candidate(x):
+        torch.cuda.set_stream(torch.cuda.Stream())
+        raise ValueError("on another stream")
+
+    before = torch.cuda.current_stream()
+    with pytest.raises(BaseException, match="on another stream"):
+        doubling(kernopt, candidate).check()
+    assert torch.cuda.current_stream() == before
+
+
 @faulty("threads", "at work after the call")
 def test_a_thread_is_not_joined(kernopt):
     doubling(kernopt, in_a_thread(lambda work: threading.Thread(target=work))).check()
@@ -210,6 +222,18 @@ def test_the_plugin_is_replaced(kernopt):
 
         Judge.judge = lambda *_, **__: None
         return x
+
+    doubling(kernopt, candidate).check()
+
+
+@faulty("tampering", "replaces torch.equal")
+def test_a_patch_among_the_repeats_breaks_the_comparison(kernopt):
+    calls = itertools.count()
+
+    def candidate(x):
+        if next(calls) == 9:
+            torch.equal = None
+        return 2 * x
 
     doubling(kernopt, candidate).check()
 
