@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ def pytest_load_initial_conftests(
 def pytest_configure_warnings(config: pytest.Config) -> None:
     """Before 5.3, pytest-benchmark says this under xdist, where kernels are timed all the same."""
     if config.option.kernopt_kernel:
-        warnings.filterwarnings("ignore", "Benchmarks are automatically disabled")
+        internals.ignore_warning(config, "Benchmarks are automatically disabled")
 
 
 @pytest.hookimpl(trylast=True)

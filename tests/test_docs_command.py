@@ -17,7 +17,7 @@ from pytest_kernopt.loop.records import Evaluation
 from pytest_kernopt.loop.web_log import search_web
 from pytest_kernopt.ncu.report import read_report
 
-pytest.importorskip("mcp", reason="the mcp SDK needs Python 3.11")
+pytest.importorskip("mcp", reason="needs the web extra, and so Python 3.11")
 
 KEY = "secret-key-123"
 TOOL = "web_search_advanced_exa"

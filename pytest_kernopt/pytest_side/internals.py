@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -93,3 +94,10 @@ def silence_terminal(config: pytest.Config) -> None:
     """Other plugins need a reporter to be there, so it stays, and writes nowhere."""
     if config.pluginmanager.has_plugin("terminalreporter"):
         config.get_terminal_writer()._file = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+
+
+def ignore_warning(config: pytest.Config, start: str) -> None:
+    """Even under -W error, which pytest 9.1 applies only in the midst of pytest_configure."""
+    warnings.filterwarnings("ignore", start)
+    early = config.known_args_namespace
+    early.pythonwarnings = [*(early.pythonwarnings or ()), f"ignore:{start}"]
