@@ -1,5 +1,6 @@
 """The keys of Triton's cache of compiled kernels: its installation's, and each kernel's."""
 
+import json
 import os
 import subprocess
 import sys
@@ -44,40 +45,71 @@ def test_an_edit_or_a_cut_file_has_it_computed_again(tmp_path, monkeypatch):
 
 
 KERNELS = """
-import sys, types
+import dataclasses, json, os, sys
 import triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 from pytest_kernopt.device.triton_constants import count_constants
+import config
 
-config = types.ModuleType("config")
-config.__file__ = "config.py"
-
-def keys(block, kind):
-    global ACC, Sizes, helper
-    config.BLOCK, ACC = tl.constexpr(block), kind
-    class Sizes:
-        BLOCK = tl.constexpr(block)
-
-    @triton.jit
-    def helper(): return config.BLOCK
-    @triton.jit
-    def through_a_helper(x): tl.store(x, helper())
-    @triton.jit
-    def through_a_class(x): tl.store(x, Sizes.BLOCK)
-    @triton.jit
-    def typed(x): tl.store(x, tl.zeros((), ACC))
-    @triton.jit
-    def plain(x): tl.store(x, tl.zeros((), tl.float32))
-    return [each.cache_key for each in (helper, through_a_helper, through_a_class, typed, plain)]
-
-tritons = keys(64, tl.float32)
 count_constants(jit)
-ours, again, changed = keys(64, tl.float32), keys(64, tl.float32), keys(128, tl.float16)
-assert ours == again and ours[-1] == tritons[-1]
-print(*(one != other for one, other in zip(ours, changed)))
+PLAIN = int(sys.argv[1])
+config.BLOCK = WRAPPED = tl.constexpr(PLAIN)
+KIND = {1: tl.float16, 2: tl.int8}[PLAIN]
+TABLE = {"rows": [PLAIN], "names": {"a", "b", "c", "d"}, "token": object()}
+SLOTTED = dataclasses.make_dataclass("Slotted", ["block"], slots=True)(PLAIN)
+loaded = os.getpid()  # As a script's tensors do, this has the name of a local.
+
+@triton.jit
+def module(x): tl.store(x, config.BLOCK)
+@triton.jit
+def helper(x): module(x)
+@triton.jit
+def dtype(x):
+    loaded = tl.load(x)
+    tl.store(x, loaded.to(KIND))
+def made(kind):
+    @triton.jit
+    def closure(x): tl.store(x, tl.load(x).to(kind))
+    return closure
+@triton.jit
+def with_default(x, WRAPPED: tl.constexpr = WRAPPED): tl.store(x, WRAPPED)
+@triton.jit
+def default(x): with_default(x)
+@triton.constexpr_function
+def read_plain(): return PLAIN
+@triton.jit
+def plain(x): tl.store(x, read_plain())
+@triton.constexpr_function
+def read_table(): return TABLE["rows"][0]
+@triton.jit
+def table(x): tl.store(x, read_table())
+@triton.constexpr_function
+def read_slot(): return SLOTTED.block
+@triton.jit
+def slot(x): tl.store(x, read_slot())
+config.STEP = tl.constexpr(module)
+@triton.jit
+def wrapped_function(x): config.STEP(x)
+@triton.jit
+def constant(x): tl.store(x, tl.zeros((), tl.float32))
+
+def built(kernel):
+    source = triton.compiler.ASTSource(kernel, {"x": "*fp32"})
+    return kernel.cache_key, triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ttir"]
+
+kernels = module, helper, dtype, made(KIND), default, plain, table, slot, wrapped_function, constant
+print(json.dumps({each.__name__: built(each) for each in kernels}))
 """
 
 
-def test_a_kernels_key_follows_every_constant_that_it_names(project):
-    done = project.pytester.runpython(project.write("keys.py", KERNELS))
-    assert done.outlines == ["True True True True False"]
+def test_a_changed_constant_gets_a_new_binary_and_nothing_else_does(project, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(project.path / "triton"))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    project.write("config.py", "")
+    script = project.write("kernels.py", KERNELS)
+    first, again, changed = (
+        json.loads(subprocess.check_output([sys.executable, script, value])) for value in "112"
+    )
+    assert first == again
+    assert [name for name in first if first[name][1] == changed[name][1]] == ["constant"]
