@@ -72,6 +72,10 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode("utf-8", "backslashreplace"))
 
 
+def holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with _replacing(path) as file:
         file.write(content)

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.files import write_bytes
+from pytest_kernopt.files import holds, write_bytes
 
 _SKILLS = Path(__file__).parents[1] / "skills"
 _DEFAULT = Path(".claude", "skills")
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> bool:
     differing = [
         str(path)
         for path, content in skills.items()
-        if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == content)
+        if os.path.lexists(path) and not holds(path, content)
     ]
     if differing and not options.force:
         raise SetupError(

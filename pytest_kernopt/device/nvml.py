@@ -48,7 +48,7 @@ def only_model() -> str | None:
 
 def other_processes(uuid: str) -> int | None:
     """How many processes have a CUDA context on this GPU, and do not keep to its lock."""
-    handle = _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")
+    handle = _handle(uuid)
     if handle is None or (running := _ask("nvmlDeviceGetComputeRunningProcesses", handle)) is None:
         return None
     # Their ids cannot tell which are ours, since a container numbers processes differently.
@@ -56,7 +56,7 @@ def other_processes(uuid: str) -> int | None:
 
 
 def state(uuid: str) -> GpuState | None:
-    if (handle := _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")) is None:
+    if (handle := _handle(uuid)) is None:
         return None
     reasons = _ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
     if reasons is None:  # Its name in older drivers.
@@ -75,8 +75,11 @@ def state(uuid: str) -> GpuState | None:
 @functools.cache
 def _max_sm_clock_mhz(uuid: str) -> Any:
     """The slowest of the questions, and the answer never changes."""
-    handle = _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")
-    return _ask("nvmlDeviceGetMaxClockInfo", handle, _SM_CLOCK)
+    return _ask("nvmlDeviceGetMaxClockInfo", _handle(uuid), _SM_CLOCK)
+
+
+def _handle(uuid: str) -> Any:
+    return _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")
 
 
 def _ask(function: str, *arguments: object) -> Any:

@@ -59,6 +59,11 @@ def unused(path: Path) -> Path:
     return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
 
 
+def home_of(kernel: Path) -> Path:
+    """The file beside which its problem is: a copy's original, or else the kernel itself."""
+    return original_of(kernel) or kernel
+
+
 def original_of(kernel: Path) -> Path | None:
     """For a copy that a run or a sweep made, the user's file that it began with, if it is there."""
     for folder in kernel.parents:

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from pytest_kernopt.files import write_bytes
+from pytest_kernopt.files import holds, write_bytes
 from pytest_kernopt.problems.sources import Sources
 
 _TREE = "sources"
@@ -45,5 +45,5 @@ def why_not_together(candidate: Sources, rival: Sources) -> str | None:
 
 def _write_if_new(path: Path, content: bytes) -> None:
     """Another process may be building from it, and would take a new date for an edit."""
-    if not (path.is_file() and path.read_bytes() == content):
+    if not holds(path, content):
         write_bytes(path, content)

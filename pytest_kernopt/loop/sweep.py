@@ -39,12 +39,11 @@ def write_copies(kernel: Path, limit: int) -> dict[str, Path]:
     def write(number: int, setting: Setting) -> Path:
         return snapshot.write(folder / str(number), tunable.with_setting(setting), kernel.name)
 
-    original = layout.original_of(kernel) or kernel
     folder = cache.cache_root() / layout.SWEEPS / cache.digest(str(kernel), sources.hash)
     settings = dict.fromkeys([tunable.setting, *itertools.product(*values)])
     try:
         with files.lock(folder):
-            files.write_bytes(folder / layout.SWEPT, os.fsencode(original))
+            files.write_bytes(folder / layout.SWEPT, os.fsencode(layout.home_of(kernel)))
             return {label(each): write(number, each) for number, each in enumerate(settings)}
     except OSError as error:
         raise SetupError(

@@ -11,7 +11,7 @@ from pathlib import Path
 from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.base.paths import typed_path
 from pytest_kernopt.contracts.detect import fits_a_contract
-from pytest_kernopt.loop.layout import RUNS, original_of
+from pytest_kernopt.loop.layout import RUNS, home_of
 from pytest_kernopt.loop.snapshot import registers_operators
 from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.problems.sources import read_sources
@@ -49,9 +49,9 @@ def labelled(kernels: Sequence[Path]) -> dict[str, Path]:
 
 def check_together(kernels: Sequence[Path], ref: Path | None) -> None:
     first, *others = kernels
-    problem = find_problem(original_of(first) or first, ref)
+    problem = find_problem(home_of(first), ref)
     for path in others:
-        if find_problem(original_of(path) or path, ref) != problem:
+        if find_problem(home_of(path), ref) != problem:
             raise SetupError(
                 f"{first} and {path} are of different problems, so they cannot be ranked. "
                 "Run them apart, or name one problem with --ref."
