@@ -16,7 +16,7 @@ from pytest_kernopt.base.settings import Sampling, Tolerance
 from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import driver, flags, memory
 from pytest_kernopt.device.gpu import synchronize
-from pytest_kernopt.device.triton_hooks import defines_kernels
+from pytest_kernopt.device.triton_kernels import defines_kernels
 from pytest_kernopt.examination import floor, ragged, timed, variants
 from pytest_kernopt.examination.caller import Caller
 from pytest_kernopt.examination.footprint import footprint

@@ -93,15 +93,17 @@ NEW_TESTS = """
 TUNED = """
 import torch, triton, triton.language as tl
 from pytest_kernopt.device.choices import sharing
+import config
 
-def tuned(blocks, fastest, choices):
+def tuned(blocks, fastest, choices, kind=tl.int32, step=1):
+    config.KIND, config.STEP = kind, tl.constexpr(step)
     times = iter([1 + (block != fastest) for block in blocks] * 2)
     configs = [triton.Config({"BLOCK": block}) for block in blocks]
 
     @triton.autotune(configs, key=[], do_bench=lambda call, quantiles: [next(times)] * 3)
     @triton.jit
     def fill(x, BLOCK: tl.constexpr):
-        tl.store(x, BLOCK)
+        tl.store(x, config.stepped(BLOCK).to(config.KIND))
 
     fill[(1,)](x := torch.zeros(1, dtype=torch.int32))
     with sharing(choices) as chosen:
@@ -112,6 +114,15 @@ def tuned(blocks, fastest, choices):
 todays = tuned((1, 2), fastest=2, choices={})
 tuned((1, 2), fastest=1, choices=todays)
 tuned((1, 2, 4), fastest=4, choices=todays)
+tuned((1, 2), fastest=1, choices=todays, kind=tl.int8)
+tuned((1, 2), fastest=1, choices=todays, step=2)
+"""
+HELPER = """
+import triton, triton.language as tl
+
+@triton.jit
+def stepped(block):
+    return tl.full((), block + 0 * STEP, tl.int32)
 """
 
 
@@ -173,10 +184,11 @@ def test_each_kind_of_change_is_caught_or_has_its_reason(project):
     assert (project.path / ".git/index").read_bytes() == index
 
 
-def test_an_autotuner_takes_todays_choice_only_among_the_same_configurations(project, monkeypatch):
+def test_an_autotuner_takes_todays_choice_only_if_nothing_of_it_has_changed(project, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    project.write("config.py", HELPER)
     result = project.pytester.runpython(project.write("tuned.py", TUNED))
-    assert result.outlines == ["2", "2", "4"]
+    assert result.outlines == ["2", "2", "4", "1", "1"]
 
 
 def test_a_kernel_with_its_helper_under_xdist(project):

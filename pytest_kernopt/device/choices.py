@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import inspect
 import sys
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from pytest_kernopt.base import cache
-from pytest_kernopt.base.frames import is_users
-from pytest_kernopt.device.autotune import function_of
 from pytest_kernopt.device.patching import wrap, wrapped
+from pytest_kernopt.device.triton_constants import meaning_of
 
 __tracebackhide__ = True
 
@@ -57,7 +53,7 @@ def sharing(choices: dict[str, str]) -> Iterator[dict[str, str]]:
     """Takes another process's choices, and yields this one's.
 
     Two tunings of one kernel can differ by more than a gate's limit. A choice holds only for the
-    same source, configurations and key, so that a change to any of them is tuned and shows.
+    same source, constants, configurations and key, so that a change to any is tuned and shows.
     """
     chosen: dict[str, str] = {}
 
@@ -68,7 +64,7 @@ def sharing(choices: dict[str, str]) -> Iterator[dict[str, str]]:
             (name, str(getattr(v, "dtype", v if name in tuner.keys else "")))
             for name, v in given.items()
         ]
-        name = cache.digest(_sources_of(tuner, set()), list(map(str, allowed)), key)
+        name = cache.digest(meaning_of(tuner), list(map(str, allowed)), key)
         kept = [each for each in allowed if str(each) == choices.get(name)]
         tuned, tuner.cache = tuner.cache, {} if kept else tuner.cache
         with wrapped(tuner, "prune_configs", lambda prune, named: kept or prune(named)):
@@ -97,19 +93,3 @@ class _PinnedCache(dict[object, object]):
         if choice is not None and not super().__contains__(key):
             self.update((key, config) for config in self._tuner.configs if str(config) == choice)
         return super().__contains__(key)
-
-
-def _sources_of(kernel: Any, seen: set[Any]) -> list[str]:
-    """Without comments and line numbers, and with the user's functions and constants it names."""
-    function = function_of(kernel)
-    if function is None:
-        return [repr(kernel)] if type(kernel).__name__ == "constexpr" else []
-    if function in seen or not is_users(function.__code__.co_filename):
-        return []
-    seen.add(function)
-    try:
-        own = ast.dump(ast.parse(textwrap.dedent(inspect.getsource(function))))
-    except (OSError, SyntaxError):
-        own = repr(function)  # With its address, it equals no other.
-    named = map(function.__globals__.get, function.__code__.co_names)
-    return [own, *(source for each in named for source in _sources_of(each, seen))]

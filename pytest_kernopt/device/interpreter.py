@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from pytest_kernopt.base.errors import NeedsGpu, root_cause
-from pytest_kernopt.device.autotune import run_once
+from pytest_kernopt.device.autotune import drops_out
 from pytest_kernopt.device.patching import wrap
 
 __tracebackhide__ = True
@@ -112,8 +112,19 @@ class _NoDriver:
 
 
 def _tune_once(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    tuner.do_bench = run_once
+    tuner.do_bench = _run_once
     return run(tuner, *args, **kwargs)
+
+
+def _run_once(call: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
+    """In place of do_bench, so that a tuning's side effects still show."""
+    try:
+        call()
+    except Exception as error:
+        if not drops_out(error):
+            raise
+        return [math.inf] * len(quantiles)
+    return [1.0] * len(quantiles)
 
 
 def _allow_loop_bounds(patch_tensor: Any, tensor: Any, scope: Any) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -69,35 +69,3 @@ class TritonHooks:
             return prune_configs(tuner, *args, **kwargs)
 
         wrap(autotuner.Autotuner, "prune_configs", note_tuner)
-
-
-@contextlib.contextmanager
-def launched_functions() -> Iterator[dict[int, str]]:
-    """The driver's handle and the name of each Triton kernel that is launched meanwhile."""
-    launched: dict[int, str] = {}
-
-    def note(metadata: Any) -> None:
-        facts = metadata.data
-        launched[facts["function"]] = facts["name"]
-
-    knobs = sys.modules.get("triton.knobs")
-    hooks = knobs and knobs.runtime.launch_enter_hook
-    with contextlib.ExitStack() as stack:
-        if hooks is not None and hasattr(hooks, "add"):  # A profiler may have put in its own.
-            hooks.add(note)
-            stack.callback(hooks.remove, note)
-        yield launched
-
-
-def without_launch_handle(returned: Any) -> Any:
-    """`return kernel[grid](...)` gives the compiled kernel on a GPU, and None if interpreted."""
-    return None if type(returned).__module__.startswith("triton.compiler") else returned
-
-
-def defines_kernels(modules: Iterable[ModuleType]) -> bool:
-    jit = sys.modules.get("triton.runtime.jit")
-    return jit is not None and any(
-        isinstance(value, jit.KernelInterface)
-        for module in modules
-        for value in vars(module).values()
-    )

@@ -23,7 +23,7 @@ from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import driver, flags, pages
 from pytest_kernopt.device.gpu import is_capturing, keeping_the_stream, still_works, synchronize
 from pytest_kernopt.device.patching import wrapped
-from pytest_kernopt.device.triton_hooks import without_launch_handle
+from pytest_kernopt.device.triton_kernels import without_launch_handle
 from pytest_kernopt.examination.inputs import Arguments, Slot
 from pytest_kernopt.examination.referee import OUTPUT, Referee
 

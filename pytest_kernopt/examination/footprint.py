@@ -15,7 +15,7 @@ from pytest_kernopt.checks.bits import is_plain, writable
 from pytest_kernopt.checks.cloning import tensors_in
 from pytest_kernopt.device import driver
 from pytest_kernopt.device.occupancy import max_occupancy
-from pytest_kernopt.device.triton_hooks import launched_functions, without_launch_handle
+from pytest_kernopt.device.triton_kernels import launched_functions, without_launch_handle
 from pytest_kernopt.examination.sequence import Examination
 from pytest_kernopt.timing import kineto
 from pytest_kernopt.timing.trace import FLUSH

@@ -17,7 +17,7 @@ from pytest_kernopt.checks.float64 import Float64
 from pytest_kernopt.device import flags, memory
 from pytest_kernopt.device.gpu import synchronize
 from pytest_kernopt.device.seeding import seed_torch
-from pytest_kernopt.device.triton_hooks import without_launch_handle
+from pytest_kernopt.device.triton_kernels import without_launch_handle
 from pytest_kernopt.examination.inputs import Arguments, parameter_names
 from pytest_kernopt.problems.blame import problem_at_fault
 from pytest_kernopt.problems.subject import Subject

@@ -14,7 +14,7 @@ from pytest_kernopt.base.settings import Sampling
 from pytest_kernopt.checks import poison
 from pytest_kernopt.checks.violation import Violation
 from pytest_kernopt.device import memory, nvml
-from pytest_kernopt.device.triton_hooks import without_launch_handle
+from pytest_kernopt.device.triton_kernels import without_launch_handle
 from pytest_kernopt.examination.culprit import RECOMPUTE
 from pytest_kernopt.examination.inputs import Arguments, Slot
 from pytest_kernopt.examination.referee import Draw

@@ -11,9 +11,9 @@ from types import FrameType
 from pytest_kernopt.base.frames import file_of_module, is_users
 from pytest_kernopt.base.records import CaseRecord
 from pytest_kernopt.case import Conditions
-from pytest_kernopt.device import autotune
 from pytest_kernopt.device.choices import sharing
 from pytest_kernopt.device.gpu import synchronize
+from pytest_kernopt.device.triton_kernels import file_of_launch
 from pytest_kernopt.duel import Side, TimedAgain
 from pytest_kernopt.gate import meeting
 from pytest_kernopt.problems.subject import Subject
@@ -96,7 +96,7 @@ def _files_run_by(side: Side) -> tuple[frozenset[str], frozenset[str]]:
     def note(frame: FrameType, event: str, argument: object) -> None:
         if event == "call":
             functions.add(frame.f_code.co_filename)
-            if kernel := autotune.file_of_launch(frame):
+            if kernel := file_of_launch(frame):
                 kernels.add(kernel)
 
     with side.ready() as call:
