@@ -37,6 +37,8 @@ class Start:
     why_not_timed: str | None
     under_tool: bool
     coverage: dict[str, Any] | None
+    # A sweep's copies by their settings, from before any edit to the kernel.
+    swept: dict[str, Path]
     # For the tests, if it is not the one that the plugin itself is found by.
     sys_path: tuple[str, ...] | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from pytest_kernopt.base.settings import Sampling, Settings
 from pytest_kernopt.base.stats import relative_error
 from pytest_kernopt.pytest_side import internals
 from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.pytest_side.fixtures import is_kernel_test
 from pytest_kernopt.tables import case_notes
 
 
@@ -32,6 +34,21 @@ class Row:
     timer: str
     iterations: int
     samples_s: tuple[float, ...]
+
+
+class KeptByBenchmarkOnly:
+    """--benchmark-only keeps tests that name the `benchmark` fixture, so ours pose as such."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None]:
+        posing = list(filter(is_kernel_test, items))
+        for item in posing:
+            item.fixturenames = [*item.fixturenames, "benchmark"]
+        try:
+            return (yield)
+        finally:
+            for item in posing:
+                item.fixturenames.pop()
 
 
 def why_not_timed(config: pytest.Config) -> str | None:
@@ -62,10 +79,6 @@ def has_rows(config: pytest.Config) -> bool:
 def save_nothing(config: pytest.Config) -> None:
     if (session := _session(config)) is not None:
         session.json = session.save = session.autosave = None
-
-
-def runs_only_benchmarks(config: pytest.Config) -> bool:
-    return bool(getattr(_session(config), "only", False))
 
 
 def sampling_for(item: pytest.Item, settings: Settings) -> Sampling:

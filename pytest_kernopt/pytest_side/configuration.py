@@ -33,6 +33,8 @@ from pytest_kernopt.pytest_side import distribution, kernel_files
 
 Number = TypeVar("Number", int, float)
 
+# In a worker, the copies that its controller wrote.
+SWEPT = pytest.StashKey[dict[str, Path]]()
 _SETTINGS = pytest.StashKey[Settings]()
 _TIMERS = ("cupti", "events")
 _MAX_COUNT = 1_000_000
@@ -69,7 +71,7 @@ def _read(config: pytest.Config) -> Settings:
     (kernels, others), under_ncu = _kernels(config), option.kernopt_under_ncu
     several = kernel_files.labelled(kernels) if len(kernels) > 1 else {}
     if option.kernopt_sweep:
-        several = _swept(config, kernels)
+        several = config.stash.get(SWEPT, {}) or _swept(config, kernels)
         kernels = list(several.values())
     kernel = kernels[0] if kernels else None
     original = original_of(kernel) if kernel else None
@@ -142,8 +144,6 @@ def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
 
 def _swept(config: pytest.Config, kernels: list[Path]) -> dict[str, Path]:
     option = config.option
-    if isinstance(option.kernopt_sweep, dict):  # A worker's, from before any edit to the kernel.
-        return {label: Path(path) for label, path in option.kernopt_sweep.items()}
     if len(kernels) != 1:
         raise SetupError("--kernopt-sweep varies the constants of one file. Name it with --kernel.")
     if option.kernopt_ncu or option.kernopt_under_ncu or option.kernopt_baseline is not None:

@@ -40,6 +40,8 @@ class Controller(Leader):
         self._conclusion: Conclusion | None = None
         self._callers_error = sys.exc_info()[1]  # pytest.main may be called in an except block.
         config.pluginmanager.register(self._writer)
+        if config.getoption("benchmark_only", False):
+            config.pluginmanager.register(benchmarks.KeptByBenchmarkOnly())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:

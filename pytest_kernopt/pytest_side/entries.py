@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Generator, Sequence
-from typing import Any
 
 import pytest
 
@@ -81,18 +80,6 @@ class EntryWriter:
             if distribution.is_node(self._config):
                 sent = {"entry": to_plain(entry), "setup_failed": self._ledger.setup_failed}
                 report.__dict__[options.XDIST_KEY] = sent
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None]:
-        """--benchmark-only keeps tests that name the `benchmark` fixture, so ours pose as such."""
-        posing = list(filter(is_kernel_test, items)) * benchmarks.runs_only_benchmarks(self._config)
-        for item in posing:
-            item.fixturenames = [*item.fixturenames, "benchmark"]
-        try:
-            return (yield)
-        finally:
-            for item in posing:
-                item.fixturenames.pop()
 
     def _after(
         self,

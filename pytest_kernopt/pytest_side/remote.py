@@ -37,8 +37,6 @@ def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.S
         "basetemp": internals.new_temp_folder(config, "kernopt-worker"),
         "randomly_seed": config.getoption("randomly_seed", None),
     }
-    if config.option.kernopt_sweep:
-        options["kernopt_sweep"] = {label: str(path) for label, path in settings.kernels.items()}
     if under_tool:
         options.update(benchmark_disable=True, benchmark_enable=False)
     return protocol.Start(
@@ -51,6 +49,7 @@ def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.S
         why_not_timed=benchmarks.why_not_timed(config),
         under_tool=under_tool,
         coverage=None if under_tool else coverage.current_options(),
+        swept=settings.kernels if config.option.kernopt_sweep else {},
     )
 
 

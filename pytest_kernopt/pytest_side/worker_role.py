@@ -21,7 +21,7 @@ from pytest_kernopt.isolation import coverage, protocol
 from pytest_kernopt.isolation.link import Link
 from pytest_kernopt.pytest_side import benchmarks, internals, options, reports
 from pytest_kernopt.pytest_side.collection import KernelCollection
-from pytest_kernopt.pytest_side.configuration import settings_of
+from pytest_kernopt.pytest_side.configuration import SWEPT, settings_of
 from pytest_kernopt.pytest_side.short_forms import split_at_separator
 
 if TYPE_CHECKING:
@@ -102,6 +102,7 @@ class WorkerRole:
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         self._config = config
+        config.stash[SWEPT] = self._start.swept
         for name, value in {**_CONTROLLER_OPTIONS, **self._start.options}.items():
             if hasattr(config.option, name):
                 setattr(config.option, name, value)
