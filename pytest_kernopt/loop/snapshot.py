@@ -37,8 +37,7 @@ def why_not_together(candidate: Sources, rival: Sources) -> str | None:
     """Why, in one process, one of the two might silently run the other's code."""
     if registers_operators(candidate) and registers_operators(rival):
         return "both versions register torch operators, whose names one process cannot keep apart"
-    has_native_files = len({Path(name).suffix == ".py" for name in rival.files}) > 1
-    if has_native_files and not any(b"__file__" in code for code in rival.files.values()):
+    if rival.depends_on_current_folder:
         return "it finds its sources from the current folder, not from __file__"
     return None
 

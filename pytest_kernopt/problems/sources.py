@@ -12,12 +12,11 @@ from pathlib import Path
 
 from pytest_kernopt.base import cpp_text
 from pytest_kernopt.base.reading import read_limited
-from pytest_kernopt.problems import outline
+from pytest_kernopt.problems import native_paths, outline
 
 _MAX_SOURCE_BYTES = 16 << 20
 # A kernel can import a whole repository; the nearest files are the ones that matter.
 _MAX_FILES = 200
-_NATIVE = (".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".ptx")
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,16 @@ class Sources:
         return any(b"cpp_extension" in content for content in self.files.values())
 
     @property
+    def depends_on_current_folder(self) -> bool:
+        """For its native files. A copy would then build the original's."""
+        python = [code for name, code in self.files.items() if name.endswith(".py")]
+        if len(python) in (0, len(self.files)):
+            return False
+        trees = filter(None, map(outline.parse, python))
+        has_no_anchor = not any(b"__file__" in code for code in python)
+        return has_no_anchor or any(map(native_paths.opens_from_current_folder, trees))
+
+    @property
     def hash(self) -> str:
         """The same under any name, line ending or BOM."""
         digest = hashlib.sha256()
@@ -60,7 +69,7 @@ def read_sources(path: Path) -> Sources:
         file = pending.pop(0)
         if (name := os.path.relpath(file, path.parent)) not in files:
             files[name] = read_source(file)
-            is_native = path.suffix == ".cu" or file.suffix in _NATIVE
+            is_native = path.suffix == ".cu" or file.suffix in native_paths.SUFFIXES
             needs = _included_files if is_native else _imported_files
             for first_part, local_files in needs(path, file, files[name]):
                 imports |= {first_part} if is_native == (path.suffix == ".cu") else set()
@@ -96,10 +105,8 @@ def _imported_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[st
         yield "" if level else parts[0], [f for root in folders for f in _module_files(root, parts)]
         if level:
             yield "", list(filter(Path.is_file, (each / "__init__.py" for each in folders)))
-    # What it hands to torch.utils.cpp_extension or NVRTC.
-    strings = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    named = (each for each in strings if isinstance(each, str) and each.endswith(_NATIVE))
-    yield "", list(filter(os.path.isfile, (file.parent / name for name in sorted(set(named)))))
+    named = (file.parent / name for name in native_paths.named_in(tree))
+    yield "", list(filter(os.path.isfile, named))
 
 
 def _imported(tree: ast.Module) -> Iterator[tuple[int, tuple[str, ...]]]:
