@@ -95,14 +95,21 @@ import torch, triton, triton.language as tl
 from pytest_kernopt.device.choices import sharing
 import config
 
+EVEN = {
+    "EVEN": lambda named: True,
+}
+
 def tuned(blocks, fastest, choices, kind=tl.int32, step=1):
+    global LOADED
+    LOADED = fastest  # As a path does, it differs between the two sides.
     config.KIND, config.STEP = kind, tl.constexpr(step)
     times = iter([1 + (block != fastest) for block in blocks] * 2)
     configs = [triton.Config({"BLOCK": block}) for block in blocks]
 
-    @triton.autotune(configs, key=[], do_bench=lambda call, quantiles: [next(times)] * 3)
+    @triton.autotune(LOADED and configs, [], do_bench=lambda call, quantiles: [next(times)] * 3)
+    @triton.heuristics(EVEN)
     @triton.jit
-    def fill(x, BLOCK: tl.constexpr):
+    def fill(x, BLOCK: tl.constexpr, EVEN: tl.constexpr):
         tl.store(x, config.stepped(BLOCK).to(config.KIND))
 
     fill[(1,)](x := torch.zeros(1, dtype=torch.int32))

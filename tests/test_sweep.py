@@ -68,6 +68,7 @@ def test_many_that_go_unranked_for_one_reason_take_one_line(marked):
         ("PAUSE = 0", ("--kernopt-baseline=git:HEAD",), "does not go with ncu or a baseline"),
         ("import torch\ntorch.library.define('a::b', '() -> ()')", (), "register torch operators"),
         ("PAUSE, SOURCES = 0, ['add.cpp']", (), "from the current folder"),
+        ("def f(): load('a', ['add.cpp'], build_directory=__file__)", (), "the current folder"),
     ],
 )
 def test_what_cannot_be_swept_is_refused(marked, pace, more, said):
@@ -76,6 +77,21 @@ def test_what_cannot_be_swept_is_refused(marked, pace, more, said):
     result = marked.run(*SWEEP, *more)
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert said in result.stderr.str()
+
+
+@pytest.mark.parametrize("path", ['HERE / "csrc" / "by.h"', 'os.path.join(HERE, "csrc", "by.h")'])
+def test_a_native_file_whose_path_is_joined_is_swept(project, path):
+    project.doubling().write("csrc/by.h", "int factor = 2;  // tune: 2, 3")
+    project.write(
+        "double.py",
+        f"""
+        import os, pathlib
+        HERE = pathlib.Path(__file__).parent
+        FACTOR = int(pathlib.Path({path}).read_text()[13])
+        def custom_kernel(data): return data * FACTOR
+        """,
+    )
+    project.run(*SWEEP, "-k", "rows3").assert_outcomes(passed=1, failed=1)
 
 
 def test_a_kernel_with_no_marks_is_shown_how_to_mark(project):
@@ -117,6 +133,8 @@ def test_constants_that_triton_leaves_out_of_its_key_get_their_own_binaries(proj
         def custom_kernel(data):
             twice[(1,)](data, result := torch.empty_like(data), data.numel())
             return result
+
+        custom_kernel(torch.ones(3, 16, device="cuda"))  # A warm-up, as soon as Triton is imported.
         """,
     )
     result = project.run(*SWEEP)

@@ -45,14 +45,16 @@ def test_an_edit_or_a_cut_file_has_it_computed_again(tmp_path, monkeypatch):
 
 
 KERNELS = """
-import dataclasses, json, os, sys
-import triton, triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.runtime import jit
-from pytest_kernopt.device.triton_constants import count_constants
-import config
+import contextlib, dataclasses, json, os, sys
+from pytest_kernopt.device.triton_hooks import TritonHooks
 
-count_constants(jit)
+TritonHooks(contextlib.nullcontext).install()
+assert "triton" not in sys.modules
+
+import config, numpy, triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.language.extra import libdevice
+
 PLAIN = int(sys.argv[1])
 config.BLOCK = WRAPPED = tl.constexpr(PLAIN)
 KIND = {1: tl.float16, 2: tl.int8}[PLAIN]
@@ -91,14 +93,45 @@ def slot(x): tl.store(x, read_slot())
 config.STEP = tl.constexpr(module)
 @triton.jit
 def wrapped_function(x): config.STEP(x)
+exp, maths = {1: (tl.exp, tl), 2: (libdevice.fast_expf, libdevice)}[PLAIN]
 @triton.jit
-def constant(x): tl.store(x, tl.zeros((), tl.float32))
+def builtin(x): tl.store(x, exp(tl.load(x)))
+@triton.jit
+def library(x): tl.store(x, maths.exp(tl.load(x)))
+class Base: BLOCK = WRAPPED
+class Tiles(Base): pass
+@triton.jit
+def of_class(x, TILES: tl.constexpr): tl.store(x, TILES.BLOCK)
+config.Tiles = tl.constexpr(Tiles)
+@triton.jit
+def passed_class(x): of_class(x, config.Tiles)
+class Card:
+    def __init__(self): self.block, self.itself = PLAIN, self
+    def twice(self): return 2 * self.block
+CARDS, WEIGHTS = {"h100": Card()}, numpy.array([1 + PLAIN / 1e9])
+@triton.constexpr_function
+def read_card(): return CARDS["h100"].twice()
+@triton.jit
+def instance(x): tl.store(x, read_card())
+@triton.constexpr_function
+def read_name(name): return getattr(config, name)
+@triton.jit
+def by_name(x): tl.store(x, read_name("BLOCK"))
+@triton.constexpr_function
+def read_weight(): return round((WEIGHTS[0] - 1) * 1e9)
+@triton.jit
+def array(x): tl.store(x, read_weight())
+class Run: FIXED, PID = tl.constexpr(7), os.getpid()
+config.Run = Run
+@triton.jit
+def constant(x): tl.store(x, tl.zeros((), tl.float32) + config.Run.FIXED)
 
 def built(kernel):
     source = triton.compiler.ASTSource(kernel, {"x": "*fp32"})
     return kernel.cache_key, triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ttir"]
 
 kernels = module, helper, dtype, made(KIND), default, plain, table, slot, wrapped_function, constant
+kernels += builtin, library, passed_class, instance, by_name, array
 print(json.dumps({each.__name__: built(each) for each in kernels}))
 """
 
@@ -113,3 +146,17 @@ def test_a_changed_constant_gets_a_new_binary_and_nothing_else_does(project, mon
     )
     assert first == again
     assert [name for name in first if first[name][1] == changed[name][1]] == ["constant"]
+
+
+def test_a_kernel_from_before_the_hooks_is_still_found_in_a_dict(project, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    script = """
+        import contextlib, triton
+        from pytest_kernopt.device.triton_hooks import TritonHooks
+        @triton.jit
+        def leaky(x, slope=0.01): pass
+        factors = {leaky: 2}
+        TritonHooks(contextlib.nullcontext).install()
+        print(factors[leaky])
+    """
+    assert project.pytester.runpython(project.write("keyed.py", script)).outlines == ["2"]

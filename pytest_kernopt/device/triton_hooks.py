@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from pytest_kernopt.device.choices import choice_name
-from pytest_kernopt.device.patching import wrap
+from pytest_kernopt.device.patching import once_imported, wrap
 from pytest_kernopt.device.triton_constants import count_constants
 from pytest_kernopt.device.triton_key import remember_key
 
@@ -26,16 +26,18 @@ class TritonHooks:
     def __init__(self, building: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self._building = building
         self._tuners: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._installed: set[str] = set()
 
     def install(self) -> None:
+        """In time for a kernel that is compiled while its file is imported."""
+        once_imported("triton", self._patch)
+
+    def _patch(self) -> None:
         for name, patch in (
             ("triton.runtime.cache", remember_key),
             ("triton.runtime.jit", self._watch_kernels),
             ("triton.runtime.autotuner", self._watch_tuners),
         ):
-            if name in sys.modules and name not in self._installed:
-                self._installed.add(name)
+            if name in sys.modules:
                 patch(sys.modules[name])
 
     def has_tuned(self) -> bool:

@@ -63,7 +63,6 @@ class Caller:
         """Around any of the candidate's code."""
         runtime = self._runtime
         runtime.loader.enter(self._subject.candidate_places)
-        runtime.triton.install()
         with (
             self.noticing_tampering(),
             flags.set_to({**self._referee.flags, **self.own_flags}) as changes,
