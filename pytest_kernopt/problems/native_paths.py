@@ -13,19 +13,24 @@ _OPENERS = ("open", "load", "Path")
 
 def named_in(tree: ast.Module) -> list[str]:
     """Each string with such a suffix, alone and joined to the strings that stand before it."""
-    paths = (path for node in ast.walk(tree) for path in _joined(_parts(node)))
+    nodes = (n for n in ast.walk(tree) if isinstance(n, (ast.Constant, ast.Call, ast.BinOp)))
+    paths = (path for node in nodes for path in _joined(_parts(node)))
     return sorted({path for path in paths if path.endswith(SUFFIXES)})
 
 
 def opens_from_current_folder(tree: ast.Module) -> bool:
     """Whether it hands such a path on as it is written."""
     for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] in _OPENERS:
+        if isinstance(call, ast.Call) and _name(call.func) in _OPENERS:
             lists = (getattr(each, "elts", []) for each in _arguments(call))
             given = map(_text, [*call.args[:1], *itertools.chain(*lists)])
             if any(path.endswith(SUFFIXES) and not os.path.isabs(path) for path in given):
                 return True
     return False
+
+
+def _name(function: ast.expr) -> str:
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
 
 
 def _arguments(call: ast.Call) -> list[ast.expr]:
