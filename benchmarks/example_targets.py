@@ -1,6 +1,7 @@
 """The examples against their targets: python benchmarks/example_targets.py (needs a GPU)
 
 One session times each example, which must pass the default checks, and what it is set against.
+With cold caches it takes minutes.
 """
 
 import concurrent.futures
