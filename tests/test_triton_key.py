@@ -148,15 +148,17 @@ def test_a_changed_constant_gets_a_new_binary_and_nothing_else_does(project, mon
     assert [name for name in first if first[name][1] == changed[name][1]] == ["constant"]
 
 
-def test_a_kernel_from_before_the_hooks_is_still_found_in_a_dict(project, monkeypatch):
+def test_the_hooks_leave_a_kernels_hash_and_a_plain_kernels_key_alone(project, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     script = """
-        import contextlib, triton
+        import contextlib, triton, triton.language as tl
         from pytest_kernopt.device.triton_hooks import TritonHooks
         @triton.jit
         def leaky(x, slope=0.01): pass
-        factors = {leaky: 2}
+        @triton.jit
+        def plain(x): tl.store(x, tl.zeros((), tl.float32))
+        factors, tritons = {leaky: 2}, plain.cache_key
         TritonHooks(contextlib.nullcontext).install()
-        print(factors[leaky])
+        print(factors[leaky], plain.cache_key == tritons)
     """
-    assert project.pytester.runpython(project.write("keyed.py", script)).outlines == ["2"]
+    assert project.pytester.runpython(project.write("keyed.py", script)).outlines == ["2 True"]
