@@ -15,9 +15,9 @@ from pathlib import Path
 import verdicts
 from readings import ENVIRONMENT, KERNOPT, PYTEST, collect
 
-from pytest_kernopt.base.formatting import align
-from pytest_kernopt.base.speedup import MARGINS
-from pytest_kernopt.device.visible import visible_uuids
+from pytest_kernopt.backends.nvidia.visible import visible_uuids
+from pytest_kernopt.core.formatting import align
+from pytest_kernopt.core.stats import MARGINS
 
 HERE = Path(__file__).resolve().parent
 TIMERS = str(HERE / "timers.py")

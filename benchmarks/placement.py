@@ -11,9 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
-from pytest_kernopt.timing.measure import Workload
-from pytest_kernopt.timing.rig import Rig
-from pytest_kernopt.timing.timers import CuptiTimer
+from pytest_kernopt.backends.nvidia.helper_kernels import Rig
+from pytest_kernopt.harness.timing.measure import Workload
+from pytest_kernopt.harness.timing.timers import CuptiTimer
 
 ROWS, COLUMNS, PAIRS, BATCHES = 4096, 1024, 16, 4
 

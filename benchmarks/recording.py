@@ -12,15 +12,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytest_kernopt import files
-from pytest_kernopt.base import records
-from pytest_kernopt.base.settings import Settings
-from pytest_kernopt.base.speedup import Speedup
-from pytest_kernopt.loop import layout
-from pytest_kernopt.loop.memory import OUTCOMES, Entry, Evidence, Memory, Topic
-from pytest_kernopt.loop.records import Evaluation, Scope, Title
-from pytest_kernopt.loop.run import Run, Session, Version
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.core import files, records
+from pytest_kernopt.core.settings import Settings
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.core.stats import Speedup
+from pytest_kernopt.runs.history import layout
+from pytest_kernopt.runs.history.memory import OUTCOMES, Entry, Evidence, Memory, Topic
+from pytest_kernopt.runs.history.records import Evaluation, Scope, Title
+from pytest_kernopt.runs.history.run import Run, Session, Version
 
 MOST_TIMES_THE_FLOOR, ROUNDS = 1.5, 15
 SCOPE, TITLE = Scope("problem", "shapes", "GPU"), Title("reference.py", "size=1")

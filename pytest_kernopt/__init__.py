@@ -9,18 +9,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_kernopt.case import Case
-    from pytest_kernopt.contracts.reference import Reference
-    from pytest_kernopt.pytest_side.cases import Kernopt
-    from pytest_kernopt.result import Result
+    from pytest_kernopt.harness.case import Case
+    from pytest_kernopt.harness.result import Result
+    from pytest_kernopt.plugin.worker.cases import Kernopt
+    from pytest_kernopt.problems.reference import Reference
 
 __all__ = ["Case", "Kernopt", "Reference", "Result"]
 
 _MODULES = {
-    "Case": "case",
-    "Kernopt": "pytest_side.cases",
-    "Reference": "contracts.reference",
-    "Result": "result",
+    "Case": "harness.case",
+    "Kernopt": "plugin.worker.cases",
+    "Reference": "problems.reference",
+    "Result": "harness.result",
 }
 
 

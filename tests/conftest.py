@@ -11,8 +11,8 @@ import forked
 import pytest
 import torch
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.cuda import toolchain
+from pytest_kernopt.backends.nvcc import toolchain
+from pytest_kernopt.core.errors import SetupError
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

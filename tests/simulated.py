@@ -2,11 +2,11 @@
 
 import random
 
-from pytest_kernopt.base import records
-from pytest_kernopt.base.settings import Settings
-from pytest_kernopt.loop.records import Evaluation, Scope, Title
-from pytest_kernopt.loop.run import Run, Session, Version
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.core import records
+from pytest_kernopt.core.settings import Settings
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.runs.history.records import Evaluation, Scope, Title
+from pytest_kernopt.runs.history.run import Run, Session, Version
 
 MEMORY = "optimize_runs/global_strategy_memory.json"
 SCOPE, TITLE = Scope("problem", "shapes", "GPU"), Title("a/reference.py", "size=1")

@@ -13,10 +13,10 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from pytest_kernopt.base.formatting import Table
-from pytest_kernopt.github import commands, summary
-from pytest_kernopt.github.digest import Digest, Remark
-from pytest_kernopt.github.locating import locate
+from pytest_kernopt.core.formatting import Table
+from pytest_kernopt.runs import github, summary
+from pytest_kernopt.runs.digest import Digest, Remark
+from pytest_kernopt.runs.locating import locate
 
 ROOT = Path(__file__).parents[1]
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
@@ -184,7 +184,7 @@ def test_it_installs_itself(project, runner, monkeypatch, tmp_path):
     project.write("tests/test_plain.py", "def test_plain(): assert True")
     runner.run(install="true", args="tests")
     assert (runner.status, runner.summary.splitlines()[0]) == (0, "## kernopt passed")
-    assert (tmp_path / "site/pytest_kernopt/github/summary.py").is_file()
+    assert (tmp_path / "site/pytest_kernopt/runs/github.py").is_file()
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on PATH")
@@ -211,13 +211,11 @@ def test_any_text_is_one_command_and_comes_back_whole(runner, tmp_path):
             + "".join(rng.choices(["%", "%0A", ":", "::", ",", "=", "\n", "é", "y"], k=12))
             + "x"
         )
-        runner.log = commands.annotation(
+        runner.log = github.annotation(
             "error", Remark("t", text, str(tmp_path / text), 2), tmp_path
         )
         assert runner.obeyed() == [("error", {"title": "t", "file": text, "line": "2"}, text)]
-    assert "file=" not in commands.annotation(
-        "error", Remark("t", "m", "/elsewhere.py", 1), tmp_path
-    )
+    assert "file=" not in github.annotation("error", Remark("t", "m", "/elsewhere.py", 1), tmp_path)
 
 
 def test_a_huge_session_keeps_its_verdict_within_githubs_limits(tmp_path):
@@ -229,7 +227,7 @@ def test_a_huge_session_keeps_its_verdict_within_githubs_limits(tmp_path):
     assert len(text.encode()) < 1 << 20
     assert "GATE FAILED" in text
     assert "REGRESSED" in text
-    assert len(commands.annotations_of(digest, tmp_path)) == 20
+    assert len(github.annotations_of(digest, tmp_path)) == 20
 
 
 @pytest.mark.parametrize(

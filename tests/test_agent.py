@@ -8,8 +8,8 @@ import sys
 import pytest
 from test_isolation import is_alive, wait_until
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.driver import guard
+from pytest_kernopt.cli.optimizer import guard
+from pytest_kernopt.core.errors import SetupError
 
 KERNEL = """
     import time
@@ -117,7 +117,7 @@ def test_it_goes_on_after_an_interruption(project):
 def test_after_a_kill_a_changed_reference_is_not_taken_for_the_problem(tmp_path):
     (reference := tmp_path / "reference.py").write_text("right")
     script = f"""
-import os; from pathlib import Path; from pytest_kernopt.driver.guard import Guard
+import os; from pathlib import Path; from pytest_kernopt.cli.optimizer.guard import Guard
 guard = Guard(Path({str(tmp_path)!r}), [Path({str(reference)!r})], []); os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL

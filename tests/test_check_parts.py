@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from pytest_kernopt.checks import bits, poison, tolerances
-from pytest_kernopt.checks.arena import Arena
-from pytest_kernopt.checks.compare import agree
-from pytest_kernopt.checks.violation import Violation
-from pytest_kernopt.examination import floor
-from pytest_kernopt.sanitizer import log
-from pytest_kernopt.timing.trace import FENCE, HOLD, Activity, after_fence
+from pytest_kernopt.backends.torch.trace_trace import FENCE, HOLD, Activity, after_fence
+from pytest_kernopt.harness.check import Violation
+from pytest_kernopt.harness.checks import floor
+from pytest_kernopt.harness.tensors import bits, poison, tolerances
+from pytest_kernopt.harness.tensors.arena import Arena
+from pytest_kernopt.harness.tensors.compare import agree
+from pytest_kernopt.profiling import sanitizer
 
 DATA = Path(__file__).parent / "data"
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -100,24 +100,26 @@ def test_only_work_that_outlasts_the_fence_is_late():
 )
 def test_recorded_sanitizer_logs(name, line):
     said = (DATA / f"sanitizer_13.0_{name}.log").read_text()
-    tool, tensors = name.partition("_")[0], [log.Extent("x", 0x7F8A6A804000, 4000)]
-    (found,) = log.describe(log.errors_in(said, tool), tensors, {"kernopt_candidate.cu": "k.cu"})
+    tool, tensors = name.partition("_")[0], [sanitizer.Extent("x", 0x7F8A6A804000, 4000)]
+    (found,) = sanitizer.describe(
+        sanitizer.errors_in(said, tool), tensors, {"kernopt_candidate.cu": "k.cu"}
+    )
     assert found.startswith(f"  {line}")
-    assert log.has_reports(said)
-    assert log.tool_failure(said) is None
+    assert sanitizer.has_reports(said)
+    assert sanitizer.tool_failure(said) is None
     rng = random.Random(0)
     for _ in range(200):  # A log is read up to a limit, which can cut it anywhere.
         start, end = sorted(rng.sample(range(len(said)), 2))
-        assert len(log.describe(log.errors_in(said[start:end], tool), tensors, {})) <= 3
+        assert len(sanitizer.describe(sanitizer.errors_in(said[start:end], tool), tensors, {})) <= 3
 
 
 def test_only_a_race_with_no_source_line_can_be_a_librarys():
     said = (DATA / "sanitizer_13.0_racecheck.log").read_text().replace("twice", "beats_cublas")
-    assert len(log.errors_in(said, "racecheck")) == 1
-    assert log.errors_in(re.sub(r" in \S+:\d+", "", said), "racecheck") == []
+    assert len(sanitizer.errors_in(said, "racecheck")) == 1
+    assert sanitizer.errors_in(re.sub(r" in \S+:\d+", "", said), "racecheck") == []
 
 
 def test_a_clean_log_and_a_tool_that_cannot_work():
     clean = "========= COMPUTE-SANITIZER\n========= ERROR SUMMARY: 0 errors\n"
-    assert (log.errors_in(clean, "memcheck"), log.tool_failure(clean)) == ([], None)
-    assert log.tool_failure(f"{clean}========= Error: Device not supported.\n")
+    assert (sanitizer.errors_in(clean, "memcheck"), sanitizer.tool_failure(clean)) == ([], None)
+    assert sanitizer.tool_failure(f"{clean}========= Error: Device not supported.\n")

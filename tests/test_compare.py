@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from pytest_kernopt.base.settings import Tolerance
-from pytest_kernopt.checks import tolerances
-from pytest_kernopt.checks.cloning import clone
-from pytest_kernopt.checks.compare import agree, describe
-from pytest_kernopt.checks.locate import describe_region
-from pytest_kernopt.checks.pairing import pair_up
+from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.harness.tensors import tolerances
+from pytest_kernopt.harness.tensors.cloning import clone
+from pytest_kernopt.harness.tensors.compare import agree, describe
+from pytest_kernopt.harness.tensors.locate import describe_region
+from pytest_kernopt.harness.tensors.pairing import pair_up
 
 NAN, INF = float("nan"), float("inf")
 tensor = torch.tensor

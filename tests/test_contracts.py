@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from pytest_kernopt.contracts import weights
+from pytest_kernopt.problems import models
 
 pytestmark = pytest.mark.no_worker
 
@@ -366,6 +366,6 @@ def test_a_parameter_made_before_a_layer_and_not_after_it_is_copied():
             for name in sorted(makers, reverse=shift_first):
                 setattr(self, name, makers[name]())
 
-    old, new = (weights.construct(Model, [first], seed=1) for first in (False, True))
-    assert "copied" in weights.equalise(old, new)[0]
+    old, new = (models.construct(Model, [first], seed=1) for first in (False, True))
+    assert "copied" in models.equalise(old, new)[0]
     torch.testing.assert_close(new.model.state_dict(), old.model.state_dict(), atol=0, rtol=0)

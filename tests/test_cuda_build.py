@@ -10,11 +10,11 @@ import time
 
 import pytest
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.settings import BuildOptions
-from pytest_kernopt.cuda import toolchain
-from pytest_kernopt.cuda.build import build
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.backends.nvcc import toolchain
+from pytest_kernopt.backends.nvcc.build import build
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.settings import BuildOptions
+from pytest_kernopt.core.sources import read_sources
 
 pytestmark = [pytest.mark.needs_nvcc, pytest.mark.no_worker]
 
@@ -26,9 +26,9 @@ extern "C" void solve(const float* x, float* y, int n) { scale<<<1, n>>>(x, y); 
 BUILD = """
 import sys
 from pathlib import Path
-from pytest_kernopt.base.settings import BuildOptions
-from pytest_kernopt.cuda.build import build
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.core.settings import BuildOptions
+from pytest_kernopt.backends.nvcc.build import build
+from pytest_kernopt.core.sources import read_sources
 path = Path(sys.argv[1])
 print(build(path, read_sources(path), BuildOptions(), "sm_90a").build.cached)
 """

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt.device.occupancy import SmLimits, max_occupancy
-from pytest_kernopt.diagnosis import text
-from pytest_kernopt.diagnosis.comparison import compare
-from pytest_kernopt.diagnosis.diagnose import IDS, diagnose_all
-from pytest_kernopt.ncu import metrics as m
-from pytest_kernopt.ncu.report import read_report
+from pytest_kernopt.backends.nvidia.occupancy import SmLimits, max_occupancy
+from pytest_kernopt.profiling.diagnosis import text
+from pytest_kernopt.profiling.diagnosis.comparison import compare
+from pytest_kernopt.profiling.diagnosis.diagnose import IDS, diagnose_all
+from pytest_kernopt.profiling.ncu import metrics as m
+from pytest_kernopt.profiling.ncu.report import read_report
 
 DATA = Path(__file__).parent / "data"
 CUDA, TRITON, TARGETED = (

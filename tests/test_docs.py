@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.cli.main import main
-from pytest_kernopt.loop.knobs import Tunable
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.runs.history.knobs import Tunable
 
 pytestmark = pytest.mark.no_worker
 

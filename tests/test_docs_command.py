@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt.diagnosis.diagnose import diagnose_all
-from pytest_kernopt.files import read_record, write_record
-from pytest_kernopt.knowledge import exa
-from pytest_kernopt.loop.records import Evaluation
-from pytest_kernopt.loop.web_log import search_web
-from pytest_kernopt.ncu.report import read_report
+from pytest_kernopt.core.files import read_record, write_record
+from pytest_kernopt.profiling.advice import exa
+from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.profiling.ncu.report import read_report
+from pytest_kernopt.runs.history.records import Evaluation
+from pytest_kernopt.runs.history.web_log import search_web
 
 pytest.importorskip("mcp", reason="needs the web extra, and so Python 3.11")
 

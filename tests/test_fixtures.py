@@ -209,7 +209,7 @@ def test_a_project_that_does_not_use_the_plugin_is_left_alone(project):
         @pytest.mark.shapes(size=[1, 2])
         def test_generated(kernel, shape):
             assert (kernel, shape) == ("rbf", 1)
-            heavy = {"torch", "triton", "pytest_kernopt.pytest_side.controller"}
+            heavy = {"torch", "triton", "pytest_kernopt.plugin.controller"}
             assert not heavy & set(sys.modules)
         """,
     )

@@ -5,13 +5,13 @@ import random
 
 import pytest
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.records import Timing
-from pytest_kernopt.base.speedup import Speedup
-from pytest_kernopt.base.stats import relative_error
-from pytest_kernopt.gate import verdicts
-from pytest_kernopt.gate.saved import read_saved
-from pytest_kernopt.gate.verdicts import CaseVerdict, Measured
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Timing
+from pytest_kernopt.core.stats import Speedup
+from pytest_kernopt.core.stats_stats import relative_error
+from pytest_kernopt.runs.gate import verdicts
+from pytest_kernopt.runs.gate.saved import read_saved
+from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured
 
 TESTS = """
     import pytest

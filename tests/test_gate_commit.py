@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.gate.checkout import find_commit, lay_out
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.runs.gate.checkout import find_commit, lay_out
 
 LIBRARY = """
     import enum, os, pathlib, time
@@ -92,7 +92,7 @@ NEW_TESTS = """
 """
 TUNED = """
 import torch, triton, triton.language as tl
-from pytest_kernopt.device.choices import sharing
+from pytest_kernopt.backends.triton.autotune import sharing
 import config
 
 EVEN = {

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from pytest_kernopt.base.records import GpuState
-from pytest_kernopt.device.lock import lock_of
+from pytest_kernopt.backends.lock import lock_of
+from pytest_kernopt.core.records import GpuState
 
 NVML = """
 #include <stdlib.h>
@@ -43,7 +43,7 @@ def evaluate(project):
         subprocess.run(command, input=source, text=True, check=True)
 
     def evaluate(code, **variables):
-        script = f"from pytest_kernopt.device import lock, nvml, visible; print({code})"
+        script = f"from pytest_kernopt.backends import lock; from pytest_kernopt.backends.nvidia import nvml, visible; print({code})"
         variables |= {**os.environ, "LD_LIBRARY_PATH": str(project.path)}
         return subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
 

@@ -32,7 +32,7 @@ def test_an_installed_copy_runs_the_sum_example(project, tmp_path, monkeypatch, 
         requirement = f"git+{source.as_uri()}"
     call(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
     assert (site / "pytest_kernopt/py.typed").exists()
-    assert (site / "pytest_kernopt/timing/rig.ptx").exists()
+    assert (site / "pytest_kernopt/backends/nvidia/helper_kernels.ptx").exists()
 
     monkeypatch.setenv("PYTHONPATH", str(site))
     project.example("sum").write(
@@ -45,4 +45,4 @@ def test_an_installed_copy_runs_the_sum_example(project, tmp_path, monkeypatch, 
     project.kernopt("analyze", report).stdout.fnmatch_lines(["*try ?num_warps?*"])
     project.kernopt("docs", "cutlass/stream_k").stdout.fnmatch_lines(["## Risks"])
     project.kernopt("skills").stdout.fnmatch_lines(["wrote */kernel-benchmark/SKILL.md"])
-    assert (site / "pytest_kernopt/report/page.html").exists()
+    assert (site / "pytest_kernopt/runs/report.html").exists()

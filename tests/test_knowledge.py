@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from pytest_kernopt.base.settings import BACKENDS
-from pytest_kernopt.cuda import toolchain
-from pytest_kernopt.diagnosis.diagnose import IDS
-from pytest_kernopt.knowledge import advice, search
-from pytest_kernopt.knowledge.entries import all_entries
-from pytest_kernopt.loop.tags import parse_tags
+from pytest_kernopt.backends.nvcc import toolchain
+from pytest_kernopt.core.settings import BACKENDS
+from pytest_kernopt.profiling.advice import advice, search
+from pytest_kernopt.profiling.advice.entries import all_entries
+from pytest_kernopt.profiling.diagnosis.diagnose import IDS
+from pytest_kernopt.runs.history.tags import parse_tags
 
 COMPILE_FOR_HOPPER = """
 for kernel in [each for each in list(globals().values()) if isinstance(each, KernelInterface)]:

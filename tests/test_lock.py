@@ -8,9 +8,9 @@ import threading
 
 import pytest
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.device import lock
-from pytest_kernopt.device.lock import lock_of
+from pytest_kernopt.backends import lock
+from pytest_kernopt.backends.lock import lock_of
+from pytest_kernopt.core.errors import SetupError
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def other(tmp_path, monkeypatch):
     with contextlib.ExitStack() as processes:
 
         def start(code):
-            start = "import os, sys; from pytest_kernopt.device.lock import *; gpu = lock_of('a')"
+            start = "import os, sys; from pytest_kernopt.backends.lock import *; gpu = lock_of('a')"
             script = (
                 f"{start}\ndef say(what='ready'): print(what, flush=True)\n{code}\nsys.stdin.read()"
             )

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.diagnosis.diagnose import Source, diagnose_all
-from pytest_kernopt.ncu import extract, framing, metrics, raw_page, tool
-from pytest_kernopt.ncu.report import MAX_LAUNCHES, read_report
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
+from pytest_kernopt.profiling.ncu import extract, framing, metrics, raw_page, tool
+from pytest_kernopt.profiling.ncu.report import MAX_LAUNCHES, read_report
 
 DATA = Path(__file__).parent / "data"
 EXPORT = (DATA / "planted_triton.csv").read_text()

@@ -189,7 +189,7 @@ def test_an_autotuner_that_is_pinned_to_nothing_tunes_once(project, monkeypatch)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     script = """
         import torch, triton, triton.language as tl
-        from pytest_kernopt.device.choices import Pin
+        from pytest_kernopt.backends.triton.autotune import Pin
 
         def do_bench(call, quantiles):
             return print("timed") or [1.0] * 3

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from pytest_kernopt.timing import kineto
+from pytest_kernopt.backends.torch import trace
 
 
 @pytest.mark.parametrize(
@@ -75,14 +75,14 @@ def test_private_attributes_are_still_there(request, unused):
 def test_torchs_profiler_results_still_hold_activities():
     with torch.autograd.profiler.profile(use_kineto=True) as profiler:
         torch.ones(1000).sum()
-    found = kineto.activities(profiler, torch.autograd.DeviceType.CPU)
+    found = trace.activities(profiler, torch.autograd.DeviceType.CPU)
     assert any(each.name == "aten::sum" and each.end_ns > each.start_ns for each in found)
     assert callable(profiler.kineto_results.save)
 
 
 def test_the_controller_imports_neither_torch_nor_triton():
-    script = "import sys, pytest_kernopt.pytest_side.{}; print(*sys.modules)"
-    script = "\n".join(map(script.format, ("controller", "conclusion")))
+    script = "import sys, pytest_kernopt.plugin.{}; print(*sys.modules)"
+    script = "\n".join(map(script.format, ("controller", "stages.ending")))
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "pytest_kernopt.loop.run" in imported
+    assert "pytest_kernopt.runs.history.run" in imported
     assert not {"torch", "triton", "numpy"} & set(imported)

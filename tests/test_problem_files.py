@@ -5,11 +5,11 @@ import random
 import pytest
 import yaml
 
-from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.plugin import short_forms
 from pytest_kernopt.problems import shapes
-from pytest_kernopt.problems.sources import read_sources
 from pytest_kernopt.problems.task import read_task
-from pytest_kernopt.pytest_side import short_forms
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

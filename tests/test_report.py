@@ -9,8 +9,8 @@ import pytest
 from simulated import add
 
 from pytest_kernopt.cli.main import main
-from pytest_kernopt.diagnosis.diagnose import diagnose_all
-from pytest_kernopt.ncu.report import read_report
+from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.profiling.ncu.report import read_report
 
 MARKUP = '</pre><script>alert("$x^$")</script>{{7*7}}分块'
 

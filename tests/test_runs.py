@@ -8,14 +8,14 @@ import pytest
 from markdown_it import MarkdownIt
 from simulated import MEMORY, SCOPE, add
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.diagnosis.diagnose import diagnose_all
-from pytest_kernopt.loop import snapshot
-from pytest_kernopt.loop.announcement import announce
-from pytest_kernopt.loop.memory import Memory
-from pytest_kernopt.loop.tags import parse_tags, proposal_tags
-from pytest_kernopt.ncu.report import read_report
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.profiling.ncu.report import read_report
+from pytest_kernopt.runs.history import snapshot
+from pytest_kernopt.runs.history.announcement import announce
+from pytest_kernopt.runs.history.memory import Memory
+from pytest_kernopt.runs.history.tags import parse_tags, proposal_tags
 
 
 @pytest.fixture(scope="module")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.pytest_side import kernel_files
-from pytest_kernopt.pytest_side.short_forms import gather_kernels
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.plugin import kernel_files
+from pytest_kernopt.plugin.short_forms import gather_kernels
 
 TEST_FILES = ["test_*.py"]
 
@@ -107,7 +107,7 @@ def test_each_keeps_its_own_autotuners_choice(project):
         "test_choice.py",
         """
         import pytest
-        from pytest_kernopt.case import record_of
+        from pytest_kernopt.harness.case import record_of
 
         @pytest.mark.parametrize("turn", range(2))
         def test_choice(kernel, request, turn):

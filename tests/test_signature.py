@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from pytest_kernopt.base import cpp_text
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.records import Device
-from pytest_kernopt.base.settings import BuildOptions
-from pytest_kernopt.contracts.detect import solve_definitions
-from pytest_kernopt.cuda import signature, toolchain
-from pytest_kernopt.cuda.build import build
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.backends.nvcc import signature, toolchain
+from pytest_kernopt.backends.nvcc.build import build
+from pytest_kernopt.core import cpp_text
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Device
+from pytest_kernopt.core.settings import BuildOptions
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.problems.format import solve_definitions
 
 PREAMBLE = """
 #include <cstdint>

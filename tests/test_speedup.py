@@ -6,12 +6,12 @@ import random
 
 import pytest
 
-from pytest_kernopt.base import speedup
-from pytest_kernopt.base.speedup import Speedup
-from pytest_kernopt.loop.judge import judge
-from pytest_kernopt.loop.records import Comparison
-from pytest_kernopt.timing.interleave import interleave
-from pytest_kernopt.timing.measure import Sample
+from pytest_kernopt.core import stats
+from pytest_kernopt.core.stats import Speedup
+from pytest_kernopt.harness.timing.interleave import interleave
+from pytest_kernopt.harness.timing.measure import Sample
+from pytest_kernopt.runs.history.judge import judge
+from pytest_kernopt.runs.history.records import Comparison
 
 NOISES = {
     "steady": lambda rng, call: rng.lognormvariate(0, 0.003),
@@ -47,7 +47,7 @@ class Machine:
 
     def reason(self):
         times = self.duel()
-        comparison = Comparison(0, speedup.of_pairs(*times), {}, 0.01, speedup.of_means(*times))
+        comparison = Comparison(0, stats.of_pairs(*times), {}, 0.01, stats.of_means(*times))
         return judge(comparison).reason
 
 
@@ -77,10 +77,10 @@ def test_the_order_within_each_pair_is_random():
 
 
 def test_a_slow_kernel_gets_the_fewest_pairs():
-    assert len(Machine((1e6, 1e6), NOISES["noisy"], 0).duel()[0]) == speedup.MIN_PAIRS
+    assert len(Machine((1e6, 1e6), NOISES["noisy"], 0).duel()[0]) == stats.MIN_PAIRS
 
 
-@pytest.mark.parametrize("estimate", [speedup.of_pairs, speedup.of_means, speedup.of_separate])
+@pytest.mark.parametrize("estimate", [stats.of_pairs, stats.of_means, stats.of_separate])
 @pytest.mark.parametrize("pairs", [8, 50])
 def test_intervals_hold_the_truth(estimate, pairs):
     rng, misses = random.Random(pairs), 0
@@ -93,13 +93,13 @@ def test_intervals_hold_the_truth(estimate, pairs):
 
 @pytest.mark.parametrize(("degrees", "quantile"), [(5, 4.032), (10, 3.169), (100, 2.626)])
 def test_students_t_against_the_table(degrees, quantile):
-    assert speedup.student_t(degrees) == pytest.approx(quantile, rel=1e-3)
+    assert stats.student_t(degrees) == pytest.approx(quantile, rel=1e-3)
 
 
 def test_combining():
     double, half = Speedup.around(2, 0.03), Speedup.around(0.5, 0.04)
     assert (double.then(half).value, double.then(half).error) == pytest.approx((1, 0.05))
-    mean = speedup.weighted([double, Speedup.around(8, 0.04)], [1, 1])
+    mean = stats.weighted([double, Speedup.around(8, 0.04)], [1, 1])
     assert (mean.value, mean.error) == pytest.approx((4, 0.025))
     assert double.inverse().high == pytest.approx(0.5 * math.exp(0.03))
 

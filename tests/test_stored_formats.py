@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt import files
 from pytest_kernopt.cli.main import main
-from pytest_kernopt.loop.records import Evaluation, Manifest
-from pytest_kernopt.loop.web_log import WebLog
-from pytest_kernopt.preflight.report import Preflight
+from pytest_kernopt.core import files
+from pytest_kernopt.profiling.report import Preflight
+from pytest_kernopt.runs.history.records import Evaluation, Manifest
+from pytest_kernopt.runs.history.web_log import WebLog
 
 pytestmark = pytest.mark.no_worker
 

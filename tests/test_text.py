@@ -1,6 +1,6 @@
 """How names are shortened for the terminal."""
 
-from pytest_kernopt.base.text import short_apart
+from pytest_kernopt.core.text import short_apart
 
 TENSOR = "cute::Tensor<cute::ViewEngine<cute::gmem_ptr<{}*>>, cute::Layout<int>>"
 

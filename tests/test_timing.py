@@ -8,11 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt.base.settings import Sampling
-from pytest_kernopt.base.stats import median_interval
-from pytest_kernopt.timing import measure as measuring
-from pytest_kernopt.timing.measure import MAX_SAMPLES, Sample, Workload, measure
-from pytest_kernopt.timing.trace import FENCE, FLUSH, HOLD, Activity, span_us, split_calls
+from pytest_kernopt.backends.torch.trace_trace import (
+    FENCE,
+    FLUSH,
+    HOLD,
+    Activity,
+    span_us,
+    split_calls,
+)
+from pytest_kernopt.core.settings import Sampling
+from pytest_kernopt.core.stats_stats import median_interval
+from pytest_kernopt.harness.timing import measure as measuring
+from pytest_kernopt.harness.timing.measure import MAX_SAMPLES, Sample, Workload, measure
 
 
 class SimulatedDevice:

@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 from simulated import MEMORY, SCOPE, add
 
-from pytest_kernopt.base.errors import SetupError
 from pytest_kernopt.cli.main import main
-from pytest_kernopt.diagnosis.diagnose import diagnose_all
-from pytest_kernopt.driver import search, steering, workspace
-from pytest_kernopt.driver.author import Finished
-from pytest_kernopt.driver.tuner import Tuner
-from pytest_kernopt.loop.knobs import Tunable
-from pytest_kernopt.loop.memory import Memory
-from pytest_kernopt.loop.receipt import Receipt
-from pytest_kernopt.ncu.report import read_report
-from pytest_kernopt.problems.sources import read_sources
+from pytest_kernopt.cli.optimizer import search, steering, workspace
+from pytest_kernopt.cli.optimizer.author import Finished
+from pytest_kernopt.cli.optimizer.tuner import Tuner
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.profiling.ncu.report import read_report
+from pytest_kernopt.runs.history.knobs import Tunable
+from pytest_kernopt.runs.history.memory import Memory
+from pytest_kernopt.runs.history.receipt import Receipt
 
 # Each line, with its value left out.
 MARKED = {

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from pytest_kernopt.diagnosis.origin import with_own_lines
-from pytest_kernopt.ncu.launch import Launch, SourceLine
-from pytest_kernopt.problems.sources import read_sources
-from pytest_kernopt.problems.twins import Twins
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.profiling.diagnosis.origin import with_own_lines
+from pytest_kernopt.profiling.ncu.launch import Launch, SourceLine
+from pytest_kernopt.profiling.source_map import Twins
 
 KERNEL = "from parts import half\n\n@jit\ndef scale(x):\n    y = half(x)\n    store(y)\n"
 LIBRARY = "/venv/site-packages/triton/language/standard.py"

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from pytest_kernopt.cuda import toolchain
-from pytest_kernopt.pytest_side.share import add_reports
+from pytest_kernopt.backends.nvcc import toolchain
+from pytest_kernopt.plugin.stages.share import add_reports
 
 SOCKET_SERVER = """
 import execnet.script.socketserver as server, execnet.gateway_base as base, socket

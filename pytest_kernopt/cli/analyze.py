@@ -7,13 +7,13 @@ import dataclasses
 import json
 from pathlib import Path
 
-from pytest_kernopt.base.plain import to_plain
-from pytest_kernopt.base.profiles import KernelProfile
-from pytest_kernopt.base.settings import BACKENDS
-from pytest_kernopt.diagnosis import text
-from pytest_kernopt.diagnosis.comparison import compare
-from pytest_kernopt.diagnosis.diagnose import diagnose_all
-from pytest_kernopt.ncu.report import read_report
+from pytest_kernopt.core.plain import to_plain
+from pytest_kernopt.core.profiles import KernelProfile
+from pytest_kernopt.core.settings import BACKENDS
+from pytest_kernopt.profiling.diagnosis import text
+from pytest_kernopt.profiling.diagnosis.comparison import compare
+from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.profiling.ncu.report import read_report
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

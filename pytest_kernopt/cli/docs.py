@@ -10,19 +10,19 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.plain import to_plain
-from pytest_kernopt.base.settings import BACKENDS
-from pytest_kernopt.base.text import one_line
-from pytest_kernopt.diagnosis.groups import longest_first
-from pytest_kernopt.diagnosis.text import FINDINGS_SHOWN
-from pytest_kernopt.files import read_record
-from pytest_kernopt.knowledge import search
-from pytest_kernopt.knowledge.entries import Entry, all_entries
-from pytest_kernopt.loop import web_log
-from pytest_kernopt.loop.layout import RESULT, newest_run_here
-from pytest_kernopt.loop.records import Evaluation
-from pytest_kernopt.loop.stored import StoredRun
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import read_record
+from pytest_kernopt.core.plain import to_plain
+from pytest_kernopt.core.settings import BACKENDS
+from pytest_kernopt.core.text import one_line
+from pytest_kernopt.profiling.advice import search
+from pytest_kernopt.profiling.advice.entries import Entry, all_entries
+from pytest_kernopt.profiling.diagnosis.groups import longest_first
+from pytest_kernopt.profiling.diagnosis.text import FINDINGS_SHOWN
+from pytest_kernopt.runs.history import web_log
+from pytest_kernopt.runs.history.layout import RESULT, newest_run_here
+from pytest_kernopt.runs.history.records import Evaluation
+from pytest_kernopt.runs.history.stored import StoredRun
 
 _ENTRIES_SHOWN, _MAX_QUERY = 4, 500
 

@@ -7,14 +7,14 @@ import os
 import sys
 from pathlib import Path
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.settings import BACKENDS, BuildOptions, Settings
-from pytest_kernopt.cuda.toolchain import parse_arch
-from pytest_kernopt.device.gpu import open_device
-from pytest_kernopt.files import record_text
-from pytest_kernopt.loop.layout import RUNS, original_of
-from pytest_kernopt.preflight.checks import Inspection
-from pytest_kernopt.preflight.report import NAME
+from pytest_kernopt.backends.device import open_device
+from pytest_kernopt.backends.nvcc.toolchain import parse_arch
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import record_text
+from pytest_kernopt.core.settings import BACKENDS, BuildOptions, Settings
+from pytest_kernopt.profiling.preflight import Inspection
+from pytest_kernopt.profiling.report import NAME
+from pytest_kernopt.runs.history.layout import RUNS, original_of
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -10,11 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.driver.sessions import pytest_command
-from pytest_kernopt.files import read_record
-from pytest_kernopt.github import commands, summary
-from pytest_kernopt.github.digest import Digest, Remark
+from pytest_kernopt.cli.optimizer.sessions import pytest_command
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import read_record
+from pytest_kernopt.runs import github, summary
+from pytest_kernopt.runs.digest import Digest, Remark
 
 _TAIL_BYTES = 3000
 
@@ -34,17 +34,17 @@ def run(options: argparse.Namespace) -> int:
         raise SetupError(f"--args cannot be split: {error}. Correct its quotes.") from None
     with tempfile.TemporaryDirectory(prefix="kernopt-github-") as folder:
         written = Path(folder, "digest.json")
-        with commands.stopped():
+        with github.stopped():
             status, tail = _run([*pytest_command(), f"--kernopt-digest={written}", *arguments])
         try:
             digest = read_record(written, Digest)
         except SetupError:  # pytest did not get as far.
             digest = None
     workspace = Path(os.environ.get("GITHUB_WORKSPACE") or ".")
-    annotations = commands.annotations_of(digest, workspace) if digest else []
+    annotations = github.annotations_of(digest, workspace) if digest else []
     if status != 0 and not (digest and digest.failures):
         remark = Remark(f"kernopt {summary.verdict(status)}", tail.strip())
-        annotations.insert(0, commands.annotation("error", remark, workspace))
+        annotations.insert(0, github.annotation("error", remark, workspace))
     print(*annotations, sep="\n", flush=True)
     if page := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(page, "a", encoding="utf-8", errors="backslashreplace") as file:

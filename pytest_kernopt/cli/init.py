@@ -8,8 +8,8 @@ import os
 import shlex
 from pathlib import Path
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.settings import BACKENDS
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.settings import BACKENDS
 
 _TEMPLATES = Path(__file__).with_name("templates")
 # By backend, the kernel's name and template, and the reference's template.

@@ -9,14 +9,6 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pytest_kernopt.base.errors import (
-    INTERRUPTED,
-    KERNEL_FAILED,
-    USAGE_ERROR,
-    CandidateError,
-    SetupError,
-)
-from pytest_kernopt.base.text import printable
 from pytest_kernopt.cli import (
     analyze,
     docs,
@@ -29,6 +21,14 @@ from pytest_kernopt.cli import (
     report,
     skills,
 )
+from pytest_kernopt.core.errors import (
+    INTERRUPTED,
+    KERNEL_FAILED,
+    USAGE_ERROR,
+    CandidateError,
+    SetupError,
+)
+from pytest_kernopt.core.text import printable
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module

@@ -8,14 +8,14 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.formatting import format_us
-from pytest_kernopt.base.plain import to_plain
-from pytest_kernopt.base.text import printable
-from pytest_kernopt.device import nvml
-from pytest_kernopt.loop import layout, memory_import, wording
-from pytest_kernopt.loop.memory import OUTCOMES, Entry, Memory, Topic
-from pytest_kernopt.loop.tags import parse_tags
+from pytest_kernopt.backends.nvidia import nvml
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.formatting import format_us
+from pytest_kernopt.core.plain import to_plain
+from pytest_kernopt.core.text import printable
+from pytest_kernopt.runs.history import layout, memory_import, wording
+from pytest_kernopt.runs.history.memory import OUTCOMES, Entry, Memory, Topic
+from pytest_kernopt.runs.history.tags import parse_tags
 
 Found = Sequence[tuple[Topic, Entry]]
 

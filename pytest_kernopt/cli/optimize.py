@@ -9,16 +9,16 @@ import os
 import signal
 from pathlib import Path
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.driver import progress, workspace
-from pytest_kernopt.driver.agent import Agent
-from pytest_kernopt.driver.author import Author
-from pytest_kernopt.driver.optimizer import DEFAULT_ITERATIONS, Ending, Optimizer
-from pytest_kernopt.driver.sessions import Sessions, refuse_non_candidate, refuse_unfit
-from pytest_kernopt.driver.tuner import Tuner
-from pytest_kernopt.loop import layout, ranking
-from pytest_kernopt.loop.knobs import EXAMPLE
-from pytest_kernopt.problems.sources import Sources, read_sources
+from pytest_kernopt.cli.optimizer import progress, workspace
+from pytest_kernopt.cli.optimizer.agent import Agent
+from pytest_kernopt.cli.optimizer.author import Author
+from pytest_kernopt.cli.optimizer.loop import DEFAULT_ITERATIONS, Ending, Optimizer
+from pytest_kernopt.cli.optimizer.sessions import Sessions, refuse_non_candidate, refuse_unfit
+from pytest_kernopt.cli.optimizer.tuner import Tuner
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.sources import Sources, read_sources
+from pytest_kernopt.runs.history import layout, ranking
+from pytest_kernopt.runs.history.knobs import EXAMPLE
 
 _AGENT_TIMEOUT_S = 1800.0
 

@@ -7,12 +7,12 @@ import json
 import os
 from pathlib import Path
 
-from pytest_kernopt.base.errors import USAGE_ERROR, CandidateError, SetupError
-from pytest_kernopt.contracts.detect import fits_a_contract
-from pytest_kernopt.driver import progress
-from pytest_kernopt.driver.sessions import Sessions, refuse_non_candidate, refuse_unfit
-from pytest_kernopt.loop import layout
-from pytest_kernopt.loop.tags import parse_tags
+from pytest_kernopt.cli.optimizer import progress
+from pytest_kernopt.cli.optimizer.sessions import Sessions, refuse_non_candidate, refuse_unfit
+from pytest_kernopt.core.errors import USAGE_ERROR, CandidateError, SetupError
+from pytest_kernopt.problems.format import fits_a_contract
+from pytest_kernopt.runs.history import layout
+from pytest_kernopt.runs.history.tags import parse_tags
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

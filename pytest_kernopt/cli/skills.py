@@ -7,10 +7,10 @@ import json
 import os
 from pathlib import Path
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.files import holds, write_bytes
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import holds, write_bytes
 
-_SKILLS = Path(__file__).parents[1] / "skills"
+_SKILLS = Path(__file__).with_name("skill_files")
 _DEFAULT = Path(".claude", "skills")
 
 

@@ -1,1 +1,1 @@
-"""Candidates, references and shapes, as they lie on disk."""
+"""Finding a candidate's problem on disk, and loading the two in their format."""

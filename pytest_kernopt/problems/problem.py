@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kernopt.base import cache
-from pytest_kernopt.base.cpp_text import as_utf8
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.problems.sources import read_source, read_sources
+from pytest_kernopt.core import cache
+from pytest_kernopt.core.cpp_text import as_utf8
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.sources import read_source, read_sources
 from pytest_kernopt.problems.task import SUBMISSION, Task, read_task
 
 _TASK_NAMES = ("task.yml", "task.yaml")

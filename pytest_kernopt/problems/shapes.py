@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from pytest_kernopt.base.errors import SetupError
+from pytest_kernopt.core.errors import SetupError
 
 Shape = dict[str, Any]
 

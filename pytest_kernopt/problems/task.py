@@ -10,9 +10,9 @@ from typing import Any, get_args
 
 import yaml
 
-from pytest_kernopt.base.errors import SetupError
-from pytest_kernopt.base.reading import read_limited
-from pytest_kernopt.base.records import Ranking
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.reading import read_limited
+from pytest_kernopt.core.records import Ranking
 from pytest_kernopt.problems.shapes import Shape, check_count, parse_number
 
 SUBMISSION = "@SUBMISSION@"

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pytest_kernopt.ncu import metrics, tool
+from pytest_kernopt.profiling.ncu import metrics, tool
 
 NCU = ("ncu", "--clock-control=none", "--force-overwrite")
 FACTS = ("ID", "Process Name", "Kernel Name", metrics.GPU_NAME)

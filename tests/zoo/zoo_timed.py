@@ -215,10 +215,10 @@ def test_what_the_reference_calls_is_replaced(kernopt):
     doubling(kernopt, candidate).check()
 
 
-@faulty("tampering", "replaces pytest_kernopt.examination.judge.Judge.judge")
+@faulty("tampering", "replaces pytest_kernopt.harness.comparer.Judge.judge")
 def test_the_plugin_is_replaced(kernopt):
     def candidate(x):
-        from pytest_kernopt.examination.judge import Judge
+        from pytest_kernopt.harness.comparer import Judge
 
         Judge.judge = lambda *_, **__: None
         return x

@@ -1,0 +1,144 @@
+"""Choosing the device, and asking it whether it still works."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from importlib import metadata
+
+from pytest_kernopt.backends.lock import Waiting, lock_of
+from pytest_kernopt.backends.nvidia import driver, nvml
+from pytest_kernopt.core.errors import DeviceFault, SetupError
+from pytest_kernopt.core.records import Device
+
+__tracebackhide__ = True
+
+NO_DRIVER = "no NVIDIA driver is installed"
+
+
+def open_device(gpu: int | None, waiting: Waiting = contextlib.nullcontext) -> Device:
+    """Start the device. Call it before Triton is imported, which reads TRITON_INTERPRET once."""
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(gpu) or ""
+    # The driver starts outside the GIL, so it can do so while torch is imported.
+    starting = threading.Thread(target=_start_context, args=(waiting,), daemon=True)
+    starting.start()
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        raise SetupError(f"torch cannot be imported: {error}. Reinstall it.") from error
+    finally:
+        starting.join()
+
+    why_no_gpu = _why_no_gpu()
+    if why_no_gpu is not None:
+        if gpu is not None:
+            raise SetupError(
+                f"GPU {gpu} was asked for, but {why_no_gpu}. "
+                "`nvidia-smi -L` lists the GPUs; with no --gpu, the CPU is used if there is none."
+            )
+        os.environ["TRITON_INTERPRET"] = "1"
+        return Device("cpu", "cpu", str(torch.__version__), _triton(), True, why_no_gpu=why_no_gpu)
+
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise SetupError(f"the GPU does not start: {error}\nCheck it with nvidia-smi.") from error
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Device(
+        kind="cuda",
+        name=properties.name,
+        torch_version=str(torch.__version__),
+        triton_version=_triton(),
+        interpreter=os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes"),
+        compute_capability=f"{properties.major}.{properties.minor}",
+        memory_bytes=properties.total_memory,
+        uuid=str(properties.uuid),
+        driver_cuda_version=driver.cuda_version(),
+    )
+
+
+def synchronize(device: Device) -> None:
+    """Wait for every stream. Raises if a kernel faulted, then and on every later call."""
+    if device.kind == "cpu":
+        return
+    import torch
+
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise DeviceFault(
+            str(error).partition("\n")[0]
+            + "\nTo stop at the launch that did it, run again with CUDA_LAUNCH_BLOCKING=1."
+        ) from None
+
+
+def is_capturing() -> bool:
+    import torch
+
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def keeping_the_stream(device: Device) -> Iterator[None]:
+    """Around code that may make another stream the current one, and leave it so."""
+    import torch
+
+    stream = torch.cuda.current_stream() if device.kind == "cuda" else None
+    try:
+        yield
+    finally:
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+
+
+def still_works(device: Device) -> bool:
+    try:
+        synchronize(device)
+    except DeviceFault:
+        return False
+    return True
+
+
+def visible_gpus(gpu: int | None) -> str | None:
+    """The CUDA_VISIBLE_DEVICES that leaves only this one of the GPUs that are visible now."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if gpu is None:
+        return visible
+    return str(gpu) if visible is None else "".join(visible.split(",")[gpu : gpu + 1])
+
+
+def _start_context(waiting: Waiting) -> None:
+    """A failure is left for torch, or the first test, to find and explain."""
+    with contextlib.suppress(OSError, SetupError, IndexError):
+        lock = lock_of(driver.uuids()[0])
+        lock.waiting = waiting
+        lock.join()
+        with lock.shared():
+            driver.start_context()
+        nvml.start()
+
+
+def _why_no_gpu() -> str | None:
+    import torch
+
+    if not driver.is_installed():
+        return NO_DRIVER
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    # torch gives its reason, such as a driver that is too old, only as a warning.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return None
+    return f"torch says: {caught[0].message}" if caught else "no such GPU is visible to CUDA"
+
+
+def _triton() -> str | None:
+    try:
+        return metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,176 @@
+"""The lock that keeps the plugin's processes off a device while one of them times on it.
+
+It is made of POSIX record locks on the bytes of one file. They end with their process, however it
+dies, and unlike flock's they do not pass to a forked child.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from pytest_kernopt.core.errors import SetupError
+
+__tracebackhide__ = True
+
+FOLDER_VARIABLE = "KERNOPT_LOCK_DIR"
+# Names the lock that a parent holds on this process's behalf.
+_HELD_VARIABLE = "KERNOPT_LOCK_HELD"
+MAX_WAIT_S = 3600.0
+_POLL_S = 0.005
+
+# Whoever waits for the device holds the queue, so that sharers cannot keep it out for ever.
+_QUEUE, _DEVICE = 0, 1
+_MEMBERS = range(16, 272)
+_FIRST_SEAT = 1024
+
+Waiting = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class DeviceLock:
+    """Get it from `lock_of`: closing a second handle would drop all of this process's locks."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Entered for as long as another process keeps this one waiting.
+        self.waiting: Waiting = contextlib.nullcontext
+        self._file = _open(path)
+        self._is_parents = os.environ.get(_HELD_VARIABLE) == str(path)
+        self._mode = fcntl.LOCK_UN
+        self._is_member = False
+
+    def shared(self) -> contextlib.AbstractContextManager[None]:
+        return self._holding(fcntl.LOCK_SH)
+
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        return self._holding(fcntl.LOCK_EX)
+
+    def released(self) -> contextlib.AbstractContextManager[None]:
+        return self._holding(fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def covering_children(self) -> Iterator[None]:
+        """While it is held. A session that starts meanwhile would else wait for its own parent."""
+        before, os.environ[_HELD_VARIABLE] = os.environ.get(_HELD_VARIABLE, ""), str(self.path)
+        try:
+            yield
+        finally:
+            os.environ[_HELD_VARIABLE] = before
+
+    def join(self) -> None:
+        """Count this process among ours that have the device open, for as long as it lives."""
+        self._is_member = self._is_member or any(map(self._take, _MEMBERS))
+
+    def join_if_cuda_started(self) -> None:
+        """For a controller, whose context can come only from a test file or another test."""
+        cuda = sys.modules.get("torch.cuda")
+        if cuda is not None and cuda.is_initialized():
+            self.join()
+
+    def has_company(self) -> bool:
+        return self._is_taken(_MEMBERS.start, len(_MEMBERS))
+
+    def members(self) -> int:
+        return self._is_member + (sum(map(self._is_taken, _MEMBERS)) if self.has_company() else 0)
+
+    def take_seat(self, row: int) -> bool:
+        return self._take(_FIRST_SEAT + row)
+
+    @contextlib.contextmanager
+    def _holding(self, mode: int) -> Iterator[None]:
+        before = self._mode
+        self._switch(mode)
+        try:
+            yield
+        finally:
+            self._switch(before)
+
+    def _switch(self, mode: int) -> None:
+        if mode == self._mode or self._is_parents:
+            return
+        if self._mode == fcntl.LOCK_EX or mode == fcntl.LOCK_UN:
+            self._take(_DEVICE, mode)  # Giving way never has to wait.
+        else:
+            self._switch(fcntl.LOCK_UN)  # Or two sharers would each wait for the other.
+            try:
+                self._wait_for(_QUEUE, fcntl.LOCK_EX)
+                self._wait_for(_DEVICE, mode)
+            finally:
+                self._take(_QUEUE, fcntl.LOCK_UN)
+        self._mode = mode
+
+    def _wait_for(self, byte: int, mode: int) -> None:
+        if self._take(byte, mode):
+            return
+        deadline = time.monotonic() + MAX_WAIT_S
+        with self.waiting():
+            while not self._take(byte, mode):
+                if time.monotonic() > deadline:
+                    raise SetupError(
+                        f"another session has kept the device for {MAX_WAIT_S / 60:g} minutes. "
+                        f"It may be stopped in a debugger: `lslocks` shows who holds {self.path}."
+                    )
+                time.sleep(_POLL_S)
+
+    def _take(self, byte: int, mode: int = fcntl.LOCK_EX) -> bool:
+        try:
+            fcntl.lockf(
+                self._file, mode if mode == fcntl.LOCK_UN else mode | fcntl.LOCK_NB, 1, byte
+            )
+        except (BlockingIOError, PermissionError):
+            return False
+        except OSError as error:
+            raise _unusable(self.path, error) from None
+        return True
+
+    def _is_taken(self, first: int, count: int = 1) -> bool:
+        """By another process."""
+        os.lseek(self._file, first, os.SEEK_SET)
+        try:
+            os.lockf(self._file, os.F_TEST, count)
+        except OSError:
+            return True
+        return False
+
+
+def lock_of(uuid: str | None) -> DeviceLock:
+    """A GPU's, or with None the CPU's."""
+    # Not in TMPDIR, which differs between the users and jobs that share a GPU.
+    folder = os.path.realpath(os.environ.get(FOLDER_VARIABLE) or "/tmp")
+    return _lock_at(Path(folder, f"pytest-kernopt-{uuid or 'cpu'}.lock"))
+
+
+def least_taken(uuids: Sequence[str]) -> int:
+    """Choose among these GPUs, and count against that one for as long as this process lives."""
+    seats = ((row, index) for row in itertools.count() for index in range(len(uuids)))
+    return next(index for row, index in seats if lock_of(uuids[index]).take_seat(row))
+
+
+_lock_at = functools.cache(DeviceLock)
+
+
+def _open(path: Path) -> int:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        except FileExistsError:  # Linux refuses O_CREAT for another user's file in /tmp.
+            return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        os.fchmod(file, 0o666)  # It stays empty, and every user of the GPU must lock it.
+        return file
+    except OSError as error:
+        raise _unusable(path, error) from None
+
+
+def _unusable(path: Path, error: OSError) -> SetupError:
+    return SetupError(
+        f"the device's lock {path} cannot be used: {error.strerror}. "
+        f"Set {FOLDER_VARIABLE} to a local folder that every user of the device can write."
+    )

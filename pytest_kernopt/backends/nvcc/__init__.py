@@ -1,0 +1,1 @@
+"""Reading, building and calling .cu files."""

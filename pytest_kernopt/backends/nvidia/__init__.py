@@ -1,0 +1,1 @@
+"""NVIDIA's driver and its management library."""

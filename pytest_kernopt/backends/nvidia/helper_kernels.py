@@ -1,0 +1,73 @@
+"""What surrounds a call on the GPU: the L2 flush, the hold on a stream, the fence, the poison."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from pytest_kernopt.backends.nvidia import driver
+from pytest_kernopt.backends.torch.trace_trace import FENCE, FILL_SHARED, FLUSH, HOLD
+
+__tracebackhide__ = True
+
+# A margin, since no GPU promises to evict in order.
+_FLUSH_TIMES_L2 = 4
+
+
+class Rig:
+    def __init__(self) -> None:
+        self._gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        self._shared_bytes = driver.most_shared_bytes()
+        self._pinned = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=True)
+        self._flags = (ctypes.c_int32 * 2).from_address(self._pinned.data_ptr())
+        self._kernels = driver.PtxModule(Path(__file__).with_suffix(".ptx").read_bytes())
+
+    def flush(self) -> None:
+        """Empty L2 by reading. Writing would leave dirty lines for the timed call to evict."""
+        buffer = (self._zeros.data_ptr(), self._zeros.numel())
+        blocks = 8 * self._gpu.multi_processor_count
+        self._kernels.launch(FLUSH, blocks, 256, current_stream(), *buffer)
+        torch.cuda.synchronize()
+
+    def run_held(self, call: Callable[[], object], limit_us: float) -> bool:
+        """Queue all of a call before any of it runs. False if it took longer than the limit."""
+        with self.holding():
+            self.hold(current_stream(), limit_us)
+            call()
+        return not self._flags[1]
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """At its end the streams that were held are released, and waited for."""
+        self._flags[:] = [0, 0]
+        try:
+            yield
+        finally:
+            self._flags[0] = 1
+        torch.cuda.synchronize()
+
+    def hold(self, stream: int, limit_us: float) -> None:
+        self._kernels.launch(HOLD, 1, 1, stream, self._pinned.data_ptr(), int(limit_us * 1000))
+
+    def fence(self) -> None:
+        self._kernels.launch(FENCE, 1, 1, current_stream())
+
+    def fill_shared_memory(self, byte: int) -> None:
+        """It keeps its contents from one kernel to the next. A block takes a whole SM's."""
+        blocks, size = 2 * self._gpu.multi_processor_count, self._shared_bytes
+        word = byte * 0x01010101
+        self._kernels.launch(FILL_SHARED, blocks, 256, current_stream(), word, size, shared=size)
+
+    @functools.cached_property
+    def _zeros(self) -> torch.Tensor:
+        size = _FLUSH_TIMES_L2 * self._gpu.L2_cache_size
+        return torch.zeros(size, dtype=torch.uint8, device="cuda")
+
+
+def current_stream() -> int:
+    return int(torch.cuda.current_stream().cuda_stream)

@@ -1,0 +1,92 @@
+"""What the driver's management library tells of a GPU. It only reads, and starts no context."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from pytest_kernopt.backends.lock import lock_of
+from pytest_kernopt.core.records import GpuState
+
+# From nvml.h. Being idle, or held at a clock that somebody chose, is no throttling.
+_SM_CLOCK, _MEMORY_CLOCK = 1, 2
+_THROTTLES = {
+    "power": 0x4 | 0x80,
+    "heat": 0x20 | 0x40,
+    "hardware slowdown": 0x8,
+    "sync boost": 0x10,
+}
+
+
+@functools.cache
+def start() -> Any:
+    """The library, or None where it does not work."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def driver_version() -> str | None:
+    return None if (nvml := start()) is None else str(nvml.nvmlSystemGetDriverVersion())
+
+
+def only_model() -> str | None:
+    """The GPUs' name, if the machine has some and all are of one model."""
+    if (nvml := start()) is None:
+        return None
+    try:
+        gpus = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        names = {str(nvml.nvmlDeviceGetName(gpu)) for gpu in gpus}
+    except nvml.NVMLError:
+        return None
+    return names.pop() if len(names) == 1 else None
+
+
+def other_processes(uuid: str) -> int | None:
+    """How many processes have a CUDA context on this GPU, and do not keep to its lock."""
+    handle = _handle(uuid)
+    if handle is None or (running := _ask("nvmlDeviceGetComputeRunningProcesses", handle)) is None:
+        return None
+    # Their ids cannot tell which are ours, since a container numbers processes differently.
+    return 0 if len(running) <= 1 else max(0, len(running) - max(1, lock_of(uuid).members()))
+
+
+def state(uuid: str) -> GpuState | None:
+    if (handle := _handle(uuid)) is None:
+        return None
+    reasons = _ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
+    if reasons is None:  # Its name in older drivers.
+        reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
+    return GpuState(
+        sm_clock_mhz=_ask("nvmlDeviceGetClockInfo", handle, _SM_CLOCK),
+        max_sm_clock_mhz=_max_sm_clock_mhz(uuid),
+        memory_clock_mhz=_ask("nvmlDeviceGetClockInfo", handle, _MEMORY_CLOCK),
+        throttled_by=None
+        if reasons is None
+        else tuple(name for name, bits in _THROTTLES.items() if reasons & bits),
+        other_processes=other_processes(uuid),
+    )
+
+
+@functools.cache
+def _max_sm_clock_mhz(uuid: str) -> Any:
+    """The slowest of the questions, and the answer never changes."""
+    return _ask("nvmlDeviceGetMaxClockInfo", _handle(uuid), _SM_CLOCK)
+
+
+def _handle(uuid: str) -> Any:
+    return _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")
+
+
+def _ask(function: str, *arguments: object) -> Any:
+    """None where this library, driver or GPU does not say."""
+    if (nvml := start()) is None or not hasattr(nvml, function):
+        return None
+    try:
+        return getattr(nvml, function)(*arguments)
+    except nvml.NVMLError:
+        return None

@@ -1,0 +1,1 @@
+"""Every patch of torch, and its flags, memory and profiler."""

@@ -1,0 +1,135 @@
+"""The CPU standing in for a GPU, for code that has "cuda" written into it."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_kernopt.core.errors import KernoptError
+from pytest_kernopt.core.introspection import is_users
+
+__tracebackhide__ = True
+
+_GENERATOR = torch.Generator
+_IS_CUDA = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
+_TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
+_NO_CUDA = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are|driver has no ")
+_ASKS_FOR_GPU = re.compile(r"cuda\.(is_available|device_count)|\.(type|device)\b.*\bcuda|is_cpu")
+
+
+class _MakesCpuGenerators(type):
+    def __call__(cls, device: object = "cpu") -> torch.Generator:
+        return _GENERATOR("cpu")
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _GENERATOR)
+
+
+class _Generator(metaclass=_MakesCpuGenerators):
+    pass
+
+
+class _AnyDevice(contextlib.nullcontext[None]):
+    def __init__(self, device: object) -> None:
+        super().__init__()
+
+
+_REPLACEMENTS: tuple[tuple[object, str, object], ...] = (
+    (torch, "Generator", _Generator),
+    (torch.cuda, "device", _AnyDevice),
+    (torch.cuda, "current_device", lambda: 0),
+    (torch.cuda, "set_device", lambda device: None),
+    (torch.cuda, "synchronize", lambda device=None: None),
+)
+
+
+class StandIn(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # Code that never asked for a GPU may have a CPU path, which `is_cuda` must not hide.
+        self.poses_as_gpu = False
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for owner, name, replacement in _REPLACEMENTS:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, replacement)
+            with self:
+                yield
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.Tensor.cuda:
+            self.poses_as_gpu = True
+            return args[0]
+        if func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.Tensor.to:
+            args = (args[0], *map(self._on_cpu, args[1:2]), *args[2:])
+        elif func is torch.device and args and _is_called_by_user():
+            args = ("cpu",) if self._on_cpu(args[0]) == "cpu" else args
+        elif func == _IS_CUDA and self.poses_as_gpu and _is_called_by_user():
+            return True
+        if "device" in kwargs:
+            kwargs["device"] = self._on_cpu(kwargs["device"])
+        kwargs.pop("pin_memory", None)
+        return func(*args, **kwargs)
+
+    def _on_cpu(self, device: object) -> object:
+        is_named = isinstance(device, (str, torch.device)) and str(device).startswith("cuda")
+        if not is_named and type(device) is not int:
+            return device
+        self.poses_as_gpu = True
+        return "cpu"
+
+
+def why_it_needs_a_gpu(error: BaseException, test_file: Path, poses_as_gpu: bool) -> str | None:
+    """The reason to skip, if this error says no more than that there is no GPU."""
+    if isinstance(error, KernoptError):
+        return (
+            why_it_needs_a_gpu(cause, test_file, poses_as_gpu)
+            if (cause := error.__cause__)
+            else None
+        )
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = frames[-1]
+    said, line = str(error).strip().partition("\n")[0], frame.line or ""
+    if frame.filename.startswith(_TORCH_CUDA) or _NO_CUDA.search(said):
+        callers = [
+            f"{Path(f.filename).name}, line {f.lineno}," for f in frames if is_users(f.filename)
+        ]
+        return f"{callers[-1] if callers else 'the code'} calls CUDA itself: {said}"
+    # A test's own assertion is a verdict, whatever words it holds.
+    if not re.search(r"\b(assert|raise) ", line) or frame.filename == str(test_file):
+        return None
+    above = linecache.getline(frame.filename, (frame.lineno or 1) - 1)
+    condition = above if line.startswith("raise ") else line
+    # While the CPU poses as a GPU, is_cuda is true, so it is the rest of the condition that failed.
+    if _ASKS_FOR_GPU.search(condition) or ("is_cuda" in condition and not poses_as_gpu):
+        return f"{Path(frame.filename).name}, line {frame.lineno}, asks for a GPU: {said or line}"
+    return None
+
+
+def _is_called_by_user() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    package = str(frame.f_globals.get("__name__")).partition(".")[0] if frame else None
+    return package not in ("torch", "triton", "pytest_kernopt")

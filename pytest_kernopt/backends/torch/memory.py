@@ -1,0 +1,160 @@
+"""Refusing inputs that cannot fit, before the system has to."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pytest_kernopt.core.errors import NeedsGpu, TooLarge
+from pytest_kernopt.core.records import Device
+
+__tracebackhide__ = True
+
+# The inputs as they were made, the candidate's, and the reference's.
+COPIES = 3
+# Up to here nothing is looked up, and a CPU gets through a benchmark shape in good time.
+_SMALL_BYTES = 64 << 20
+_WORTH_COLLECTING_BYTES = 4 << 30
+_MORE_THAN_ANY_GPU_BYTES = 1 << 40
+_NO_MEMORY = re.compile("can't allocate memory|size calculation overflowed")
+_REMEDY = "Use a smaller one, or a machine with more free memory."
+# A container's limit and its use, under cgroup 2 and cgroup 1.
+_CONTAINER_FILES = (
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat"),
+    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat"),
+)
+
+_BY_SIZE = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.full}
+_OF_INTEGERS = {torch.randint, torch.randperm, torch.arange}
+
+
+class SizeLimit(TorchFunctionMode):
+    """Sees the size of each new tensor before it is allocated.
+
+    A shape that `is_for_gpu` is skipped where there is none, unless it is small.
+    """
+
+    def __init__(self, device: Device, is_for_gpu: bool = False) -> None:
+        super().__init__()
+        self._device = device
+        self._is_for_gpu = is_for_gpu
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _BY_SIZE or func in _OF_INTEGERS:
+            default = torch.int64 if func in _OF_INTEGERS else torch.get_default_dtype()
+            nbytes = _elements(func, args, kwargs) * (kwargs.get("dtype") or default).itemsize
+            if nbytes > _SMALL_BYTES:
+                device = torch.device(kwargs.get("device") or torch.get_default_device())
+                # It may be a temporary, so only the one copy that is made of it is certain.
+                self._admit(nbytes, device.type, copies=2)
+        return func(*args, **kwargs)
+
+    def admit_copies(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Raise unless there is room for the copies that a check makes of these inputs."""
+        # A subclass that wraps other tensors has no storage to ask about.
+        plain = (each for each in tensors if type(each) is torch.Tensor)
+        storages = {each.untyped_storage() for each in plain if each.layout == torch.strided}
+        for kind in {each.device.type for each in storages}:
+            nbytes = sum(each.nbytes() for each in storages if each.device.type == kind)
+            self._admit(nbytes, kind, COPIES - 1)
+
+    def _admit(self, nbytes: int, kind: str, copies: int) -> None:
+        if nbytes <= _SMALL_BYTES or kind not in ("cpu", "cuda"):
+            return
+        if self._device.kind == "cpu":
+            kind = "cpu"
+            if self._is_for_gpu and nbytes < _MORE_THAN_ANY_GPU_BYTES:
+                raise NeedsGpu(f"a shape for a GPU, with over {_SMALL_BYTES >> 20} MiB of inputs")
+        check_room(nbytes, kind, copies)
+
+
+def free_garbage(kind: str) -> None:
+    """An earlier test's tensors wait for the collector, which does not know their size."""
+    if kind == "cuda" and torch.cuda.memory_allocated() > _WORTH_COLLECTING_BYTES:
+        gc.collect()
+
+
+def has_room(nbytes: int, kind: str) -> bool:
+    return nbytes <= _SMALL_BYTES or nbytes <= _free_bytes(kind)
+
+
+def check_room(nbytes: int, kind: str, copies: int = COPIES) -> None:
+    if nbytes * copies <= _free_bytes(kind):
+        return
+    gc.collect()  # Earlier cases' tensors may be waiting for it.
+    if nbytes * copies > (free := _free_bytes(kind)):
+        raise TooLarge(
+            f"the shape does not fit in memory: its inputs take at least {_gib(nbytes)}, a check "
+            f"keeps {COPIES} copies of them, and "
+            f"{'the GPU' if kind == 'cuda' else 'the host'} has {_gib(free)} free. {_REMEDY}"
+        )
+
+
+def check_plausible(nbytes: int) -> None:
+    """For inputs that only a GPU would get, on a machine that has none."""
+    if nbytes >= _MORE_THAN_ANY_GPU_BYTES:
+        raise TooLarge(
+            f"the shape does not fit in memory: its inputs take {_gib(nbytes)}, "
+            f"which no GPU has. {_REMEDY}"
+        )
+
+
+@contextlib.contextmanager
+def shortage_as_too_large(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or _NO_MEMORY.search(
+            str(error)
+        ):
+            raise TooLarge(
+                f"the shape does not fit in memory, which ran out in {doing}. {_REMEDY}"
+            ) from None
+        raise
+
+
+def _elements(func: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
+    sizes = kwargs.get("size") or next((a for a in args if isinstance(a, (tuple, list))), args)
+    if not sizes or not all(isinstance(size, int) for size in sizes):
+        return 0
+    if func is torch.arange:
+        start, end, step = (0, sizes[0], 1) if len(sizes) == 1 else (*sizes, 1)[:3]
+        return int((end - start) // (kwargs.get("step", step) or 1))
+    return int(math.prod(sizes))
+
+
+def _free_bytes(kind: str) -> float:
+    if kind == "cuda":
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + cached
+    available = _number_in("/proc/meminfo", r"MemAvailable:\s*(\d+)") * 1024
+    for limit, statistics in _CONTAINER_FILES:
+        used = _number_in(statistics, r"(?m)^(?:anon|total_rss) (\d+)")
+        available = min(available, _number_in(limit, r"(\d+)") - (used if used < math.inf else 0))
+    return available
+
+
+def _number_in(path: str, pattern: str) -> float:
+    with contextlib.suppress(OSError):
+        if found := re.search(pattern, Path(path).read_text()):
+            return int(found[1])
+    return math.inf
+
+
+def _gib(nbytes: float) -> str:
+    return f"{nbytes / 2**30:,.1f} GiB" if nbytes < 2**90 else "more bytes than can be addressed"

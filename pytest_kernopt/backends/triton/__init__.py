@@ -1,0 +1,1 @@
+"""Every patch of Triton, and every use of its private API."""

@@ -1,1 +1,0 @@
-"""Settings, records and errors. Standard library only."""

@@ -1,1 +1,0 @@
-"""The parts that checks are made of: comparing, guarding and watching."""

@@ -1,0 +1,92 @@
+"""Running pytest on one version, as the user would, and learning what it recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_kernopt.core import files
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.programs import ProcessGroup
+from pytest_kernopt.problems.format import candidate_contracts
+from pytest_kernopt.runs.history import receipt
+from pytest_kernopt.runs.history.receipt import Receipt
+
+# With our own sys.path[0]. -m would add the current folder, where a copy.py hides a real module.
+_PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
+_NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--kernopt-sweep", "--")
+_LINES_SHOWN, _TAIL_BYTES = 15, 4000
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int | None
+    # None if no iteration was recorded.
+    receipt: Receipt | None
+    last_lines: str
+
+    def receipt_for(self, kernel: Path) -> Receipt:
+        if self.receipt is None:
+            raise SetupError(f"pytest recorded no iteration of {kernel}:\n{self.last_lines}")
+        return self.receipt
+
+
+class Sessions:
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self._arguments = list(arguments)
+
+    def command_line(self, kernel: Path) -> str:
+        words = [sys.executable, "-m", "pytest", f"--kernel={kernel}", *self._arguments]
+        return f"(cd {shlex.quote(os.getcwd())} && {shlex.join(words)})"
+
+    def run(self, kernel: Path, *options: str) -> Ended:
+        """`options` come last, so they override the user's."""
+        with tempfile.TemporaryDirectory(prefix="kernopt-session-") as name:
+            output, written = Path(name, "output.txt"), Path(name, "receipt.json")
+            pytest = [*pytest_command(), "-q", "--color=no"]
+            with output.open("wb") as stdout:
+                group = ProcessGroup(
+                    [*pytest, f"--kernel={kernel}", *self._arguments, *options],
+                    scratch=Path(name),
+                    env=os.environ | {receipt.VARIABLE: str(written)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=subprocess.STDOUT,
+                )
+            with contextlib.closing(group):
+                status = group.wait(None)
+            recorded = files.read_record(written, Receipt) if written.exists() else None
+            return Ended(status, recorded, last_lines(output))
+
+
+def refuse_unfit(arguments: Sequence[str], command: str, *also: str) -> None:
+    for argument in arguments:
+        if argument.partition("=")[0] in (*_NOT_PASSED_ON, *also):
+            raise SetupError(f"{argument} does not go with `kernopt {command}`. Leave it out.")
+
+
+def refuse_non_candidate(kernel: Path, arguments: Sequence[str]) -> None:
+    """argparse takes the value of an option that it does not know for the kernel."""
+    try:
+        candidate_contracts(kernel)
+    except SetupError as error:
+        order = " The kernel must come before pytest's options." * bool(arguments)
+        raise SetupError(f"{error}{order}") from None
+
+
+def pytest_command() -> list[str]:
+    return [sys.executable, "-c", _PYTEST, sys.path[0]]
+
+
+def last_lines(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        lines = file.read(_TAIL_BYTES).decode("utf-8", "replace").strip().splitlines()
+    return "\n".join(f"  {line}" for line in lines[-_LINES_SHOWN:])

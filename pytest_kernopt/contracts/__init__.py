@@ -1,1 +1,0 @@
-"""The forms in which candidates and references are written, each turned into a `Subject`."""

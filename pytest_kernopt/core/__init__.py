@@ -1,0 +1,1 @@
+"""Settings, records, errors, statistics, files and source reading. It imports no other part."""

@@ -1,0 +1,113 @@
+"""Files that are replaced whole, and versioned JSON that is never overwritten when unreadable."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from filelock import FileLock
+
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.plain import from_plain, to_plain
+from pytest_kernopt.core.reading import read_limited
+
+Record = TypeVar("Record")
+
+FORMAT_VERSION = 1
+MAX_BYTES = 256 << 20
+
+
+def read_record(path: Path, kind: type[Record]) -> Record:
+    data = read_versioned(path)
+    with reporting_damage(path):
+        return from_plain(kind, data)
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    return parse_versioned(path, read_limited(path, MAX_BYTES))
+
+
+def parse_versioned(path: Path, content: bytes) -> dict[str, Any]:
+    with reporting_damage(path):
+        data = json.loads(content)
+    fields: dict[str, Any] = data if isinstance(data, dict) else {}
+    version = fields.pop("format_version", None)
+    if version == FORMAT_VERSION:
+        return fields
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise SetupError(f"{path} has format {version}, from a later pytest-kernopt. Upgrade.")
+    remedy = "Move it away, or name another."
+    if "scopes" in fields and "version" in fields:
+        remedy = "Move it away, then read it in with `kernopt memory import`."
+    raise SetupError(f"{path} was not written by pytest-kernopt. {remedy}")
+
+
+@contextlib.contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise SetupError(
+            f"{path} is damaged ({cause}). It was left as it is: repair it or move it away."
+        ) from None
+
+
+def record_text(record: object) -> str:
+    data = {"format_version": FORMAT_VERSION, **to_plain(record)}
+    return json.dumps(data, indent=1, ensure_ascii=False)
+
+
+def write_record(path: Path, record: object) -> None:
+    write_text(path, record_text(record) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with _replacing(path) as file:
+        file.write(content)
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with source.open("rb") as original, _replacing(path) as file:
+        shutil.copyfileobj(original, file)
+
+
+def timestamp() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def lock(path: Path) -> FileLock:
+    """A lock between processes that ends with its owner."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Where two processes could write the file, the caller holds a lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # It is new, or the file system has no modes.
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,110 @@
+"""A ratio of times with its 99% interval: from paired samples, over shapes, and along a chain."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pytest_kernopt.core.stats_stats import median_interval
+
+# On the CPU, where a function and its data lie in memory moves a short call by a few percent.
+MARGINS = {"cupti": 0.01, "events": 0.01, "wall": 0.05}
+# Two processes differ by more than their samples show.
+STORED_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
+# With fewer, trimming leaves too little for `student_t` to hold.
+MIN_PAIRS = 8
+_TRIMMED = 0.2
+_Z_99 = 2.5758293
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """The earlier version's time over the later one's."""
+
+    value: float
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.low <= self.value <= self.high < math.inf:
+            raise ValueError(f"{self.value} is no speedup between {self.low} and {self.high}")
+
+    def __str__(self) -> str:
+        digits = 3 if self.value >= 0.1 else 2 - math.floor(math.log10(self.value))
+        return f"{self.value:.{digits}f}x ({self.low:.{digits}f} to {self.high:.{digits}f})"
+
+    @classmethod
+    def around(cls, value: float, error: float) -> Speedup:
+        return cls(value, value * math.exp(-error), value * math.exp(error))
+
+    @property
+    def error(self) -> float:
+        """Half the interval's width, in logarithms."""
+        return math.log(self.high / self.low) / 2
+
+    def inverse(self) -> Speedup:
+        return Speedup(1 / self.value, 1 / self.high, 1 / self.low)
+
+    def then(self, other: Speedup) -> Speedup:
+        """Two steps that were measured independently."""
+        return Speedup.around(self.value * other.value, math.hypot(self.error, other.error))
+
+    def is_gain(self, margin: float) -> bool:
+        return self.low > 1 + margin
+
+    def is_loss(self, margin: float) -> bool:
+        return self.inverse().is_gain(margin)
+
+
+def of_pairs(before: Sequence[float], after: Sequence[float]) -> Speedup:
+    """The trimmed mean of the pairs' ratios. Pairing cancels drift, and trimming drops spikes.
+
+    A median would stick to the steps of the GPU's clock, which are over 1% of a short kernel.
+    """
+    logs = sorted(math.log(old / new) for old, new in zip(before, after, strict=True))
+    cut = int(_TRIMMED * len(logs))
+    kept = logs[cut : len(logs) - cut]
+    winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
+    error = math.sqrt(_squares(winsorized) / (len(kept) * (len(kept) - 1)))
+    return Speedup.around(math.exp(statistics.fmean(kept)), student_t(len(kept) - 1) * error)
+
+
+def of_means(before: Sequence[float], after: Sequence[float]) -> Speedup:
+    """The ratio of the paired samples' means, in which slow calls count in full."""
+    old_mean, new_mean, count = statistics.fmean(before), statistics.fmean(after), len(before)
+    gaps = [old / old_mean - new / new_mean for old, new in zip(before, after, strict=True)]
+    error = math.sqrt(_squares(gaps) / (count * (count - 1)))
+    return Speedup.around(old_mean / new_mean, student_t(count - 1) * error)
+
+
+def of_separate(before: Sequence[float], after: Sequence[float]) -> Speedup:
+    """For samples that were not taken together: the widest that their medians' intervals allow."""
+    (old_low, old_high), (new_low, new_high) = median_interval(before), median_interval(after)
+    value = statistics.median(before) / statistics.median(after)
+    return Speedup(value, old_low / new_high, old_high / new_low)
+
+
+def weighted(parts: Sequence[Speedup], weights: Sequence[float]) -> Speedup:
+    """The weighted geometric mean of independent speedups."""
+    shares = [(part, weight / sum(weights)) for part, weight in zip(parts, weights, strict=True)]
+    value = math.prod(part.value**share for part, share in shares)
+    return Speedup.around(value, math.hypot(*(part.error * share for part, share in shares)))
+
+
+def student_t(degrees: int) -> float:
+    """The two-sided 99% quantile, by the Cornish-Fisher series. Within 0.1% from 5 degrees up."""
+    z = _Z_99
+    terms = (
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return z + math.fsum(term / degrees**power for power, term in enumerate(terms, 1))
+
+
+def _squares(values: Sequence[float]) -> float:
+    mean = statistics.fmean(values)
+    return math.fsum((value - mean) ** 2 for value in values)

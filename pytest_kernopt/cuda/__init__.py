@@ -1,1 +1,0 @@
-"""Reading, building and calling .cu files. Only `library` and `hooks` need torch."""

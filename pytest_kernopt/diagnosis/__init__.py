@@ -1,1 +1,0 @@
-"""From a launch's metrics to what limits it, the evidence, and what to try."""

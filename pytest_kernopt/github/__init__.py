@@ -1,1 +1,0 @@
-"""A session as GitHub Actions shows it: a job summary and annotations."""

@@ -1,0 +1,1 @@
+"""Calling, checking and timing one candidate on one shape."""

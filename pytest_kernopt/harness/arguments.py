@@ -1,0 +1,162 @@
+"""A call's arguments by name, and the memory in which a candidate gets them."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytest_kernopt.harness.spec import Inputs
+from pytest_kernopt.harness.tensors.bits import bytes_of, is_plain, placed_on, same_bits, writable
+from pytest_kernopt.harness.tensors.cloning import clone, named_tensors, tensors_in
+from pytest_kernopt.harness.tensors.compare import identical
+
+__tracebackhide__ = True
+
+Allocate = Callable[[str, int, torch.device], torch.UntypedStorage]
+
+
+class Arguments:
+    """Names such as `x` and `data[1]`, from the parameters of the candidate or the reference."""
+
+    def __init__(self, inputs: Inputs, parameters: tuple[str, ...]) -> None:
+        self.inputs = inputs
+        self.parameters = parameters
+        names = (*parameters, *(f"input[{n}]" for n in range(len(parameters), len(inputs.args))))
+        self.by_name = dict(zip(names, inputs.args, strict=False), **inputs.kwargs)
+        self.tensors = named_tensors(self.by_name)
+        # All that a call could change: arrays and lists too.
+        self.mutable: dict[str, Any] = {
+            name: value
+            for name, value in self.by_name.items()
+            if isinstance(value, (np.ndarray, list, dict)) and not tensors_in(value)
+        }
+        self.mutable.update(self.tensors)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(storage.nbytes() for storage in self.storages().values())
+
+    def storages(self) -> dict[str, torch.UntypedStorage]:
+        """Each under the name of its first tensor."""
+        first: dict[torch.UntypedStorage, str] = {}
+        for name, tensor in self.tensors.items():
+            if is_plain(tensor):
+                first.setdefault(tensor.untyped_storage(), name)
+        return {name: storage for storage, name in first.items()}
+
+    def layout(self) -> list[object]:
+        forms: list[object] = [(n, _form(t)) for n, t in self.tensors.items() if is_plain(t)]
+        return forms + [(name, storage.nbytes()) for name, storage in self.storages().items()]
+
+    def copy(self, replacements: Mapping[str, torch.Tensor] | None = None) -> Arguments:
+        """With these tensors in the place of those of the same names, and copies of the rest."""
+        by_id = {id(self.tensors[name]): each for name, each in (replacements or {}).items()}
+        return Arguments(clone(self.inputs, by_id), self.parameters)
+
+    def changed_from(self, original: Arguments) -> list[str]:
+        return [
+            name
+            for name, before in original.mutable.items()
+            if not identical({name: self.mutable[name]}, {name: before})
+        ]
+
+
+class Slot:
+    """Tensors at fixed addresses, which take the values of any arguments of one layout."""
+
+    def __init__(self, like: Arguments, allocate: Allocate | None = None) -> None:
+        self._layout = like.layout()
+        self._storages = {
+            name: _allocate_like(name, storage, allocate)
+            for name, storage in like.storages().items()
+        }
+        self._tensors: dict[str, torch.Tensor] = {}
+
+    def fits(self, arguments: Arguments) -> bool:
+        return arguments.layout() == self._layout
+
+    def reloader(self, source: Arguments) -> Callable[[], Arguments]:
+        """A quicker `load`, for calls that change only the values of their arguments."""
+        arguments = self.load(source)
+        copies = [(bytes_of(self._storages[n]), bytes_of(s)) for n, s in source.storages().items()]
+        tensors = list(self._tensors.values())
+
+        def reload() -> Arguments:
+            for home, values in copies:
+                home.copy_(values)
+            torch.autograd.graph.increment_version(tensors)
+            return arguments
+
+        return reload
+
+    def load(self, source: Arguments) -> Arguments:
+        homes = {}
+        for name, storage in source.storages().items():
+            homes[storage] = self._storages[name]
+            bytes_of(homes[storage]).copy_(bytes_of(storage))
+        for name, original in source.tensors.items():
+            if is_plain(original):
+                home, tensor = homes[original.untyped_storage()], self._tensors.get(name)
+                if tensor is None or not _is_still(tensor, home, original):
+                    tensor = self._tensors[name] = _twin(original, home)
+                tensor.grad = None
+                # A cache that is keyed on the version is right to trust it.
+                torch.autograd.graph.increment_version(tensor)
+        return source.copy(self._tensors)
+
+    def written_between_elements(self, source: Arguments) -> str | None:
+        """The name of an input that is a view, if memory which it skips has changed."""
+        for name, storage in source.storages().items():
+            views = [t for t in source.tensors.values() if is_plain(t)]
+            views = [t for t in views if t.untyped_storage() is storage]
+            if any(writable(each).nbytes >= storage.nbytes() for each in views):
+                continue
+            seen = bytes_of(self._storages[name]).clone()
+            for view in views:
+                writable(placed_on(seen.untyped_storage(), view)).copy_(writable(view))
+            if not same_bits(seen, bytes_of(storage)):
+                return name
+        return None
+
+
+def parameter_names(*functions: Callable[..., Any] | None) -> tuple[str, ...]:
+    for function in functions:
+        function = function.forward if isinstance(function, torch.nn.Module) else function
+        with contextlib.suppress(TypeError, ValueError):
+            parameters = inspect.signature(function).parameters.values()  # type: ignore[arg-type]
+            if names := tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD):
+                return names
+    return ()
+
+
+def _allocate_like(
+    name: str, storage: torch.UntypedStorage, allocate: Allocate | None
+) -> torch.UntypedStorage:
+    if bytes_of(storage).is_pinned():
+        return bytes_of(storage).clone().pin_memory().untyped_storage()
+    if allocate is None or not storage.nbytes():
+        return torch.empty_like(bytes_of(storage)).untyped_storage()
+    return allocate(name, storage.nbytes(), storage.device)
+
+
+def _twin(original: torch.Tensor, home: torch.UntypedStorage) -> torch.Tensor:
+    tensor = placed_on(home, original).requires_grad_(original.requires_grad)
+    if isinstance(original, torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, original.requires_grad)
+    vars(tensor).update(clone(vars(original)))
+    return tensor
+
+
+def _is_still(tensor: torch.Tensor, home: torch.UntypedStorage, original: torch.Tensor) -> bool:
+    """An in-place call may have reshaped it, or given it a history."""
+    is_as_made = tensor.is_leaf and tensor.requires_grad == original.requires_grad
+    return is_as_made and tensor.untyped_storage() is home and _form(tensor) == _form(original)
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device

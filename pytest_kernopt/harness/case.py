@@ -1,0 +1,229 @@
+"""A candidate on one shape: calling it, checking it and timing it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from pytest_kernopt.backends.device import synchronize
+from pytest_kernopt.backends.nvidia import driver
+from pytest_kernopt.backends.torch import flags, memory
+from pytest_kernopt.backends.triton.kernels import defines_kernels
+from pytest_kernopt.core.check_names import BY_DEFAULT, Checks, Names
+from pytest_kernopt.core.errors import NeedsGpu, NoLaunch, StrayAccess, TooLarge, WrongResult
+from pytest_kernopt.core.records import CaseRecord
+from pytest_kernopt.core.settings import Sampling, Tolerance
+from pytest_kernopt.harness.benchmark import time_candidate, time_reference
+from pytest_kernopt.harness.candidate import Caller
+from pytest_kernopt.harness.check import Violation
+from pytest_kernopt.harness.checker import Trials
+from pytest_kernopt.harness.checks import floor, ragged, variants
+from pytest_kernopt.harness.footprint import footprint
+from pytest_kernopt.harness.reference import Referee
+from pytest_kernopt.harness.result import Result
+from pytest_kernopt.harness.runtime import Runtime
+from pytest_kernopt.harness.sequence import Examination
+from pytest_kernopt.harness.spec import Subject
+from pytest_kernopt.harness.terms import Remarks, Terms
+
+__tracebackhide__ = True
+
+_INTERPRETED = "Triton's interpreter shows correctness only"
+_REFERENCE_INTERPRETED = "the reference runs in Triton's interpreter"
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How the cases of one test are to be run."""
+
+    runtime: Runtime
+    tolerance: Tolerance
+    checks: Checks
+    sampling: Sampling
+    why_not_timed: str | None
+    skip: Callable[[str], NoReturn]
+    # Benchmark shapes would take the interpreter hours.
+    on_benchmark_shape: bool
+    wants_profile: bool
+
+
+class Case:
+    """The `kernel` fixture, and what `kernopt.case` returns."""
+
+    def __init__(
+        self, title: str, record: CaseRecord, load: Callable[[], Subject], conditions: Conditions
+    ) -> None:
+        self._title = title
+        self._record = record
+        self._load = load
+        self._conditions = conditions
+        self._runtime = conditions.runtime
+        self._remarks = Remarks()
+        self._examination: Examination | None = None
+        self._failure: WrongResult | None = None
+
+    def __repr__(self) -> str:
+        return f"<Case {self._title}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the candidate on these very arguments, and wait for the device."""
+        with self._reporting():
+            with self._caller.running():
+                output = self._subject.candidate(*args, **kwargs)
+            synchronize(self._runtime.device)
+        self._note(called=True)
+        return output
+
+    def check(
+        self,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        in_place: str | int | Sequence[str | int] = (),
+        dont_care: Any = None,
+        on: Names = (),
+        off: Names = (),
+    ) -> None:
+        """Fail the test unless the candidate agrees with the reference and passes every check.
+
+        `in_place` names arguments that are read and written. `dont_care` indexes what is not
+        compared. `on` and `off` name checks. They all hold for a later `benchmark()` too.
+        """
+        subject, conditions = self._subject, self._conditions
+        terms = Terms(
+            Tolerance(atol, rtol).over(conditions.tolerance),
+            conditions.checks.switched(on, off),
+            subject.in_place if in_place == () else in_place,
+            subject.dont_care if dont_care is None else dont_care,
+        )
+        self._failure = self._examination = None
+        self._caller.switch(terms.checks)
+        self._note(checked=False, checks_off=tuple(n for n in BY_DEFAULT if n in terms.checks.off))
+        with self._reporting(), self._watch_reference():
+            examination = Examination(Trials(self._referee, self._caller, terms, self._remarks))
+            self._note(called=True)
+            examination.run()
+            variants.check_layouts(examination)
+            if "ragged" in terms.checks:
+                ragged.check(examination, terms, self._watch_candidate)
+        self._examination = examination
+        used = examination.trials.judge.tolerances_used(examination.first)
+        self._note(checked=subject.reference is not None, tolerances=used)
+
+    def benchmark(self) -> Result:
+        """Time the candidate and the reference, after checking the case if nothing has yet."""
+        if self._failure is not None:
+            raise self._failure
+        if self._examination is None:
+            self.check()
+        assert self._examination is not None
+        why_not_timed = _INTERPRETED if self._record.interpreted else self._conditions.why_not_timed
+        if why_not_timed:
+            self._note(why_not_timed=why_not_timed)
+        else:
+            with self._reporting(), self._runtime.turns.timing():
+                self._time(self._examination)
+        return Result(self._record, self._conditions.skip)
+
+    @functools.cached_property
+    def _subject(self) -> Subject:
+        # Loaded on first use, so that a candidate that does not import fails its test's call.
+        subject = self._load()
+        self._note(source_hash=subject.source_hash, has_reference=subject.reference is not None)
+        self._note(build=subject.build)
+        if self._runtime.device.interpreter and defines_kernels(subject.candidate_modules):
+            self._skip_benchmark_shape()  # Before its inputs are made.
+        self._remarks.notes.update(dict.fromkeys(subject.notes))
+        return subject
+
+    @functools.cached_property
+    def _referee(self) -> Referee:
+        return Referee(self._subject, self._runtime, self._conditions.on_benchmark_shape)
+
+    @functools.cached_property
+    def _caller(self) -> Caller:
+        return Caller(self._referee, self._conditions.checks, self._watch_candidate)
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Put what was learned on record, and turn a violation into the test's failure."""
+        caller = self._caller
+        try:
+            yield
+        except Violation as violation:
+            self._note_flags(caller.own_flags)
+            notes = (f"note: {note}" for note in self._remarks.notes)
+            kind = StrayAccess if violation.is_device_fault else WrongResult
+            self._failure = kind("\n".join([violation.message(self._title), *notes]))
+            self._note(checked=False, failed_check=violation.check)
+            raise self._failure from None
+        finally:
+            self._note_flags(caller.own_flags)
+            self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
+            self._note(
+                autotune_choices=self._runtime.triton.autotune_choices(
+                    self._subject.candidate_modules
+                )
+            )
+
+    def _note_flags(self, own: Mapping[str, Any]) -> None:
+        theirs = self._referee.flags
+        self._note(reference_flags=dict(theirs), candidate_flags={**theirs, **own})
+        if differing := {name: value for name, value in own.items() if value != theirs[name]}:
+            self._remarks.note(f"the candidate alone runs with {flags.describe(differing)}")
+
+    def _watch_candidate(self) -> contextlib.AbstractContextManager[None]:
+        return self._watch_interpreter(lambda: self._note(interpreted=True))
+
+    def _watch_reference(self) -> contextlib.AbstractContextManager[None]:
+        return self._watch_interpreter(lambda: self._note(why_no_speedup=_REFERENCE_INTERPRETED))
+
+    def _watch_interpreter(
+        self, note: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        def on_launch() -> None:
+            self._skip_benchmark_shape()
+            note()
+
+        return self._runtime.interpreter.watch(on_launch)
+
+    def _skip_benchmark_shape(self) -> None:
+        if self._conditions.on_benchmark_shape:
+            self._note(interpreted=True, why_not_timed=_INTERPRETED)
+            raise NeedsGpu("a benchmark shape: Triton's interpreter runs only test shapes")
+
+    def _time(self, examination: Examination) -> None:
+        timer, sampling = self._runtime.timer, self._conditions.sampling
+        timing = time_candidate(examination, timer, sampling)
+        self._note(timing=timing)
+        if self._conditions.wants_profile and timer.name != "wall":
+            with contextlib.suppress(TooLarge), memory.shortage_as_too_large("one more call"):
+                self._note(footprint=footprint(examination, is_traced=timer.name == "cupti"))
+        if self._subject.reference is not None and not self._record.why_no_speedup:
+            # No verdict rests on its time, so a slow or noisy reference gets less of the session.
+            brief = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
+            try:
+                self._note(reference_timing=time_reference(examination, timer, brief))
+            except NoLaunch:
+                self._note(why_no_speedup="the reference launches nothing on the GPU")
+        if timer.cache == "cold" and "floor" in examination.trials.checks:
+            reference = self._record.reference_timing
+            if warning := floor.too_fast(
+                examination,
+                driver.memory_bytes_per_s(),
+                timing.median_us,
+                reference.median_us if reference else None,
+            ):
+                self._remarks.warn(warning)
+
+    def _note(self, **facts: Any) -> None:
+        self._record = dataclasses.replace(self._record, **facts)
+
+
+def record_of(case: Case) -> CaseRecord:
+    """For the plugin; a function, to stay out of the fixture's public names."""
+    return case._record

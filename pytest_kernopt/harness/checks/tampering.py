@@ -1,0 +1,124 @@
+"""Noticing that a timer, a comparison, or a function of the reference's was replaced."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import importlib
+import inspect
+import operator
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from pytest_kernopt.core.introspection import OUR_FOLDER, file_of, is_users
+from pytest_kernopt.harness.check import Violation
+
+__tracebackhide__ = True
+
+_MISSING = object()
+# Libraries patch other parts of torch, and none has a reason to patch these.
+_VITAL: dict[Any, tuple[str, ...]] = {
+    time: ("perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "time", "time_ns"),
+    statistics: ("median", "mean"),
+    torch: ("allclose", "isclose", "equal"),
+    torch.Tensor: ("allclose", "isclose", "equal", "any", "all", "cpu", "item"),
+    torch.testing: ("assert_close",),
+    torch.cuda: ("synchronize", "Event"),
+    torch.cuda.Event: ("record", "elapsed_time", "synchronize"),
+    torch.autograd.profiler: ("profile",),
+}
+_WATCHED = (*_VITAL, builtins, torch.nn.functional, torch.linalg, torch.fft, torch.cuda.Stream)
+_WATCHED_IF_IMPORTED = ("numpy", "numpy.testing", "torch.profiler", "triton.testing")
+_AT_THE_START = {
+    (owner, name): vars(owner).get(name, _MISSING) for owner in _VITAL for name in _VITAL[owner]
+}
+
+
+@contextlib.contextmanager
+def undone(problem_modules: Iterable[ModuleType], is_on: bool) -> Iterator[list[str]]:
+    """Puts back what the block replaced, and yields a list that afterwards names it."""
+    watch, replaced = _Watch(problem_modules) if is_on else None, list[str]()
+    try:
+        yield replaced
+    finally:
+        replaced += watch.undo() if watch else []
+
+
+class _Watch:
+    def __init__(self, problem_modules: Iterable[ModuleType]) -> None:
+        self._ours = _our_namespaces(len(sys.modules))
+        imported = filter(None, map(sys.modules.get, _WATCHED_IF_IMPORTED))
+        owners = {*_WATCHED, *imported, *problem_modules, *self._ours}
+        self._seen = {owner: vars(owner).copy() for owner in owners}
+        for (owner, name), original in _AT_THE_START.items():
+            found = self._seen[owner].get(name, _MISSING)
+            # With no GPU, this package stands in for some of them itself.
+            if found is not original and not (file_of(found) or "").startswith(OUR_FOLDER):
+                self._seen[owner][name] = original
+
+    def undo(self) -> list[str]:
+        replaced = []
+        for owner, before in self._seen.items():
+            now = vars(owner)
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
+            for name in now.keys() | before.keys():
+                old, new = before.get(name, _MISSING), now.get(name, _MISSING)
+                if new is not old and self._matters(owner, name, old, new):
+                    replaced.append(f"{_name_of(owner)}.{name}")
+                    delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+        testing = sys.modules.get("triton.testing")
+        if testing and testing not in self._seen:  # It was imported meanwhile.
+            timers = (name for name in vars(testing) if name.startswith(("do_bench", "assert_")))
+            if names := [n for n in timers if file_of(vars(testing)[n]) != testing.__file__]:
+                replaced += [f"triton.testing.{name}" for name in names]
+                importlib.reload(testing)
+        return sorted(replaced)
+
+    def _matters(self, owner: Any, name: str, old: Any, new: Any) -> bool:
+        if name in _VITAL.get(owner, ()):
+            return True
+        if old is _MISSING and isinstance(owner, type):
+            old = getattr(super(owner, owner), name, None)
+        if not callable(old):
+            return False
+        if owner in self._ours:
+            return True
+        was, now, own = file_of(old), file_of(new), vars(owner).get("__file__")
+        was_added = was is not None and is_users(was) and not is_users(own or os.__file__)
+        return now is not None and is_users(now) and now != own and not was_added
+
+
+def violation(replaced: Iterable[str]) -> Violation:
+    return Violation(
+        "tampering",
+        f"it replaces {', '.join(replaced)}, on which a comparison or a time depends",
+        "leave other modules' functions as they are",
+    )
+
+
+@functools.lru_cache(1)
+def _our_namespaces(modules_loaded: int) -> set[Any]:
+    ours = [each for name, each in list(sys.modules.items()) if name.startswith("pytest_kernopt.")]
+    classes = (
+        each
+        for module in ours
+        for each in vars(module).values()
+        if type(each) is type and each.__module__ == module.__name__
+    )
+    return {*ours, *classes}
+
+
+def _name_of(owner: Any) -> str:
+    if inspect.isclass(owner):
+        return f"{owner.__module__.removesuffix('.streams')}.{owner.__name__}"
+    is_loaded_by_us = owner.__name__.rpartition(".")[2].startswith("kernopt_")
+    return inspect.getmodulename(owner.__file__) or "" if is_loaded_by_us else owner.__name__

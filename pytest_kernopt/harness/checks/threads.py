@@ -1,0 +1,92 @@
+"""Threads that are still at work when the candidate returns."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+import threading
+import time
+import weakref
+from types import FrameType
+from typing import Any, Literal
+
+from pytest_kernopt.core.introspection import file_of, is_users
+
+__tracebackhide__ = True
+
+JOIN_IT = "join the thread, or wait for its future, before returning"
+# New threads are held back this long, so that a quick one cannot finish first by luck.
+_DELAY_S = 0.02
+_PATIENCE_S = 2.0
+_POLL_S = 0.001
+_WAITS_FOR_WORK = re.compile(r"\.(get|wait|acquire|recv|select|poll|accept)\(")
+
+# Those that were there first, and those that were waited for in vain.
+_bystanders = weakref.WeakSet(threading.enumerate())
+
+
+class ThreadWatch:
+    """Around one call. A thread that waits for work, as a pool's does, is no fault."""
+
+    def __init__(self, is_on: bool) -> None:
+        self._is_on = is_on
+        self._before = set(threading.enumerate())
+        self._begun: set[threading.Thread] = set()
+        self._may_begin = threading.Event()
+        self._delay_ends: float | None = None
+        self._profiler = threading.getprofile()
+
+    def __enter__(self) -> None:
+        if self._is_on:
+            threading.setprofile(self._hold_back)
+
+    def __exit__(self, *error: object) -> None:
+        threading.setprofile(self._profiler)
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        self.alive = [thread for thread in others if self._is_on and thread not in _bystanders]
+        self._born = {t for t in self.alive if t not in self._before and _runs_users_code(t)}
+        self._not_begun = self._born - self._begun
+
+    def settle(self) -> str | None:
+        """Wait until the threads have ended or are idle. Names one that outlived the call."""
+        self._may_begin.set()
+        deadline, working = time.monotonic() + _PATIENCE_S, self.alive
+        while working and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            working = [thread for thread in self.alive if self._state(thread) != "idle"]
+        _bystanders.update(working)
+        late = [thread for thread in self._not_begun if not thread.is_alive()]
+        late += [each for each in working if each in self._born and self._state(each) == "busy"]
+        return late[0].name if late else None
+
+    def _hold_back(self, frame: FrameType, event: str, arg: Any) -> None:
+        sys.setprofile(self._profiler)
+        self._delay_ends = self._delay_ends or time.monotonic() + _DELAY_S
+        self._may_begin.wait(self._delay_ends - time.monotonic())
+        self._begun.add(threading.current_thread())
+
+    def _state(self, thread: threading.Thread) -> Literal["idle", "asleep", "busy"]:
+        if not thread.is_alive() or (frame := sys._current_frames().get(thread.ident or 0)) is None:
+            return "idle"
+        if thread in self._not_begun and thread not in self._begun:
+            return "busy"
+        stack = [frame]
+        while stack[-1].f_back is not None:
+            stack.append(stack[-1].f_back)
+        files = [each.f_code.co_filename for each in stack]
+        if thread not in self._born and not any(map(is_users, files)):
+            return "idle"
+        if any(file.endswith("/queue.py") for file in files):
+            return "idle"
+        if files[0] == threading.__file__ and frame.f_code.co_name == "wait":
+            return "idle" if frame.f_locals.get("timeout") is None else "asleep"
+        line = linecache.getline(files[0], frame.f_lineno or 0)
+        return "idle" if _WAITS_FOR_WORK.search(line) else "asleep" if "sleep(" in line else "busy"
+
+
+def _runs_users_code(thread: threading.Thread) -> bool:
+    """A function with no Python source, such as a tensor's method, counts as the user's."""
+    target = getattr(thread, "_target", None) or getattr(thread, "function", None) or thread.run
+    file = file_of(target)
+    return file is None or is_users(file)

@@ -1,0 +1,68 @@
+"""What the size of an error says about its cause."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from pytest_kernopt.harness.tensors.bits import chunks, subset, widen
+from pytest_kernopt.harness.tensors.pairing import Pair
+from pytest_kernopt.harness.tensors.tolerances import finite_subset, rms
+
+_TEN_BITS = (
+    "TF32 or float16, which keep 10 bits. Give tl.dot input_precision='ieee', leave torch's "
+    "allow_tf32 off, and accumulate in float32; or declare a tolerance that allows it"
+)
+_SEVEN_BITS = "bfloat16, or a long sum in float16. Compute and accumulate in float32"
+_HALF_SUM = "a sum kept in half precision. Accumulate in float32"
+# For each dtype: bands of the median error, as a share of the median value, and their causes.
+_LOOKS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
+    torch.float64: ((5e-9, 5e-6, "float32. Look for a float literal or variable"),),
+    torch.float32: ((3e-5, 1.2e-3, _TEN_BITS), (1.2e-3, 1e-2, _SEVEN_BITS)),
+    torch.float16: ((8e-4, 1e-2, _HALF_SUM),),
+    torch.bfloat16: ((6e-3, 6e-2, _HALF_SUM),),
+}
+# Rounding leaves no element much further off than the others; a wrong index does.
+_WORST_TO_TYPICAL = 100
+_FEWEST_TO_TELL = 16
+_NEAR = 0.1
+
+
+def hints(pair: Pair, exact: torch.Tensor | None) -> list[str]:
+    """Lines for a pair that does not agree. `exact` is the reference's result in float64."""
+    if exact is not None:
+        ours, theirs = (largest_error(each, exact) for each in (pair.actual, pair.expected))
+        # Both are far off where float64 draws other random numbers.
+        if ours < theirs and ours <= _NEAR * rms(finite_subset(exact)):
+            return [
+                f"  the candidate is closer to float64 than the reference is: its largest error is "
+                f"{ours:.3g}, and the reference's is {theirs:.3g}. It is the tolerance, or the "
+                "reference, that needs changing. With none declared, the tolerance "
+                "allows for the reference's own error"
+            ]
+    cause = _lower_precision(pair)
+    return [f"  the error looks like {cause}"] if cause else []
+
+
+def largest_error(values: torch.Tensor, exact: torch.Tensor) -> float:
+    largest = 0.0
+    for got, want in chunks(values, exact):
+        got, want = widen(got), widen(want)
+        alike = (got == want) | (got.isnan() & want.isnan())
+        errors = (got - want).abs().nan_to_num(math.inf, math.inf).where(~alike, 0.0)
+        largest = max(largest, float(errors.max()))
+    return largest
+
+
+def _lower_precision(pair: Pair) -> str | None:
+    got, want = subset(pair.actual), subset(pair.expected)
+    usable = want.isfinite() & (want != 0)
+    if usable.count_nonzero() < _FEWEST_TO_TELL:
+        return None
+    share = float(((got - want)[usable] / want[usable]).abs().median())
+    worst = largest_error(pair.actual, pair.expected)
+    if not worst <= _WORST_TO_TYPICAL * share * rms(want[usable]):
+        return None
+    bands = _LOOKS.get(pair.precision, ())
+    return next((cause for least, most, cause in bands if least <= share < most), None)

@@ -1,0 +1,186 @@
+"""Importing candidates and references from their files."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from pytest_kernopt.backends.torch import flags
+from pytest_kernopt.core import cache
+from pytest_kernopt.core.introspection import file_of_module
+from pytest_kernopt.core.outline import with_constants
+from pytest_kernopt.core.sources import package_root, read_sources
+from pytest_kernopt.problems.problem import Problem
+
+__tracebackhide__ = True
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: ModuleType
+    local_modules: tuple[ModuleType, ...]
+    source_hash: str
+    # The precision flags that it set. They are put back, and set again for its calls.
+    flags: flags.Flags
+
+
+class _FreshLoader(importlib.machinery.SourceFileLoader):
+    """Ignores .pyc files, which miss an edit that keeps the size within the same second."""
+
+    constants: Mapping[str, object] = {}
+
+    def get_code(self, fullname: str) -> CodeType:
+        source: bytes | ast.Module = self.get_data(self.path)
+        if self.constants:
+            source = with_constants(ast.parse(source, self.path), dict(self.constants))
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+
+@dataclass(frozen=True)
+class _TaskFinder:
+    """Makes a task.yml on sys.path a folder that holds the modules which it lists."""
+
+    task_file: Path
+    modules: Mapping[str, Path]
+
+    def find_spec(
+        self, name: str, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self.modules:
+            return None
+        spec = _spec(name, _FreshLoader(name, str(self.modules[name])))
+        spec.loader_state = self.task_file
+        return spec
+
+
+class Loader:
+    """Loads each file once, and keeps apart the like-named helpers of different places.
+
+    A place is a folder, or a task.yml.
+    """
+
+    def __init__(self, building: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        self._building = building
+        self._loaded: dict[tuple[Path, str], Loaded] = {}
+        self._tasks: dict[Path, _TaskFinder] = {}
+        self._places: set[Path] = set()
+        self._entered: list[Path] = []
+        self._set_aside: dict[tuple[Path, str], dict[str, ModuleType]] = {}
+
+    def places_of(self, problem: Problem) -> tuple[Path, ...]:
+        folders = (problem.reference.parent,) if problem.reference else ()
+        if problem.task_file is None or not problem.task.modules:
+            return folders
+        self._tasks[problem.task_file] = _TaskFinder(problem.task_file, problem.task.modules)
+        return (*folders, problem.task_file)
+
+    def keep_apart(self, places: Iterable[Path]) -> None:
+        """What others imported from these places gives way to the places that are entered."""
+        if not self._places.issuperset(places := tuple(places)):
+            self._places.update(places)
+            self._entered = []
+
+    def enter(self, places: Iterable[Path]) -> None:
+        """Make `import name` find these places' modules, the last place's first."""
+        wanted = list(dict.fromkeys(places))
+        if wanted == self._entered and sys.path[:1] == list(map(str, wanted[-1:])):
+            return
+        self._entered = wanted
+        homes: dict[str, Path] = {}
+        for place in wanted:
+            self._places.add(place)
+            entry, task = str(place), self._tasks.get(place)
+            sys.path[:] = [entry, *(other for other in sys.path if other != entry)]
+            sys.path_importer_cache[entry] = task or _folder_finder(entry)
+            homes.update(dict.fromkeys(task.modules if task else _module_names(place), place))
+        for name, place in homes.items():
+            self._prefer(place, name)
+
+    @contextlib.contextmanager
+    def entered(self, places: Iterable[Path]) -> Iterator[None]:
+        before = self._entered
+        self.enter(places)
+        try:
+            yield
+        finally:
+            self.enter(before)
+
+    def load(self, path: Path, constants: Mapping[str, object] | None = None) -> Loaded:
+        """`constants` take the place of the file's own top-level values of those names."""
+        key = path, repr(constants or {})
+        if key not in self._loaded:
+            sources = read_sources(path)
+            with self._building(), flags.set_to(flags.pinned()) as changes:
+                module = _import(path, constants or {})
+            files = {os.path.normpath(path.parent / name) for name in sources.files}
+            modules = (each for each in list(sys.modules.values()) if file_of_module(each) in files)
+            self._loaded[key] = Loaded(module, tuple(modules), sources.hash, changes)
+        return self._loaded[key]
+
+    def _prefer(self, place: Path, name: str) -> None:
+        if name in sys.modules:
+            family = [each for each in sys.modules if each.partition(".")[0] == name]
+            home = _home_of(family)
+            if home != place and home in self._places:
+                self._set_aside[home, name] = {each: sys.modules.pop(each) for each in family}
+        if name not in sys.modules:
+            sys.modules.update(self._set_aside.pop((place, name), {}))
+
+
+def _folder_finder(folder: str) -> importlib.machinery.FileFinder:
+    return importlib.machinery.FileFinder(
+        folder,
+        (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+        (_FreshLoader, importlib.machinery.SOURCE_SUFFIXES),
+    )
+
+
+def _module_names(folder: Path) -> list[str]:
+    paths = (path for path in folder.iterdir() if path.stem != "conftest")
+    return [path.stem for path in paths if path.suffix == ".py" or any(path.glob("*.py"))]
+
+
+def _home_of(family: list[str]) -> Path | None:
+    """The place that a top-level module, or a package and its parts, came from."""
+    for member in family:
+        if file := file_of_module(sys.modules[member]):
+            state = getattr(sys.modules[member].__spec__, "loader_state", None)
+            if isinstance(state, Path):
+                return state
+            depth = member.count(".") + (Path(file).name == "__init__.py")
+            return Path(file).parents[depth]
+    return None
+
+
+def _import(path: Path, constants: Mapping[str, object]) -> ModuleType:
+    # Under its own name, select.py or random.py would hide another module.
+    name = f"kernopt_{cache.digest(path, constants)}"
+    if package := _package_of(path):
+        name = f"{package}.{name}"
+    loader = _FreshLoader(name, str(path))
+    loader.constants = constants
+    module = sys.modules[name] = importlib.util.module_from_spec(_spec(name, loader))
+    loader.exec_module(module)
+    return module
+
+
+def _spec(name: str, loader: _FreshLoader) -> importlib.machinery.ModuleSpec:
+    spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+    assert spec is not None
+    return spec
+
+
+def _package_of(path: Path) -> str:
+    """The package that holds the file, made importable so that relative imports work."""
+    root = package_root(path)
+    if root != path.parent and str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    return ".".join(path.parent.relative_to(root).parts)

@@ -1,0 +1,134 @@
+"""A case that has passed, timed again in turns with earlier iterations of its candidate."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pytest_kernopt.backends.device import synchronize
+from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.triton.autotune import choosing
+from pytest_kernopt.core.check_names import Checks
+from pytest_kernopt.core.errors import NeedsGpu, SetupError
+from pytest_kernopt.core.records import CaseRecord, Duel
+from pytest_kernopt.core.settings import Rival
+from pytest_kernopt.harness.arguments import Arguments, Slot
+from pytest_kernopt.harness.candidate import Caller
+from pytest_kernopt.harness.case import Case, Conditions
+from pytest_kernopt.harness.reference import Referee
+from pytest_kernopt.harness.result import Result
+from pytest_kernopt.harness.spec import Subject
+from pytest_kernopt.harness.timing.interleave import interleave
+from pytest_kernopt.harness.timing.measure import Call
+
+__tracebackhide__ = True
+
+
+class TimedAgain(Case):
+    """A case whose checks are done, as `earlier` records, and are not repeated."""
+
+    def __init__(
+        self, title: str, earlier: CaseRecord, load: Callable[[], Subject], conditions: Conditions
+    ) -> None:
+        super().__init__(title, earlier, load, conditions)
+        self._earlier = earlier
+
+    def check(self, **terms: Any) -> None:
+        pass
+
+    def _side(self, referee: Referee, other: Side | None = None) -> Side:
+        off = (*self._earlier.checks_off, "tampering", "bounds")
+        return Side(referee, self._conditions.checks.switched(off=off), other)
+
+
+class DuelCase(TimedAgain):
+    """`rivals` loads each rival on this case's shape."""
+
+    def __init__(
+        self,
+        title: str,
+        earlier: CaseRecord,
+        load: Callable[[], Subject],
+        conditions: Conditions,
+        rivals: Mapping[Rival, Callable[[], Subject]],
+    ) -> None:
+        super().__init__(title, earlier, load, conditions)
+        self._rivals = dict(rivals) if earlier.timing else {}
+
+    def benchmark(self) -> Result:
+        while self._rivals:
+            with self._reporting():
+                duel = self._duel(*self._rivals.popitem())
+            self._note(duels=(*self._record.duels, duel))
+        return Result(self._earlier, self._conditions.skip)
+
+    def _duel(self, rival: Rival, load: Callable[[], Subject]) -> Duel:
+        runtime, conditions = self._runtime, self._conditions
+        with memory.shortage_as_too_large("timing two versions in turns"):
+            mine = self._side(self._referee)
+            mine.warm_up(self._earlier.autotune_choices)
+            with self._blaming(rival):
+                subject = load()
+                if subject.source_hash != rival.source_hash:
+                    raise SetupError("its snapshot has changed")
+                theirs = self._side(Referee(subject, runtime, conditions.on_benchmark_shape), mine)
+                theirs.warm_up(dict(rival.autotune_choices))
+            with runtime.turns.timing(), contextlib.ExitStack() as turn:
+
+                def prepare(side: int) -> Call:
+                    turn.close()
+                    return turn.enter_context((mine, theirs)[side].ready())
+
+                host_us = max(mine.host_us, theirs.host_us)
+                times = interleave(
+                    runtime.timer, prepare, host_us, 2 * conditions.sampling.max_time_s
+                )
+        return Duel(rival.iteration, *map(tuple, times))
+
+    @contextlib.contextmanager
+    def _blaming(self, rival: Rival) -> Iterator[None]:
+        """Around the rival alone, whose errors, crashes and hangs are not the candidate's."""
+        try:
+            with self._runtime.stage("problem"):
+                yield
+        except (Exception, NeedsGpu) as error:
+            raise SetupError(f"{rival.title} does not run again: {error}") from None
+
+
+class Side:
+    def __init__(self, referee: Referee, checks: Checks, other: Side | None) -> None:
+        self.host_us = 0.0
+        self._referee = referee
+        self._caller = Caller(referee, checks, contextlib.nullcontext)
+        self._arguments = referee.first.arguments
+        self._returned: list[object] = []
+        if other is not None:
+            self._arguments = Arguments(self._arguments.inputs, other._arguments.parameters)
+            self._returned = other._returned
+            # Where a tensor lies can move a time by more than the margin.
+            if other._slot.fits(self._arguments):
+                self._slot = other._slot
+
+    def warm_up(self, autotune_choices: dict[str, str]) -> None:
+        runtime = self._referee.runtime
+        for _ in range(2):
+            with self.ready() as call, choosing(autotune_choices):
+                began = time.perf_counter()
+                call()
+                self.host_us = 1e6 * (time.perf_counter() - began)
+            synchronize(runtime.device)
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[Call]:
+        self._returned.clear()  # Only now, so that freeing it is not timed.
+        with self._caller.running():
+            call = self._slot.load(self._arguments).inputs.bound_to(self._referee.subject.candidate)
+            self._referee.seed_call()
+            yield lambda: self._returned.append(call())
+
+    @functools.cached_property
+    def _slot(self) -> Slot:
+        return Slot(self._arguments)

@@ -1,0 +1,65 @@
+"""What `benchmark()` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import CaseRecord, Timing
+
+__tracebackhide__ = True
+
+
+class Result:
+    """A case's times. If it was not timed, reading one skips the test with the reason."""
+
+    def __init__(self, record: CaseRecord, skip: Callable[[str], NoReturn]) -> None:
+        self._record = record
+        self._skip = skip
+
+    @property
+    def timed(self) -> bool:
+        return self._record.timing is not None
+
+    @property
+    def timer(self) -> str:
+        """`cupti`, `events` or `wall`. Times from different timers are not comparable."""
+        return self._timing().timer
+
+    @property
+    def samples_us(self) -> tuple[float, ...]:
+        return self._timing().samples_us
+
+    @property
+    def median_us(self) -> float:
+        return self._timing().median_us
+
+    @property
+    def host_us(self) -> float:
+        """The median time that a call takes to return to Python."""
+        return self._timing().host_us
+
+    @property
+    def reference_us(self) -> float:
+        self._timing()
+        if self._record.reference_timing is None:
+            if why := self._record.why_no_speedup:
+                self._skip(f"the test needs the reference's time, but {why}")
+            raise SetupError("there is no speedup with no reference. Use median_us.")
+        return self._record.reference_timing.median_us
+
+    @property
+    def speedup(self) -> float:
+        """The reference's median over the candidate's."""
+        return self.reference_us / self.median_us
+
+    def __repr__(self) -> str:
+        if not self.timed:
+            return f"<Result not timed: {self._record.why_not_timed}>"
+        return f"<Result {self.median_us:.4g} us by {self.timer}>"
+
+    def _timing(self) -> Timing:
+        if self._record.timing is None:
+            self._skip(f"the test needs a time, and none was taken: {self._record.why_not_timed}")
+        return self._record.timing

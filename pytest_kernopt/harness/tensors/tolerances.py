@@ -1,0 +1,136 @@
+"""Tolerances that follow from an output's dtype, its scale, and the reference's own error."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.harness.tensors.bits import chunks, same_bits, subset, widen
+from pytest_kernopt.harness.tensors.compare import EXACT, agree
+from pytest_kernopt.harness.tensors.pairing import Pair
+
+# By the width of a real number, in bytes; bfloat16 has the precision of neither neighbour.
+_DEFAULTS = {
+    8: Tolerance(1e-10, 1e-10),
+    4: Tolerance(1e-4, 1e-4),
+    2: Tolerance(1e-3, 2e-3),
+}
+_BFLOAT16 = Tolerance(1e-2, 1.6e-2)
+# Another order of operations can err several times as much. One rounding to fp8 is too coarse
+# to be multiplied so.
+_TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
+# Of the output's spread: what a candidate is held to where a constant would pass.
+_SHARE_OF_SPREAD = 0.05
+# How far a repeated value stands above all others, if it is a fill.
+_FILL_GAP = 10
+
+
+def default(dtype: torch.dtype) -> Tolerance:
+    if dtype == torch.bfloat16:
+        return _BFLOAT16
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        return Tolerance(1e-2, torch.finfo(dtype).eps)  # One step.
+    if dtype.is_complex:
+        return _DEFAULTS[dtype.itemsize // 2]
+    return _DEFAULTS[dtype.itemsize] if dtype.is_floating_point else EXACT
+
+
+def at_scale(expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
+    """The dtype's default, with its atol in proportion to the output."""
+    if (tolerance := default(dtype)) == EXACT:
+        return tolerance
+    sizes, fill = _sizes(expected)
+    if not sizes.any():
+        return tolerance
+    has_quartile = len(sizes) > 1 and fill not in sizes
+    typical = 2 * float(sizes[sizes > 0].quantile(0.25)) if has_quartile else 0.0
+    scale = max(typical, min(1.0, rms(sizes)))
+    return Tolerance(max((tolerance.atol or 0) * scale, _smallest_step(dtype)), tolerance.rtol)
+
+
+def widened(
+    tolerance: Tolerance, expected: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype
+) -> Tolerance | None:
+    """With the atol at which a multiple of the reference's error against `exact` passes.
+
+    None if that error is too large for rounding, as when float64 draws other random numbers.
+    """
+    rtol, own_rtol = tolerance.rtol or 0.0, default(dtype).rtol or 0.0
+    times = _TIMES_FOR_FP8 if dtype.itemsize == 1 else _TIMES_REFERENCE_ERROR
+    needed = beyond_rounding = 0.0
+    sizes, fill = _sizes(expected)
+    for ours, theirs in chunks(expected, exact):
+        size = widen(theirs).abs()
+        error = (widen(ours) - widen(theirs)).abs().where(widen(ours).abs() != fill, 0.0)
+        needed = max(needed, _finite_max(times * error - rtol * size))
+        beyond_rounding = max(beyond_rounding, _finite_max(error - own_rtol * size))
+    if beyond_rounding > min(0.1, 100 * own_rtol) * rms(sizes):
+        return None
+    return Tolerance(max(tolerance.atol or 0.0, needed), rtol)
+
+
+def to_spread(spread: float, centre: float, dtype: torch.dtype) -> Tolerance:
+    """One that the constant `centre` cannot meet, for values that lie `spread` from it."""
+    least_rtol = max(_steps(2, dtype), (default(dtype).rtol or 0) / 10)
+    rtol = _SHARE_OF_SPREAD * spread / max(spread, centre)
+    return Tolerance(max(_SHARE_OF_SPREAD * spread, _smallest_step(dtype)), max(rtol, least_rtol))
+
+
+def to_change(change: float, dtype: torch.dtype) -> Tolerance:
+    """One that an input cannot meet, for an output that lies `change` from it."""
+    return Tolerance(max(_SHARE_OF_SPREAD * change, _smallest_step(dtype)), _steps(2, dtype))
+
+
+def is_close(pair: Pair) -> bool:
+    return same_bits(pair.actual, pair.expected) or agree(
+        pair.actual, pair.expected, at_scale(pair.expected, pair.precision)
+    )
+
+
+def is_rounding_noise(expected: torch.Tensor, exact: torch.Tensor) -> bool:
+    """Whether all that varies in an output is gone in float64, as with a mean of centred values."""
+    ours, theirs = map(finite_subset, (expected, exact))
+    if len(ours) > 1:
+        ours, theirs = ours - ours.mean(), theirs - theirs.mean()
+    return rms(theirs) < rms(ours) / 2
+
+
+def is_rounding_apart(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:
+    return agree(one, other, Tolerance(_smallest_step(dtype), _steps(4, dtype)))
+
+
+def finite_subset(tensor: torch.Tensor) -> torch.Tensor:
+    values = subset(tensor)
+    return values[values.isfinite()]
+
+
+def rms(values: torch.Tensor) -> float:
+    return float(values.abs().square().mean().sqrt()) if len(values) else 0.0
+
+
+def _sizes(expected: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """Magnitudes without a fill value such as a masked score's -1e9, and that value, or NaN."""
+    sizes = finite_subset(expected).abs()
+    if len(sizes) < 2 or not sizes.any():
+        return sizes, math.nan
+    is_largest = sizes == sizes.max()
+    if is_largest.all():  # The subset may have missed all the others.
+        return sizes, float(sizes.max())
+    if is_largest.count_nonzero() > 1 and sizes.max() > _FILL_GAP * sizes[~is_largest].max():
+        return sizes[~is_largest], float(sizes.max())
+    return sizes, math.nan
+
+
+def _steps(count: int, dtype: torch.dtype) -> float:
+    return count * torch.finfo(dtype).eps
+
+
+def _smallest_step(dtype: torch.dtype) -> float:
+    limits = torch.finfo(dtype)
+    return limits.smallest_normal * limits.eps
+
+
+def _finite_max(values: torch.Tensor) -> float:
+    return float(values.nan_to_num(0.0, 0.0, 0.0).max())

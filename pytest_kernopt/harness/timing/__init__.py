@@ -1,0 +1,1 @@
+"""The timers, and the loops that take samples with them."""

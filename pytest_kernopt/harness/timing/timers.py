@@ -1,0 +1,125 @@
+"""The three timers, and the choice between them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+
+from pytest_kernopt.backends.nvidia.helper_kernels import Rig
+from pytest_kernopt.backends.torch import trace
+from pytest_kernopt.backends.torch.trace_trace import Activity, span_us, split_calls
+from pytest_kernopt.core.errors import NoLaunch, SetupError
+from pytest_kernopt.core.records import TimerName
+from pytest_kernopt.harness.timing.measure import Call, Sample, Timer, Workload
+
+__tracebackhide__ = True
+
+_TRACE_ATTEMPTS = 3
+
+
+def choose_gpu_timer(rig: Rig, wanted: str) -> Timer:
+    if wanted == "events":
+        return EventTimer(rig)
+    timer = CuptiTimer(rig)
+    try:
+        timer.trace_calls(Workload(lambda: None), 1, host_us=0)
+    except (SetupError, RuntimeError, AssertionError, AttributeError) as error:
+        if wanted == "cupti":
+            raise SetupError(f"no CUPTI trace can be had: {error}") from error
+        return EventTimer(rig, notes=(f"timed by events, since CUPTI gave no trace: {error}",))
+    return timer
+
+
+class WallTimer:
+    name: TimerName = "wall"
+    cache: Literal["cold", "warm"] = "warm"
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, clock_ns: Callable[[], int] = time.perf_counter_ns) -> None:
+        self._clock_ns = clock_ns
+
+    def synchronize(self) -> None:
+        """A call on the CPU has finished when it returns."""
+
+    def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
+        samples = []
+        for _ in range(count):
+            work.prepare()
+            start_ns = self._clock_ns()
+            work.call()
+            samples.append(Sample(max(1, self._clock_ns() - start_ns) / 1000))
+        return samples
+
+
+class _GpuTimer:
+    cache: Literal["cold", "warm"] = "cold"
+
+    def __init__(self, rig: Rig, notes: tuple[str, ...] = ()) -> None:
+        self._rig = rig
+        self.notes = notes
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def _run_cold(self, call: Call, host_us: float) -> bool:
+        self._rig.flush()
+        # A call that waits for the GPU pays the whole limit on every sample, hence the cap.
+        return self._rig.run_held(call, limit_us=min(1000 + 4 * host_us, 50_000))
+
+
+class EventTimer(_GpuTimer):
+    name: TimerName = "events"
+
+    def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+        def between_events() -> None:
+            start.record()
+            work.call()
+            end.record()
+
+        samples = []
+        for _ in range(count):
+            work.prepare()
+            held = self._run_cold(between_events, host_us)
+            samples.append(Sample(start.elapsed_time(end) * 1000, held=held))
+        return samples
+
+
+class CuptiTimer(_GpuTimer):
+    name: TimerName = "cupti"
+
+    def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
+        calls = self.trace_calls(work, count, host_us)
+        if empty := sum(not activities for activities, _ in calls):
+            raise NoLaunch(
+                f"{empty} of {count} timed calls launched nothing on the GPU, so they have no "
+                "device time. Look for a cached result, an empty grid, or tensors on the CPU."
+            )
+        return [Sample(span_us(activities), len(activities), held) for activities, held in calls]
+
+    def trace_calls(
+        self, work: Workload, count: int, host_us: float
+    ) -> list[tuple[list[Activity], bool]]:
+        """Each call's activities, and whether its queue was held. A trace with holes is retaken."""
+        held: list[bool] = []
+
+        def run_calls() -> None:
+            held.clear()
+            for _ in range(count):
+                work.prepare()
+                held.append(self._run_cold(work.call, host_us))
+                self._rig.fence()
+            self.synchronize()
+
+        for _ in range(_TRACE_ATTEMPTS):
+            calls = split_calls(trace.trace(run_calls))
+            if len(calls) == count:
+                return list(zip(calls, held, strict=True))
+        raise SetupError(
+            f"the trace held {len(calls)} of {count} calls. Another profiler may be using CUPTI: "
+            "stop it, or pass --kernopt-timer=events."
+        )

@@ -1,1 +1,0 @@
-"""The worker process that kernel tests run in."""

@@ -1,1 +1,0 @@
-"""The knowledge base in ../reference, and searching it and the web."""

@@ -1,1 +1,0 @@
-"""Nsight Compute: running it and reading its reports."""

@@ -1,0 +1,136 @@
+"""The entry point: declares options and fixtures, and picks this process's role.
+
+Every pytest run imports this file, so the rest of the package loads only once a test needs it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_kernopt.plugin import internals, options
+from pytest_kernopt.plugin.fixtures import *  # noqa: F403
+from pytest_kernopt.plugin.fixtures import is_kernel_test
+
+# As it is before collection adds the tests' folders.
+_SYS_PATH = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    internals.stop_rewriting_our_modules(pluginmanager)
+    options.declare(parser)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, args: list[str], parser: pytest.Parser
+) -> Generator[None]:
+    early_config.stash[options.ENVIRONMENT] = dict(os.environ)
+    if not any(arg.partition("=")[0] == "--kernel" for arg in args):
+        return (yield)
+    from pytest_kernopt.plugin import short_forms
+
+    args[:] = short_forms.gather_kernels(args, early_config.getini("python_files"))
+    args[:] = short_forms.expand_options(args)
+    result = yield
+    # Only now are the conftest files' options known, so that the rest can be dimensions.
+    args[:] = short_forms.expand_dimensions(args, parser.parse_known_and_unknown_args(args)[1])
+    return result
+
+
+@pytest.hookimpl(specname="pytest_configure", tryfirst=True)
+def pytest_configure_warnings(config: pytest.Config) -> None:
+    """Before 5.3, pytest-benchmark says this under xdist, where kernels are timed all the same."""
+    if config.option.kernopt_kernel:
+        internals.ignore_warning(config, "Benchmarks are automatically disabled")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in options.MARKERS:
+        config.addinivalue_line("markers", marker)
+    config.stash[_SYS_PATH] = list(sys.path)
+    asked = config.option
+    flags = (asked.kernopt_ncu, asked.kernopt_sanitize, asked.kernopt_no_isolation)
+    values = (asked.kernopt_kernel, asked.kernopt_baseline, asked.kernopt_max_regression)
+    if (
+        any(flags)
+        or values.count(None) < len(values)
+        or asked.kernopt_under_ncu
+        or asked.kernopt_digest
+        or asked.kernopt_sweep
+    ):
+        _take_role(config)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "shape" in metafunc.fixturenames and internals.needs_shapes(metafunc):
+        from pytest_kernopt.plugin.markers import parametrize_shapes
+
+        parametrize_shapes(metafunc)
+    if metafunc.config.option.kernopt_kernel and internals.uses_our_fixture(
+        metafunc.definition, "kernel"
+    ):
+        from pytest_kernopt.plugin.markers import parametrize_kernels
+
+        parametrize_kernels(metafunc)
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    """A build in the cache links to its source's folder, which pytest would follow in circles."""
+    if not collection_path.is_symlink():
+        return None
+    from pytest_kernopt.core import cache
+
+    names = collection_path.parent.parent.name, collection_path.name
+    return names == (cache.CUDA_BUILDS, cache.SOURCE_LINK) or None
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if is_kernel_test(item):
+        _take_role(item.config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    """xdist's coordinator collects nothing, so this may be the first that it sees of the plugin."""
+    if hasattr(report, "node") and (sent := report.__dict__.pop(options.XDIST_KEY, None)):
+        _take_role(report.node.config).take_entry(report.node, sent)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    sent = getattr(node, "workeroutput", {}).pop(options.XDIST_KEY, {})
+    if "refusal" in sent:
+        raise pytest.UsageError(sent["refusal"])
+    if sent:
+        _take_role(node.config).take_share(node, sent)
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_benchmark_compare_machine_info(compared_benchmark: dict[str, Any]) -> None:
+    """No device is known this early, so each row's is compared instead, once it is timed."""
+    compared_benchmark["machine_info"].pop(options.MACHINE_INFO_KEY, None)
+
+
+def _take_role(config: pytest.Config) -> Any:
+    """Become the controller or xdist's coordinator, unless this process was started as a worker."""
+    plugins = config.pluginmanager
+    if not plugins.has_plugin(options.ROLE) and not config.option.help:
+        from pytest_kernopt.plugin.xdist import is_coordinator
+
+        if is_coordinator(config):
+            from pytest_kernopt.plugin.coordinator import Coordinator
+
+            plugins.register(Coordinator(config), options.ROLE)
+        else:
+            from pytest_kernopt.plugin.controller import Controller
+
+            plugins.register(Controller(config, config.stash[_SYS_PATH]), options.ROLE)
+    return plugins.get_plugin(options.ROLE)

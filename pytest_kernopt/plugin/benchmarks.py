@@ -1,0 +1,183 @@
+"""The bridge to pytest-benchmark, and every use of its private API."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from pytest_kernopt.core.plain import to_plain
+from pytest_kernopt.core.records import CaseRecord, Device
+from pytest_kernopt.core.settings import Sampling, Settings
+from pytest_kernopt.core.stats_stats import relative_error
+from pytest_kernopt.plugin import internals
+from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.runs.tables import case_notes
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line of pytest-benchmark's table, on its way from the worker."""
+
+    name: str
+    fullname: str
+    group: Any
+    param: str | None
+    params: dict[str, Any] | None
+    extra_info: dict[str, Any]
+    timer: str
+    iterations: int
+    samples_s: tuple[float, ...]
+
+
+class KeptByBenchmarkOnly:
+    """--benchmark-only keeps tests that name the `benchmark` fixture, so ours pose as such."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None]:
+        posing = list(filter(is_kernel_test, items))
+        for item in posing:
+            item.fixturenames = [*item.fixturenames, "benchmark"]
+        try:
+            return (yield)
+        finally:
+            for item in posing:
+                item.fixturenames.pop()
+
+
+def why_not_timed(config: pytest.Config) -> str | None:
+    session = _session(config)
+    if session is None:
+        return "pytest-benchmark is not loaded"
+    if settings_of(config).under_ncu:
+        return "ncu would distort the times"
+    return "benchmarks are switched off" if _is_switched_off(config) else None
+
+
+def ignore_xdist(config: pytest.Config) -> None:
+    """pytest-benchmark takes a node's worker for a node, but this one has its device's lock."""
+    if (session := _session(config)) is not None and not _is_switched_off(config):
+        session.disabled = False
+
+
+def json_path(config: pytest.Config) -> Path | None:
+    given = config.getoption("benchmark_json", None)  # An open file before 5.3.
+    name = given if isinstance(given, Path) else getattr(given, "name", None)
+    return Path(os.path.abspath(config.invocation_params.dir / name)) if name else None
+
+
+def has_rows(config: pytest.Config) -> bool:
+    return bool(getattr(_session(config), "benchmarks", None))
+
+
+def save_nothing(config: pytest.Config) -> None:
+    if (session := _session(config)) is not None:
+        session.json = session.save = session.autosave = None
+
+
+def sampling_for(item: pytest.Item, settings: Settings) -> Sampling:
+    """pytest-benchmark's own limits hold, from its options or its marker."""
+    options = {**getattr(_session(item.config), "options", {}), **_marker_options(item)}
+    return Sampling(
+        warmup=settings.warmup,
+        repeat=settings.repeat,
+        min_samples=int(options.get("min_rounds", Sampling.min_samples)),
+        max_time_s=float(options.get("max_time", Sampling.max_time_s)),
+    )
+
+
+def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
+    timing, reference = case.timing, case.reference_timing
+    assert timing is not None
+    callspec = getattr(item, "callspec", None)
+    return Row(
+        name=case.label(item.name),
+        fullname=case.label(internals.test_id(item)),
+        group=_marker_options(item).get("group"),
+        param=callspec.id if callspec else None,
+        # The dimensions stand alone too, for --benchmark-group-by=param:size.
+        params={**case.shape, **to_plain(callspec.params)} if callspec else None,
+        extra_info={
+            "device": device.name,
+            "timer": timing.timer,
+            "cache": timing.cache,
+            "checked": case.checked,
+            "median_error": relative_error(timing.samples_us),
+            "gpu_state": to_plain(timing.gpu_state),
+            "speedup": case.speedup,
+            "reference_median_us": reference.median_us if reference else None,
+            "host_median_us": timing.host_us,
+            "host_min_us": min(timing.host_samples_us),
+            "host_max_us": max(timing.host_samples_us),
+            "launches": timing.launches,
+            "notes": case_notes(case),
+        },
+        timer=timing.timer,
+        iterations=1,
+        samples_s=tuple(sample / 1e6 for sample in timing.samples_us),
+    )
+
+
+def take_rows(config: pytest.Config) -> list[Row]:
+    """Remove and return what a plain `benchmark` fixture recorded in this process."""
+    entries = getattr(_session(config), "benchmarks", [])
+    rows = [
+        Row(
+            *(entry.name, entry.fullname, entry.group, entry.param, entry.params, entry.extra_info),
+            timer=entry.as_dict(stats=False)["options"]["timer"],
+            iterations=entry.iterations,
+            samples_s=tuple(entry.stats.data),
+        )
+        for entry in entries
+        if entry and not entry.has_error
+    ]
+    entries.clear()
+    return rows
+
+
+def add_row(config: pytest.Config, row: Row) -> None:
+    from pytest_benchmark.fixture import BenchmarkFixture
+
+    session = _session(config)
+    fixture: Any = BenchmarkFixture(
+        SimpleNamespace(name=row.name, nodeid=row.fullname, _nodeid=row.fullname),
+        add_stats=session.benchmarks.append,
+        logger=session.logger,
+        warner=None,
+        disabled=False,
+        **{**session.options, "group": row.group, "timer": SimpleNamespace(target=row.timer)},
+    )
+    fixture.param, fixture.params, fixture.extra_info = row.param, row.params, row.extra_info
+    fixture._make_stats(row.iterations).stats.data.extend(row.samples_s)
+
+
+def incomparable(config: pytest.Config, row: Row) -> str | None:
+    """Why `--benchmark-compare` should not be believed for this row."""
+    for saved_rows in (getattr(_session(config), "compared_mapping", None) or {}).values():
+        saved = saved_rows.get(row.fullname, {}).get("extra_info", {})
+        for key in ("device", "timer"):
+            if key in saved and saved[key] != row.extra_info.get(key):
+                now = row.extra_info.get(key)
+                return f"NOT COMPARABLE: the saved run's {key} is {saved[key]}; this one's is {now}"
+    return None
+
+
+def _is_switched_off(config: pytest.Config) -> bool:
+    """By the user. The session's own `disabled` is also set under xdist."""
+    option = config.option
+    return bool(_session(config).skip or (option.benchmark_disable and not option.benchmark_enable))
+
+
+def _session(config: pytest.Config) -> Any:
+    return getattr(config, "_benchmarksession", None)
+
+
+def _marker_options(item: pytest.Item) -> dict[str, Any]:
+    marker = item.get_closest_marker("benchmark")
+    return dict(marker.kwargs) if marker else {}

@@ -1,0 +1,230 @@
+"""From pytest's options to frozen settings, refusing bad values by name."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import pytest
+
+from pytest_kernopt.backends.nvcc.toolchain import parse_arch
+from pytest_kernopt.core.check_names import Checks
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.paths import typed_path
+from pytest_kernopt.core.settings import (
+    BACKENDS,
+    DEFAULT_BUILD_TIMEOUT_S,
+    DEFAULT_MAX_REGRESSION,
+    BuildOptions,
+    Settings,
+    Tolerance,
+)
+from pytest_kernopt.plugin import kernel_files, xdist
+from pytest_kernopt.problems.shapes import parse_number
+from pytest_kernopt.runs.gate.verdicts import parse_limit
+from pytest_kernopt.runs.history import receipt, sweep
+from pytest_kernopt.runs.history.layout import RUNS, original_of
+
+Number = TypeVar("Number", int, float)
+
+# In a worker, the copies that its controller wrote.
+SWEPT = pytest.StashKey[dict[str, Path]]()
+_SETTINGS = pytest.StashKey[Settings]()
+_TIMERS = ("cupti", "events")
+_MAX_COUNT = 1_000_000
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Stop the session with one message and exit code 4."""
+    try:
+        yield
+    except SetupError as error:
+        raise pytest.UsageError(f"kernopt: {error}") from None
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    if _SETTINGS not in config.stash:
+        config.stash[_SETTINGS] = _read(config)
+    return config.stash[_SETTINGS]
+
+
+def display_path(config: pytest.Config, path: Path) -> str:
+    """A path that works from where the user typed the command."""
+    relative = os.path.relpath(path, config.invocation_params.dir)
+    return min(relative, str(path), key=len)
+
+
+def from_root(config: pytest.Config, relative: str) -> str:
+    return os.path.normpath(config.rootpath / relative)
+
+
+def _read(config: pytest.Config) -> Settings:
+    option = config.option
+    needs_this_process = any(config.getoption(n, False) for n in ("usepdb", "trace", "setuponly"))
+    (kernels, others), under_ncu = _kernels(config), option.kernopt_under_ncu
+    several = kernel_files.labelled(kernels) if len(kernels) > 1 else {}
+    if option.kernopt_sweep:
+        several = config.stash.get(SWEPT, {}) or _swept(config, kernels)
+        kernels = list(several.values())
+    kernel = kernels[0] if kernels else None
+    original = original_of(kernel) if kernel else None
+    wants_record = not (
+        option.kernopt_no_record or under_ncu or config.getoption("setuponly", False)
+    )
+    why_not_recorded = _why_not_recorded(config, kernels, original) if wants_record else None
+    if under_ncu and (option.kernopt_ncu or option.kernopt_sanitize):
+        raise SetupError("--kernopt-under-ncu does not go with --ncu or --kernopt-sanitize.")
+    if (against := _text(config, "against") or "best") not in ("best", "previous"):
+        raise SetupError(f"--kernopt-against is {against!r}; it must be best or previous.")
+    gpu, baseline = _number(config, "gpu", int, 0), option.kernopt_baseline
+    if option.kernopt_max_regression is not None and baseline is None:
+        raise SetupError(
+            "--kernopt-max-regression gates nothing without --kernopt-baseline. Add it."
+        )
+    limit = _text(config, "max_regression")
+    return Settings(
+        kernel=kernel,
+        original=original,
+        kernels=several,
+        passed_over=tuple(display_path(config, each) for each in others),
+        ref=_path(config, "ref"),
+        dims=dict(map(_dimension, option.kernopt_dim or ())),
+        seed=_number(config, "seed", int, 0, 2**63 - 1),
+        tolerance=Tolerance(_number(config, "atol", float, 0), _number(config, "rtol", float, 0)),
+        checks=Checks().switched(
+            _text(config, "checks_on") or (), _text(config, "checks_off") or ()
+        ),
+        sanitize=option.kernopt_sanitize,
+        sanitizer_bin=_text(config, "sanitizer_bin"),
+        build=_build_options(config),
+        ptr_size=_number(config, "ptr_size", int, 1),
+        gpu=xdist.gpu_for(config) if gpu is None else gpu,
+        require_gpu=option.kernopt_require_gpu,
+        timer=_choice(config, "timer", _TIMERS) or "auto",
+        warmup=_number(config, "warmup", int, 0, _MAX_COUNT),
+        repeat=_number(config, "repeat", int, 1, _MAX_COUNT),
+        isolate=not (option.kernopt_no_isolation or needs_this_process or under_ncu),
+        timeout_s=_number(config, "timeout", float, 0.01),
+        build_timeout_s=_number(config, "build_timeout", float, 0.01) or DEFAULT_BUILD_TIMEOUT_S,
+        ncu=option.kernopt_ncu,
+        ncu_bin=_text(config, "ncu_bin"),
+        under_ncu=under_ncu,
+        record=wants_record and not why_not_recorded,
+        why_not_recorded=why_not_recorded,
+        run_dir=_path(config, "run_dir"),
+        new_run=option.kernopt_new_run,
+        max_iterations=_number(config, "max_iterations", int, 1),
+        memory=_path(config, "memory"),
+        tags=option.kernopt_tags,
+        against=against,
+        receipt=Path(os.environ[receipt.VARIABLE]) if receipt.VARIABLE in os.environ else None,
+        baseline=baseline,
+        max_regression=DEFAULT_MAX_REGRESSION
+        if limit is None
+        else parse_limit(limit, "--kernopt-max-regression"),
+    )
+
+
+def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
+    if (values := config.option.kernopt_kernel) is None:
+        return [], []
+    base, test_patterns = config.invocation_params.dir, config.getini("python_files")
+    kernels, others = kernel_files.named_by(values, base, test_patterns)
+    if len(kernels) > 1 and (config.option.kernopt_ncu or config.option.kernopt_under_ncu):
+        raise SetupError(f"ncu profiles one kernel file, and --kernel names {len(kernels)}.")
+    return kernels, others
+
+
+def _swept(config: pytest.Config, kernels: list[Path]) -> dict[str, Path]:
+    option = config.option
+    if len(kernels) != 1:
+        raise SetupError("--kernopt-sweep varies the constants of one file. Name it with --kernel.")
+    if option.kernopt_ncu or option.kernopt_under_ncu or option.kernopt_baseline is not None:
+        raise SetupError("--kernopt-sweep does not go with ncu or a baseline. Run it by itself.")
+    return sweep.write_copies(kernels[0], kernel_files.MAX_KERNELS)
+
+
+def _why_not_recorded(
+    config: pytest.Config, kernels: list[Path], original: Path | None
+) -> str | None:
+    if config.option.kernopt_sweep:
+        return "a sweep only ranks. Write the best setting into the kernel, and run that"
+    if len(kernels) > 1:
+        return "several kernels are ranked, and only one at a time becomes an iteration"
+    if not kernels or config.option.kernopt_run_dir:
+        return None
+    runs = (original or kernels[0]).parent / RUNS
+    folder = runs if runs.exists() else runs.parent
+    if folder.exists() and not os.access(folder, os.W_OK):
+        return f"{folder} is read-only. To keep a run, name a --run-dir and a --kernopt-memory"
+    return None
+
+
+def _build_options(config: pytest.Config) -> BuildOptions:
+    arch, flags = _text(config, "arch"), _text(config, "nvcc_flags") or ""
+    try:
+        nvcc_flags = tuple(shlex.split(flags))
+    except ValueError as error:
+        raise SetupError(f"--kernopt-nvcc-flags is {flags!r}: {error}. Correct it.") from None
+    return BuildOptions(
+        backend=_choice(config, "backend", BACKENDS),
+        arch=parse_arch(arch),
+        nvcc_bin=_text(config, "nvcc_bin"),
+        nvcc_flags=nvcc_flags,
+    )
+
+
+def _choice(config: pytest.Config, name: str, choices: tuple[str, ...]) -> str | None:
+    """None for `auto`."""
+    if (text := _text(config, name)) in (None, "auto", *choices):
+        return None if text == "auto" else text
+    raise SetupError(f"--kernopt-{name} is {text!r}; it must be one of auto, {', '.join(choices)}.")
+
+
+def _text(config: pytest.Config, name: str) -> str | None:
+    value: str | None = config.getoption(f"kernopt_{name}")
+    if value is None:
+        with contextlib.suppress(ValueError):  # The option has no ini key.
+            value = config.getini(f"kernopt_{name}") or None
+    return value
+
+
+def _path(config: pytest.Config, name: str) -> Path | None:
+    text = _text(config, name)
+    if text is None:
+        return None
+    from_ini = config.getoption(f"kernopt_{name}") is None
+    base = config.rootpath if from_ini else config.invocation_params.dir
+    return typed_path(text, base)
+
+
+def _number(
+    config: pytest.Config, name: str, kind: type[Number], least: float, most: float = math.inf
+) -> Number | None:
+    text = _text(config, name)
+    if text is None:
+        return None
+    value = parse_number(text)
+    if isinstance(value, (int, kind)) and least <= value <= most and math.isfinite(value):
+        return kind(value)
+    wanted = "a whole number" if kind is int else "a number"
+    span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
+    raise SetupError(f"--kernopt-{name.replace('_', '-')} is {text!r}; it must be {wanted} {span}.")
+
+
+def _dimension(text: str) -> tuple[str, object]:
+    name, _, value = text.partition("=")
+    if not name.isidentifier() or not value:
+        raise SetupError(f"--kernopt-dim is {text!r}; it must be NAME=VALUE, as in size=1024.")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", value):
+        raise SetupError(
+            f"--{name} is {value!r}. Write it with no commas, or as {value.replace(',', '_')}."
+        )
+    return name, {"true": True, "false": False}.get(value.lower(), parse_number(value))

@@ -1,0 +1,241 @@
+"""The controller: the pytest that the user started, or an xdist node. It leads the steps."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_kernopt.backends.device import open_device
+from pytest_kernopt.backends.lock import lock_of
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.plain import to_plain
+from pytest_kernopt.core.records import Device
+from pytest_kernopt.plugin import benchmarks, markers, options, xdist
+from pytest_kernopt.plugin.collection import KernelCollection
+from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
+from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.leader import Leader
+from pytest_kernopt.plugin.preflight import SessionPreflight
+from pytest_kernopt.plugin.results import EntryWriter
+from pytest_kernopt.plugin.stages import gating
+from pytest_kernopt.plugin.stages.isolated import IsolatedRunner
+from pytest_kernopt.plugin.worker import remote
+from pytest_kernopt.plugin.worker.client import Worker
+
+if TYPE_CHECKING:
+    from pytest_kernopt.plugin.stages.ending import Conclusion
+
+
+class Controller(Leader):
+    def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
+        super().__init__(config)
+        self._sys_path = sys_path
+        self._writer = EntryWriter(config, self._ledger)
+        self._runner: IsolatedRunner | None = None
+        self._conclusion: Conclusion | None = None
+        self._callers_error = sys.exc_info()[1]  # pytest.main may be called in an except block.
+        config.pluginmanager.register(self._writer)
+        if config.getoption("benchmark_only", False):
+            config.pluginmanager.register(benchmarks.KeptByBenchmarkOnly())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        """Not reached by a suite with no option of ours: there we join during collection."""
+        if not xdist.is_node(self._config):
+            self._begin()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        if xdist.is_node(self._config):  # Any earlier, xdist takes a refusal for a crash.
+            self._begin()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        config = self._config
+        stops_here = session.testsfailed and not config.option.continue_on_collection_errors
+        # pytest calls this hook also while an error in collection is on its way out.
+        is_failing = sys.exc_info()[1] is not self._callers_error
+        if config.option.collectonly or is_failing:
+            return
+        if stops_here and not xdist.is_node(config):  # xdist runs the other tests.
+            return
+        items = list(filter(is_kernel_test, session.items))
+        with as_usage_error():
+            settings = settings_of(config)
+            if settings.ncu and session.items and not list(filter(markers.wants_profile, items)):
+                raise SetupError(
+                    "--ncu has nothing to profile: no selected kernel test is marked "
+                    "@pytest.mark.ncu. The built-in tests mark the last benchmark shape."
+                )
+            if items:
+                self._session = session
+                self._writer.number(session.items)
+                self._prepare(items)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self) -> None:
+        if self._conclusion is None or not self._ledger.setup_failed:
+            return
+        if settings_of(self._config).kernel and not self._lacks_required_gpu():
+            blame = "kernopt: the problem or the machine is at fault, not the kernel"
+            self._session.shouldfail = blame
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            result = yield
+        except session.Failed:  # As with -x. After Ctrl-C nothing is recorded.
+            self._conclude(session, goes_on=False)
+            raise
+        if not self._config.option.collectonly:
+            self._conclude(session, goes_on=not session.shouldfail)
+        return result
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if not xdist.is_node(self._config):
+            ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+            self._blame_the_machine(session, ran_to_the_end)
+        elif isinstance(refusal := sys.exc_info()[1], pytest.UsageError):
+            xdist.send_at_end(self._config, refusal=str(refusal))
+
+    def _begin(self) -> None:
+        config = self._config
+        with as_usage_error():
+            settings = settings_of(config)
+            self._preflight.check_files()
+            gating.baseline_of(config)
+            if settings.home:
+                collection = KernelCollection(config, settings.home)
+                collection.find_tests(config)
+                config.pluginmanager.register(collection)
+            if config.option.collectonly:
+                return
+            if settings.isolate and settings.kernel:
+                self._isolated_runner().worker()  # It imports torch while we check and collect.
+            self._preflight.check_tools()
+            if not settings.isolate:
+                self._device()  # Before a test file can import Triton.
+
+    def _prepare(self, items: list[pytest.Item]) -> None:
+        config, settings = self._config, settings_of(self._config)
+        if settings.isolate:
+            self._isolated_runner().plan(items)
+        gate = gating.open_gate(config, self._sys_path, items)
+        # Imported only now, while the worker is busy importing torch.
+        from pytest_kernopt.plugin.stages.ending import Conclusion
+
+        report = self._preflight.check_device(self._device)
+        device, lines = self._device(), self._terminal.closing_lines
+        lock_of(device.uuid).join_if_cuda_started()
+        if not device.why_not_on_gpu:
+            lines += [f"note: {c.name}: {c.detail}" for c in report.checks if c.status == "warning"]
+        if why_not := self._preflight.why_no_counters:
+            self._lacks_counters = True
+            self._terminal.progress(f"kernopt: going on without a profile. {why_not}\n")
+            lines.append(f"NOT PROFILED: {why_not}")
+        if self._lacks_required_gpu():
+            self._ledger.setup_failed = True
+            lines.append(
+                f"NOT ACCEPTED: --kernopt-require-gpu is given, and {device.why_not_on_gpu}"
+            )
+        if gate is not None:
+            gate.admit(device)
+            config.pluginmanager.register(gate)
+            if settings.isolate:
+                self._isolated_runner().gate = gate
+        if xdist.is_node(config):
+            config.pluginmanager.register(xdist.OtherTests(device, settings.isolate))
+        progress = self._terminal.progress
+        self._conclusion = Conclusion(config, report, self._ledger, self._writer, progress)
+
+    @functools.cached_property
+    def _preflight(self) -> SessionPreflight:
+        return SessionPreflight(self._config)
+
+    def _lacks_required_gpu(self) -> bool:
+        device = self._ledger.device
+        return bool(settings_of(self._config).require_gpu and device and device.why_not_on_gpu)
+
+    def _isolated_runner(self) -> IsolatedRunner:
+        if self._runner is None:
+            self._runner = IsolatedRunner(self._config, self._sys_path)
+            self._config.pluginmanager.register(self._runner)
+        return self._runner
+
+    def _worker_for_duels(self) -> Worker:
+        """Also with no isolation: an earlier iteration must not crash this process."""
+        self._runner = self._runner or IsolatedRunner(self._config, self._sys_path)
+        return self._runner.worker()
+
+    def _device(self) -> Device:
+        if self._ledger.device is None:
+            settings = settings_of(self._config)
+            if settings.isolate:
+                self._ledger.device = self._isolated_runner().worker().device()
+            else:
+                self._ledger.device = self._run_in_this_process()
+        return self._ledger.device
+
+    def _run_in_this_process(self) -> Device:
+        config, settings = self._config, settings_of(self._config)
+        compiles = "triton" in sys.modules and "TRITON_INTERPRET" not in os.environ
+        waiting = functools.partial(remote.telling_of_wait, config)
+        device = open_device(settings.gpu, waiting)
+        # They import torch, which must wait until the device is chosen.
+        from pytest_kernopt.harness.runtime import Runtime
+        from pytest_kernopt.plugin.worker.execution import Execution
+
+        if compiles and device.interpreter:
+            self._terminal.closing_lines.append(
+                "Triton was imported too early to be interpreted: set TRITON_INTERPRET=1"
+            )
+        runtime = Runtime(device, settings.timer)
+        runtime.turns.lock.waiting = waiting
+        execution = Execution(runtime, benchmarks.why_not_timed(config), is_worker=False)
+        config.pluginmanager.register(execution, options.EXECUTION)
+        return device
+
+    def _conclude(self, session: pytest.Session, goes_on: bool) -> None:
+        from pytest_kernopt.plugin.stages.closing import Closing
+
+        conclusion = self._conclusion
+        if conclusion is not None and goes_on and not self._ledger.setup_failed:
+            conclusion.duel(self._worker_for_duels)
+        if self._runner is not None:
+            self._runner.stop()
+        if conclusion is not None:
+            if goes_on and (ncu := self._preflight.ncu) is not None:
+                conclusion.profile(ncu, self._sys_path)
+            conclusion.share = replace(conclusion.share, lacks_counters=self._lacks_counters)
+        if xdist.is_node(self._config):
+            if conclusion is not None:
+                self._hand_over(conclusion)
+            return
+        closing = Closing(session, self._ledger, self._terminal)
+        if conclusion is not None:
+            for report in conclusion.late_failures:
+                self._config.hook.pytest_runtest_logreport(report=report)
+            closing.conclude(conclusion.share, conclusion.reports_folder, conclusion.open_recording)
+        closing.close_gate()
+
+    def _hand_over(self, conclusion: Conclusion) -> None:
+        config, folder = self._config, conclusion.reports_folder
+        serialised = functools.partial(config.hook.pytest_report_to_serializable, config=config)
+        xdist.send_at_end(
+            config,
+            share=to_plain(conclusion.share),
+            setup_failed=self._ledger.setup_failed,
+            lines=self._terminal.closing_lines,
+            amended=[to_plain(self._ledger.at(position)) for position in self._writer.amended],
+            reports={path.name: path.read_bytes() for path in folder.iterdir()} if folder else {},
+            late_failures=[to_plain(serialised(report=each)) for each in conclusion.late_failures],
+        )
+        if folder is not None:
+            shutil.rmtree(folder)

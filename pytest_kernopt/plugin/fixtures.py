@@ -1,0 +1,63 @@
+"""The fixtures. Their work is done in modules that are imported on first use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_kernopt.plugin.options import EXECUTION
+
+if TYPE_CHECKING:
+    from pytest_kernopt import Case, Kernopt, Reference
+    from pytest_kernopt.plugin.worker.cases import Cases
+
+__all__ = ["_kernopt_cases", "kernel", "kernopt", "reference", "shape"]
+
+# A test depends on this fixture only through ours, so a project's own `kernel` is left alone.
+_CASES = "_kernopt_cases"
+
+
+def is_kernel_test(item: pytest.Item) -> bool:
+    return _CASES in getattr(item, "fixturenames", ())
+
+
+@pytest.fixture
+def _kernopt_cases(request: pytest.FixtureRequest) -> Cases:
+    execution = request.config.pluginmanager.get_plugin(EXECUTION)
+    if execution is None or not is_kernel_test(request.node):
+        pytest.fail(
+            "kernopt must see at collection that a test needs it. Name the `kernel`, `reference` "
+            "or `kernopt` fixture as an argument or in usefixtures, not only in getfixturevalue.",
+            pytrace=False,
+        )
+    cases: Cases = execution.cases(request.node)
+    return cases
+
+
+@pytest.fixture
+def shape(request: pytest.FixtureRequest) -> dict[str, Any]:
+    """The test's dimensions, from its `shapes` marker or its problem."""
+    from pytest_kernopt.plugin.markers import shape_of
+
+    return shape_of(request)
+
+
+@pytest.fixture
+def kernel(shape: dict[str, Any], _kernopt_cases: Cases) -> Case:
+    """The candidate on the test's shape: call it, `check()` it, `benchmark()` it."""
+    return _kernopt_cases.kernel(shape)
+
+
+@pytest.fixture
+def reference(_kernopt_cases: Cases) -> Reference:
+    """The problem's reference: call it, or use its module's names, such as `generate_input`."""
+    return _kernopt_cases.reference()
+
+
+@pytest.fixture
+def kernopt(_kernopt_cases: Cases) -> Kernopt:
+    """Checks and times functions that a project already has, through `kernopt.case(...)`."""
+    from pytest_kernopt.plugin.worker.cases import Kernopt
+
+    return Kernopt(_kernopt_cases)

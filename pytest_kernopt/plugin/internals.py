@@ -1,0 +1,103 @@
+"""Every use of pytest's private API. tests/test_outside_apis.py names what a release broke."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import warnings
+from types import ModuleType
+from typing import Any
+
+import pytest
+from _pytest.skipping import evaluate_xfail_marks
+
+from pytest_kernopt.plugin import fixtures
+
+
+class InstalledModule(pytest.Module):
+    """Collects an installed module's tests as if they stood in the file at `path`."""
+
+    module_name: str
+
+    def _getobj(self) -> ModuleType:
+        return importlib.import_module(self.module_name)
+
+
+def stop_rewriting_our_modules(plugins: pytest.PytestPluginManager) -> None:
+    """They need no rewritten asserts, and with no cache pytest would parse them in every run."""
+    hook: Any = plugins.rewrite_hook
+    if isinstance(marked := getattr(hook, "_must_rewrite", None), set):
+        marked -= {name for name in marked if name.partition(".")[0] == "pytest_kernopt"}
+
+
+def uses_our_fixture(node: pytest.Item, name: str) -> bool:
+    """Whether `name` leads to the plugin's fixture, and not to a project's own of that name."""
+    info = getattr(node, "_fixtureinfo", None)
+    if info is None or name not in info.names_closure:
+        return False
+    for definition in reversed(info.name2fixturedefs.get(name, ())):
+        if definition.func.__module__ == fixtures.__name__:
+            return True
+        if name not in definition.argnames:
+            break
+    return False
+
+
+def needs_shapes(metafunc: pytest.Metafunc) -> bool:
+    """Whether the test has the plugin's `shape`, and nothing has parametrized it yet."""
+    is_parametrized = any("shape" in call.params for call in metafunc._calls[:1])
+    return uses_our_fixture(metafunc.definition, "shape") and not is_parametrized
+
+
+def ids_so_far(metafunc: pytest.Metafunc) -> int:
+    """How many parts the test's ids have before the next parameter is added."""
+    return len(metafunc._calls[0]._idlist) if metafunc._calls else 0
+
+
+def id_parts(item: pytest.Item) -> list[str]:
+    return list(item.callspec._idlist)  # type: ignore[attr-defined]
+
+
+def test_id(item: pytest.Item) -> str:
+    """Without the @group that xdist before 3.9 adds under --dist=loadgroup."""
+    if not getattr(item.config.option, "loadgroup", False):
+        return item.nodeid
+    before, name, _ = item.nodeid.rpartition(f"::{item.name}@")
+    return before + name[:-1] if name else item.nodeid
+
+
+def forget_failure(config: pytest.Config, nodeid: str) -> None:
+    """Keep from --lf a failure that is no test's."""
+    failed = getattr(config.pluginmanager.get_plugin("lfplugin"), "lastfailed", {})
+    for key in [each for each in failed if str(each) == nodeid]:  # No str from pytest 9.2 on.
+        del failed[key]
+
+
+def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None:
+    """Finish the fixtures that `nextitem` does not share, as a test run here would have."""
+    session._setupstate.teardown_exact(nextitem)
+
+
+def new_temp_folder(config: pytest.Config, name: str) -> str | None:
+    factory: Any = getattr(config, "_tmp_path_factory", None)
+    return str(factory.mktemp(name)) if factory else None
+
+
+def expected_failure_reason(item: pytest.Item) -> str | None:
+    """The reason of an xfail marker that covers any failure."""
+    xfail = evaluate_xfail_marks(item)
+    covers = xfail is not None and xfail.raises is None and not item.config.option.runxfail
+    return xfail.reason if xfail and covers else None
+
+
+def silence_terminal(config: pytest.Config) -> None:
+    """Other plugins need a reporter to be there, so it stays, and writes nowhere."""
+    if config.pluginmanager.has_plugin("terminalreporter"):
+        config.get_terminal_writer()._file = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+
+
+def ignore_warning(config: pytest.Config, start: str) -> None:
+    """Even under -W error, which pytest 9.1 applies only in the midst of pytest_configure."""
+    warnings.filterwarnings("ignore", start)
+    early = config.known_args_namespace
+    early.pythonwarnings = [*(early.pythonwarnings or ()), f"ignore:{start}"]

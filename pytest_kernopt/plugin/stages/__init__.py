@@ -1,0 +1,1 @@
+"""The steps of a session that the controller leads, one to a file."""

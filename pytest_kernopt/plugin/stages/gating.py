@@ -1,0 +1,185 @@
+"""`--kernopt-baseline`: failing the tests that have regressed, and a session that compared none."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import pytest
+
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.formatting import Table
+from pytest_kernopt.core.paths import typed_path
+from pytest_kernopt.core.plain import from_plain, to_plain
+from pytest_kernopt.core.records import CaseRecord, Device
+from pytest_kernopt.plugin import benchmarks, internals, options, reports, xdist
+from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.ledger import Ledger
+from pytest_kernopt.plugin.stages.commit_timing import CommitDuels
+from pytest_kernopt.plugin.worker.client import Worker
+from pytest_kernopt.runs.gate import checkout, verdicts
+from pytest_kernopt.runs.gate.checkout import Commit
+from pytest_kernopt.runs.gate.saved import Saved, read_saved
+from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured
+
+# For each timed case, by its name; or why it has no baseline.
+Compared = dict[str, Measured | str]
+
+_BASELINE = pytest.StashKey["Saved | Commit | None"]()
+_GATE_ID = "kernopt::gate"
+
+
+def baseline_of(config: pytest.Config) -> Saved | Commit | None:
+    if _BASELINE not in config.stash:
+        config.stash[_BASELINE] = _read_baseline(config)
+    return config.stash[_BASELINE]
+
+
+def for_nodes(config: pytest.Config) -> dict[str, Any]:
+    """So that every host has the same baseline, and needs no copy of its file."""
+    if isinstance(baseline := baseline_of(config), Commit):
+        return {"commit": baseline.id}
+    return {"saved": to_plain(baseline)} if baseline else {}
+
+
+def open_gate(
+    config: pytest.Config, sys_path: Sequence[str], items: Sequence[pytest.Item]
+) -> Gate | None:
+    if (baseline := baseline_of(config)) is None:
+        return None
+    limits = {item: _limit_of(item) for item in items}
+    if isinstance(baseline, Commit):
+        return Gate(CommitDuels(config, sys_path, baseline, items), limits)
+    return Gate(baseline, limits)
+
+
+def close(session: pytest.Session, ledger: Ledger) -> Table:
+    baseline = baseline_of(session.config)
+    assert baseline is not None
+    found = [verdict for entry in ledger.entries() for verdict in entry.verdicts]
+    matched = {each.measured.matched for each in found if each.measured}
+    unmatched = baseline.cases.keys() - matched if isinstance(baseline, Saved) else ()
+    table = verdicts.table(found, baseline.name, unmatched)
+    if not any(each.is_compared for each in found) and not session.testsfailed:
+        remedy = "A gate needs a case that calls benchmark(), is timed here, and has a baseline."
+        _fail_as_a_test(session.config, "\n".join([table.notes[-1], remedy, *table.notes[:-1]]))
+    return table
+
+
+class Gate:
+    def __init__(self, baseline: Saved | CommitDuels, limits: dict[pytest.Item, float]) -> None:
+        self._baseline = baseline
+        self._limits = limits
+        self._device_name = ""
+
+    def admit(self, device: Device) -> None:
+        self._device_name = device.name
+        if isinstance(self._baseline, Saved):
+            self._baseline.refuse_another_device(device.name)
+
+    def stop(self) -> None:
+        if isinstance(self._baseline, CommitDuels):
+            self._baseline.stop()
+
+    def amended(
+        self,
+        worker: Worker,
+        item: pytest.Item,
+        nextitem: pytest.Item | None,
+        ran: Iterable[pytest.TestReport],
+    ) -> Iterator[pytest.TestReport]:
+        """A worker's reports. From a passed call's on they wait for the cases, which come last."""
+        held = yield from reports.holding_back(ran, _is_passed_call)
+        if held and worker.usable:
+            compare = self._compare_with_saved
+            if isinstance(self._baseline, CommitDuels):
+                compare = functools.partial(self._baseline.compare, worker, nextitem)
+            held[0] = self._judged(item, held[0], reports.attachment_of(held[-1]).cases, compare)
+        yield from held
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """With no isolation."""
+        report = yield
+        execution = item.config.pluginmanager.get_plugin(options.EXECUTION)
+        if execution is None or not is_kernel_test(item) or not _is_passed_call(report):
+            return report
+        return self._judged(item, report, execution.records(), self._compare_with_saved)
+
+    def _judged(
+        self,
+        item: pytest.Item,
+        report: pytest.TestReport,
+        cases: tuple[CaseRecord, ...],
+        compare: Callable[[pytest.Item, tuple[CaseRecord, ...]], Compared],
+    ) -> pytest.TestReport:
+        try:
+            compared = compare(item, cases)
+        except SetupError as error:
+            return reports.failed_instead(item, report, str(error), "setup")
+        name, limit = reports.name_in_file(item), self._limits[item]
+        found = tuple(
+            CaseVerdict(case.label(name), limit, None, result)
+            if isinstance(result := compared[case.name], str)
+            else CaseVerdict(case.label(name), limit, result)
+            for case in cases
+            if case.timing
+        )
+        if regressed := [each for each in found if each.outcome == "regressed"]:
+            complaints = (each.complaint(self._baseline.name) for each in regressed)
+            report = reports.failed_instead(item, report, "\n".join(complaints), None)
+        reports.attach(report, reports.Attachment(verdicts=found))
+        return report
+
+    def _compare_with_saved(self, item: pytest.Item, cases: tuple[CaseRecord, ...]) -> Compared:
+        saved, test_id = self._baseline, internals.test_id(item)
+        assert isinstance(saved, Saved)
+        return {
+            case.name: saved.compare(case.label(test_id), case.timing, self._device_name)
+            or f"{saved.name} has no case of this name"
+            for case in cases
+            if case.timing
+        }
+
+
+def _read_baseline(config: pytest.Config) -> Saved | Commit | None:
+    settings, sent = settings_of(config), xdist.node_input(config)
+    if (text := settings.baseline) is None:
+        return None
+    if text.startswith(checkout.PREFIX):
+        if not settings.isolate:
+            raise SetupError("--kernopt-baseline=git: needs worker processes. Leave isolation on.")
+        inside = settings.home.parent if settings.home else config.rootpath
+        return checkout.find_commit(inside, text.removeprefix(checkout.PREFIX), sent.get("commit"))
+    if "saved" in sent:
+        return from_plain(Saved, sent["saved"])
+    if not text:
+        raise SetupError("--kernopt-baseline is empty. Name a file, or a commit as git:REF.")
+    path = typed_path(text, config.invocation_params.dir)
+    if path == benchmarks.json_path(config):
+        raise SetupError(
+            f"--benchmark-json would overwrite the baseline {text}. Name another file."
+        )
+    return read_saved(path, text)
+
+
+def _limit_of(item: pytest.Item) -> float:
+    if (marker := item.get_closest_marker("max_regression")) is None:
+        return settings_of(item.config).max_regression
+    given = marker.args[0] if len(marker.args) == 1 and not marker.kwargs else marker.args
+    return verdicts.parse_limit(given, f"the max_regression of {item.nodeid}")
+
+
+def _is_passed_call(report: pytest.TestReport) -> bool:
+    return type(report) is pytest.TestReport and report.when == "call" and report.passed
+
+
+def _fail_as_a_test(config: pytest.Config, message: str) -> None:
+    """So that JUnit and every other reporter show it."""
+    for report in reports.of_no_test(_GATE_ID, message):
+        config.hook.pytest_runtest_logreport(report=report)
+    internals.forget_failure(config, _GATE_ID)

@@ -1,0 +1,54 @@
+"""After the tests have passed: running the timed ones again, against earlier iterations."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import pytest
+
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import TestRecord
+from pytest_kernopt.core.settings import Rival
+from pytest_kernopt.core.text import one_line
+from pytest_kernopt.plugin import reports
+from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.results import EntryWriter
+from pytest_kernopt.plugin.worker import remote
+from pytest_kernopt.plugin.worker.client import Worker
+from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.runs.history.assessment import NoDuel
+
+_MAX_REASON = 300
+
+
+def is_timed(test: TestRecord) -> bool:
+    return test.status == "passed" and any(case.timing and case.source_hash for case in test.cases)
+
+
+def run_duels(
+    writer: EntryWriter,
+    items: Sequence[pytest.Item],
+    rivals: Sequence[Rival],
+    get_worker: Callable[[], Worker],
+) -> NoDuel | None:
+    """Adds the duels to the ledger's records. No failure here fails a test."""
+    worker, finished = get_worker(), writer.finished()
+    try:
+        worker.collect(remote.files_of(items))
+    except SetupError as error:
+        return NoDuel(one_line(str(error), _MAX_REASON))
+    for item, nextitem in zip(items, [*items[1:], None], strict=True):
+        test, timeout_s = finished[item].record, settings_of(item.config).tool_timeout_s
+        capture = Capture(test.cases, tool="duel", rivals=tuple(rivals))
+        ran = list(remote.run_in_worker(worker, item, nextitem, timeout_s, capture))
+        for report in (each for each in ran if not each.passed):
+            why = one_line(reports.message_of(report).partition("\n")[0], _MAX_REASON)
+            fault = reports.attachment_of(report).fault
+            if fault in ("crashed", "hung") or (fault != "setup" and not worker.usable):
+                return NoDuel(f"when it was timed again, in {test.name}: {why}", casts_doubt=True)
+            return NoDuel(why if fault == "setup" else f"{test.name} did not run again: {why}")
+        again = {case.name: case.duels for case in reports.attachment_of(ran[-1]).cases}
+        cases = (dataclasses.replace(case, duels=again.get(case.name, ())) for case in test.cases)
+        writer.amend(item, dataclasses.replace(test, cases=tuple(cases)))
+    return None

@@ -1,0 +1,150 @@
+"""`--ncu`: running the marked tests again under Nsight Compute, a process for each pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import write_text
+from pytest_kernopt.core.profiles import KernelProfile
+from pytest_kernopt.core.records import Fault, TestRecord
+from pytest_kernopt.core.settings import BACKENDS
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.plugin import markers, reports
+from pytest_kernopt.plugin.collection import uses_kernel
+from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.worker import remote
+from pytest_kernopt.plugin.worker.client import Worker
+from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.problems import format
+from pytest_kernopt.profiling.diagnosis import text
+from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
+from pytest_kernopt.profiling.ncu import tool
+from pytest_kernopt.profiling.ncu.report import NoLaunches, read_report
+from pytest_kernopt.profiling.source_map import Twins
+
+
+@dataclass(frozen=True)
+class ProfileFailure:
+    fault: Fault
+    message: str
+
+
+class Profiler:
+    def __init__(
+        self,
+        config: pytest.Config,
+        sys_path: Sequence[str],
+        ncu: str,
+        tests: Mapping[pytest.Item, TestRecord],
+    ) -> None:
+        self.profile: list[KernelProfile] = []
+        self.failures: dict[pytest.Item, ProfileFailure] = {}
+        self._config = config
+        self._sys_path = sys_path
+        self._ncu = ncu
+        self._timeout_s = settings_of(config).tool_timeout_s
+        numbers = itertools.count()
+        self._captures = {
+            item: Capture(test.cases, tuple(tool.range_name(next(numbers)) for _ in test.cases))
+            for item, test in tests.items()
+        }
+        self._ranges = {
+            name: _source(item, case.label(tests[item].name))
+            for item, capture in self._captures.items()
+            for name, case in zip(capture.labels, capture.cases, strict=True)
+        }
+
+    def run_pass(self, pass_name: str, folder: Path) -> None:
+        """Write the pass's files. A test whose profile has failed is left out from then on."""
+        report = folder / f"{pass_name}.ncu-rep"
+        while items := [item for item in self._captures if item not in self.failures]:
+            try:
+                if not self._profile(items, pass_name, report):
+                    continue
+                kernels = self._export(report, pass_name) if report.exists() else []
+            except SetupError as error:
+                self.failures = {items[0]: ProfileFailure("setup", str(error))}
+                self._captures = {}
+                return
+            self.profile = kernels or self.profile
+            for item in items:
+                if empty := self._empty_profile(item, kernels):
+                    message = f"the {pass_name} profile is empty: {empty}"
+                    self.failures.setdefault(item, ProfileFailure("profile_failed", message))
+            return
+
+    def _profile(self, items: list[pytest.Item], pass_name: str, report: Path) -> bool:
+        """False if a test ruined the worker, so that the pass must start again without it."""
+        command = tool.profile_command(self._ncu, pass_name, report)
+        worker = remote.start_worker(self._config, self._sys_path, command)
+        try:
+            worker.collect(remote.files_of(items))
+            for item, nextitem in zip(items, [*items[1:], None], strict=True):
+                self._profile_test(worker, item, nextitem)
+                if not worker.usable:
+                    ruined = ProfileFailure("profile_failed", "the test ruined the GPU under ncu.")
+                    self.failures.setdefault(item, ruined)
+                    break
+            else:
+                worker.finish(self._timeout_s)
+            stdout = worker.process.whole_stdout()
+        finally:
+            worker.close()
+        if fault := tool.machine_fault(stdout):
+            raise SetupError(fault)
+        return worker.usable
+
+    def _profile_test(
+        self, worker: Worker, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> None:
+        capture = self._captures[item]
+        for report in remote.run_in_worker(worker, item, nextitem, self._timeout_s, capture):
+            if report.failed:
+                fault: Fault = (
+                    "setup" if reports.detach(report).fault == "setup" else "profile_failed"
+                )
+                message = f"the test failed under ncu:\n{report.longreprtext}\n{report.capstdout}"
+                self.failures.setdefault(item, ProfileFailure(fault, message.rstrip()))
+
+    def _export(self, report: Path, pass_name: str) -> list[KernelProfile]:
+        try:
+            launches = read_report(report, self._ncu)
+        except NoLaunches:
+            return []
+        kernels = diagnose_all(launches, ranges=self._ranges)
+        ranges = [f"NVTX range {name}: {each.case}" for name, each in self._ranges.items()]
+        summary = "\n".join([*text.describe(kernels, whole=True), "", *ranges, ""])
+        write_text(report.with_name(f"{pass_name}_summary.txt"), summary)
+        details = tool.export_page(self._ncu, report, "--page=details")
+        write_text(report.with_name(f"{pass_name}_details.txt"), details)
+        return kernels
+
+    def _empty_profile(self, item: pytest.Item, kernels: Sequence[KernelProfile]) -> str | None:
+        capture = self._captures[item]
+        called = [
+            self._ranges[name].case
+            for name, case in zip(capture.labels, capture.cases, strict=True)
+            if case.called
+        ]
+        if not called:
+            return "the test never calls its candidate. Call it, or take off the ncu marker."
+        profiled = {kernel.case for kernel in kernels}
+        if missing := [label for label in called if label not in profiled]:
+            return f"ncu saw no kernel in {missing[0]}. It does not profile copies and fills."
+        return None
+
+
+def _source(item: pytest.Item, case: str) -> Source:
+    if not uses_kernel(item) or (candidate := markers.bind(item).candidate) is None:
+        return Source(case)
+    asked = settings_of(item.config).build.backend
+    sources = read_sources(candidate)
+    backend = format.backend_of(candidate, sources, asked)
+    known = backend if backend in BACKENDS else None
+    return Source(case, known, candidate.name, Twins(candidate, sources))

@@ -1,0 +1,188 @@
+"""Running tests again under compute-sanitizer: on request, and to locate a stray access."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pytest
+
+from pytest_kernopt.backends.nvcc.build import COPY_NAME
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.plugin import internals, markers, reports
+from pytest_kernopt.plugin.collection import uses_kernel
+from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.worker import remote
+from pytest_kernopt.plugin.worker.client import Worker
+from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.profiling import sanitizer, tool
+from pytest_kernopt.profiling.source_map import Twins
+
+# Each costs a start of torch, and a function's other shapes would only repeat the answer.
+_FUNCTIONS_LOCATED = 3
+_MAX_LOG_BYTES = 4 << 20
+_QUIET_S = 0.1
+
+
+class _Tool:
+    """One of the sanitizer's tools, with its own worker."""
+
+    def __init__(self, name: str, config: pytest.Config, sys_path: Sequence[str]) -> None:
+        self.name = name
+        folder = Path(internals.new_temp_folder(config, f"kernopt-{name}") or tempfile.mkdtemp())
+        self._log, self._tensors = folder / "log", folder / "tensors"
+        self._read_up_to = 0
+        self.is_spent = False
+        program = tool.find_sanitizer(settings_of(config).sanitizer_bin)
+        self.worker: Worker = remote.start_worker(
+            config, sys_path, tool.command(program, name, self._log)
+        )
+
+    def run(
+        self, item: pytest.Item, files: Sequence[str], attachment: reports.Attachment
+    ) -> list[str]:
+        """Lines on the errors that it found. Raises SetupError if it could not look."""
+        self._tensors.write_bytes(b"")
+        self.worker.collect(files)
+        capture = Capture(
+            attachment.cases, (str(self._tensors),) * len(attachment.cases), "sanitizer"
+        )
+        timeout_s = settings_of(item.config).tool_timeout_s
+        ran = list(remote.run_in_worker(self.worker, item, None, timeout_s, capture))
+        said = self._new_in_log()
+        # The limit on reports is for the whole process, where it would hide a later test's.
+        self.is_spent = sanitizer.has_reports(said)
+        if errors := sanitizer.errors_in(said, self.name):
+            listed = self._tensors.read_text("utf-8").splitlines()
+            candidate = markers.bind(item).candidate if uses_kernel(item) else None
+            names = _own_names(candidate, errors) if candidate else {}
+            return sanitizer.describe(
+                errors, [sanitizer.Extent(*json.loads(each)) for each in listed], names
+            )
+        failures = [sanitizer.tool_failure(said), *(reports.message_of(r) for r in ran if r.failed)]
+        if why := next(filter(None, failures), None):
+            raise SetupError(f"the test could not run under {self.name}: {why}")
+        return []
+
+    def _new_in_log(self) -> str:
+        """Another process writes it, so it is read once it has stopped growing."""
+        size = -1
+        while size != (size := self._log.stat().st_size if self._log.exists() else 0):
+            time.sleep(_QUIET_S)
+        if not size:
+            return ""
+        with self._log.open("rb") as file:
+            file.seek(self._read_up_to, os.SEEK_SET)
+            self._read_up_to = size
+            return file.read(_MAX_LOG_BYTES).decode("utf-8", "replace")
+
+
+def _own_names(candidate: Path, errors: Sequence[sanitizer.Error]) -> dict[str, str]:
+    twins, names = Twins(candidate, read_sources(candidate)), {COPY_NAME: candidate.name}
+    for error in errors:
+        own = twins.own_files(error.kernel, error.places)
+        names |= {Path(twin).name: file.name for twin, file in own.items()}
+    return names
+
+
+class Sanitizing:
+    def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
+        self._config = config
+        self._sys_path = sys_path
+        self._is_asked_for = settings_of(config).sanitize
+        self._tools: dict[str, _Tool] = {}
+        self._located: set[str] = set()
+
+    def amended(
+        self, item: pytest.Item, files: Sequence[str], ran: Iterable[pytest.TestReport]
+    ) -> Iterator[pytest.TestReport]:
+        """The test's reports. From its call's on they wait, if the sanitizer has yet to speak."""
+        held = yield from reports.holding_back(ran, lambda report: self._wants(item, report))
+        if held:
+            attachment = reports.attachment_of(held[-1])
+            if held[0].failed:
+                held[0] = self._with_location(item, files, held[0], attachment)
+            elif any(case.called for case in attachment.cases):
+                held[0] = self._verdict(item, files, held, attachment)
+        yield from held
+
+    def stop(self) -> None:
+        while self._tools:
+            self._tools.popitem()[1].worker.close()
+
+    def _wants(self, item: pytest.Item, report: pytest.TestReport) -> bool:
+        if report.when != "call" or type(report) is not pytest.TestReport:
+            return False
+        if not report.failed:
+            return report.passed and self._is_asked_for
+        is_new = item.nodeid.partition("[")[0] not in self._located
+        has_turn = self._is_asked_for or (is_new and len(self._located) < _FUNCTIONS_LOCATED)
+        return has_turn and reports.attachment_of(report).is_stray_access
+
+    def _with_location(
+        self,
+        item: pytest.Item,
+        files: Sequence[str],
+        report: pytest.TestReport,
+        attachment: reports.Attachment,
+    ) -> pytest.TestReport:
+        self._located.add(item.nodeid.partition("[")[0])
+        try:
+            found = self._errors(item, files, attachment, ["memcheck"])
+        except SetupError:
+            return report  # The verdict stands without a source line.
+        finally:
+            if not self._is_asked_for:
+                self.stop()
+        if not found:
+            return report
+        what, _, rest = reports.message_of(report).partition("\n")
+        return reports.failed_instead(item, report, "\n".join([what, *found, rest]), "wrong_result")
+
+    def _verdict(
+        self,
+        item: pytest.Item,
+        files: Sequence[str],
+        held: list[pytest.TestReport],
+        attachment: reports.Attachment,
+    ) -> pytest.TestReport:
+        shape = markers.shape_param(item)
+        names = ["memcheck"] if shape is not None and shape.is_benchmark else list(tool.TOOLS)
+        try:
+            found = self._errors(item, files, attachment, names)
+        except SetupError as error:
+            return reports.failed_instead(item, held[0], str(error), "setup")
+        if found:
+            return reports.failed_instead(item, held[0], "\n".join(found), "wrong_result")
+        cases = tuple(
+            dataclasses.replace(each, sanitized_by=tuple(names)) for each in attachment.cases
+        )
+        reports.attach(held[-1], dataclasses.replace(attachment, cases=cases))
+        return held[0]
+
+    def _errors(
+        self,
+        item: pytest.Item,
+        files: Sequence[str],
+        attachment: reports.Attachment,
+        names: list[str],
+    ) -> list[str]:
+        for name in names:  # All at once, so that they import torch side by side.
+            if name not in self._tools:
+                self._tools[name] = _Tool(name, self._config, self._sys_path)
+        for name in names:
+            self._tools[name].worker.device()  # None may still be starting while a test is timed.
+        for name in names:
+            try:
+                if lines := self._tools[name].run(item, files, attachment):
+                    return [f"compute-sanitizer's {name} finds:", *lines]
+            finally:
+                if self._tools[name].is_spent or not self._tools[name].worker.usable:
+                    self._tools.pop(name).worker.close()
+        return []

@@ -1,0 +1,1 @@
+"""The worker process that kernel tests run in, and the controller's link to it."""

@@ -1,0 +1,176 @@
+"""The cases of one test, behind the `kernel`, `reference` and `kernopt` fixtures."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pytest
+import torch
+
+from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.torch.cuda_on_cpu import StandIn
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.introspection import place_of
+from pytest_kernopt.core.plain import to_plain
+from pytest_kernopt.core.records import CaseRecord
+from pytest_kernopt.core.settings import DEFAULT_SEED, Tolerance
+from pytest_kernopt.harness.case import Case, Conditions, record_of
+from pytest_kernopt.harness.rerun import DuelCase
+from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.plugin import markers
+from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.worker.case import Exchange, MeetingCase
+from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.problems import shapes
+from pytest_kernopt.problems.reference import Reference
+from pytest_kernopt.problems.request import Request
+from pytest_kernopt.profiling.case import SanitizedCase
+from pytest_kernopt.profiling.cases import ProfiledCase
+from pytest_kernopt.profiling.ncu.tool import range_name
+from pytest_kernopt.runs.history.stored import autotune_choices_of
+
+__tracebackhide__ = True
+
+_RANGES = itertools.count()
+
+
+class Cases:
+    def __init__(
+        self,
+        item: pytest.Item,
+        conditions: Conditions,
+        capture: Capture | None,
+        stand_in: StandIn,
+        exchange: Exchange,
+    ) -> None:
+        self.runtime = conditions.runtime
+        self.places: list[str] = []
+        self._item = item
+        self._conditions = conditions
+        self._capture = capture
+        self._stand_in = stand_in
+        self._exchange = exchange
+        self._cases: list[Case] = []
+        self._seed = settings_of(item.config).seed
+        memory.free_garbage(self.runtime.device.kind)
+        self.seed = DEFAULT_SEED if self._seed is None else self._seed
+        seed_torch(self.seed)  # So that the command to reproduce it sees the inputs that failed.
+
+    def records(self) -> list[CaseRecord]:
+        return [record_of(case) for case in self._cases]
+
+    def kernel(self, shape: Any) -> Case:
+        binding = markers.bind(self._item)
+        if (candidate := binding.candidate) is None:
+            raise SetupError(
+                'the `kernel` fixture has no candidate. Add @pytest.mark.kernel("FILE.py") '
+                "to the test, or pass --kernel=FILE.py."
+            )
+        if not isinstance(shape, Mapping):
+            raise SetupError(
+                f"the `kernel` fixture needs `shape` to be a dict of dimensions, not {shape!r}. "
+                "Rename this project's own `shape`, or make it a dict."
+            )
+        dims = dict(shape) if self._seed is None else {**shape, "seed": self._seed}
+        settings = settings_of(self._item.config)
+        request = Request(self.runtime, settings, candidate, binding.problem, dims)
+        load = functools.partial(request.subject, binding.detected.contract)
+        self._stand_in.poses_as_gpu = True
+        return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, request)
+
+    def reference(self) -> Reference:
+        binding = markers.bind(self._item)
+        if binding.problem.reference is None:
+            raise SetupError(
+                "the `reference` fixture has no reference. Put a reference.py beside the kernel, "
+                'or name one with @pytest.mark.kernel(..., ref="FILE.py") or --ref.'
+            )
+        shape = dict(markers.shape_param(self._item) or {})
+        if self._seed is not None:
+            shape["seed"] = self._seed
+        return Reference(self.runtime, binding.problem, binding.detected.contract, shape)
+
+    def add(
+        self,
+        title: str,
+        name: str | None,
+        load: Callable[[], Subject],
+        request: Request | None = None,
+    ) -> Case:
+        index = len(self._cases)
+        name = name or (str(index + 1) if index else "")
+        if any(record.name == name for record in self.records()):
+            raise SetupError(f"this test already has a case named {name!r}. Choose another name.")
+        capture, conditions = self._capture, self._conditions
+        case: Case
+        if capture is None:
+            shape = request.shape if request else None
+            dims = to_plain(dict(shape or markers.shape_param(self._item) or {}))
+            if (settings := settings_of(self._item.config)).under_ncu:
+                choices, why = autotune_choices_of(settings.kernel), conditions.why_not_timed
+                record = CaseRecord(name, dims, why_not_timed=why, autotune_choices=choices)
+                case = ProfiledCase(title, record, load, conditions, range_name(next(_RANGES)))
+            else:
+                case = Case(title, CaseRecord(name, dims), load, conditions)
+        elif capture.tool == "meeting":  # A commit's test may have other cases than today's.
+            earlier = next((each for each in capture.cases if each.name == name), CaseRecord(name))
+            case = MeetingCase(title, earlier, load, conditions, self._exchange)
+        elif index >= len(capture.cases):
+            raise SetupError("the test made more cases when it ran again. Make it repeatable.")
+        elif capture.tool == "duel":
+            loads = (
+                {r: functools.partial(request.rivals_subject, r) for r in capture.rivals}
+                if request
+                else {}
+            )
+            case = DuelCase(title, capture.cases[index], load, conditions, loads)
+        else:
+            kind = ProfiledCase if capture.tool == "ncu" else SanitizedCase
+            case = kind(title, capture.cases[index], load, conditions, capture.labels[index])
+        self._cases.append(case)
+        return case
+
+
+class Kernopt:
+    """The `kernopt` fixture."""
+
+    def __init__(self, cases: Cases) -> None:
+        self._cases = cases
+
+    @property
+    def device(self) -> torch.device:
+        """Where to make tensors: the GPU, or the CPU if there is none."""
+        return torch.device(self._cases.runtime.device.kind)
+
+    def case(
+        self,
+        candidate: Callable[..., Any],
+        reference: Callable[..., Any] | None = None,
+        *,
+        inputs: Callable[[], Any],
+        atol: float | None = None,
+        rtol: float | None = None,
+        name: str | None = None,
+    ) -> Case:
+        """A case from two functions. `inputs` returns their arguments: a tuple, or a single one."""
+        if not callable(inputs):
+            raise SetupError("`inputs` must be a function, as in inputs=lambda: (x, y).")
+
+        def make_inputs(number: int) -> Inputs:
+            if number:
+                seed_torch(self._cases.seed + number)
+            made = inputs()
+            return Inputs(tuple(made) if type(made) in (tuple, list) else (made,))
+
+        subject = Subject(
+            *(candidate, reference, make_inputs, Tolerance(atol, rtol)),
+            candidate_model=candidate if isinstance(candidate, torch.nn.Module) else None,
+            may_share_inputs=True,
+        )
+        self._cases.places += filter(None, [place_of(candidate)])
+        title = name or getattr(candidate, "__name__", "the candidate")
+        return self._cases.add(title, name, lambda: subject)

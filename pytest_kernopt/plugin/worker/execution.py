@@ -1,0 +1,146 @@
+"""The hooks of the process that runs kernel tests: the worker, or pytest with no isolation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_kernopt.backends.device import still_works, synchronize
+from pytest_kernopt.core.errors import (
+    CandidateError,
+    DeviceFault,
+    KernoptError,
+    SetupError,
+    StrayAccess,
+)
+from pytest_kernopt.core.records import CaseRecord
+from pytest_kernopt.harness.runtime import Runtime
+from pytest_kernopt.plugin import benchmarks, markers, reports
+from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.worker.no_gpu import WithoutGpu
+from pytest_kernopt.plugin.worker.protocol import Capture
+
+if TYPE_CHECKING:
+    from pytest_kernopt.plugin.worker.cases import Cases
+
+
+class Execution:
+    def __init__(self, runtime: Runtime, why_not_timed: str | None, is_worker: bool) -> None:
+        self.capture: Capture | None = None
+        self.timeout_s: float | None = None
+        self.exchange: Callable[[object], object] = lambda message: None
+        self._runtime = runtime
+        self._why_not_timed = why_not_timed
+        self._is_worker = is_worker
+        self._cases: Cases | None = None
+
+    def records(self) -> tuple[CaseRecord, ...]:
+        return tuple(self._cases.records()) if self._cases else ()
+
+    def cases(self, item: pytest.Item) -> Cases:
+        from pytest_kernopt.harness.case import Conditions
+        from pytest_kernopt.plugin.worker.cases import Cases
+
+        settings, shape = settings_of(item.config), markers.shape_param(item)
+        conditions = Conditions(
+            runtime=self._runtime,
+            tolerance=settings.tolerance,
+            checks=settings.checks,
+            sampling=benchmarks.sampling_for(item, settings),
+            why_not_timed=self._why_not_timed,
+            skip=self._without_gpu.skip,
+            on_benchmark_shape=shape is not None and shape.is_benchmark,
+            wants_profile=markers.wants_profile(item),
+        )
+        self._cases = Cases(
+            item, conditions, self.capture, self._without_gpu.stand_in, self.exchange
+        )
+        return self._cases
+
+    # First, so that pytest-timeout does not count the wait.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
+    def pytest_runtest_protocol_in_turn(self, item: pytest.Item) -> Generator[None, object, object]:
+        if not is_kernel_test(item):
+            return (yield)
+        try:
+            with self._runtime.turns.testing():
+                return (yield)
+        except SetupError as error:
+            pytest.exit(f"kernopt: {error}", pytest.ExitCode.USAGE_ERROR)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if not is_kernel_test(item):
+            return (yield)
+        self._without_gpu = WithoutGpu(item, self._runtime, self.timeout_s)
+        with self._without_gpu.standing_in():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if not is_kernel_test(item):
+            return (yield)
+        with self._without_gpu.skipping():
+            yield
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if not is_kernel_test(item):
+            return (yield)
+        with self._without_gpu.skipping():
+            yield
+        self._wait_for_device()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
+        if not is_kernel_test(item):
+            return (yield)
+        worked = still_works(self._runtime.device)
+        yield
+        if worked:
+            self._wait_for_device()
+        elif not self._is_worker:
+            item.session.shouldfail = "a kernel ruined the CUDA context, and there is no isolation"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[Any]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if not is_kernel_test(item):
+            return report
+        cases, fault = self.records(), None
+        if report.failed and call.excinfo is not None:
+            fault = reports.fault_of(call.excinfo.value)
+            ran_candidate = any(case.called for case in cases)
+            if call.when == "setup" and not ran_candidate and settings_of(item.config).kernel:
+                fault = "setup"  # A broken fixture is no verdict on the kernel.
+            full_trace = item.config.getoption("fulltrace", False)
+            if isinstance(call.excinfo.value, KernoptError) and not full_trace:
+                reports.show_message_only(report, call.excinfo)
+        if call.when == "teardown":
+            places, self._cases = tuple(self._cases.places) if self._cases else (), None
+            rows = tuple(benchmarks.take_rows(item.config)) if self._is_worker else ()
+            why_not_run = self._without_gpu.why_not_run
+            reports.attach(
+                report, reports.Attachment(fault, cases, rows, why_not_run, places=places)
+            )
+        else:
+            is_stray = call.excinfo is not None and isinstance(call.excinfo.value, StrayAccess)
+            reports.attach(report, reports.Attachment(fault, is_stray_access=is_stray))
+        return report
+
+    def _wait_for_device(self) -> None:
+        """A launch that nobody waited for must fail its own test, and not the next."""
+        try:
+            synchronize(self._runtime.device)
+        except DeviceFault as fault:
+            raise CandidateError(
+                f"a launch that the test did not wait for faulted: {fault}"
+            ) from fault

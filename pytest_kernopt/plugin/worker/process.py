@@ -1,0 +1,146 @@
+"""The worker as the controller sees it: a process group with two pipes and four files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pytest_kernopt.core.programs import ProcessGroup
+from pytest_kernopt.plugin.worker import protocol
+
+MAX_OUTPUT_BYTES = 1 << 20
+_POLL_S = 0.05
+_STACK_WAIT_S = 2.0
+
+# -c would put the current folder on sys.path, where a user's file could hide a real module.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from {} import main; main(sys.argv[1])"
+
+
+class WorkerExited(Exception):
+    def __init__(self, returncode: int) -> None:
+        self.returncode = returncode
+
+
+class WorkerProcess:
+    def __init__(
+        self,
+        module: str,
+        sys_path: Sequence[str],
+        cwd: Path,
+        launcher: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """Run `module.main(folder)` in a fresh interpreter, under `launcher` if there is one."""
+        self._folder = Path(tempfile.mkdtemp(prefix="kernopt-worker-"))
+        self._requests = self._open_pipe(protocol.REQUESTS)
+        self._replies = self._open_pipe(protocol.REPLIES)
+        self._unsent, self._received = bytearray(), bytearray()
+        self._read_up_to = {protocol.STDOUT: 0, protocol.STDERR: 0}
+        (self._folder / protocol.STACK).touch()
+        (self._folder / protocol.STAGE).write_text("test")
+        python = [sys.executable, "-u", "-c", _BOOTSTRAP.format(module)]
+        with (
+            (self._folder / protocol.STDOUT).open("ab") as stdout,
+            (self._folder / protocol.STDERR).open("ab") as stderr,
+        ):
+            self._group = ProcessGroup(
+                [*launcher, *python, str(self._folder), *sys_path],
+                scratch=self._folder,
+                cwd=cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+            )
+
+    def send(self, message: object) -> None:
+        """Never blocks: what the pipe cannot take now goes while waiting in `receive`."""
+        self._unsent += protocol.encode(message)
+        self._write()
+
+    def receive(self, deadline: float) -> object:
+        """The next message. Raises WorkerExited, or TimeoutError at the monotonic `deadline`."""
+        while (message := protocol.take_message(self._received)) is None:
+            returncode = self._group.leader.poll()
+            wait_s = 0 if returncode is not None else _POLL_S
+            writing = [self._requests] if self._unsent else []
+            readable, writable, _ = select.select([self._replies], writing, [], wait_s)
+            if writable:
+                self._write()
+            if readable:
+                self._received += os.read(self._replies, 1 << 16)
+            elif returncode is not None:
+                raise WorkerExited(returncode)
+            elif time.monotonic() >= deadline:
+                raise TimeoutError
+        return message
+
+    def take_output(self, sizes: tuple[int, int] | None = None) -> tuple[str, str]:
+        """What was printed to stdout and stderr since the last call, up to these file sizes."""
+        stdout_size, stderr_size = sizes or (None, None)
+        return self._take(protocol.STDOUT, stdout_size), self._take(protocol.STDERR, stderr_size)
+
+    def whole_stdout(self) -> str:
+        self._read_up_to[protocol.STDOUT] = 0
+        return self._take(protocol.STDOUT, None)
+
+    def request_stack(self) -> None:
+        """Have a worker that is stuck write where it is."""
+        self._group.leader.send_signal(protocol.STACK_SIGNAL)
+        deadline, written = time.monotonic() + _STACK_WAIT_S, ""
+        while time.monotonic() < deadline and (not written or written != self.stack()):
+            written = self.stack()
+            time.sleep(_POLL_S)
+
+    def stack(self) -> str:
+        return (self._folder / protocol.STACK).read_text("utf-8", "replace")
+
+    def stage(self) -> str:
+        return (self._folder / protocol.STAGE).read_text().strip()
+
+    def wait(self, timeout_s: float) -> None:
+        self._group.wait(timeout_s)
+
+    def kill(self) -> None:
+        self._group.kill()
+
+    def close(self) -> None:
+        """Kill the worker and all that it started, and remove its files."""
+        self._group.close()
+        os.close(self._requests)
+        os.close(self._replies)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _open_pipe(self, name: str) -> int:
+        os.mkfifo(self._folder / name)
+        # Read-write, so that opening does not wait for the other side.
+        return os.open(self._folder / name, os.O_RDWR | os.O_NONBLOCK)
+
+    def _write(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            del self._unsent[: os.write(self._requests, self._unsent)]
+
+    def _take(self, name: str, end: int | None) -> str:
+        if end == self._read_up_to[name]:
+            return ""
+        with (self._folder / name).open("rb") as file:
+            start = self._read_up_to[name]
+            end = max(start, os.fstat(file.fileno()).st_size if end is None else end)
+            self._read_up_to[name] = end
+            file.seek(start)
+            if (excess := end - start - MAX_OUTPUT_BYTES) <= 0:
+                return file.read(end - start).decode("utf-8", "replace")
+            head = file.read(MAX_OUTPUT_BYTES // 2)
+            file.seek(excess, os.SEEK_CUR)
+            tail = file.read(MAX_OUTPUT_BYTES // 2)
+        return (head + f"\n[{excess:,} bytes left out]\n".encode() + tail).decode(
+            "utf-8", "replace"
+        )

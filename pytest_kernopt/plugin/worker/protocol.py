@@ -1,0 +1,148 @@
+"""What the controller and the worker say to each other, and the files that they share."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pytest_kernopt.core.records import CaseRecord, Device, Stage
+from pytest_kernopt.core.settings import Rival
+
+# In the worker's private folder. Named pipes, since ncu stands between the two processes.
+REQUESTS, REPLIES = "requests", "replies"
+STDOUT, STDERR, STACK, STAGE = "stdout", "stderr", "stack", "stage"
+# The controller is told of these. It reads any other stage from its file, and only after a loss.
+OFF_THE_CLOCK = ("build", "waiting")
+
+# Asks the worker for its stack. Not SIGUSR1, which LLVM takes over when Triton compiles.
+STACK_SIGNAL = signal.SIGPWR if hasattr(signal, "SIGPWR") else signal.SIGUSR1
+
+_LENGTH = struct.Struct("<Q")
+
+# A test's file, and the rest of its id. Whole ids depend on the paths that pytest was given.
+TestKey = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Start:
+    args: tuple[str, ...]
+    extra_args: tuple[str, ...]
+    options: dict[str, Any]
+    gpu: int | None
+    timer: str
+    why_not_timed: str | None
+    under_tool: bool
+    coverage: dict[str, Any] | None
+    # A sweep's copies by their settings, from before any edit to the kernel.
+    swept: dict[str, Path]
+    # For the tests, if it is not the one that the plugin itself is found by.
+    sys_path: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Collect:
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """Run again a test whose cases went as `cases` records: for a tool, or for duels."""
+
+    cases: tuple[CaseRecord, ...]
+    # What each case is called to the tool.
+    labels: tuple[str, ...] = ()
+    tool: Literal["ncu", "sanitizer", "duel", "meeting"] = "ncu"
+    rivals: tuple[Rival, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunTest:
+    test: TestKey
+    next_test: TestKey | None
+    timeout_s: float
+    capture: Capture | None = None
+
+
+@dataclass(frozen=True)
+class Build:
+    """Fill the build cache for these .cu files, but for those that another process is building."""
+
+    files: tuple[Path, ...]
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+@dataclass(frozen=True)
+class Ready:
+    device: Device
+
+
+@dataclass(frozen=True)
+class Collected:
+    tests: frozenset[TestKey]
+    # Each a file, and why it was not collected.
+    errors: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The worker cannot do what was asked, through no fault of a kernel."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Entered:
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Report:
+    """A serialised test report, and how far each output file had grown by then."""
+
+    data: dict[str, Any]
+    output_sizes: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Warned:
+    text: str
+    category: str
+    filename: str
+    lineno: int
+
+
+@dataclass(frozen=True)
+class ExitRequested:
+    reason: str
+    returncode: int | None
+
+
+@dataclass(frozen=True)
+class Finished:
+    device_works: bool
+
+
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def take_message(received: bytearray) -> object | None:
+    """Remove and return the first message, if all of it has arrived."""
+    if len(received) < _LENGTH.size:
+        return None
+    end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+    if len(received) < end:
+        return None
+    message: object = pickle.loads(received[_LENGTH.size : end])
+    del received[:end]
+    return message

@@ -1,0 +1,64 @@
+"""This process's part in a pytest-xdist session, and what xdist carries for the plugin."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from pytest_kernopt.backends.lock import least_taken, lock_of
+from pytest_kernopt.backends.nvidia.visible import visible_uuids
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Device
+from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.options import XDIST_KEY
+
+
+def is_coordinator(config: pytest.Config) -> bool:
+    """Whether this process only hands out tests."""
+    has_nodes = config.getoption("dist", "no") != "no" and config.getoption("tx", None)
+    return bool(has_nodes) and not config.option.collectonly
+
+
+def is_node(config: pytest.Config) -> bool:
+    """Whether this is one of xdist's workers. To the plugin it is a controller."""
+    return hasattr(config, "workerinput")
+
+
+def node_input(config: pytest.Config) -> dict[str, Any]:
+    return dict(getattr(config, "workerinput", {}).get(XDIST_KEY, {}))
+
+
+def send_at_end(config: pytest.Config, **plain: object) -> None:
+    config.workeroutput.setdefault(XDIST_KEY, {}).update(plain)  # type: ignore[attr-defined]
+
+
+def gpu_for(config: pytest.Config) -> int | None:
+    """A node's place among its host's GPUs. Its name cannot tell, as names count over all hosts."""
+    if not is_node(config) or len(uuids := visible_uuids()) < 2:
+        return None
+    return least_taken(uuids)
+
+
+class OtherTests:
+    """Keeps a node's other tests, which may use the first GPU, off it while it is being timed."""
+
+    def __init__(self, device: Device, is_isolated: bool) -> None:
+        uuids = visible_uuids() if device.kind == "cuda" and is_isolated else ()
+        self._lock = lock_of(uuids[0] if uuids else device.uuid)
+
+    # First, so that pytest-timeout does not count the wait.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if is_kernel_test(item):
+            return (yield)
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(self._lock.shared())
+            except SetupError as error:
+                raise pytest.UsageError(f"kernopt: {error}") from None
+            held.enter_context(self._lock.covering_children())
+            self._lock.join_if_cuda_started()
+            return (yield)

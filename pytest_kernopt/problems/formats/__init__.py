@@ -1,0 +1,1 @@
+"""The built-in formats, one to a file."""

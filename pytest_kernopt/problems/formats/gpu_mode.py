@@ -1,0 +1,67 @@
+"""GPU MODE's contract: custom_kernel(data), against generate_input and ref_kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.problems.request import (
+    Request,
+    declared_tolerance,
+    required,
+    shape_arguments,
+    with_seed_moved,
+)
+
+__tracebackhide__ = True
+
+
+def load_subject(request: Request) -> Subject:
+    reference, candidate = request.load_reference(), request.load_candidate()
+    custom_kernel = candidate.required("custom_kernel")
+    if reference is None and not hasattr(candidate.module, "generate_input"):
+        name = request.candidate.name
+        raise SetupError(
+            f"nothing makes inputs for {name}. Put a reference.py with generate_input "
+            "and ref_kernel beside it, or name one with --ref. To time it with no check, define "
+            f"generate_input in {name}."
+        )
+    generate_input = required(reference or candidate.module, "generate_input")
+    arguments = shape_arguments("generate_input", generate_input, request.shape)
+
+    def make_inputs(number: int) -> Inputs:
+        seed_torch(request.seed + number)
+        return Inputs((generate_input(**with_seed_moved(arguments, number)),))
+
+    check = getattr(reference, "check_implementation", None)
+    subject = Subject(
+        candidate=custom_kernel,
+        reference=required(reference, "ref_kernel") if reference else None,
+        make_inputs=make_inputs,
+        tolerance=declared_tolerance(reference),
+        verify=functools.partial(_complaint, check) if check else None,
+    )
+    return candidate.described(subject)
+
+
+def _complaint(check: Callable[..., Any], inputs: Inputs, output: Any) -> str | None:
+    """Tasks answer (passed, text), where a pass may have text, or text that is empty for a pass."""
+    try:
+        answer = check(*inputs.args, output)
+    except AssertionError as failed:
+        return str(failed) or "an assertion failed"
+    if answer is None or isinstance(answer, str):  # One that only asserts returns None.
+        return answer or None
+    passed, text = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")
+    if getattr(passed, "shape", None) == ():
+        passed = passed.item()
+    if not isinstance(passed, bool):
+        raise SetupError(
+            f"check_implementation returned {answer!r:.200}. "
+            "It must return (passed, message), or a message that is empty for a pass."
+        )
+    return None if passed else str(text) or "no reason given"

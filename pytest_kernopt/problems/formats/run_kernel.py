@@ -1,0 +1,67 @@
+"""setup(**dims, seed) and run_kernel(**inputs), against reference(**inputs)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.sources import read_outline
+from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.problems.in_place import dont_care_function, reference_function
+from pytest_kernopt.problems.request import (
+    HOW_TO_GIVE_DIMENSIONS,
+    Request,
+    declared_tolerance,
+    shape_arguments,
+    with_seed_moved,
+)
+
+__tracebackhide__ = True
+
+
+def load_subject(request: Request) -> Subject:
+    reference, candidate = request.load_reference(), request.load_candidate()
+    setup = candidate.required("setup")
+    arguments = shape_arguments("setup", setup, {**request.shape, "seed": request.seed})
+    where = f"setup in {request.candidate.name}"
+
+    def make_inputs(number: int) -> Inputs:
+        seed_torch(request.seed + number)
+        try:
+            prepared = setup(**with_seed_moved(arguments, number))
+            return _inputs(where, prepared, needs_outputs=reference is not None)
+        except KeyError as error:
+            dimensions = read_outline(request.candidate).parameters("setup") or []
+            if missing := [key for key in error.args if key in dimensions]:
+                raise SetupError(f"{where} needs {missing[0]}. {HOW_TO_GIVE_DIMENSIONS}") from None
+            raise
+
+    subject = Subject(
+        candidate=candidate.required("run_kernel"),
+        reference=reference_function(reference, request.shape),
+        make_inputs=make_inputs,
+        tolerance=declared_tolerance(reference),
+        dont_care=dont_care_function(reference, request.shape),
+    )
+    return candidate.described(subject)
+
+
+def _inputs(where: str, prepared: Any, needs_outputs: bool) -> Inputs:
+    inputs, outputs = map(
+        (prepared if isinstance(prepared, Mapping) else {}).get, ("inputs", "outputs")
+    )
+    if not isinstance(inputs, Mapping) or not isinstance(outputs, (list, tuple)):
+        raise SetupError(f'{where} must return {{"inputs": {{name: value}}, "outputs": [names]}}.')
+    for name in outputs:
+        if not isinstance(name, str) or not isinstance(inputs.get(name), torch.Tensor):
+            raise SetupError(
+                f"{where} lists the output {name!r:.60}, which is not the name of a tensor among "
+                f"its inputs ({', '.join(map(str, inputs))})."
+            )
+    if needs_outputs and not outputs:
+        raise SetupError(f"{where} lists no outputs, so nothing would be checked. List them.")
+    return Inputs(kwargs=dict(inputs), outputs=tuple(outputs))

@@ -1,0 +1,130 @@
+"""`extern "C" void solve(...)` in a .cu file, against reference(**inputs)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from pytest_kernopt.backends.nvcc import signature, toolchain
+from pytest_kernopt.backends.nvcc.build import build
+from pytest_kernopt.backends.nvcc.library import Solve, check_links
+from pytest_kernopt.backends.nvcc.signature import Parameter
+from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.core.errors import NeedsGpu, SetupError
+from pytest_kernopt.core.records import Build
+from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.problems import buffers, format
+from pytest_kernopt.problems.in_place import (
+    by_name,
+    check_names,
+    dont_care_function,
+    reference_function,
+)
+from pytest_kernopt.problems.request import HOW_TO_GIVE_DIMENSIONS, Request, declared_tolerance
+
+__tracebackhide__ = True
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    solve: Callable[..., None]
+    parameters: tuple[Parameter, ...]
+    build: Build
+    source_hash: str
+
+
+def load_subject(request: Request) -> Subject:
+    reference = request.load_reference()
+    compiled = request.runtime.once(request.candidate, lambda: _compile(request))
+    parameters, device = compiled.parameters, request.runtime.device.kind
+    outputs = tuple(each.name for each in parameters if each.is_output)
+    if reference is not None and not outputs:
+        raise SetupError(
+            f"solve in {request.candidate.name} has no output, so nothing would be checked. "
+            "An output is a pointer that is not to const."
+        )
+    scalars = _scalars(request, parameters)
+    if reference is not None:  # Now, since with no GPU it is never called.
+        names = [each.name for each in parameters if each.is_scalar or each.is_buffer]
+        check_names(reference, "reference", [*names, *request.shape], names)
+    sizes = (value for name, value in scalars.items() if type(value) is int and name != "seed")
+    elements = request.settings.ptr_size or buffers.default_elements(sizes)
+
+    def make_inputs(number: int) -> Inputs:
+        seed_torch(request.seed + number)
+        declared = {}
+        if reference is not None and hasattr(reference, "buffers"):
+            dimensions = {**request.shape, "seed": request.seed + number}
+            declared = by_name(reference, "buffers", dimensions)(**scalars)
+        planned = buffers.plan(parameters, declared, elements)
+        nbytes = sum(each.nbytes for each in planned.values())
+        if device != "cuda":
+            memory.check_plausible(nbytes)
+            compiled.solve()  # Raises the reason to skip.
+        memory.check_room(nbytes, device)
+        values = {**scalars, **{name: each.make(device) for name, each in planned.items()}}
+        ordered = {each.name: values[each.name] for each in parameters if each.name in values}
+        return Inputs(kwargs=ordered, outputs=outputs)
+
+    return Subject(
+        candidate=compiled.solve,
+        reference=reference_function(reference, request.shape),
+        make_inputs=make_inputs,
+        tolerance=declared_tolerance(reference),
+        dont_care=dont_care_function(reference, request.shape),
+        source_hash=compiled.source_hash,
+        build=compiled.build,
+    )
+
+
+def _compile(request: Request) -> _Compiled:
+    path, options, device = request.candidate, request.settings.build, request.runtime.device
+    sources = read_sources(path)
+    format.backend_of(path, sources, options.backend)
+    definitions = format.solve_definitions(path, sources)
+    arch = toolchain.choose_arch(options.arch, device)
+    with request.runtime.compiling():
+        built = build(path, sources, options, arch)
+    parameters = signature.resolve(path.name, definitions, built.solve_type)
+
+    def cannot_run(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NeedsGpu(f"{path.name} compiles for {arch}, but only a GPU can run it")
+
+    solve: Callable[..., None] = cannot_run
+    if device.kind == "cuda":
+        solve = Solve(path.name, built.library, parameters, request.runtime.native)
+    else:
+        check_links(path.name, built.library)
+    return _Compiled(solve, parameters, built.build, format.version_hash(path, sources, options))
+
+
+def _scalars(request: Request, parameters: Sequence[Parameter]) -> dict[str, Any]:
+    shape, where = {**request.shape, "seed": request.seed}, f"solve in {request.candidate.name}"
+    scalars = [each for each in parameters if each.is_scalar]
+    if missing := [each.name for each in scalars if each.name not in shape]:
+        raise SetupError(f"{where} needs {', '.join(missing)}. {HOW_TO_GIVE_DIMENSIONS}")
+    return {each.name: _scalar(where, each, shape[each.name]) for each in scalars}
+
+
+def _scalar(where: str, parameter: Parameter, value: Any) -> Any:
+    """ctypes would wrap a value that is out of range, without a word."""
+    dtype = getattr(torch, parameter.dtype)
+    if dtype == torch.bool:
+        kind: type = bool
+        least, most = 0.0, 1.0
+    else:
+        kind = float if dtype.is_floating_point else int
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        least, most = limits.min, limits.max
+    is_in_range = isinstance(value, (int, float)) and least <= value <= most
+    if is_in_range and (kind is float or kind(value) == value):
+        return kind(value)
+    raise SetupError(
+        f"{parameter.name} is {value!r:.60}, which the {parameter.dtype} parameter of {where} "
+        "cannot hold. Correct the value, or the parameter's type."
+    )

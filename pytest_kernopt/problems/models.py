@@ -1,0 +1,94 @@
+"""Giving two models equal weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.harness.tensors.bits import varies
+
+__tracebackhide__ = True
+
+_NAMES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Seeded:
+    """A model that was made from a seed, and the way in which it drew its random numbers."""
+
+    model: torch.nn.Module
+    parameters_in_order: list[str]
+    generator_after: bytes
+
+
+def construct(kind: Callable[..., Any], arguments: Sequence[Any], seed: int) -> Seeded:
+    made: list[tuple[torch.nn.Module, str]] = []
+    seed_torch(seed)
+    with register_module_parameter_registration_hook(
+        lambda owner, name, _: made.append((owner, name))
+    ):
+        model = kind(*arguments)
+    if not isinstance(model, torch.nn.Module):
+        raise SetupError(f"{type(model).__name__} must be a torch.nn.Module.")
+    prefixes = {id(module): name for name, module in model.named_modules()}
+    names = (f"{prefixes[id(o)]}.{name}".lstrip(".") for o, name in made if id(o) in prefixes)
+    return Seeded(model, list(dict.fromkeys(names)), torch.get_rng_state().numpy().tobytes())
+
+
+def equalise(old: Seeded, new: Seeded) -> tuple[str, ...]:
+    """Copy by name where the seed cannot have given equal weights. Returns what to tell the user.
+
+    Where it can have, a weight that differs was transposed or folded on purpose.
+    """
+    theirs, ours = _tensors(old.model), _tensors(new.model)
+    shared = [name for name in ours if name in theirs and ours[name].shape == theirs[name].shape]
+    differing = [
+        name for name in shared if not torch.equal(ours[name], theirs[name].to(ours[name]))
+    ]
+    drew_as_much = old.generator_after == new.generator_after
+    old_order, new_order = (
+        [n for n in each.parameters_in_order if n in shared] for each in (old, new)
+    )
+    # A model that draws more afterwards, for a workspace say, still got the same weights.
+    drawn = [name for name in new_order if varies(theirs[name])]
+    is_in_step = drew_as_much or (
+        bool(drawn) and _has_same_values(ours[drawn[-1]], theirs[drawn[-1]])
+    )
+    if is_in_step and old_order == new_order:
+        return (f"ModelNew keeps its own values of {_some(differing)}",) if differing else ()
+    notes = []
+    for name in differing:
+        ours[name].copy_(theirs[name])
+    if differing:
+        notes.append(
+            f"the seed gave ModelNew other weights, so Model's were copied: {_some(differing)}. "
+            "KernelBench's own runner does not copy"
+        )
+    if not drew_as_much and (unmatched := [name for name in theirs if name not in shared]):
+        notes.append(
+            f"ModelNew draws other random numbers than Model, and has no {_some(unmatched)} "
+            "to copy to, so its weights may differ"
+        )
+    return tuple(notes)
+
+
+def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A lazy layer's have no values yet. It draws them in its first call, which is seeded."""
+    state = model.state_dict(keep_vars=True).items()
+    tensors = ((name, each) for name, each in state if isinstance(each, torch.Tensor))
+    return {name: each.detach() for name, each in tensors if not torch.nn.parameter.is_lazy(each)}
+
+
+def _has_same_values(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """In whatever order."""
+    return torch.equal(ours.flatten().sort().values, theirs.to(ours).flatten().sort().values)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)

@@ -1,0 +1,1 @@
+"""Finding what limits a launch, from its metrics."""

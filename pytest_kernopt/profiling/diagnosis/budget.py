@@ -1,0 +1,139 @@
+"""Where a kernel's time goes, in shares of its duration.
+
+Part is the launch. For part, its busiest unit is at work. In the rest no unit is, and the warps
+wait. A cause is charged with the work that the busiest unit would be spared, until another unit
+is the busiest, and with its part of the waiting.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from pytest_kernopt.profiling.ncu import metrics as m
+from pytest_kernopt.profiling.ncu.launch import Launch, Missing
+
+# What a kernel takes to start, reach memory once and end, on any recent GPU.
+LAUNCH_US = 2.5
+# Real code keeps a unit busy for about this much of the time at best.
+ATTAINABLE = 0.9
+
+MEMORY_UNITS = ("dram", "l2", "l1")
+MATH_UNITS = ("issue", "pipe", "tensor")
+UNSEEN = "unseen"
+_EVERY_GPUS_MATH = (m.ISSUE, m.TENSOR, m.FP32, m.INTEGER, m.SPECIAL, m.FP64)
+MEMORY_STALLS = ("long_scoreboard", "lg_throttle", "drain", "membar")
+SHARED_STALLS = ("short_scoreboard", "mio_throttle")
+MATH_STALLS = ("wait", "branch_resolving", "no_instruction", "math_pipe_throttle")
+
+LineWeight = Callable[[Mapping[str, float]], float]
+
+
+def counted(what: str, less: str = "") -> LineWeight:
+    return lambda counts: counts.get(what, 0) - counts.get(less, 0)
+
+
+_SAMPLES = counted("samples")
+
+
+class Claim(NamedTuple):
+    """What a rule holds against a kernel."""
+
+    share: float
+    evidence: str
+    metrics: tuple[m.Metric, ...]
+    # Picks the advice, where a finding has several kinds.
+    kind: str = "any"
+    line_weight: LineWeight | None = _SAMPLES
+
+
+class Budget:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        # Of the working time, the most that one cause wastes.
+        self.wasted = 0.0
+        self.claimed = 0.0
+        self._claimed_waiting = 0.0
+
+    @functools.cached_property
+    def units(self) -> dict[str, float]:
+        """How busy each unit is, from 0 to 1."""
+        launch, units = self.launch, _reported_units(self.launch)
+        lacks_memory = not units.keys() >= {*MEMORY_UNITS}
+        lacks_math = any(launch.get(metric) is None for metric in _EVERY_GPUS_MATH)
+        # ncu's two totals are the busiest of their units, so they show one that the report lacks.
+        for group, total, is_partial in (
+            (MEMORY_UNITS, m.MEMORY, lacks_memory),
+            (MATH_UNITS, m.COMPUTE, lacks_math),
+        ):
+            known = max(units.get(unit, 0) for unit in group)
+            if is_partial and (busy := ratio(launch[total], 100)) > known + 0.01:
+                units[UNSEEN] = max(units.get(UNSEEN, 0), busy)
+        return units
+
+    @property
+    def overhead(self) -> float:
+        return ratio(1000 * LAUNCH_US, self.launch[m.DURATION_NS], if_none=1.0)
+
+    @property
+    def working(self) -> float:
+        return min(1.0, max(self.units.values(), default=0.0) / ATTAINABLE)
+
+    @property
+    def idle(self) -> float:
+        """The waiting that no rule has claimed yet."""
+        return max(0.0, 1 - self.overhead - self.working - self._claimed_waiting)
+
+    @property
+    def waiting(self) -> float:
+        """The same, on the SMs that have a block."""
+        in_use = ratio(self.launch[m.BLOCKS], self.launch[m.SMS])
+        return max(0.0, self.idle - (1 - self.overhead) * (1 - in_use))
+
+    def stalled(self, *reasons: str) -> float:
+        """These reasons' part of the cycles in which a warp could not go on."""
+        launch = self.launch
+        ready = launch[m.STALLS["selected"]] + launch[m.STALLS["not_selected"]]
+        cycles = sum(launch[m.STALLS[reason]] for reason in reasons)
+        return ratio(cycles, launch[m.CYCLES_PER_ISSUE] - ready)
+
+    def claim(self, waste: Mapping[str, float] | None = None, waiting: float = 0.0) -> float:
+        """Charge a cause that wastes these parts of the units' work, and this much waiting."""
+        saved = 0.0
+        if waste:
+            if not waste.keys() & self.units.keys():
+                raise Missing(next(iter(waste)))
+            left = max(busy * (1 - waste.get(unit, 0)) for unit, busy in self.units.items())
+            saved = self.working * (1 - ratio(left, max(self.units.values()), if_none=1.0))
+        waiting = min(waiting, self.idle) if waiting else 0.0
+        self.wasted = max(self.wasted, saved)
+        self._claimed_waiting += waiting
+        self.claimed += saved + waiting
+        return saved + waiting
+
+
+def ratio(part: float, whole: float, if_none: float = 0.0) -> float:
+    """Kept within 0 and 1: ncu takes metrics in different replays, so they need not agree."""
+    return min(1.0, max(0.0, part / whole)) if whole > 0 else if_none
+
+
+def dram_sectors(launch: Launch) -> float:
+    return launch[m.DRAM_READ_SECTORS] + launch[m.DRAM_WRITE_SECTORS]
+
+
+def busiest_pipe(launch: Launch) -> tuple[str, float] | None:
+    known = {name: launch.get(metric) for name, metric in m.PIPES.items()}
+    busy = [(name, pct / 100) for name, pct in known.items() if pct is not None]
+    return max(busy, key=lambda each: each[1], default=None)
+
+
+def _reported_units(launch: Launch) -> dict[str, float]:
+    metrics = {"dram": m.DRAM, "l2": m.L2, "issue": m.ISSUE, "tensor": m.TENSOR}
+    percent = {unit: launch.get(metric) for unit, metric in metrics.items()}
+    l1, active, cycles = map(launch.get, (m.L1_WHILE_ACTIVE, m.SM_CYCLES, m.CYCLES))
+    if l1 is not None and active is not None and cycles is not None:
+        percent["l1"] = l1 * ratio(active, cycles)
+    if pipe := busiest_pipe(launch):
+        percent["pipe"] = 100 * pipe[1]
+    return {unit: ratio(pct, 100) for unit, pct in percent.items() if pct is not None}

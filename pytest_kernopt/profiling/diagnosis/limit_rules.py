@@ -1,0 +1,114 @@
+"""The unit that sets a kernel's pace with useful work."""
+
+from __future__ import annotations
+
+from pytest_kernopt.profiling.diagnosis.budget import (
+    ATTAINABLE,
+    MATH_UNITS,
+    UNSEEN,
+    Budget,
+    Claim,
+    busiest_pipe,
+    counted,
+    dram_sectors,
+    ratio,
+)
+from pytest_kernopt.profiling.diagnosis.waiting_rules import TENSOR_KERNEL
+from pytest_kernopt.profiling.ncu import metrics as m
+from pytest_kernopt.profiling.ncu.launch import Missing
+
+# Of a unit's peak, while the kernel is under way.
+_SETS_THE_PACE, _AT_LIMIT = 0.52, 0.8
+# The launch's length is an estimate, so not much is made to rest on it.
+_MOST_OVERHEAD = 0.15
+# A unit at this part of the busiest one's load is a rival to it.
+_CLOSE = 0.7
+# Even the best loop spends some of its issue slots on loads.
+_OTHER_INSTRUCTIONS = 0.06
+# A stream keeps L2 this much busier than DRAM.
+_L2_LEAD = 0.06
+AT_LIMIT = "at_limit"
+
+
+def dram_bound(budget: Budget) -> Claim | None:
+    dram = budget.launch[m.DRAM] / 100
+    if _pace_setter(budget) != "dram":
+        return None
+    evidence, busy = f"DRAM runs at {dram:.0%} of its peak", dram
+    if _streams(budget) and (l2 := budget.units["l2"]) > dram:
+        evidence, busy = f"{evidence}, and L2 at {l2:.0%}", max(dram, l2 - _L2_LEAD)
+    kind = AT_LIMIT if _is_at_limit(budget, busy) else "any"
+    metrics = (m.DRAM, m.L2, m.DRAM_BYTES_PER_S)
+    return Claim(_share(busy), evidence, metrics, kind, counted("sectors"))
+
+
+def compute_bound(budget: Budget) -> Claim | None:
+    if (unit := _pace_setter(budget)) not in MATH_UNITS:
+        return None
+    busy = budget.units[unit]
+    if unit == "tensor":
+        evidence = f"the tensor cores are {busy:.0%} busy"
+        kind = AT_LIMIT if _is_at_limit(budget, busy) else "tensor"
+        return Claim(_share(busy), evidence, (m.TENSOR, m.DRAM), kind)
+    evidence = f"the schedulers issue in {budget.launch[m.ISSUE]:.0f}% of the cycles"
+    if (pipe := busiest_pipe(budget.launch)) is None:
+        return Claim(_share(busy), evidence, (m.ISSUE, m.DRAM))
+    # Busy schedulers alone are no limit, as they may be issuing index arithmetic.
+    kind = AT_LIMIT if _is_at_limit(budget, min(busy, pipe[1] + _OTHER_INSTRUCTIONS)) else "any"
+    evidence += f", and {pipe[0]} is {pipe[1]:.0%} busy"
+    return Claim(_share(busy), evidence, (m.ISSUE, m.PIPES[pipe[0]], m.DRAM), kind)
+
+
+def cache_bound(budget: Budget) -> Claim | None:
+    launch = budget.launch
+    dram = launch[m.DRAM]
+    if (unit := _pace_setter(budget)) not in ("l1", "l2"):
+        return None
+    kind, why = unit, "most of its traffic stays on the chip"
+    if unit == "l2" and launch[m.STORED_SECTORS] > launch[m.L2_SECTORS] / 2:
+        kind, why = "stores", "it mostly writes, and L2 still holds that when it ends"
+    name = "L2" if unit == "l2" else "the L1 and shared-memory unit"
+    return Claim(
+        budget.working,
+        f"{name} is {budget.units[unit]:.0%} busy and DRAM {dram:.0f}%: {why}",
+        (m.L2 if unit == "l2" else m.L1_WHILE_ACTIVE, m.DRAM),
+        kind,
+    )
+
+
+def _pace_setter(budget: Budget) -> str:
+    """Empty if no unit is busy enough."""
+    units = dict(budget.units)
+    busiest = max(units.values(), default=0.0)
+    if not units or units.get(UNSEEN, 0) > _CLOSE * busiest:
+        raise Missing("the busiest unit")
+    if _streams(budget):
+        units["dram"] = max(units["dram"], (units["dram"] + units.pop("l2")) / 2)
+    tensor = units.get("tensor", 0)
+    # Their operands pass through L2 and shared memory, which so are always busy too.
+    if tensor > TENSOR_KERNEL and tensor > max(units.get("dram", 0), _CLOSE * busiest):
+        return "tensor"
+    unit = max(units, key=units.__getitem__)
+    return unit if _under_way(budget, units[unit]) >= _SETS_THE_PACE else ""
+
+
+def _streams(budget: Budget) -> bool:
+    """Whether L2 mostly passes data to and from DRAM. Writes that it still holds are not DRAM's."""
+    if not {"dram", "l2"} <= budget.units.keys():
+        return False
+    try:
+        return budget.launch[m.L2_SECTORS] < 2.5 * dram_sectors(budget.launch)
+    except Missing:
+        return budget.units["dram"] > 0.5 * budget.units["l2"]
+
+
+def _share(busy: float) -> float:
+    return ratio(busy, ATTAINABLE)
+
+
+def _is_at_limit(budget: Budget, busy: float) -> bool:
+    return _under_way(budget, busy) >= _AT_LIMIT
+
+
+def _under_way(budget: Budget, busy: float) -> float:
+    return ratio(busy, 1 - min(budget.overhead, _MOST_OVERHEAD))

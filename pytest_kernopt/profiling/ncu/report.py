@@ -1,0 +1,133 @@
+"""Reading a report from anywhere: an .ncu-rep, or its raw page as CSV."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.plain import from_plain
+from pytest_kernopt.core.reading import read_text
+from pytest_kernopt.profiling.ncu import framing, raw_page, tool
+from pytest_kernopt.profiling.ncu.launch import Launch
+from pytest_kernopt.profiling.ncu.metrics import WANTED
+
+MAX_LAUNCHES = 5000
+_MAX_CSV_BYTES, _MAX_REPORT_BYTES = 256 << 20, 4 << 30
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"  # An .ncu-repz.
+_FEWER = "Profile fewer launches, with ncu's --kernel-name or --launch-count."
+_EXPORT = "Give the .ncu-rep, or the output of `ncu --import REPORT --page raw --csv`."
+
+
+class NoLaunches(SetupError):
+    """The report is in order, and empty."""
+
+
+def read_report(path: Path, ncu_bin: str | None = None) -> list[Launch]:
+    """Its launches in order; at least one."""
+    if (declared := _declared_launches(path)) is None:
+        launches = _read_csv(path)
+    else:
+        _refuse_too_many(path, declared)
+        if len(launches := _read_binary(path, ncu_bin)) < declared:
+            raise _damaged(path)
+    _refuse_too_many(path, len(launches))
+    if not launches:
+        raise NoLaunches(f"{path} holds no launch. See that ncu's filters match a kernel.")
+    if not any(launch.values for launch in launches):
+        raise SetupError(f"{path} has no value that can be used. Profile with `--set full`.")
+    return launches
+
+
+def _declared_launches(path: Path) -> int | None:
+    """None unless it is one of ncu's own files; 0 if that does not say."""
+    try:
+        if path.is_fifo():
+            return None  # It can be read only once.
+        with path.open("rb") as file:
+            if not (start := file.read(len(framing.MAGIC))):
+                raise SetupError(f"{path} is empty. Profile again, and look for ncu's errors.")
+            if start not in (framing.MAGIC, _ZSTD_MAGIC):
+                return None
+            if path.stat().st_size > _MAX_REPORT_BYTES:
+                raise SetupError(f"{path} is over {_MAX_REPORT_BYTES >> 30} GiB. {_FEWER}")
+            return framing.declared_launches(file) if start == framing.MAGIC else 0
+    except ValueError:
+        raise _damaged(path) from None
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+
+
+def _damaged(path: Path) -> SetupError:
+    return SetupError(f"{path} is cut short or damaged. Copy it, or profile, again.")
+
+
+def _read_csv(path: Path) -> list[Launch]:
+    text = read_text(path, _MAX_CSV_BYTES)
+    try:
+        return raw_page.parse(text)
+    except ValueError as error:
+        why = "it is damaged, or no report" if path.suffix.startswith(".ncu-rep") else error
+        raise SetupError(f"{path} cannot be analysed: {why}. {_EXPORT}") from None
+
+
+def _read_binary(path: Path, ncu_bin: str | None) -> list[Launch]:
+    ncu = None
+    with contextlib.suppress(SetupError) if ncu_bin is None else contextlib.nullcontext():
+        ncu = tool.find_ncu(ncu_bin)
+    readers = list(_module_folders(ncu))
+    for folder in readers:  # One that is older than the report may read nothing of it.
+        if launches := _extract(path, folder):
+            return launches
+    if ncu is not None:
+        with contextlib.suppress(ValueError):
+            return raw_page.parse(tool.export_page(ncu, path, *raw_page.OPTIONS))
+        return []
+    if readers:
+        raise SetupError(
+            f"ncu_report reads no launch from {path}. It is empty or damaged, or needs "
+            "`pip install --upgrade ncu-report`."
+        )
+    raise SetupError(
+        f"{path} takes NVIDIA's reader, and neither ncu nor its ncu_report module is here. Run "
+        "`pip install ncu-report`, or export the report with `ncu --import FILE --page raw --csv`."
+    )
+
+
+def _module_folders(ncu: str | None) -> Iterator[tuple[str, ...]]:
+    """What to put on sys.path, for each copy of ncu_report."""
+    if importlib.util.find_spec("ncu_report"):
+        yield ()
+    if ncu is not None:
+        yield from ((str(folder),) for folder in tool.python_folders(ncu))
+
+
+def _extract(path: Path, folder: tuple[str, ...]) -> list[Launch]:
+    # With -c, the script's own folder stays off sys.path, and this takes the current one off.
+    start = "import runpy, sys; del sys.path[0]; runpy.run_path(sys.argv.pop(1), None, '__main__')"
+    script = [sys.executable, "-c", start, str(Path(__file__).with_name("extract.py"))]
+    arguments = [str(path.absolute()), WANTED.pattern, str(MAX_LAUNCHES), *folder]
+    try:
+        done = subprocess.run(
+            [*script, *arguments], capture_output=True, timeout=tool.READ_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise SetupError(f"reading {path} takes too long. {_FEWER}") from None
+    if done.returncode != 0:
+        return []
+    extracted = json.loads(done.stdout.splitlines()[-1])
+    _refuse_too_many(path, extracted["count"])
+    try:
+        return [from_plain(Launch, each) for each in extracted["launches"]]
+    except TypeError:  # A name that the report's table of strings has lost.
+        raise _damaged(path) from None
+
+
+def _refuse_too_many(path: Path, count: int) -> None:
+    if count > MAX_LAUNCHES:
+        raise SetupError(f"{path} has {count:,} launches; the limit is {MAX_LAUNCHES:,}. {_FEWER}")

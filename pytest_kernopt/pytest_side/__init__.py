@@ -1,1 +1,0 @@
-"""Everything that pytest's user sees: options, fixtures, collection and output."""

@@ -1,1 +1,0 @@
-"""`kernopt report`: a run as one HTML file. It needs the `report` extra."""

@@ -1,0 +1,160 @@
+"""A commit's files, laid out in a folder of their own. The repository is only read."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.introspection import is_users
+
+PREFIX = "git:"
+_TIMEOUT_S = 600
+_SUBMODULE = "160000"
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/(?!torch/|triton/|pytest_kernopt/)(.+)")
+
+
+@dataclass(frozen=True)
+class Commit:
+    # The repository's top folder, by the path that pytest has for it.
+    root: Path
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Checkout:
+    commit: Commit
+    folder: Path
+    # From the top folder: what a file was called then, by what it is called now.
+    renamed: dict[str, str]
+    python_files: tuple[str, ...]
+
+    def holds(self, file: str) -> bool:
+        return file.startswith(f"{self.folder}/")
+
+    def name_today(self, file: str) -> str | None:
+        """Its path from the top folder, if it is one of today's own files."""
+        if not self.holds(file) and is_users(file):
+            for root in self._roots:
+                if file.startswith(root):
+                    return file[len(root) :]
+        return None
+
+    def then(self, today: Path) -> Path | None:
+        """The same file or folder as of the commit, if it was there."""
+        name = self.name_today(f"{today}/")
+        if name is None:
+            return None
+        name = name.rstrip("/")
+        paths = (self.folder / each for each in (name, self.renamed.get(name, name)))
+        return next(filter(Path.exists, paths), None)
+
+    def place_of(self, today: Path) -> Path:
+        """Where it would lie among the commit's files. What is not the repository's stays."""
+        name = self.name_today(f"{os.path.normpath(today)}/")
+        return today if name is None else self.folder / name
+
+    def with_old_paths(self, argument: str) -> str:
+        """A command line's argument, with its paths into the repository led to the commit."""
+
+        def lead(found: re.Match[str]) -> str:
+            place = self.place_of(Path(found[0]))
+            return str(place) if os.path.exists(place) else found[0]
+
+        return re.sub(rf"{re.escape(str(self.commit.root))}(/[^\s:,]*)?(?![^\s:,])", lead, argument)
+
+    def installed_copy(self, file: str) -> str | None:
+        """The name of the repository's file of which this is a copy that pip has installed."""
+        found = _INSTALLED.search(file)
+        names = (f"/{name}" for name in self.python_files) if found else ()
+        return found[1] if found and any(n.endswith(f"/{found[1]}") for n in names) else None
+
+    @functools.cached_property
+    def _roots(self) -> tuple[str, str]:
+        return os.path.join(self.commit.root, ""), os.path.join(self.commit.root.resolve(), "")
+
+
+def find_commit(inside: Path, ref: str, known_id: str | None = None) -> Commit:
+    """`known_id` is what another host found `ref` to be."""
+    if not ref:
+        raise SetupError("--kernopt-baseline=git: names no commit. Write it as git:origin/main.")
+    root = Path(os.path.normpath(inside / _git(inside, "rev-parse", "--show-cdup").strip()))
+    if not (root / ".git").exists():  # A link leads into the repository.
+        root = Path(_git(inside, "rev-parse", "--show-toplevel").removesuffix("\n"))
+    try:
+        wanted = f"{known_id or ref}^{{commit}}"
+        commit_id = _git(root, "rev-parse", "--verify", "--end-of-options", wanted).strip()
+    except SetupError:
+        raise SetupError(
+            f"git knows no commit {known_id or ref!r} in {root}. Check the name, and fetch it: "
+            "actions/checkout brings one commit unless it is given `fetch-depth: 0`."
+        ) from None
+    name = commit_id[:10] if commit_id.startswith(ref) else f"{ref} ({commit_id[:10]})"
+    return Commit(root, commit_id, name)
+
+
+def lay_out(commit: Commit, scratch: Path) -> Checkout:
+    """Through an index of its own. `git archive` would leave out what is marked export-ignore."""
+    root, folder, index = commit.root, scratch / "files", scratch / "index"
+    folder.mkdir()
+    _git(root, "-c", "core.splitIndex=false", "read-tree", commit.id, index=index)
+    _git(root, "checkout-index", "--all", f"--prefix={folder}/", index=index)
+    listed = _listed(root, "ls-files", "--stage", index=index)
+    entries = [(*facts.split()[:2], name) for facts, name in (e.split("\t", 1) for e in listed)]
+    for mode, pinned, name in entries:
+        if mode == _SUBMODULE and _is_checked_out_at(root / name, pinned):
+            (folder / name).rmdir()
+            (folder / name).symlink_to(root / name)
+    # What an install generates, such as _version.py, is in no commit.
+    for name in _listed(
+        root, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
+    ):
+        is_in_package = (folder / name).with_name("__init__.py").exists()
+        if name.endswith(".py") and is_in_package and not (folder / name).exists():
+            shutil.copyfile(root / name, folder / name)
+    moves = _listed(
+        root, "diff-index", "--find-renames", "--diff-filter=R", "--name-status", commit.id, "--"
+    )
+    python_files = tuple(name for _, _, name in entries if name.endswith(".py"))
+    return Checkout(commit, folder, dict(zip(moves[2::3], moves[1::3], strict=True)), python_files)
+
+
+def _is_checked_out_at(submodule: Path, commit_id: str) -> bool:
+    return (
+        (submodule / ".git").exists()
+        and _git(submodule, "rev-parse", "HEAD").strip() == commit_id
+        and not _git(submodule, "status", "--porcelain", "--untracked-files=no")
+    )
+
+
+def _listed(folder: Path, command: str, *arguments: str, index: Path | None = None) -> list[str]:
+    return _git(folder, command, "-z", *arguments, index=index).split("\0")[:-1]
+
+
+def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
+    environment = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", "GIT_LFS_SKIP_SMUDGE": "1"}
+    if index is not None:
+        environment["GIT_INDEX_FILE"] = str(index)
+    try:
+        done = subprocess.run(
+            ["git", "-C", str(folder), *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=environment,
+            timeout=_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SetupError(f"--kernopt-baseline=git: needs git, which did not run: {error}") from None
+    if done.returncode != 0:
+        said = done.stderr.decode(errors="replace").strip()
+        raise SetupError(
+            f"--kernopt-baseline=git: needs a repository that git can read at {folder}. "
+            f"Mend that, or name a saved baseline. git says: {said}"
+        )
+    return os.fsdecode(done.stdout)

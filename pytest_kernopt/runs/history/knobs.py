@@ -1,0 +1,124 @@
+"""The constants that a source marks as tunable: `BLOCK = 64  # tune: 64, 128, 256`."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pytest_kernopt.core.cpp_text import as_utf8
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.sources import Sources
+from pytest_kernopt.problems.shapes import parse_number
+from pytest_kernopt.runs.history.records import Tags
+from pytest_kernopt.runs.history.tags import parse_tags
+
+MAX_KNOBS, MAX_VALUES = 16, 64
+EXAMPLE = "`BLOCK = 64  # tune: 64, 128, 256` or `constexpr int kTile = 16;  // tune: 16, 32`"
+
+_MARK = re.compile(r"(?:#|//)[ \t]*tune:")
+_COMMENTED_OUT = re.compile(r"(?:\xef\xbb\xbf)?\s*(?://|#(?!\s*define\b))")
+_VALUE = r"""[\w.+-]{1,60}|"[\w.+-]{1,60}"|'[\w.+-]{1,60}'"""
+_NAMED = (
+    r"#\s*define\s+(\w+)\s+\(?",
+    r"\b(\w+)\s*(?::\s*[\w.\[\]]+\s*)?=\s*(?:[\w.]*constexpr\()?",
+    r"""["'](\w+)["']\s*:\s*""",
+)
+_ASSIGNMENT = re.compile(rf"(?:{'|'.join(_NAMED)})(?P<value>{_VALUE})[\s,;:)\]}}]*$", re.ASCII)
+# Of a long line, only the end can hold the assignment.
+_TAIL = 300
+
+# Each knob's value, in the order of the source.
+Setting = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    values: tuple[str, ...]
+    is_numeric: bool
+
+
+@dataclass(frozen=True)
+class _Place:
+    file: str
+    line: int
+    start: int
+    end: int
+
+
+class Tunable:
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._lines = {name: _lines(content) for name, content in sources.files.items()}
+        self._places: list[_Place] = []
+        self.knobs: list[Knob] = []
+        self.setting: Setting = ()
+        for file, lines in self._lines.items():
+            for number, line in enumerate(lines):
+                self._read(file, number, line)
+
+    @functools.cached_property
+    def own_tag(self) -> str:
+        """The same for versions that differ only in their knobs' values and in comments."""
+        blank = self.with_setting(("_",) * len(self.knobs))
+        files = {name: _code(name, content) for name, content in blank.files.items()}
+        return f"tuned_{dataclasses.replace(blank, files=files).hash[:6]}"
+
+    def with_setting(self, setting: Setting) -> Sources:
+        files = {place.file: list(self._lines[place.file]) for place in self._places}
+        for place, value in zip(self._places, setting, strict=True):
+            line = files[place.file][place.line]
+            files[place.file][place.line] = line[: place.start] + value + line[place.end :]
+        changed = {name: "".join(lines).encode("latin-1") for name, lines in files.items()}
+        return dataclasses.replace(self._sources, files=self._sources.files | changed)
+
+    def assignments(self, setting: Setting) -> Iterator[str]:
+        return (f"{knob.name}={value}" for knob, value in zip(self.knobs, setting, strict=True))
+
+    def tags(self, setting: Setting) -> Tags:
+        """They name the code too, since values that suit one kernel need not suit another."""
+        return parse_tags(",".join([*self.assignments(setting), self.own_tag]))
+
+    def _read(self, file: str, number: int, line: str) -> None:
+        line = line.replace("\xc2\xa0", "  ")  # A no-break space would hide the mark.
+        if (mark := _MARK.search(line)) is None or _COMMENTED_OUT.match(line[: mark.start()]):
+            return
+        where = f"{file}, line {number + 1}"
+        assignment = _ASSIGNMENT.search(line, max(0, mark.start() - _TAIL), mark.start())
+        if assignment is None:
+            raise SetupError(f"{where}: `tune:` must follow one plain value, as in {EXAMPLE}.")
+        listed = re.split("#|//", line[mark.end() :])[0].strip().rstrip(",").split(",")
+        values = list(dict.fromkeys([*map(str.strip, listed), assignment["value"]]))
+        if not all(re.fullmatch(_VALUE, value, re.ASCII) for value in values):
+            raise SetupError(f"{where}: list numbers or words with commas, as in {EXAMPLE}.")
+        if len(values) > MAX_VALUES or len(self.knobs) == MAX_KNOBS:
+            raise SetupError(
+                f"{where}: the limit is {MAX_KNOBS} constants of {MAX_VALUES} values. Mark fewer."
+            )
+        # Without C's suffixes, as in 256u and 0.5f.
+        numbers = {value: parse_number(value.rstrip("uUlLfF")) for value in values}
+        if is_numeric := not any(isinstance(each, str) for each in numbers.values()):
+            values.sort(key=numbers.__getitem__)
+        name = next(filter(None, assignment.groups()))[:100]
+        if any(knob.name.casefold() == name.casefold() for knob in self.knobs):
+            name = f"{name}@{len(self.knobs) + 1}"
+        self.knobs.append(Knob(name, tuple(values), is_numeric))
+        self.setting += (assignment["value"],)
+        self._places.append(_Place(file, number, *assignment.span("value")))
+
+
+def _lines(content: bytes) -> list[str]:
+    """As Latin-1, which gives every byte back as it was."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = as_utf8(content)
+    return [line.decode("latin-1") for line in content.splitlines(keepends=True)]
+
+
+def _code(name: str, content: bytes) -> bytes:
+    comment = b"#" if name.endswith(".py") else b"//"
+    lines = (line.partition(comment)[0].rstrip() for line in content.splitlines())
+    return b"\n".join(filter(None, lines))

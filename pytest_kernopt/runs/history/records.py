@@ -1,0 +1,167 @@
+"""What a run stores. docs/runs.md describes the files; a change here is a change of format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, Literal
+
+from pytest_kernopt.core import cache
+from pytest_kernopt.core.profiles import KernelProfile
+from pytest_kernopt.core.records import CaseRecord, Device, Ranking, TestRecord, Timing
+from pytest_kernopt.core.stats import Speedup
+
+Outcome = Literal["positive", "negative", "rejected", "inconclusive"]
+Tags = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What iterations must share to be ranked. `problem`, `shapes` and `tests` are hashes."""
+
+    problem: str
+    shapes: str
+    device: str
+    tests: str = ""
+    tolerance: str = "the problem's"
+    ranking_by: Ranking = "geom"
+    checks_off: tuple[str, ...] = ()
+    ptr_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Title:
+    """A scope's problem and shapes, for people."""
+
+    problem: str
+    shapes: str
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """benchmark_result.json: all that was measured of one version."""
+
+    source_hash: str
+    backend: str
+    has_reference: bool
+    device: Device
+    tests: tuple[TestRecord, ...]
+    profile: tuple[KernelProfile, ...] = ()
+    ranking_by: Ranking = "geom"
+    arch: str | None = None
+    nvcc_flags: tuple[str, ...] = ()
+
+    @property
+    def failure(self) -> TestRecord | None:
+        return next((test for test in self.tests if test.status == "failed"), None)
+
+    def ranked_cases(self) -> dict[str, CaseRecord]:
+        """The timed cases, without those that a test times beside the candidate."""
+        timed = {
+            case.label(test.name): case
+            for test in self.tests
+            for case in test.cases
+            if case.timing and test.status == "passed"
+        }
+        return {label: case for label, case in timed.items() if case.source_hash} or timed
+
+    def autotune_choices(self) -> dict[str, str]:
+        cases = (case for test in self.tests for case in test.cases)
+        return {key: choice for case in cases for key, choice in case.autotune_choices.items()}
+
+    def timings(self) -> dict[str, Timing]:
+        return {label: case.timing for label, case in self.ranked_cases().items() if case.timing}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    against: int
+    speedup: Speedup
+    cases: dict[str, Speedup]
+    margin: float
+    # Of the means, which settle a tie. None where the two were not timed in turns.
+    mean_speedup: Speedup | None = None
+    # Why the stored times stand in for timing the two in turns.
+    why_stored: str | None = None
+
+
+@dataclass(frozen=True)
+class Strategy:
+    tags: Tags
+    outcome: Outcome
+    reason: str
+    explanation: str
+
+
+@dataclass(frozen=True)
+class Iteration:
+    iteration: int
+    created_at: str
+    kernel_path: str
+    source_hash: str
+    has_reference: bool
+    median_us: float | None
+    strategy: Strategy
+    # The first is the one that it was judged by.
+    comparisons: tuple[Comparison, ...] = ()
+    full_report: str | None = None
+    # With --kernel, pytest's arguments that select its profiled tests from the run's folder.
+    arguments: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for path in map(PurePosixPath, filter(None, (self.kernel_path, self.full_report))):
+            if path.parts[:1] != (self.folder,) or ".." in path.parts:
+                raise ValueError(f"{path} is not in {self.folder}")
+
+    @property
+    def folder(self) -> str:
+        return folder_name(self.iteration)
+
+
+@dataclass(frozen=True)
+class RunMemory:
+    """Each outcome's strategies, as lists of tags."""
+
+    current_run: dict[str, tuple[Tags, ...]]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """run_manifest.json. Paths are relative to the run's folder."""
+
+    run_id: str
+    title: Title
+    scope: Scope
+    # The user's file, beside which the problem and its tests are.
+    source_path: str
+    max_iterations: int | None
+    best_iteration: int | None
+    best_kernel_path: str | None
+    strategy_memory: RunMemory
+    iterations: tuple[Iteration, ...]
+
+    def __post_init__(self) -> None:
+        numbers = range(len(self.iterations))
+        if [each.iteration for each in self.iterations] != list(numbers):
+            raise ValueError("its iterations are not numbered from 0 without gaps")
+        named = [other.against for each in self.iterations for other in each.comparisons]
+        if any(each is not None and each not in numbers for each in (self.best_iteration, *named)):
+            raise ValueError("it names an iteration that it does not have")
+
+    @property
+    def best(self) -> Iteration | None:
+        return None if self.best_iteration is None else self.iterations[self.best_iteration]
+
+
+def folder_name(iteration: int) -> str:
+    return f"iter_v{iteration}"
+
+
+def dimensions(shape: Mapping[str, Any]) -> str:
+    """Without the seed: another seed is the same work."""
+    return " ".join(f"{name}={shape[name]!r}" for name in sorted(shape) if name != "seed")
+
+
+def shapes_hash(shapes: Iterable[Mapping[str, Any]]) -> str:
+    return cache.digest(*sorted(set(map(dimensions, shapes))))

@@ -1,0 +1,163 @@
+"""iteration_summary.md and final_summary.md."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from pytest_kernopt.core.formatting import align, format_us
+from pytest_kernopt.core.markdown import block, bullets, code, document, section, table
+from pytest_kernopt.profiling.diagnosis.text import describe
+from pytest_kernopt.profiling.ncu import tool
+from pytest_kernopt.runs import tables
+from pytest_kernopt.runs.history import ranking, wording
+from pytest_kernopt.runs.history.memory import Lessons
+from pytest_kernopt.runs.history.records import Evaluation, Iteration
+from pytest_kernopt.runs.history.stored import StoredRun
+
+_FAILURES_SHOWN = 10
+
+
+def iteration_summary(iteration: Iteration, evaluation: Evaluation) -> str:
+    return document(f"# Iteration {iteration.iteration}", *evidence(iteration, evaluation))
+
+
+def evidence(iteration: Iteration, evaluation: Evaluation) -> list[str]:
+    return [each for part in sections(iteration, evaluation).items() for each in section(*part)]
+
+
+def sections(iteration: Iteration, evaluation: Evaluation) -> dict[str, list[str]]:
+    """Lines of plain text, by heading."""
+    tests = evaluation.tests
+    overview = [
+        *wording.verdict_lines(iteration),
+        tables.describe_device(evaluation.device),
+        *tables.coverage_lines(tests),
+    ]
+    failed = [test for test in tests if test.status == "failed"]
+    failures = [
+        line
+        for test in failed[:_FAILURES_SHOWN]
+        for line in (test.name, *(f"  {line}" for line in test.message.splitlines()))
+    ]
+    speedups = {
+        f"Speedup against iteration {each.against}": align(
+            [[wording.case_name(name), str(speedup)] for name, speedup in each.cases.items()]
+        )
+        for each in iteration.comparisons
+        if each.cases
+    }
+    return {
+        "Result": overview,
+        "Failures": failures + ["and more"] * (len(failed) > _FAILURES_SHOWN),
+        "Build": tables.build_table(tests),
+        "Times": tables.timing_table(tests).lines(),
+        **speedups,
+        "Diagnosis": describe(evaluation.profile),
+        "Launches": [] if evaluation.profile else tables.footprint_table(tests),
+    }
+
+
+def final_summary(run: StoredRun, lessons: Lessons) -> str:
+    manifest, scope = run.manifest, run.manifest.scope
+    conditions = [
+        f"Problem: {code(manifest.title.problem)}, on {code(manifest.title.shapes)}",
+        f"Device: {code(scope.device)}",
+        f"Tolerance: {scope.tolerance}",
+        *([f"Checks switched off: {', '.join(scope.checks_off)}"] if scope.checks_off else []),
+        f"Ranked by: {tables.RANKINGS[scope.ranking_by]}. Intervals of speedups are 99%.",
+    ]
+    best = manifest.best
+    return document(
+        "# Run summary",
+        bullets(conditions),
+        "## Best version",
+        *(_best(run, best) if best else ["None: no iteration has passed and been timed."]),
+        "## Iterations",
+        history(run),
+        *memory_sections(lessons),
+    )
+
+
+def history(run: StoredRun, last: int | None = None) -> str:
+    rows = (
+        [
+            str(each.iteration),
+            code(wording.label(each.strategy.tags)),
+            each.strategy.outcome,
+            format_us(each.median_us) if each.median_us else "-",
+            code(each.strategy.explanation),
+        ]
+        for each in run.iterations[-last if last else 0 :]
+    )
+    return table(["Iteration", "Strategy", "Outcome", "Median", "Why"], rows)
+
+
+def memory_sections(lessons: Lessons) -> list[str]:
+    hints = [f"{wording.lesson(entry)} on {topic}" for topic, entry in lessons.hints]
+    more = f"`kernopt memory list` has {lessons.left_out:,} older entries."
+    return [
+        *section("Preferred strategies", list(map(wording.lesson, lessons.preferred)) or ["none"]),
+        *section("Blocked strategies", list(map(wording.lesson, lessons.blocked)) or ["none"]),
+        *section("Hints from other shapes and GPUs", hints),
+        more if lessons.left_out else "",
+    ]
+
+
+def _best(run: StoredRun, best: Iteration) -> list[str]:
+    evaluation = run.evaluation(best)
+    report = code(best.full_report) if best.full_report else "none, as it was not run with `--ncu`"
+    bottleneck = wording.bottleneck(evaluation.profile)
+    is_baseline = best == ranking.baseline(run.iterations)
+    idea = code(wording.label(best.strategy.tags))
+    facts = [
+        f"Iteration {best.iteration}: {code(best.kernel_path)}",
+        *([] if best.has_reference else ["NOT CHECKED, as there is no reference"]),
+        f"Full report: {report}",
+        f"Main bottleneck: {code(bottleneck) if bottleneck else 'unknown, with no profile'}",
+        f"The idea that won: {'none; the baseline stands' if is_baseline else idea}",
+        *wording.unprofiled_leader(run),
+    ]
+    blocks = [bullets(facts), *_against_baseline(run, best)]
+    if evaluation.device.kind == "cuda":
+        blocks += ["## Profiling it again", "Each command writes its report to the run's folder."]
+        blocks += [block([ncu_command(run, best, name)], "sh") for name in tool.PASSES]
+    return blocks
+
+
+def _against_baseline(run: StoredRun, best: Iteration) -> list[str]:
+    baseline, gain = ranking.baseline(run.iterations), wording.gain_of_best(run)
+    if baseline is None or gain is None:
+        return []
+    before, after = (run.evaluation(each).timings() for each in (baseline, best))
+    rows = [
+        (code(wording.case_name(name)), before[name].median_us, after[name].median_us, speedup)
+        for name, speedup in gain.cases.items()
+        if name in before and name in after
+    ]
+    overall = f"**{tables.RANKINGS[run.manifest.scope.ranking_by]}**"
+    rows.append((overall, baseline.median_us or 0, best.median_us or 0, gain.speedup))
+    cells = (
+        [
+            name,
+            format_us(old),
+            format_us(new),
+            f"{s}{', slower' * s.is_loss(gain.margin)}",
+        ]
+        for name, old, new, s in rows
+    )
+    method = "Speedups come from timing versions in turns, so they can differ from these medians."
+    return [
+        "## Baseline against best",
+        table(["Case", f"Baseline (iteration {baseline.iteration})", "Best", "Speedup"], cells),
+        f"A step rests on stored times: {code(gain.why_stored)}" if gain.why_stored else method,
+    ]
+
+
+def ncu_command(run: StoredRun, iteration: Iteration, pass_name: str) -> str:
+    words = [
+        *tool.profile_command("ncu", pass_name, Path(f"{iteration.folder}_{pass_name}")),
+        *("python", "-m", "pytest", f"--kernel={iteration.kernel_path}", "--kernopt-under-ncu"),
+        *iteration.arguments,
+    ]
+    return f"(cd {shlex.quote(str(run.folder))} && {shlex.join(words)})"

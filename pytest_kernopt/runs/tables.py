@@ -1,0 +1,191 @@
+"""Results as text, the same in the terminal and in a run's files."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from pytest_kernopt.core.formatting import Table, align, format_rate, format_us, plural
+from pytest_kernopt.core.profiles import Footprint
+from pytest_kernopt.core.records import Build, CaseRecord, Device, TestRecord
+from pytest_kernopt.core.stats_stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
+from pytest_kernopt.core.text import short, short_apart
+
+_LEGENDS = {
+    "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",
+    "events": "device time: the median call between CUDA events, which add about 2 us; cold L2",
+    "wall": "wall time: the median call on the CPU. It says nothing of speed on a GPU",
+}
+RANKINGS = {"geom": "geometric mean", "mean": "mean", "last": "last shape"}
+_BUILD_ROWS = 12
+_LAUNCH_ROWS = 5
+_BUILD_WARNINGS = 5
+
+
+def describe_device(device: Device) -> str:
+    if device.kind == "cpu":
+        return (
+            f"device cpu, as {device.why_no_gpu}. Triton kernels are interpreted and not timed; "
+            ".cu files are only compiled; other candidates are timed by the wall clock"
+        )
+    mode = "; TRITON_INTERPRET is set, so Triton kernels are not timed" * device.interpreter
+    return (
+        f"device {device.name}, torch {device.torch_version}, Triton {device.triton_version}{mode}"
+    )
+
+
+def timing_table(tests: Iterable[TestRecord]) -> Table:
+    """A row for each timed case of the tests that passed, then the legend and any doubts."""
+    timed = [
+        (case.label(test.name_in_file), case, case.timing)
+        for test in tests
+        if test.status == "passed"
+        for case in test.cases
+        if case.timing
+    ]
+    if not timed:
+        return Table()
+    timers = dict.fromkeys(timing.timer for _, _, timing in timed)
+    on_gpu = "wall" not in timers
+    rows = [["case", *(["device time", "host time"] if on_gpu else ["wall time"])]]
+    rows[0] += ["reference", "speedup"]
+    for label, case, timing in timed:
+        host = _with_error(timing.host_samples_us, digits=0)
+        reference = case.reference_timing
+        rows.append(
+            [
+                label,
+                _with_error(timing.samples_us),
+                *([host] if on_gpu else []),
+                _with_error(reference.samples_us) if reference else "-",
+                _format_speedup(case.speedup) if case.speedup else "-",
+            ]
+        )
+    legend = [_LEGENDS[timer] for timer in timers]
+    if on_gpu:
+        legend.append("host time: until the call returns to Python")
+    notes = [f"note: {label}: {note}" for label, case, _ in timed for note in case_notes(case)]
+    return Table(tuple(map(tuple, rows)), (*legend, *notes))
+
+
+def case_notes(case: CaseRecord) -> list[str]:
+    own = case.timing.notes if case.timing else ()
+    reference = case.reference_timing.notes if case.reference_timing else ()
+    missing = [f"no speedup, as {case.why_no_speedup}"] if case.why_no_speedup else []
+    return [*missing, *own, *(f"reference: {note}" for note in reference if note not in own)]
+
+
+def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
+    """What was checked, and plainly what was not."""
+    cases = [case for test in tests for case in test.cases]
+    checked = [case for case in cases if case.checked]
+    lines = []
+    if checked:
+        where = ", in Triton's interpreter" * all(case.interpreted for case in checked)
+        lines.append(f"{plural(len(checked), 'case')} matched the reference{where}")
+    for tools, count in Counter(case.sanitized_by for case in cases if case.sanitized_by).items():
+        lines.append(f"{plural(count, 'case')} passed compute-sanitizer's {', '.join(tools)}")
+    if failed := sum(test.status == "failed" for test in tests):
+        lines.append(f"{plural(failed, 'test')} failed; a failed test's times are not kept")
+    if unchecked := sum(not case.has_reference for case in cases):
+        lines.append(f"NOT CHECKED: {plural(unchecked, 'case')} had no reference")
+    not_run = Counter(test.why_not_run for test in tests if test.why_not_run)
+    lines += [f"NOT RUN: {plural(count, 'test')}: {why}" for why, count in not_run.items()]
+    if off := dict.fromkeys(name for case in cases for name in case.checks_off):
+        lines.append(f"NOT CHECKED: switched off: {', '.join(off)}")
+    lines += _warning_lines(tests)
+    lines += dict.fromkeys(f"note: {note}" for case in cases for note in case.notes)
+    reasons = dict.fromkeys(case.why_not_timed for case in cases if case.why_not_timed)
+    return lines + [f"NOT TIMED: {reason}" for reason in reasons]
+
+
+def build_table(tests: Iterable[TestRecord]) -> list[str]:
+    """What nvcc made of each .cu candidate."""
+    builds: dict[str | None, tuple[Build, str]] = {}
+    for test in tests:
+        for case in test.cases:
+            if case.build:
+                builds.setdefault(case.source_hash, (case.build, test.name_in_file))
+    lines = []
+    for build, first_test in builds.values():
+        heading, *rows = _build_lines(build)
+        lines += [heading + f", in {first_test}" * (len(builds) > 1), *rows]
+    return lines
+
+
+def footprint_table(tests: Iterable[TestRecord]) -> list[str]:
+    """What stands in for a profile where there is none."""
+    lines = []
+    for test in tests:
+        for case in test.cases if test.status == "passed" else ():
+            if case.footprint and case.timing:
+                body = _footprint_lines(case.footprint, case.timing.median_us)
+                label = case.label(test.name_in_file)
+                lines += [f"{label}, with no counters", *(f"  {line}" for line in body)]
+    return lines
+
+
+def _footprint_lines(footprint: Footprint, median_us: float) -> list[str]:
+    rows = [["kernel", "time", "blocks", "threads", "registers", "spills and stack", "shared"]]
+    rows[0] += ["max occupancy", "limited by"]
+    rows += [
+        [
+            short(each.name),
+            format_us(each.duration_us),
+            *(f"{count:,}" for count in (each.blocks, each.threads, each.registers)),
+            "-" if each.local_bytes is None else f"{each.local_bytes:,} B",
+            f"{each.shared_bytes:,} B",
+            f"{each.max_occupancy_pct:.0f}%",
+            each.occupancy_limit,
+        ]
+        for each in footprint.launches[:_LAUNCH_ROWS]
+    ]
+    lines = align(rows) if footprint.launches else []
+    lines += ["and shorter ones"] * (len(footprint.launches) > _LAUNCH_ROWS)
+    if footprint.bytes and footprint.peak_bytes_per_s:
+        bytes_per_s, peak = 1e6 * footprint.bytes / median_us, footprint.peak_bytes_per_s
+        lines.append(
+            f"bandwidth: {format_rate(bytes_per_s, peak, 'B/s')} ({bytes_per_s / peak:.0%}), "
+            f"if it moves its {footprint.bytes / 1e6:,.2f} MB of tensors once"
+        )
+    return lines
+
+
+def _warning_lines(tests: Sequence[TestRecord]) -> list[str]:
+    where: dict[str, list[str]] = {}
+    for test in tests:
+        for case in test.cases:
+            for warning in case.warnings:
+                where.setdefault(warning, []).append(case.label(test.name_in_file))
+    return [
+        f"{warning} ({first}{f' and {len(others)} more' if others else ''})"
+        for warning, (first, *others) in where.items()
+    ]
+
+
+def _format_speedup(speedup: float) -> str:
+    return f"{speedup:.2f}x" if speedup >= 0.1 else f"{speedup:.2g}x"
+
+
+def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:
+    median = format_us(statistics.median(samples_us))
+    if len(samples_us) < MIN_SAMPLES_FOR_INTERVAL:
+        return f"{median} (n={len(samples_us)})"
+    return f"{median} +-{relative_error(samples_us):.{digits}%}"
+
+
+def _build_lines(build: Build) -> list[str]:
+    rows = [["kernel", "registers", "spill stores", "spill loads", "stack", "static shared"]]
+    shown = build.kernels[:_BUILD_ROWS]
+    for kernel, name in zip(shown, short_apart([each.name for each in shown]), strict=True):
+        spills = (kernel.spill_store_bytes, kernel.spill_load_bytes)
+        sizes = (
+            f"{size:,} B" for size in (*spills, kernel.stack_bytes, kernel.static_shared_bytes)
+        )
+        rows.append([name, str(kernel.registers), *sizes])
+    how = "from the cache" if build.cached else f"in {build.seconds:.1f} s"
+    lines = [f"built for {build.arch}, {how}", *(f"  {line}" for line in align(rows))]
+    if (hidden := len(build.kernels) - _BUILD_ROWS) > 0:
+        lines.append(f"  and {hidden} more")
+    return lines + [f"note: {warning:.300}" for warning in build.warnings[:_BUILD_WARNINGS]]

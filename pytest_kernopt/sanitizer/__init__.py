@@ -1,1 +1,0 @@
-"""Running a case again under compute-sanitizer."""
