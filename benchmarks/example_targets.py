@@ -13,7 +13,7 @@ import pytest
 import torch
 from readings import KERNOPT, collect, note
 
-from pytest_kernopt.core.formatting import align, format_us
+from pytest_kernopt.core.text import align, format_us
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 pytestmark = pytest.mark.shapes("benchmarks")

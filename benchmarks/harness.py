@@ -15,9 +15,9 @@ from pathlib import Path
 import verdicts
 from readings import ENVIRONMENT, KERNOPT, PYTEST, collect
 
-from pytest_kernopt.backends.nvidia.visible import visible_uuids
-from pytest_kernopt.core.formatting import align
+from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.core.stats import MARGINS
+from pytest_kernopt.core.text import align
 
 HERE = Path(__file__).resolve().parent
 TIMERS = str(HERE / "timers.py")

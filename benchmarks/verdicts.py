@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pytest_kernopt.core.stats import of_means
-from pytest_kernopt.runs.history.judge import judge
+from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.records import Comparison
-from pytest_kernopt.runs.history.stored import StoredRun
+from pytest_kernopt.runs.history.verdicts import judge
 
 MOST_FALSE, MOST_MISSED = 0.01, 0.05
 VERSIONS = {"the baseline": 102, "the same kernel": 102, "2% less work": 100}

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from pytest_kernopt.harness.case import Case
     from pytest_kernopt.harness.result import Result
     from pytest_kernopt.plugin.worker.cases import Kernopt
-    from pytest_kernopt.problems.reference import Reference
+    from pytest_kernopt.problems.request import Reference
 
 __all__ = ["Case", "Kernopt", "Reference", "Result"]
 
 _MODULES = {
     "Case": "harness.case",
     "Kernopt": "plugin.worker.cases",
-    "Reference": "problems.reference",
+    "Reference": "problems.request",
     "Result": "harness.result",
 }
 

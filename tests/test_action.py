@@ -13,10 +13,9 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from pytest_kernopt.core.formatting import Table
-from pytest_kernopt.runs import github, summary
-from pytest_kernopt.runs.digest import Digest, Remark
-from pytest_kernopt.runs.locating import locate
+from pytest_kernopt.core.text import Table
+from pytest_kernopt.runs import github
+from pytest_kernopt.runs.github import Digest, Remark, locate
 
 ROOT = Path(__file__).parents[1]
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
@@ -223,7 +222,7 @@ def test_a_huge_session_keeps_its_verdict_within_githubs_limits(tmp_path):
     gate = Table(tuple(rows), (*["NO BASELINE: x"] * 3000, "GATE FAILED"))
     failures = tuple(Remark(str(number), "m" * 99_999) for number in range(500))
     digest = Digest("t", {"failed": 500}, (gate,), failures, (), True)
-    text = summary.render(1, digest, "")
+    text = github.render_summary(1, digest, "")
     assert len(text.encode()) < 1 << 20
     assert "GATE FAILED" in text
     assert "REGRESSED" in text

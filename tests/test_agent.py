@@ -8,7 +8,7 @@ import sys
 import pytest
 from test_isolation import is_alive, wait_until
 
-from pytest_kernopt.cli.optimizer import guard
+from pytest_kernopt.cli.optimizer import workspace
 from pytest_kernopt.core.errors import SetupError
 
 KERNEL = """
@@ -117,13 +117,13 @@ def test_it_goes_on_after_an_interruption(project):
 def test_after_a_kill_a_changed_reference_is_not_taken_for_the_problem(tmp_path):
     (reference := tmp_path / "reference.py").write_text("right")
     script = f"""
-import os; from pathlib import Path; from pytest_kernopt.cli.optimizer.guard import Guard
+import os; from pathlib import Path; from pytest_kernopt.cli.optimizer.workspace import Guard
 guard = Guard(Path({str(tmp_path)!r}), [Path({str(reference)!r})], []); os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
     reference.write_text("wrong")
     with pytest.raises(SetupError, match=r"reference\.py has changed .* copy .* over it"):
-        guard.check_leftovers(tmp_path)
+        workspace.check_leftovers(tmp_path)
     reference.write_bytes(next(tmp_path.glob("guard_*/0")).read_bytes())
-    guard.check_leftovers(tmp_path)
+    workspace.check_leftovers(tmp_path)
     assert (reference.read_text(), list(tmp_path.glob("guard_*"))) == ("right", [])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pytest_kernopt.backends.torch.trace_trace import FENCE, HOLD, Activity, after_fence
+from pytest_kernopt.backends.torch.trace import FENCE, HOLD, Activity, after_fence
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.checks import floor
 from pytest_kernopt.harness.tensors import bits, poison, tolerances

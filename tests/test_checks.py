@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt.core.check_names import BY_DEFAULT, ON_REQUEST
+from pytest_kernopt.core.settings import BY_DEFAULT, ON_REQUEST
 
 pytestmark = pytest.mark.no_worker
 

@@ -13,8 +13,7 @@ import torch
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.tensors import tolerances
 from pytest_kernopt.harness.tensors.cloning import clone
-from pytest_kernopt.harness.tensors.compare import agree, describe
-from pytest_kernopt.harness.tensors.locate import describe_region
+from pytest_kernopt.harness.tensors.compare import agree, describe, describe_region
 from pytest_kernopt.harness.tensors.pairing import pair_up
 
 NAN, INF = float("nan"), float("inf")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt.backends.nvidia.occupancy import SmLimits, max_occupancy
+from pytest_kernopt.backends.nvidia.driver import SmLimits, max_occupancy
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.profiling.diagnosis.comparison import compare
 from pytest_kernopt.profiling.diagnosis.diagnose import IDS, diagnose_all

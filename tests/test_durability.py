@@ -12,8 +12,8 @@ import pytest
 from simulated import MEMORY, add
 
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.memory import Memory
-from pytest_kernopt.runs.history.stored import StoredRun
 
 # Forked, since a hundred fresh interpreters would take a minute.
 FORK = multiprocessing.get_context("fork")

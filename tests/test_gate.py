@@ -7,11 +7,9 @@ import pytest
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Timing
-from pytest_kernopt.core.stats import Speedup
-from pytest_kernopt.core.stats_stats import relative_error
+from pytest_kernopt.core.stats import Speedup, relative_error
 from pytest_kernopt.runs.gate import verdicts
-from pytest_kernopt.runs.gate.saved import read_saved
-from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured
+from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured, read_saved
 
 TESTS = """
     import pytest

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pytest_kernopt.backends.nvidia.visible import visible_uuids
+from pytest_kernopt.backends.nvidia.driver import visible_uuids
 
 pytestmark = pytest.mark.gpu
 

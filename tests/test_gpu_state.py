@@ -43,7 +43,10 @@ def evaluate(project):
         subprocess.run(command, input=source, text=True, check=True)
 
     def evaluate(code, **variables):
-        script = f"from pytest_kernopt.backends import lock; from pytest_kernopt.backends.nvidia import nvml, visible; print({code})"
+        script = (
+            "from pytest_kernopt.backends import lock\n"
+            f"from pytest_kernopt.backends.nvidia import driver, nvml\nprint({code})"
+        )
         variables |= {**os.environ, "LD_LIBRARY_PATH": str(project.path)}
         return subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
 
@@ -60,7 +63,7 @@ def test_clocks_throttling_and_strangers_are_read(evaluate):
 
 def test_the_visible_gpus_are_the_drivers(evaluate):
     start = "00000000-0000-0000-0000-0000000000"
-    assert evaluate("*visible.visible_uuids()").split() == [f"{start}07", f"{start}08"]
+    assert evaluate("*driver.visible_uuids()").split() == [f"{start}07", f"{start}08"]
 
 
 def test_a_result_is_marked_for_throttling_at_either_end_and_company_at_both():

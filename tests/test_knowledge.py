@@ -8,10 +8,10 @@ import pytest
 
 from pytest_kernopt.backends.nvcc import toolchain
 from pytest_kernopt.core.settings import BACKENDS
-from pytest_kernopt.profiling.advice import advice, search
+from pytest_kernopt.profiling.advice import entries
 from pytest_kernopt.profiling.advice.entries import all_entries
 from pytest_kernopt.profiling.diagnosis.diagnose import IDS
-from pytest_kernopt.runs.history.tags import parse_tags
+from pytest_kernopt.runs.history.records import parse_tags
 
 COMPILE_FOR_HOPPER = """
 for kernel in [each for each in list(globals().values()) if isinstance(each, KernelInterface)]:
@@ -31,10 +31,10 @@ def examples(folder):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_finding_links_to_entries(backend):
-    kinds = {tuple(key.split("/")) for each in advice.table().values() for key in each}
+    kinds = {tuple(key.split("/")) for each in entries.advice_table().values() for key in each}
     assert {kind[0] for kind in kinds} == set(IDS)
     for id, *kind in kinds:
-        changes = advice.changes_for(id, kind[0] if kind else "any", backend)
+        changes = entries.changes_for(id, kind[0] if kind else "any", backend)
         assert changes
         for change in changes:
             assert all_entries()[change.entry].tag == change.tag
@@ -44,9 +44,9 @@ def test_every_finding_links_to_entries(backend):
 def test_every_entry_is_whole_and_is_advised():
     advised = {
         change.entry
-        for backend, table in advice.table().items()
+        for backend, table in entries.advice_table().items()
         for id, _, kind in (key.partition("/") for key in table)
-        for change in advice.changes_for(id, kind, backend)
+        for change in entries.changes_for(id, kind, backend)
     }
     assert advised == set(all_entries())
     for entry in all_entries().values():
@@ -110,5 +110,5 @@ def test_the_triton_examples_compile(project):
     ],
 )
 def test_a_query_finds_its_entry(query, first):
-    found = search.search(query, search.backend_in(query), most=1)
+    found = entries.search(query, entries.backend_in(query), most=1)
     assert [entry.name for entry in found] == [first] * bool(first)

@@ -7,7 +7,7 @@ import pytest
 from simulated import MEMORY, SCOPE, add
 
 from pytest_kernopt.cli.main import main
-from pytest_kernopt.runs.history.announcement import announce
+from pytest_kernopt.runs.history.run import announce
 
 
 @pytest.fixture

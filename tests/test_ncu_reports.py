@@ -12,7 +12,7 @@ import pytest
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
-from pytest_kernopt.profiling.ncu import extract, framing, metrics, raw_page, tool
+from pytest_kernopt.profiling.ncu import extract, metrics, raw_page, report, tool
 from pytest_kernopt.profiling.ncu.report import MAX_LAUNCHES, read_report
 
 DATA = Path(__file__).parent / "data"
@@ -154,10 +154,10 @@ def test_a_bad_report_is_an_error(tmp_path, content, words):
 
 def test_a_cut_at_any_place_is_noticed():
     rng = random.Random(0)
-    assert framing.declared_launches(io.BytesIO(REPORT)) == 3
+    assert report._count_launches(io.BytesIO(REPORT)) == 3
     for _ in range(200):
         with pytest.raises(ValueError, match=r"^$"):
-            framing.declared_launches(io.BytesIO(REPORT[: rng.randrange(len(REPORT))]))
+            report._count_launches(io.BytesIO(REPORT[: rng.randrange(len(REPORT))]))
 
 
 def test_a_report_with_a_hole_is_refused_or_gives_every_launch(tmp_path):

@@ -7,9 +7,9 @@ import yaml
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import read_sources
-from pytest_kernopt.plugin import short_forms
+from pytest_kernopt.plugin import kernel_files
 from pytest_kernopt.problems import shapes
-from pytest_kernopt.problems.task import read_task
+from pytest_kernopt.problems.problem import read_task
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -99,7 +99,7 @@ def test_sources_follow_local_imports_and_hash_alike_under_any_name(tmp_path):
 
 
 def test_nothing_after_the_separator_is_rewritten():
-    args = short_forms.expand_options(["--ref", "r.py", "--M", "4", "--", "--seed=1", "--N=2"])
-    assert short_forms.expand_dimensions(args, ["--M", "--N=2"]) == [
+    args = kernel_files.expand_options(["--ref", "r.py", "--M", "4", "--", "--seed=1", "--N=2"])
+    assert kernel_files.expand_dimensions(args, ["--M", "--N=2"]) == [
         *("--kernopt-ref", "r.py", "--kernopt-dim=M=4", "--", "--seed=1", "--N=2")
     ]

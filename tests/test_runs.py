@@ -12,10 +12,10 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
 from pytest_kernopt.profiling.ncu.report import read_report
-from pytest_kernopt.runs.history import snapshot
-from pytest_kernopt.runs.history.announcement import announce
+from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.memory import Memory
-from pytest_kernopt.runs.history.tags import parse_tags, proposal_tags
+from pytest_kernopt.runs.history.records import parse_tags, proposal_tags
+from pytest_kernopt.runs.history.run import announce
 
 
 @pytest.fixture(scope="module")
@@ -219,7 +219,7 @@ def test_a_snapshot_holds_all_that_the_kernel_needs(tmp_path, files):
         path.write_text(f"{text}\n" + f"# {name}" * name.endswith(".py"))
     kernel = tmp_path / "repo" / next(iter(files))
     sources = read_sources(kernel)
-    copy = snapshot.write(tmp_path / "iter_v0", sources, f"k_v0{kernel.suffix}")
+    copy = layout.write_snapshot(tmp_path / "iter_v0", sources, f"k_v0{kernel.suffix}")
     shutil.rmtree(tmp_path / "repo")
     assert (len(sources.files), read_sources(copy).hash) == (len(files), sources.hash)
     assert [path.name for path in tmp_path.iterdir()] == ["iter_v0"]

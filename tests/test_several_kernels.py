@@ -4,7 +4,7 @@ import pytest
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.plugin import kernel_files
-from pytest_kernopt.plugin.short_forms import gather_kernels
+from pytest_kernopt.plugin.kernel_files import gather_kernels
 
 TEST_FILES = ["test_*.py"]
 

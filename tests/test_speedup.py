@@ -8,10 +8,9 @@ import pytest
 
 from pytest_kernopt.core import stats
 from pytest_kernopt.core.stats import Speedup
-from pytest_kernopt.harness.timing.interleave import interleave
-from pytest_kernopt.harness.timing.measure import Sample
-from pytest_kernopt.runs.history.judge import judge
+from pytest_kernopt.harness.timing.measure import Sample, interleave
 from pytest_kernopt.runs.history.records import Comparison
+from pytest_kernopt.runs.history.verdicts import judge
 
 NOISES = {
     "steady": lambda rng, call: rng.lognormvariate(0, 0.003),

@@ -11,7 +11,7 @@ import pytest
 
 from pytest_kernopt.cli.main import main
 from pytest_kernopt.core import files
-from pytest_kernopt.profiling.report import Preflight
+from pytest_kernopt.profiling.preflight import Preflight
 from pytest_kernopt.runs.history.records import Evaluation, Manifest
 from pytest_kernopt.runs.history.web_log import WebLog
 

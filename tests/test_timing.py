@@ -8,16 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from pytest_kernopt.backends.torch.trace_trace import (
-    FENCE,
-    FLUSH,
-    HOLD,
-    Activity,
-    span_us,
-    split_calls,
-)
+from pytest_kernopt.backends.torch.trace import FENCE, FLUSH, HOLD, Activity, span_us, split_calls
 from pytest_kernopt.core.settings import Sampling
-from pytest_kernopt.core.stats_stats import median_interval
+from pytest_kernopt.core.stats import median_interval
 from pytest_kernopt.harness.timing import measure as measuring
 from pytest_kernopt.harness.timing.measure import MAX_SAMPLES, Sample, Workload, measure
 

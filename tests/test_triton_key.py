@@ -5,13 +5,13 @@ import os
 import subprocess
 import sys
 
-from pytest_kernopt.backends.triton.triton_key import stored_key
+from pytest_kernopt.backends.triton.compiler import stored_key
 
 
 def test_triton_gets_its_own_key_and_then_without_hashing(project):
     script = """if True:
         from triton.runtime import cache
-        from pytest_kernopt.backends.triton.triton_key import remember_key
+        from pytest_kernopt.backends.triton.compiler import remember_key
         own = cache.triton_key
         remember_key(cache)
         key = cache.triton_key()
@@ -46,7 +46,7 @@ def test_an_edit_or_a_cut_file_has_it_computed_again(tmp_path, monkeypatch):
 
 KERNELS = """
 import contextlib, dataclasses, json, os, sys
-from pytest_kernopt.backends.triton.triton_hooks import TritonHooks
+from pytest_kernopt.backends.triton.compiler import TritonHooks
 
 TritonHooks(contextlib.nullcontext).install()
 assert "triton" not in sys.modules
@@ -152,7 +152,7 @@ def test_the_hooks_leave_a_kernels_hash_and_a_plain_kernels_key_alone(project, m
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     script = """
         import contextlib, triton, triton.language as tl
-        from pytest_kernopt.backends.triton.triton_hooks import TritonHooks
+        from pytest_kernopt.backends.triton.compiler import TritonHooks
         @triton.jit
         def leaky(x, slope=0.01): pass
         @triton.jit

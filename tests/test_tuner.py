@@ -11,16 +11,16 @@ import pytest
 from simulated import MEMORY, SCOPE, add
 
 from pytest_kernopt.cli.main import main
-from pytest_kernopt.cli.optimizer import search, steering, workspace
-from pytest_kernopt.cli.optimizer.author import Finished
-from pytest_kernopt.cli.optimizer.tuner import Tuner
+from pytest_kernopt.cli.optimizer import workspace
+from pytest_kernopt.cli.optimizer.loop import Finished
+from pytest_kernopt.cli.optimizer.tuner import LEANS, Axis, Tuner, untried_points
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
 from pytest_kernopt.profiling.ncu.report import read_report
 from pytest_kernopt.runs.history.knobs import Tunable
 from pytest_kernopt.runs.history.memory import Memory
-from pytest_kernopt.runs.history.receipt import Receipt
+from pytest_kernopt.runs.history.run import Receipt
 
 # Each line, with its value left out.
 MARKED = {
@@ -97,10 +97,10 @@ def test_a_mark_that_cannot_be_read(tmp_path, text, message):
 def test_the_search_finds_the_floor_of_a_bowl_in_few_tries():
     rng, tries = random.Random(0), []
     for _ in range(200):
-        axes = [search.Axis(rng.randint(4, 9), True, rng.randint(-1, 1)) for _ in range(3)]
+        axes = [Axis(rng.randint(4, 9), True, rng.randint(-1, 1)) for _ in range(3)]
         floor, best = (tuple(rng.randrange(axis.length) for axis in axes) for _ in range(2))
         tried = [best]
-        while point := next(search.untried_points(axes, best, tried), None):
+        while point := next(untried_points(axes, best, tried), None):
             assert point not in tried
             assert all(0 <= i < axis.length for i, axis in zip(point, axes, strict=True))
             tried.append(point)
@@ -111,7 +111,7 @@ def test_the_search_finds_the_floor_of_a_bowl_in_few_tries():
 
 
 def test_every_finding_that_steers_is_one_that_the_diagnosis_makes(planted):
-    assert steering.LEANS.keys() - planted.keys() <= {"tensor_cores_idle"}
+    assert LEANS.keys() - planted.keys() <= {"tensor_cores_idle"}
 
 
 def drafts(folder, scope=SCOPE, profile=()):

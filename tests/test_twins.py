@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from pytest_kernopt.core.sources import read_sources
-from pytest_kernopt.profiling.diagnosis.origin import with_own_lines
-from pytest_kernopt.profiling.ncu.launch import Launch, SourceLine
+from pytest_kernopt.profiling.diagnosis.diagnose import with_own_lines
+from pytest_kernopt.profiling.ncu.metrics import Launch, SourceLine
 from pytest_kernopt.profiling.source_map import Twins
 
 KERNEL = "from parts import half\n\n@jit\ndef scale(x):\n    y = half(x)\n    store(y)\n"

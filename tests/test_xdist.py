@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pytest_kernopt.backends.nvcc import toolchain
-from pytest_kernopt.plugin.stages.share import add_reports
+from pytest_kernopt.plugin.stages.ending import add_reports
 
 SOCKET_SERVER = """
 import execnet.script.socketserver as server, execnet.gateway_base as base, socket

@@ -1,4 +1,7 @@
-"""Choosing the device, and asking it whether it still works."""
+"""Choosing the device, and asking it whether it still works.
+
+Seeding torch.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,8 @@ import threading
 import warnings
 from collections.abc import Iterator
 from importlib import metadata
+
+import torch
 
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvidia import driver, nvml
@@ -142,3 +147,10 @@ def _triton() -> str | None:
         return metadata.version("triton")
     except metadata.PackageNotFoundError:
         return None
+
+
+def seed_torch(seed: int) -> None:
+    """As torch.manual_seed, which takes milliseconds to note its stack for each absent device."""
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    torch.default_generator.manual_seed(seed)

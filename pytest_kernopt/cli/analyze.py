@@ -7,8 +7,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from pytest_kernopt.core.plain import to_plain
-from pytest_kernopt.core.profiles import KernelProfile
+from pytest_kernopt.core.records import KernelProfile, to_plain
 from pytest_kernopt.core.settings import BACKENDS
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.profiling.diagnosis.comparison import compare

@@ -12,17 +12,15 @@ from pathlib import Path
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import read_record
-from pytest_kernopt.core.plain import to_plain
+from pytest_kernopt.core.records import to_plain
 from pytest_kernopt.core.settings import BACKENDS
 from pytest_kernopt.core.text import one_line
-from pytest_kernopt.profiling.advice import search
-from pytest_kernopt.profiling.advice.entries import Entry, all_entries
-from pytest_kernopt.profiling.diagnosis.groups import longest_first
+from pytest_kernopt.profiling.advice.entries import Entry, all_entries, backend_in, named_in, search
+from pytest_kernopt.profiling.diagnosis.comparison import longest_first
 from pytest_kernopt.profiling.diagnosis.text import FINDINGS_SHOWN
 from pytest_kernopt.runs.history import web_log
-from pytest_kernopt.runs.history.layout import RESULT, newest_run_here
+from pytest_kernopt.runs.history.layout import RESULT, StoredRun, newest_run_here
 from pytest_kernopt.runs.history.records import Evaluation
-from pytest_kernopt.runs.history.stored import StoredRun
 
 _ENTRIES_SHOWN, _MAX_QUERY = 4, 500
 
@@ -50,9 +48,9 @@ def run(options: argparse.Namespace) -> bool:
         raise SetupError(f"the query is over {_MAX_QUERY} characters. Give a few keywords.")
     folder = options.run_dir or (newest_run_here() if options.web else None)
     iteration = StoredRun.read(folder).next_proposal.parent if folder else None
-    backend = options.backend or search.backend_in(query) or _backend_of(iteration)
+    backend = options.backend or backend_in(query) or _backend_of(iteration)
     if query:
-        queries = {query: search.search(query, backend, _ENTRIES_SHOWN)}
+        queries = {query: search(query, backend, _ENTRIES_SHOWN)}
     else:
         assert iteration is not None
         queries = _from_findings(read_record(iteration / RESULT, Evaluation), backend)
@@ -97,7 +95,7 @@ def _from_findings(evaluation: Evaluation, backend: str | None) -> dict[str, lis
 
 
 def _lines(answer: Answer, iteration: Path | None) -> list[str]:
-    is_named = bool(search.named_in(answer.query))
+    is_named = bool(named_in(answer.query))
     whole = answer.entries if is_named else answer.entries[:1]
     lines = [] if is_named else [f"query: {one_line(answer.query, _MAX_QUERY)}", ""]
     lines += [f"[{entry.name}]\n{entry.text}" for entry in whole]

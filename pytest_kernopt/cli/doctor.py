@@ -12,8 +12,7 @@ from pytest_kernopt.backends.nvcc.toolchain import parse_arch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import record_text
 from pytest_kernopt.core.settings import BACKENDS, BuildOptions, Settings
-from pytest_kernopt.profiling.preflight import Inspection
-from pytest_kernopt.profiling.report import NAME
+from pytest_kernopt.profiling.preflight import NAME, Inspection
 from pytest_kernopt.runs.history.layout import RUNS, original_of
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from pytest_kernopt.cli.optimizer.sessions import pytest_command
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import read_record
-from pytest_kernopt.runs import github, summary
-from pytest_kernopt.runs.digest import Digest, Remark
+from pytest_kernopt.runs import github
+from pytest_kernopt.runs.github import Digest, Remark
 
 _TAIL_BYTES = 3000
 
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
         raise SetupError(f"--args cannot be split: {error}. Correct its quotes.") from None
     with tempfile.TemporaryDirectory(prefix="kernopt-github-") as folder:
         written = Path(folder, "digest.json")
-        with github.stopped():
+        with github.commands_stopped():
             status, tail = _run([*pytest_command(), f"--kernopt-digest={written}", *arguments])
         try:
             digest = read_record(written, Digest)
@@ -43,12 +43,12 @@ def run(options: argparse.Namespace) -> int:
     workspace = Path(os.environ.get("GITHUB_WORKSPACE") or ".")
     annotations = github.annotations_of(digest, workspace) if digest else []
     if status != 0 and not (digest and digest.failures):
-        remark = Remark(f"kernopt {summary.verdict(status)}", tail.strip())
+        remark = Remark(f"kernopt {github.describe_status(status)}", tail.strip())
         annotations.insert(0, github.annotation("error", remark, workspace))
     print(*annotations, sep="\n", flush=True)
     if page := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(page, "a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(summary.render(status, digest, tail.strip()))
+            file.write(github.render_summary(status, digest, tail.strip()))
     return status
 
 

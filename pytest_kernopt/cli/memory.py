@@ -10,12 +10,11 @@ from pathlib import Path
 
 from pytest_kernopt.backends.nvidia import nvml
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.formatting import format_us
-from pytest_kernopt.core.plain import to_plain
-from pytest_kernopt.core.text import printable
+from pytest_kernopt.core.records import to_plain
+from pytest_kernopt.core.text import format_us, printable
 from pytest_kernopt.runs.history import layout, memory_import, wording
 from pytest_kernopt.runs.history.memory import OUTCOMES, Entry, Memory, Topic
-from pytest_kernopt.runs.history.tags import parse_tags
+from pytest_kernopt.runs.history.records import parse_tags
 
 Found = Sequence[tuple[Topic, Entry]]
 

@@ -9,15 +9,21 @@ import os
 import signal
 from pathlib import Path
 
-from pytest_kernopt.cli.optimizer import progress, workspace
+from pytest_kernopt.cli.optimizer import workspace
 from pytest_kernopt.cli.optimizer.agent import Agent
-from pytest_kernopt.cli.optimizer.author import Author
-from pytest_kernopt.cli.optimizer.loop import DEFAULT_ITERATIONS, Ending, Optimizer
-from pytest_kernopt.cli.optimizer.sessions import Sessions, refuse_non_candidate, refuse_unfit
+from pytest_kernopt.cli.optimizer.loop import DEFAULT_ITERATIONS, Author, Ending, Optimizer
+from pytest_kernopt.cli.optimizer.sessions import (
+    Sessions,
+    printer,
+    refuse_non_candidate,
+    refuse_unfit,
+    result_of,
+    tell_best,
+)
 from pytest_kernopt.cli.optimizer.tuner import Tuner
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import Sources, read_sources
-from pytest_kernopt.runs.history import layout, ranking
+from pytest_kernopt.runs.history import layout, verdicts
 from pytest_kernopt.runs.history.knobs import EXAMPLE
 
 _AGENT_TIMEOUT_S = 1800.0
@@ -55,7 +61,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> bool:
-    say = progress.printer(options.json)
+    say = printer(options.json)
     _check(options)
     kernel = Path(os.path.abspath(options.kernel))
     refuse_non_candidate(kernel, options.for_pytest)
@@ -78,12 +84,12 @@ def run(options: argparse.Namespace) -> bool:
         say("interrupted. The finished iterations are stored, and the same command goes on")
         raise
     say(f"stopped: {ending.reason}")
-    progress.tell_best(ending.run, say)
+    tell_best(ending.run, say)
     is_applied, what_to_do = _deliver(kernel, sources, ending, options.apply)
     say(what_to_do)
     if options.json:
         own = {"stopped_because": ending.reason, "applied": is_applied}
-        print(json.dumps(progress.result_of(ending.run) | own, indent=1))
+        print(json.dumps(result_of(ending.run) | own, indent=1))
     return not ending.gave_up
 
 
@@ -104,7 +110,7 @@ def _deliver(kernel: Path, began_as: Sources, ending: Ending, applies: bool) -> 
     current = run.iterations[ending.receipt.iteration]
     if current == best:
         return False, f"{name} is the best version"
-    if ranking.fastest((current, best), run.iterations) == current:
+    if verdicts.fastest((current, best), run.iterations) == current:
         return False, f"{name} is as fast as the best version"
     path = os.path.relpath(run.folder / best.kernel_path)
     if not applies:

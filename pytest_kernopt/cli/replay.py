@@ -7,12 +7,19 @@ import json
 import os
 from pathlib import Path
 
-from pytest_kernopt.cli.optimizer import progress
-from pytest_kernopt.cli.optimizer.sessions import Sessions, refuse_non_candidate, refuse_unfit
+from pytest_kernopt.cli.optimizer.sessions import (
+    Sessions,
+    printer,
+    refuse_non_candidate,
+    refuse_unfit,
+    result_of,
+    tell_best,
+    tell_verdict,
+)
 from pytest_kernopt.core.errors import USAGE_ERROR, CandidateError, SetupError
 from pytest_kernopt.problems.format import fits_a_contract
 from pytest_kernopt.runs.history import layout
-from pytest_kernopt.runs.history.tags import parse_tags
+from pytest_kernopt.runs.history.records import parse_tags
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -32,22 +39,22 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> bool:
     _check(options)
     versions = [_read_version(each, options.for_pytest) for each in options.versions]
-    say, sessions = progress.printer(options.json), Sessions(options.for_pytest)
+    say, sessions = printer(options.json), Sessions(options.for_pytest)
     folder, count, is_machine_sound = options.run_dir, 0, True
     for number, (kernel, tags) in enumerate(versions, 1):
         say(f"[{number}/{len(versions)}] {os.path.relpath(kernel)}")
         place = f"--kernopt-run-dir={folder}" if folder else "--kernopt-new-run"
         ended = sessions.run(kernel, place, f"--kernopt-tags={','.join(tags)}")
-        stored = progress.tell_verdict(ended.receipt_for(kernel), say)
+        stored = tell_verdict(ended.receipt_for(kernel), say)
         if len(stored.iterations) == count:
             say("  it has the same source as that iteration, so it makes no new one")
         if ended.status == USAGE_ERROR:  # As where --ncu is denied its counters.
             say(ended.last_lines)
             is_machine_sound = False
         folder, count = stored.folder, len(stored.iterations)
-    progress.tell_best(stored, say)
+    tell_best(stored, say)
     if options.json:
-        print(json.dumps(progress.result_of(stored), indent=1))
+        print(json.dumps(result_of(stored), indent=1))
     if all(each.strategy.outcome == "rejected" for each in stored.iterations):
         raise CandidateError("every version fails. `pytest --kernel=FILE` gives the whole cause.")
     return is_machine_sound

@@ -11,7 +11,7 @@ from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.text import printable
 from pytest_kernopt.runs.history import layout
-from pytest_kernopt.runs.history.stored import StoredRun
+from pytest_kernopt.runs.history.layout import StoredRun
 
 _NAME = "report.html"
 
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> bool:
     if output.suffix.lower() not in (".html", ".htm"):
         raise SetupError(f"--output is {output}; its name must end in .html.")
     try:
-        from pytest_kernopt.runs.page import render
+        from pytest_kernopt.runs.report import render
     except ImportError as error:
         raise SetupError(f"{error}. Run: pip install 'pytest-kernopt[report]'") from None
     page, damage = render(stored)

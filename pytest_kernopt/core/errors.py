@@ -1,7 +1,22 @@
-"""Errors, sorted by who is at fault: that decides the exit code and what the memory learns."""
+"""Errors, sorted by who is at fault: that decides the exit code and what the memory learns.
+
+Keeping the problem's faults off the candidate's record.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+from pytest_kernopt.core.introspection import OUR_FOLDER
 
 # pytest's exit codes, which the `kernopt` command shares.
 KERNEL_FAILED, INTERRUPTED, USAGE_ERROR = 1, 2, 4
+
+__tracebackhide__ = True
+
+NOT_JUDGED = ", so the candidate was not judged"
 
 
 class KernoptError(Exception):
@@ -49,3 +64,28 @@ class NeedsGpu(BaseException):
 
 def root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else root_cause(error.__cause__)
+
+
+@contextlib.contextmanager
+def problem_at_fault(doing: str) -> Iterator[None]:
+    """Turn an exception into a SetupError that shows the user's own frames."""
+    try:
+        yield
+    except KernoptError:
+        raise
+    except SyntaxError as error:
+        raise SetupError(f"{doing} failed: {describe_syntax_error(error)}") from None
+    except Exception as error:
+        raise SetupError(f"{doing} failed{NOT_JUDGED}: {describe_error(error)}") from error
+
+
+def describe_error(error: Exception) -> str:
+    """Its message, then the frames that are not this package's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = traceback.format_list([f for f in frames if not f.filename.startswith(OUR_FOLDER)])
+    *details, cause = traceback.format_exception_only(error)
+    return f"{cause.strip()}\n{''.join(shown + details)}".rstrip()
+
+
+def describe_syntax_error(error: SyntaxError) -> str:
+    return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"

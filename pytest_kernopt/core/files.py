@@ -1,7 +1,13 @@
-"""Files that are replaced whole, and versioned JSON that is never overwritten when unreadable."""
+"""Files that are replaced whole, and versioned JSON that is never overwritten when unreadable.
+
+Reading a user's file, up to a limit.
+
+Paths as the user typed them.
+"""
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import json
 import os
@@ -14,13 +20,37 @@ from typing import IO, Any, TypeVar
 from filelock import FileLock
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.plain import from_plain, to_plain
-from pytest_kernopt.core.reading import read_limited
+from pytest_kernopt.core.records import from_plain, to_plain
 
 Record = TypeVar("Record")
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256 << 20
+
+
+def read_limited(path: Path, max_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if len(content) > max_bytes:
+        raise SetupError(
+            f"{path} is over the limit of {max_bytes >> 20} MiB. Is it the right file?"
+        )
+    return content
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """UTF-8, or UTF-16 with its mark, as PowerShell saves."""
+    content = read_limited(path, max_bytes)
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+
+
+def typed_path(text: str, base: Path) -> Path:
+    """Absolute, with `~` expanded and its links kept."""
+    return Path(os.path.abspath(base / os.path.expanduser(text)))
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:

@@ -1,14 +1,20 @@
-"""A process, and all that it starts, which cannot outlive this one."""
+"""A process, and all that it starts, which cannot outlive this one.
+
+Finding the programs that come with CUDA.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+from pytest_kernopt.core.errors import SetupError
 
 # Its input closes when we die, even by SIGKILL. A thread in the child could not do this, as a hung
 # kernel may hold the GIL.
@@ -42,3 +48,26 @@ class ProcessGroup:
         self._reaper.communicate(b"done\n")
         # A process stuck in the driver can outlast SIGKILL.
         self.wait(30)
+
+
+def find_cuda_program(
+    name: str, named: str | None, need: str, more_folders: Iterable[Path] = (), option: str = ""
+) -> str:
+    """The program that the user `named`, else the first of this name in the usual places."""
+    if named is not None:
+        if found := shutil.which(os.path.expanduser(named)):
+            return os.path.abspath(found)
+        flag = option or f"--{name}-bin"
+        raise SetupError(f"{flag} names {named}, which is not a program. Check the path.")
+    folders = [
+        os.environ.get("PATH", ""),
+        *(f"{os.environ[home]}/bin" for home in ("CUDA_HOME", "CUDA_PATH") if home in os.environ),
+        "/usr/local/cuda/bin",
+        *map(str, more_folders),
+    ]
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return os.path.abspath(found)
+    raise SetupError(
+        f"{need}, and no {name} is on PATH, in CUDA_HOME or in the usual folders. "
+        f"Install it, or name it with {option or f'--kernopt-{name}-bin'}."
+    )

@@ -1,12 +1,24 @@
-"""The facts that a session produces. They cross processes, so they hold no tensors."""
+"""The facts that a session produces. They cross processes, so they hold no tensors.
+
+What is known of how a kernel uses the GPU. A figure that is not known is None, never zero.
+
+Records to and from plain data, for test reports and JSON files.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import statistics
+import types
+import typing
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from pytest_kernopt.core.profiles import Footprint
+Record = TypeVar("Record")
+
+_field_types = functools.cache(typing.get_type_hints)
+
 
 TimerName = Literal["cupti", "events", "wall"]
 # What a worker is busy with, which decides its deadline and whom a hang is held against.
@@ -18,6 +30,141 @@ Status = Literal["passed", "failed", "skipped"]
 Fault = Literal[
     "wrong_result", "crashed", "hung", "build_failed", "failed", "profile_failed", "setup"
 ]
+
+
+@dataclass(frozen=True)
+class HotLine:
+    file: str
+    line: int
+    # Of what the finding counts, over the whole kernel.
+    share: float
+    text: str | None
+    # For a library's line, the user's FILE:LINE at or after which it was inlined.
+    near: str | None
+
+
+@dataclass(frozen=True)
+class Change:
+    """Something to try. `entry` names its page in the knowledge base."""
+
+    tag: str
+    text: str
+    entry: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    # The part of the kernel's duration that it accounts for.
+    time_share: float
+    evidence: str
+    metrics: dict[str, float]
+    lines: tuple[HotLine, ...]
+    changes: tuple[Change, ...]
+
+
+@dataclass(frozen=True)
+class Roofline:
+    bytes_per_s: float | None
+    peak_bytes_per_s: float | None
+    flops_per_s: float | None
+    peak_flops_per_s: float | None
+    # The unit whose peak that is, such as "fp32".
+    arithmetic: str | None
+    # With the same bytes and arithmetic.
+    max_speedup: float | None
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """One launch in an ncu report, diagnosed."""
+
+    name: str
+    duration_us: float | None
+    # Of all the launches of its case.
+    time_share: float | None
+    # The first finding's id, or "unknown".
+    bottleneck: str
+    at_limit: bool
+    findings: tuple[Finding, ...]
+    # The ids of the rules for which the report lacks a metric.
+    abstained: tuple[str, ...]
+    roofline: Roofline
+    case: str | None
+    gpu: str | None
+    backend: str
+    is_library: bool
+    compute_pct: float | None
+    memory_pct: float | None
+    dram_pct: float | None
+    occupancy_pct: float | None
+    l2_hit_pct: float | None
+    registers: float | None
+
+
+@dataclass(frozen=True)
+class TracedLaunch:
+    """What can be told of a launch with no counters."""
+
+    name: str
+    duration_us: float
+    blocks: int
+    threads: int
+    registers: int
+    shared_bytes: int
+    # Spills and stack, per thread.
+    local_bytes: int | None
+    max_occupancy_pct: float
+    occupancy_limit: str
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One call's launches, and the bytes that it moves if it reads and writes everything once."""
+
+    launches: tuple[TracedLaunch, ...]
+    bytes: int
+    peak_bytes_per_s: float
+
+
+def to_plain(value: Any) -> Any:
+    """Built-in containers and scalars only. Anything else becomes its repr."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [to_plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(to_plain(item) for item in value)
+    if isinstance(value, str):
+        return "".join(value)
+    return float(value) if isinstance(value, float) else repr(value)
+
+
+def from_plain(kind: type[Record], data: Any) -> Record:
+    """Rebuild a record. Raises TypeError where the data does not have the record's form."""
+    return typing.cast(Record, _convert(kind, data))
+
+
+def _convert(kind: Any, data: Any) -> Any:
+    if type(data) is kind or kind is Any or (kind is float and type(data) is int):
+        return data
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # Records use `X | None` only.
+        return None if data is None else _convert(arguments[0], data)
+    if origin is Literal and data in arguments:
+        return data
+    if origin is tuple and isinstance(data, (list, tuple)):
+        return tuple(_convert(arguments[0], item) for item in data)
+    if origin is dict and isinstance(data, dict):
+        return {key: _convert(arguments[1], item) for key, item in data.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
+        hints = _field_types(kind)
+        return kind(**{key: _convert(hints.get(key, Any), item) for key, item in data.items()})
+    raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {data!r:.60}")
 
 
 @dataclass(frozen=True)

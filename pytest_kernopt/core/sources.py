@@ -1,21 +1,182 @@
-"""A candidate's or a reference's file, with the local files that it imports or includes."""
+"""A candidate's or a reference's file, with the local files that it imports or includes.
+
+The C++ and CUDA files that a Python file names, as for torch.utils.cpp_extension or NVRTC.
+
+What a Python file defines, learned without running it.
+"""
 
 from __future__ import annotations
 
 import ast
 import codecs
 import hashlib
+import importlib.util
+import itertools
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kernopt.core import cpp_text, native_paths, outline
-from pytest_kernopt.core.reading import read_limited
+from pytest_kernopt.core import cpp_text
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import read_limited
+
+NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".ptx")
+_OPENERS = ("open", "load", "Path")
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SCOPES = (*_DEFINITIONS, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 _MAX_SOURCE_BYTES = 16 << 20
 # A kernel can import a whole repository; the nearest files are the ones that matter.
 _MAX_FILES = 200
+
+
+def native_paths_in(tree: ast.Module) -> list[str]:
+    """Each string with such a suffix, alone and joined to the strings that stand before it."""
+    nodes = (n for n in ast.walk(tree) if isinstance(n, (ast.Constant, ast.Call, ast.BinOp)))
+    paths = (path for node in nodes for path in _joined(_parts(node)))
+    return sorted({path for path in paths if path.endswith(NATIVE_SUFFIXES)})
+
+
+def opens_from_current_folder(tree: ast.Module) -> bool:
+    """Whether it hands such a path on as it is written."""
+    for call in ast.walk(tree):
+        if isinstance(call, ast.Call) and _name(call.func) in _OPENERS:
+            lists = (getattr(each, "elts", []) for each in _arguments(call))
+            given = map(_text, [*call.args[:1], *itertools.chain(*lists)])
+            if any(path.endswith(NATIVE_SUFFIXES) and not os.path.isabs(path) for path in given):
+                return True
+    return False
+
+
+def _name(function: ast.expr) -> str:
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
+
+def _arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(each.value for each in call.keywords)]
+
+
+def _parts(node: ast.AST) -> Sequence[ast.AST]:
+    """Of `a / b / c` or `join(a, b, c)`."""
+    if isinstance(node, ast.Call):
+        return node.args
+    later: list[ast.AST] = []
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+        later.insert(0, node.right)
+        node = node.left
+    return [node, *later]
+
+
+def _joined(parts: Sequence[ast.AST]) -> Iterator[str]:
+    for is_text, texts in itertools.groupby(map(_text, parts), bool):
+        if is_text:
+            yield os.path.join(*texts)
+
+
+def _text(node: ast.AST) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
+def parse_python(content: bytes) -> ast.Module | None:
+    """None for a file that does not parse. Loading it reports the error."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(content)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+class Outline:
+    def __init__(self, path: Path, content: bytes) -> None:
+        try:
+            is_text = "\0" not in importlib.util.decode_source(content)
+        except (SyntaxError, UnicodeError):
+            is_text = False
+        if not is_text:
+            raise SetupError(f"{path} is not UTF-8 text, which Python needs. Save it as UTF-8.")
+        tree = parse_python(content)
+        self._nodes = list(_top_level(tree)) if tree else []
+        self.definitions = [node.name for node in self._nodes if isinstance(node, _DEFINITIONS)]
+        self._names = {*self.definitions, *_bound_names(self._nodes)}
+        used = {node.id for node in self._nodes if isinstance(node, ast.Name)}
+        # Whether running the file could define names that its text does not show.
+        self.is_open = tree is None or "*" in self._names or bool(used & {"globals", "exec"})
+
+    def defines(self, *names: str) -> bool:
+        return self._names.issuperset(names)
+
+    def parameters(self, function: str) -> list[str] | None:
+        """The names that a function takes. None if it is not defined here, or may take any."""
+        for node in reversed(self._nodes):
+            if isinstance(node, ast.FunctionDef) and node.name == function:
+                names = [argument.arg for argument in node.args.args + node.args.kwonlyargs]
+                if node.args.kwarg is None:
+                    return names
+                keys = _keys_read(node, node.args.kwarg.arg)
+                return None if keys is None else list(dict.fromkeys(names + keys))
+        return None
+
+    def constants(self) -> list[str]:
+        """The module's variables that are not plainly collections or objects."""
+        assignments = (
+            node for node in self._nodes if isinstance(node, (ast.Assign, ast.AnnAssign))
+        )
+        names: list[str] = []
+        for node in assignments:
+            is_compound = isinstance(node.value, (ast.Tuple, ast.List, ast.Dict, ast.Call))
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                if not (is_compound and isinstance(target, ast.Name)):
+                    names += _bound_names(list(ast.walk(target)))
+        return list(dict.fromkeys(names))
+
+
+def with_constants(tree: ast.Module, constants: dict[str, object]) -> ast.Module:
+    """Set each constant right after the file does, so that what is derived from it follows."""
+    body = []
+    for statement in tree.body:
+        body.append(statement)
+        for name in constants.keys() & set(_bound_names([*_top_level(statement)])):
+            (setting,) = ast.parse(f"{name} = {constants[name]!r}").body
+            body.append(ast.increment_lineno(setting, statement.lineno - 1))
+    return ast.Module(body, [])
+
+
+def _top_level(root: ast.AST) -> Iterator[ast.AST]:
+    pending = [root]
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, _SCOPES):
+            pending += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+
+
+def _keys_read(function: ast.FunctionDef, mapping: str) -> list[str] | None:
+    """The keys in `mapping["M"]` and `mapping.get("M")`. None if it is used in any other way."""
+
+    def is_mapping(node: ast.AST) -> bool:
+        return isinstance(node, ast.Name) and node.id == mapping
+
+    keys: list[ast.expr] = []
+    for node in ast.walk(function):
+        if isinstance(node, ast.Subscript) and is_mapping(node.value):
+            keys.append(node.slice)
+        elif isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
+            keys += (
+                node.args[:1] if method.attr in ("get", "pop") and is_mapping(method.value) else []
+            )
+    names = [str(key.value) for key in keys if isinstance(key, ast.Constant)]
+    return names if names and len(names) == sum(map(is_mapping, ast.walk(function))) else None
 
 
 @dataclass(frozen=True)
@@ -43,9 +204,9 @@ class Sources:
         python = [code for name, code in self.files.items() if name.endswith(".py")]
         if len(python) in (0, len(self.files)):
             return False
-        trees = filter(None, map(outline.parse, python))
+        trees = filter(None, map(parse_python, python))
         has_no_anchor = not any(b"__file__" in code for code in python)
-        return has_no_anchor or any(map(native_paths.opens_from_current_folder, trees))
+        return has_no_anchor or any(map(opens_from_current_folder, trees))
 
     @property
     def hash(self) -> str:
@@ -68,7 +229,7 @@ def read_sources(path: Path) -> Sources:
         file = pending.pop(0)
         if (name := os.path.relpath(file, path.parent)) not in files:
             files[name] = read_source(file)
-            is_native = path.suffix == ".cu" or file.suffix in native_paths.SUFFIXES
+            is_native = path.suffix == ".cu" or file.suffix in NATIVE_SUFFIXES
             needs = _included_files if is_native else _imported_files
             for first_part, local_files in needs(path, file, files[name]):
                 imports |= {first_part} if is_native == (path.suffix == ".cu") else set()
@@ -78,8 +239,8 @@ def read_sources(path: Path) -> Sources:
     return Sources(files, frozenset(imports), path.parent.parts[-depth:] if depth else (), packages)
 
 
-def read_outline(path: Path) -> outline.Outline:
-    return outline.Outline(path, read_source(path))
+def read_outline(path: Path) -> Outline:
+    return Outline(path, read_source(path))
 
 
 def package_root(path: Path) -> Path:
@@ -98,13 +259,13 @@ def _included_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[st
 
 def _imported_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[str, list[Path]]]:
     roots = list(dict.fromkeys([main.parent, package_root(main)]))
-    tree = outline.parse(content) or ast.Module([], [])
+    tree = parse_python(content) or ast.Module([], [])
     for level, parts in sorted(set(_imported(tree))):
         folders = file.parents[level - 1 : level] if level else roots
         yield "" if level else parts[0], [f for root in folders for f in _module_files(root, parts)]
         if level:
             yield "", list(filter(Path.is_file, (each / "__init__.py" for each in folders)))
-    named = (file.parent / name for name in native_paths.named_in(tree))
+    named = (file.parent / name for name in native_paths_in(tree))
     yield "", list(filter(os.path.isfile, named))
 
 

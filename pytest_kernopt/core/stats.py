@@ -1,4 +1,7 @@
-"""A ratio of times with its 99% interval: from paired samples, over shapes, and along a chain."""
+"""A ratio of times with its 99% interval: from paired samples, over shapes, and along a chain.
+
+Statistics on samples. They assume no distribution, since timings have long tails.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_kernopt.core.stats_stats import median_interval
+# The range of five samples holds the median 15 times in 16; that of fewer says little.
+MIN_SAMPLES_FOR_INTERVAL = 5
+_Z_95 = 1.96
+
 
 # On the CPU, where a function and its data lie in memory moves a short call by a few percent.
 MARGINS = {"cupti": 0.01, "events": 0.01, "wall": 0.05}
@@ -17,6 +23,29 @@ STORED_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
 MIN_PAIRS = 8
 _TRIMMED = 0.2
 _Z_99 = 2.5758293
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """A 95% interval for the median, from order statistics. Up to 10 samples give their range."""
+    ordered = sorted(samples)
+    count = len(ordered)
+    outside = max(0, math.floor((count - _Z_95 * math.sqrt(count)) / 2) - 1)
+    return ordered[outside], ordered[-1 - outside]
+
+
+def relative_error(samples: Sequence[float]) -> float:
+    """Half the width of the median's interval, as a share of the median."""
+    low, high = median_interval(samples)
+    return (high - low) / 2 / statistics.median(samples)
+
+
+def shift(before: Sequence[float], after: Sequence[float]) -> float:
+    """The relative change of the median, or 0 where the two intervals overlap."""
+    before_low, before_high = median_interval(before)
+    after_low, after_high = median_interval(after)
+    if before_low <= after_high and after_low <= before_high:
+        return 0.0
+    return statistics.median(after) / statistics.median(before) - 1
 
 
 @dataclass(frozen=True)

@@ -17,19 +17,18 @@ from pytest_kernopt.backends.device import (
     still_works,
     synchronize,
 )
-from pytest_kernopt.backends.nvidia import driver, pages
+from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.patching import wrapped
 from pytest_kernopt.backends.torch import flags
 from pytest_kernopt.backends.triton.kernels import without_launch_handle
-from pytest_kernopt.core.check_names import Checks
+from pytest_kernopt.core.settings import Checks
 from pytest_kernopt.harness.arguments import Arguments, Slot
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.checks import tampering
 from pytest_kernopt.harness.checks.threads import JOIN_IT, ThreadWatch
 from pytest_kernopt.harness.reference import OUTPUT, Referee
 from pytest_kernopt.harness.tensors import poison as poisons
-from pytest_kernopt.harness.tensors.allocations import Allocations
-from pytest_kernopt.harness.tensors.arena import MASK_IT, Guard
+from pytest_kernopt.harness.tensors.arena import MASK_IT, Allocations, Guard
 from pytest_kernopt.harness.tensors.cloning import snapshot
 from pytest_kernopt.harness.tensors.compare import identical
 
@@ -132,7 +131,7 @@ class Caller:
                 arena.inspect()
         finally:
             runtime.arena.let_go()
-        pages.unmap_abandoned()
+        driver.unmap_abandoned()
         return Called(returned, arguments, allocations.names, seconds)
 
     def _call_and_wait(self, arguments: Arguments, allocations: Allocations) -> Any:

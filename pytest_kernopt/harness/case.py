@@ -13,22 +13,19 @@ from pytest_kernopt.backends.device import synchronize
 from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.torch import flags, memory
 from pytest_kernopt.backends.triton.kernels import defines_kernels
-from pytest_kernopt.core.check_names import BY_DEFAULT, Checks, Names
 from pytest_kernopt.core.errors import NeedsGpu, NoLaunch, StrayAccess, TooLarge, WrongResult
 from pytest_kernopt.core.records import CaseRecord
-from pytest_kernopt.core.settings import Sampling, Tolerance
-from pytest_kernopt.harness.benchmark import time_candidate, time_reference
+from pytest_kernopt.core.settings import BY_DEFAULT, Checks, Names, Sampling, Tolerance
+from pytest_kernopt.harness.benchmark import footprint, time_candidate, time_reference
 from pytest_kernopt.harness.candidate import Caller
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.checker import Trials
 from pytest_kernopt.harness.checks import floor, ragged, variants
-from pytest_kernopt.harness.footprint import footprint
-from pytest_kernopt.harness.reference import Referee
+from pytest_kernopt.harness.reference import Referee, Remarks, Terms
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.sequence import Examination
 from pytest_kernopt.harness.spec import Subject
-from pytest_kernopt.harness.terms import Remarks, Terms
 
 __tracebackhide__ = True
 

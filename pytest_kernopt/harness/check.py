@@ -1,8 +1,18 @@
-"""What a check has against a candidate."""
+"""What a check has against a candidate.
+
+A candidate that says it does not support an input gives no wrong result.
+"""
 
 from __future__ import annotations
 
-from pytest_kernopt.core.check_names import Check
+import re
+
+from pytest_kernopt.core.errors import root_cause
+from pytest_kernopt.core.settings import Check
+
+_KINDS = (AssertionError, ValueError, NotImplementedError)
+# TORCH_CHECK raises a plain RuntimeError.
+_WORDS = re.compile(r"contiguous|stride|\balign|support|multiple of|divisible|to be True")
 
 
 class Violation(BaseException):
@@ -32,3 +42,10 @@ class Violation(BaseException):
         if self.check:
             lines.append(f"to go without this check: --kernopt-checks-off={self.check}")
         return "\n".join(lines)
+
+
+def is_refusal(error: Exception) -> bool:
+    cause = root_cause(error)
+    return type(cause) in _KINDS or (
+        type(cause) is RuntimeError and bool(_WORDS.search(str(cause)))
+    )

@@ -8,19 +8,17 @@ from typing import Any
 
 import torch
 
-from pytest_kernopt.harness.answers import Answers, Result
 from pytest_kernopt.harness.arguments import Arguments, Slot
 from pytest_kernopt.harness.candidate import Called, Caller
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.comparer import Judge
-from pytest_kernopt.harness.reference import OUTPUT, Draw, Referee
+from pytest_kernopt.harness.reference import OUTPUT, Answers, Draw, Referee, Remarks, Result, Terms
 from pytest_kernopt.harness.tensors import poison as poisons
 from pytest_kernopt.harness.tensors.arena import MASK_IT
 from pytest_kernopt.harness.tensors.bits import is_plain, same_bits
 from pytest_kernopt.harness.tensors.cloning import snapshot, tensors_in
 from pytest_kernopt.harness.tensors.compare import EXACT, describe, identical
 from pytest_kernopt.harness.tensors.pairing import leaves, pair_up
-from pytest_kernopt.harness.terms import Remarks, Terms
 
 __tracebackhide__ = True
 

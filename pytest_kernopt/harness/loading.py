@@ -16,8 +16,7 @@ from types import CodeType, ModuleType
 from pytest_kernopt.backends.torch import flags
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.introspection import file_of_module
-from pytest_kernopt.core.outline import with_constants
-from pytest_kernopt.core.sources import package_root, read_sources
+from pytest_kernopt.core.sources import package_root, read_sources, with_constants
 from pytest_kernopt.problems.problem import Problem
 
 __tracebackhide__ = True

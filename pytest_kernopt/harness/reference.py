@@ -1,31 +1,41 @@
-"""The problem's side of a case: its inputs, and what the reference makes of them."""
+"""The problem's side of a case: its inputs, and what the reference makes of them.
+
+What a test or a problem declares about a check, and what the check has to say besides.
+
+What the reference makes of each draw, and what can be learned of it by running it again.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from pytest_kernopt.backends.device import synchronize
-from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.backends.device import seed_torch, synchronize
 from pytest_kernopt.backends.torch import flags, memory
 from pytest_kernopt.backends.triton.kernels import without_launch_handle
-from pytest_kernopt.core.blame import problem_at_fault
-from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.errors import SetupError, problem_at_fault
+from pytest_kernopt.core.settings import Check, Checks, Tolerance
 from pytest_kernopt.harness.arguments import Arguments, parameter_names
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import Subject
-from pytest_kernopt.harness.tensors.bits import is_inexact, is_plain, varies
+from pytest_kernopt.harness.tensors import poison, tolerances
+from pytest_kernopt.harness.tensors.bits import as_integers, is_inexact, is_plain, varies, writable
 from pytest_kernopt.harness.tensors.cloning import clone
-from pytest_kernopt.harness.tensors.float64 import Float64
+from pytest_kernopt.harness.tensors.compare import count_non_finite
+from pytest_kernopt.harness.tensors.pairing import Pair, leaves, pair_up
+from pytest_kernopt.harness.tensors.tolerances import Float64
 
 __tracebackhide__ = True
 
 OUTPUT = "output"
+
+Result = Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,3 +181,175 @@ class Referee:
 def _versions(arguments: Arguments) -> dict[str, int]:
     tensors = arguments.tensors.items()
     return {name: each._version for name, each in tensors if not each.is_inference()}
+
+
+@dataclass(frozen=True)
+class Terms:
+    tolerance: Tolerance
+    checks: Checks
+    # Names or positions of the arguments that are both read and written.
+    in_place: Any = ()
+    # An index or a mask; a dict of them by output; or a function of the inputs that gives either.
+    dont_care: Any = None
+
+    def in_place_names(self, arguments: Arguments) -> list[str]:
+        given, names = self.in_place, []
+        for each in given if isinstance(given, (tuple, list, set)) else [given]:
+            if type(each) is int and each < len(arguments.by_name):
+                each = list(arguments.by_name)[each]
+            parts = (f"{each}[", f"{each}.")
+            if not (found := [n for n in arguments.mutable if n == each or n.startswith(parts)]):
+                raise SetupError(
+                    f"in_place names {each!r:.60}, and the inputs are: "
+                    f"{', '.join(arguments.mutable) or 'none'}. Use one of those names."
+                )
+            names += found
+        return names
+
+    def blot_out(self, arguments: Arguments, pairs: Sequence[Pair], is_whole: bool = True) -> None:
+        """Give the actual tensors the expected values in the regions that do not matter."""
+        if self.dont_care is None:
+            return
+        regions, by_name = self.dont_care, {pair.name: pair for pair in pairs}
+        if callable(regions):
+            with problem_at_fault("dont_care"):
+                regions = arguments.inputs.bound_to(regions)()
+        if not isinstance(regions, Mapping):
+            regions = {(*arguments.inputs.outputs, OUTPUT)[0]: regions}
+        for name, region in regions.items():
+            if name in by_name:
+                _blot_out(by_name[name], region)
+            elif is_whole:
+                raise SetupError(
+                    f"dont_care is for {name!r:.60}, and the outputs are: {', '.join(by_name)}. "
+                    "Make it a dict by those names."
+                )
+
+
+@dataclass
+class Remarks:
+    """Ordered sets of lines."""
+
+    notes: dict[str, None] = field(default_factory=dict)
+    # What makes a pass or a time worth less, and so is shown prominently.
+    warnings: dict[str, None] = field(default_factory=dict)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
+
+    def not_checked(self, check: Check, why: str) -> None:
+        self.warn(f"NOT CHECKED: {check}, as {why}")
+
+
+def _blot_out(pair: Pair, region: Any) -> None:
+    expected = pair.expected
+    if expected.dtype != pair.actual.dtype:
+        actual, expected = pair.actual, expected.to(pair.actual.dtype)
+    elif expected.itemsize == 1:  # torch cannot index fp8.
+        actual, expected = as_integers(pair.actual), as_integers(expected)
+    else:
+        actual = pair.actual
+    try:
+        region = region.to(actual.device) if isinstance(region, torch.Tensor) else region
+        actual[region] = expected[region]
+    except (IndexError, TypeError, RuntimeError) as error:
+        raise SetupError(
+            f"dont_care does not index {pair.name}, of shape {list(actual.shape)}: {error}. "
+            "Give a mask, or an index such as numpy.s_[:, 10:]."
+        ) from None
+
+
+class Answers:
+    def __init__(self, referee: Referee, terms: Terms) -> None:
+        self._referee = referee
+        self._terms = terms
+        self._answers = weakref.WeakKeyDictionary[Draw, Answer]()
+        self._is_read: dict[str, bool] = {}
+
+    def of(self, draw: Draw) -> Answer:
+        if draw not in self._answers:
+            self._answers[draw] = self._referee.answer(draw.arguments)
+        return self._answers[draw]
+
+    def expected(self, draw: Draw, also: tuple[str, ...] = ()) -> Result:
+        """What is compared: the returned value, and the arguments that are results."""
+        answer, outputs = self.of(draw), draw.arguments.inputs.outputs
+        if outputs and outputs == answer.untouched_outputs:
+            raise SetupError(
+                f"the reference wrote to no output ({', '.join(outputs)}), so there is "
+                f"nothing to compare with. It must write in place, as in "
+                f"{outputs[0]}.copy_(...); what it returns is ignored."
+            )
+        if answer.returned is None and not outputs:
+            return answer.written
+        names = (*outputs, *self._terms.in_place_names(draw.arguments), *also)
+        written = {name: answer.written[name] for name in names if name in answer.written}
+        return written if outputs else {OUTPUT: answer.returned, **written}
+
+    def exact(self, draw: Draw, pair: Pair) -> torch.Tensor | None:
+        """The reference's float64 result. Not kept, as it is large and seldom needed."""
+        if (answer := self._referee.answer_in_float64(draw.arguments)) is None:
+            return None
+        exact = leaves(answer.whole).get(pair.name)
+        if exact is None or exact.expected.shape != pair.expected.shape:
+            return None
+        is_wider = exact.expected.itemsize > pair.expected.itemsize or (
+            pair.precision != pair.expected.dtype
+        )
+        if not is_wider:
+            return None
+        values = exact.expected.to(pair.expected.device)
+        self._terms.blot_out(draw.arguments, [pair._replace(actual=values)], is_whole=False)
+        return values
+
+    def reads(self, name: str) -> bool:
+        """Whether the reference's result depends on what an argument holds."""
+        if name not in self._is_read:
+            self._is_read[name] = self._changes_with(name, self._referee.first)
+        return self._is_read[name]
+
+    def is_repeatable(self, draw: Draw) -> bool:
+        """False for a reference that keeps a state or draws random numbers."""
+        return self._is_like_the_answer(draw, self._referee.answer(draw.arguments))
+
+    def _changes_with(self, name: str, draw: Draw) -> bool:
+        if not is_plain(draw.arguments.tensors.get(name)):
+            return True
+        try:
+            # Ordinary values first: on NaN a reference can assert, or never converge.
+            for change in (_shift, _spoil):
+                changed = draw.arguments.copy()
+                change(changed.tensors[name].detach())
+                answer = self._referee.answer(changed)
+                if not self._is_like_the_answer(draw, answer):
+                    # A reference that differs from itself tells only by the NaN that it passes on.
+                    pairs = pair_up(answer.whole, self.expected(draw), convert=False).pairs
+                    if any(map(count_non_finite, pairs)) or self.is_repeatable(draw):
+                        return True
+        except (SetupError, KeyError):
+            return True
+        return False
+
+    def _is_like_the_answer(self, draw: Draw, other: Answer) -> bool:
+        expected = self.expected(draw, tuple(self.of(draw).written))
+        if not expected.keys() <= other.whole.keys():
+            return False
+        pairing = pair_up(other.whole, expected, convert=False)
+        self._terms.blot_out(draw.arguments, pairing.pairs, is_whole=False)
+        return pairing.has_same_form and all(map(tolerances.is_close, pairing.pairs))
+
+
+def _shift(tensor: torch.Tensor) -> None:
+    """To other values that are still valid indices, or still probabilities."""
+    if is_inexact(tensor) and tensor.itemsize > 1 and 0 not in tensor.stride():
+        tensor.nan_to_num_().mul_(0.5).add_(0.25)
+    else:
+        writable(tensor).fill_(0 if writable(tensor).any() else 1)
+
+
+def _spoil(tensor: torch.Tensor) -> None:
+    if is_inexact(tensor):
+        poison.fill(tensor, poison.NAN)

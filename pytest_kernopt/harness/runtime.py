@@ -1,37 +1,84 @@
-"""What the cases of one process share: the device, the timer, and the loaded files."""
+"""What the cases of one process share: the device, the timer, and the loaded files.
+
+When the process that runs kernel tests holds its device's lock.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pytest_kernopt.backends.nvcc.hooks import NativeHooks
+import torch
+
+from pytest_kernopt.backends.device import is_capturing, still_works
+from pytest_kernopt.backends.lock import Waiting, lock_of
+from pytest_kernopt.backends.nvcc.library import NativeHooks
+from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.nvidia.helper_kernels import Rig
-from pytest_kernopt.backends.torch.hooks import Extensions
-from pytest_kernopt.backends.torch.side_streams import SideStreams
+from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.torch.hooks import Extensions, SideStreams
 from pytest_kernopt.backends.triton.autotune import Pin
 from pytest_kernopt.backends.triton.bounds import InterpretedBounds
+from pytest_kernopt.backends.triton.compiler import TritonHooks
 from pytest_kernopt.backends.triton.interpreter import Interpreter
-from pytest_kernopt.backends.triton.triton_hooks import TritonHooks
 from pytest_kernopt.core.errors import BuildFailed
 from pytest_kernopt.core.records import Device, Stage
-from pytest_kernopt.harness.checks import (
-    threads,  # noqa: F401  They note how things start.
-)
 from pytest_kernopt.harness.loading import Loader
 from pytest_kernopt.harness.tensors.arena import Arena
 from pytest_kernopt.harness.timing.measure import Timer
 from pytest_kernopt.harness.timing.timers import WallTimer, choose_gpu_timer
-from pytest_kernopt.harness.turns import DeviceTurns
 
 __tracebackhide__ = True
 
 Loaded = TypeVar("Loaded")
 EnterStage = Callable[[Stage], contextlib.AbstractContextManager[object]]
+
+
+class DeviceTurns:
+    def __init__(self, device: Device, waiting: Waiting) -> None:
+        self.lock = lock_of(device.uuid)
+        self.lock.waiting = waiting
+        self._device = device
+        self._is_timing = False
+
+    @contextlib.contextmanager
+    def testing(self) -> Iterator[None]:
+        """A GPU is kept for the whole test, since autotuners and some checks also time it."""
+        if self._device.kind == "cpu":
+            with self.lock.shared(), self.lock.covering_children():
+                yield
+            return
+        with self.lock.alone(), self.lock.covering_children():
+            yield
+            if self.lock.has_company() and still_works(self._device):
+                memory.free_garbage(self._device.kind)
+                torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        with self.lock.alone():
+            self._is_timing = True
+            try:
+                yield
+            finally:
+                self._is_timing = False
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Others may have the device meanwhile, once this process has nothing running on it."""
+        is_tests_thread = threading.current_thread() is threading.main_thread()
+        if self._is_timing or not is_tests_thread or is_capturing():
+            yield
+            return
+        if self._device.kind == "cuda" and self.lock.has_company():
+            driver.wait_for_device()
+        with self.lock.released():
+            yield
 
 
 class Runtime:

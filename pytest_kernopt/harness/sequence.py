@@ -9,18 +9,23 @@ from collections.abc import Iterator
 
 from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.backends.torch import memory
-from pytest_kernopt.backends.triton.autotune_autotune import Configurations
-from pytest_kernopt.core.blame import NOT_JUDGED, describe_error
-from pytest_kernopt.core.check_names import Check
-from pytest_kernopt.core.errors import KernoptError, NeedsGpu, SetupError, TooLarge
+from pytest_kernopt.backends.triton.autotune import Configurations
+from pytest_kernopt.core.errors import (
+    NOT_JUDGED,
+    KernoptError,
+    NeedsGpu,
+    SetupError,
+    TooLarge,
+    describe_error,
+)
+from pytest_kernopt.core.settings import Check
 from pytest_kernopt.harness import probes
 from pytest_kernopt.harness.arguments import Slot
-from pytest_kernopt.harness.check import Violation
+from pytest_kernopt.harness.check import Violation, is_refusal
 from pytest_kernopt.harness.checker import Trials
 from pytest_kernopt.harness.checks.decoys import Decoys
 from pytest_kernopt.harness.culprit import explained
 from pytest_kernopt.harness.reference import Draw
-from pytest_kernopt.harness.refusals import is_refusal
 from pytest_kernopt.harness.tensors import poison as poisons
 
 __tracebackhide__ = True

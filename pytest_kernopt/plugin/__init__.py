@@ -33,13 +33,13 @@ def pytest_load_initial_conftests(
     early_config.stash[options.ENVIRONMENT] = dict(os.environ)
     if not any(arg.partition("=")[0] == "--kernel" for arg in args):
         return (yield)
-    from pytest_kernopt.plugin import short_forms
+    from pytest_kernopt.plugin import kernel_files
 
-    args[:] = short_forms.gather_kernels(args, early_config.getini("python_files"))
-    args[:] = short_forms.expand_options(args)
+    args[:] = kernel_files.gather_kernels(args, early_config.getini("python_files"))
+    args[:] = kernel_files.expand_options(args)
     result = yield
     # Only now are the conftest files' options known, so that the rest can be dimensions.
-    args[:] = short_forms.expand_dimensions(args, parser.parse_known_and_unknown_args(args)[1])
+    args[:] = kernel_files.expand_dimensions(args, parser.parse_known_and_unknown_args(args)[1])
     return result
 
 

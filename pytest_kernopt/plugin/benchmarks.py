@@ -11,10 +11,9 @@ from typing import Any
 
 import pytest
 
-from pytest_kernopt.core.plain import to_plain
-from pytest_kernopt.core.records import CaseRecord, Device
+from pytest_kernopt.core.records import CaseRecord, Device, to_plain
 from pytest_kernopt.core.settings import Sampling, Settings
-from pytest_kernopt.core.stats_stats import relative_error
+from pytest_kernopt.core.stats import relative_error
 from pytest_kernopt.plugin import internals
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.fixtures import is_kernel_test

@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING
 import pytest
 
 # Imported so that they win over a project's own fixtures of these names.
-from pytest_kernopt.plugin.fixtures import (
-    shape,  # noqa: F401
-)
 
 if TYPE_CHECKING:
     from pytest_kernopt import Case

@@ -14,21 +14,21 @@ from typing import TypeVar
 import pytest
 
 from pytest_kernopt.backends.nvcc.toolchain import parse_arch
-from pytest_kernopt.core.check_names import Checks
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.paths import typed_path
+from pytest_kernopt.core.files import typed_path
 from pytest_kernopt.core.settings import (
     BACKENDS,
     DEFAULT_BUILD_TIMEOUT_S,
     DEFAULT_MAX_REGRESSION,
     BuildOptions,
+    Checks,
     Settings,
     Tolerance,
 )
 from pytest_kernopt.plugin import kernel_files, xdist
 from pytest_kernopt.problems.shapes import parse_number
 from pytest_kernopt.runs.gate.verdicts import parse_limit
-from pytest_kernopt.runs.history import receipt, sweep
+from pytest_kernopt.runs.history import knobs, run
 from pytest_kernopt.runs.history.layout import RUNS, original_of
 
 Number = TypeVar("Number", int, float)
@@ -124,7 +124,9 @@ def _read(config: pytest.Config) -> Settings:
         memory=_path(config, "memory"),
         tags=option.kernopt_tags,
         against=against,
-        receipt=Path(os.environ[receipt.VARIABLE]) if receipt.VARIABLE in os.environ else None,
+        receipt=Path(os.environ[run.RECEIPT_VARIABLE])
+        if run.RECEIPT_VARIABLE in os.environ
+        else None,
         baseline=baseline,
         max_regression=DEFAULT_MAX_REGRESSION
         if limit is None
@@ -148,7 +150,7 @@ def _swept(config: pytest.Config, kernels: list[Path]) -> dict[str, Path]:
         raise SetupError("--kernopt-sweep varies the constants of one file. Name it with --kernel.")
     if option.kernopt_ncu or option.kernopt_under_ncu or option.kernopt_baseline is not None:
         raise SetupError("--kernopt-sweep does not go with ncu or a baseline. Run it by itself.")
-    return sweep.write_copies(kernels[0], kernel_files.MAX_KERNELS)
+    return knobs.write_sweep_copies(kernels[0], kernel_files.MAX_KERNELS)
 
 
 def _why_not_recorded(

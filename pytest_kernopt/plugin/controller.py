@@ -1,12 +1,18 @@
-"""The controller: the pytest that the user started, or an xdist node. It leads the steps."""
+"""The controller: the pytest that the user started, or an xdist node. It leads the steps.
+
+What a controller and xdist's coordinator have in common: the ledger, and the exit code.
+
+A session's preflight, which ends the session at the first step that it cannot do without.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import shutil
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,22 +21,89 @@ import pytest
 from pytest_kernopt.backends.device import open_device
 from pytest_kernopt.backends.lock import lock_of
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.plain import to_plain
-from pytest_kernopt.core.records import Device
-from pytest_kernopt.plugin import benchmarks, markers, options, xdist
+from pytest_kernopt.core.records import Device, to_plain
+from pytest_kernopt.plugin import benchmarks, kernel_files, markers, options, xdist
 from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
 from pytest_kernopt.plugin.fixtures import is_kernel_test
-from pytest_kernopt.plugin.leader import Leader
-from pytest_kernopt.plugin.preflight import SessionPreflight
-from pytest_kernopt.plugin.results import EntryWriter
+from pytest_kernopt.plugin.results import EntryWriter, Ledger
 from pytest_kernopt.plugin.stages import gating
 from pytest_kernopt.plugin.stages.isolated import IsolatedRunner
-from pytest_kernopt.plugin.worker import remote
+from pytest_kernopt.plugin.terminal import Terminal
+from pytest_kernopt.plugin.worker import client
 from pytest_kernopt.plugin.worker.client import Worker
+from pytest_kernopt.profiling.preflight import COUNTERS, Inspection, Preflight
+from pytest_kernopt.runs.history.layout import RUNS
 
 if TYPE_CHECKING:
     from pytest_kernopt.plugin.stages.ending import Conclusion
+
+
+class Leader:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._ledger = Ledger(config)
+        self._terminal = Terminal(config, self._ledger)
+        self._lacks_counters = False
+        config.pluginmanager.register(self._ledger)
+        config.pluginmanager.register(self._terminal)
+        if config.option.kernopt_digest and not xdist.is_node(config):
+            from pytest_kernopt.plugin.terminal import DigestWriter
+
+            config.pluginmanager.register(DigestWriter(config, self._ledger, self._terminal))
+
+    def _blame_the_machine(self, session: pytest.Session, ran_to_the_end: bool) -> None:
+        has_passed = session.exitstatus == pytest.ExitCode.OK
+        if (self._ledger.setup_failed and ran_to_the_end) or (self._lacks_counters and has_passed):
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+
+class SessionPreflight:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = settings_of(config)
+        self._inspection = Inspection(
+            self._settings, waiting=lambda: client.telling_of_wait(config)
+        )
+
+    @property
+    def ncu(self) -> str | None:
+        return None if self.why_no_counters else self._inspection.ncu
+
+    @property
+    def why_no_counters(self) -> str | None:
+        """The one failure that does not stop a session, which still has figures to give."""
+        failed = (each for each in self._inspection.report.checks if each.status == "failed")
+        return next((each.detail for each in failed if each.name == COUNTERS), None)
+
+    def check_files(self) -> None:
+        self._inspection.check_files(as_pair=self._settings.ref is not None)
+        self._stop_unless_ready()
+        if self._settings.kernels:
+            kernel_files.check_together(self._settings.every_kernel, self._settings.ref)
+        if self._settings.sanitize and not self._settings.isolate:
+            raise SetupError("--kernopt-sanitize needs worker processes. Leave isolation on.")
+
+    def check_tools(self) -> None:
+        self._inspection.check_tools()
+        self._stop_unless_ready()
+
+    def check_device(self, open_device: Callable[[], Device]) -> Preflight:
+        # Under --kernopt-require-gpu the tests still run, so that each can say what it needs.
+        self._inspection.check_device(open_device, is_required=False)
+        self._stop_unless_ready()
+        return self._inspection.report
+
+    def _stop_unless_ready(self) -> None:
+        report, settings = self._inspection.report, self._settings
+        failures = [check.detail for check in report.checks if check.status == "failed"]
+        if failures in ([], [self.why_no_counters]):
+            return
+        is_recorded = settings.record and not self._config.option.collectonly
+        if is_recorded and settings.home and settings.home.is_file():
+            with contextlib.suppress(OSError):  # The failures are the thing to tell.
+                report.write(settings.run_dir or settings.home.parent / RUNS)
+        raise SetupError("\n".join(failures))
 
 
 class Controller(Leader):
@@ -186,7 +259,7 @@ class Controller(Leader):
     def _run_in_this_process(self) -> Device:
         config, settings = self._config, settings_of(self._config)
         compiles = "triton" in sys.modules and "TRITON_INTERPRET" not in os.environ
-        waiting = functools.partial(remote.telling_of_wait, config)
+        waiting = functools.partial(client.telling_of_wait, config)
         device = open_device(settings.gpu, waiting)
         # They import torch, which must wait until the device is chosen.
         from pytest_kernopt.harness.runtime import Runtime
@@ -203,7 +276,7 @@ class Controller(Leader):
         return device
 
     def _conclude(self, session: pytest.Session, goes_on: bool) -> None:
-        from pytest_kernopt.plugin.stages.closing import Closing
+        from pytest_kernopt.plugin.stages.ending import Closing
 
         conclusion = self._conclusion
         if conclusion is not None and goes_on and not self._ledger.setup_failed:

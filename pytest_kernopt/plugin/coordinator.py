@@ -14,19 +14,22 @@ from typing import Any
 import pytest
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.formatting import plural
-from pytest_kernopt.core.plain import from_plain
+from pytest_kernopt.core.records import from_plain
+from pytest_kernopt.core.text import plural
 from pytest_kernopt.plugin import options
 from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
-from pytest_kernopt.plugin.leader import Leader
-from pytest_kernopt.plugin.ledger import Entry
-from pytest_kernopt.plugin.preflight import SessionPreflight
+from pytest_kernopt.plugin.controller import Leader, SessionPreflight
+from pytest_kernopt.plugin.results import Entry
 from pytest_kernopt.plugin.stages import gating
-from pytest_kernopt.plugin.stages.closing import Closing
-from pytest_kernopt.plugin.stages.ending import new_reports_folder
-from pytest_kernopt.plugin.stages.plan import Plan
-from pytest_kernopt.plugin.stages.recording import Recording, read_version
-from pytest_kernopt.plugin.stages.share import Share, add_reports, identify, merged
+from pytest_kernopt.plugin.stages.ending import (
+    Closing,
+    Share,
+    add_reports,
+    identify,
+    merged,
+    new_reports_folder,
+)
+from pytest_kernopt.plugin.stages.recording import Plan, Recording, read_version
 from pytest_kernopt.runs.history.assessment import NoDuel
 from pytest_kernopt.runs.history.run import Version
 

@@ -18,9 +18,8 @@ from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.fixtures import is_kernel_test
 from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.format import Detected, candidate_contracts, detect
-from pytest_kernopt.problems.problem import Problem, find_problem
+from pytest_kernopt.problems.problem import Problem, Task, find_problem
 from pytest_kernopt.problems.shapes import Shape
-from pytest_kernopt.problems.task import Task
 
 _PROBLEMS = pytest.StashKey[dict[tuple[Path, Path | None], Problem]]()
 _BINDINGS = pytest.StashKey[dict[tuple[Path | None, ...], "Binding"]]()

@@ -15,8 +15,7 @@ from pytest_kernopt.core.errors import (
     SetupError,
     WrongResult,
 )
-from pytest_kernopt.core.plain import from_plain, to_plain
-from pytest_kernopt.core.records import CaseRecord, Fault
+from pytest_kernopt.core.records import CaseRecord, Fault, from_plain, to_plain
 from pytest_kernopt.plugin import internals
 from pytest_kernopt.plugin.benchmarks import Row
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict

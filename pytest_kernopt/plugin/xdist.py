@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_kernopt.backends.lock import least_taken, lock_of
-from pytest_kernopt.backends.nvidia.visible import visible_uuids
+from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device
 from pytest_kernopt.plugin.fixtures import is_kernel_test

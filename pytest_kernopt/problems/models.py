@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.harness.tensors.bits import varies
 

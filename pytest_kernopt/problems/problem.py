@@ -1,20 +1,148 @@
-"""Finding a candidate's problem on disk. Nothing here imports the user's code."""
+"""Finding a candidate's problem on disk. Nothing here imports the user's code.
+
+Reading a task.yml.
+"""
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, get_args
+
+import yaml
 
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.cpp_text import as_utf8
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import read_limited
+from pytest_kernopt.core.records import Ranking
 from pytest_kernopt.core.sources import read_source, read_sources
-from pytest_kernopt.problems.task import SUBMISSION, Task, read_task
+from pytest_kernopt.problems.shapes import Shape, check_count, parse_number
+
+SUBMISSION = "@SUBMISSION@"
+
+_MAX_BYTES = 1 << 20
+_SCALARS = (int, float, str, bool, type(None))
+
 
 _TASK_NAMES = ("task.yml", "task.yaml")
 # As far as from solutions/correct/ to its task.
 _LEVELS_UP = 2
+
+
+@dataclass(frozen=True)
+class Task:
+    tests: tuple[Shape, ...] = ()
+    benchmarks: tuple[Shape, ...] = ()
+    # The task's Python files, by the name under which they import each other.
+    modules: dict[str, Path] = field(default_factory=dict)
+    test_timeout_s: float | None = None
+    benchmark_timeout_s: float | None = None
+    ranking_by: Ranking = "geom"
+
+
+def read_task(path: Path) -> Task:
+    try:
+        document = yaml.safe_load(read_limited(path, _MAX_BYTES))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{path}{line}: {error.problem}. Correct the YAML.") from None
+    except yaml.YAMLError:
+        raise SetupError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path}: {error}. Correct the YAML.") from None
+    if not isinstance(document, dict) or not (document.get("tests") or document.get("benchmarks")):
+        raise SetupError(
+            f"{path} lists no shapes. Add `tests:` or `benchmarks:`, "
+            "each a list of lines such as `- {size: 1024, seed: 1}`."
+        )
+    tests, benchmarks = _shapes(path, document, "tests"), _shapes(path, document, "benchmarks")
+    if document.get("multi_gpu"):
+        raise SetupError(
+            f"{path} is a multi-GPU task (`multi_gpu: true`), and only tasks for one GPU can be "
+            "run here. Use the task's own eval.py."
+        )
+    if str(document.get("lang") or "py").lower() != "py" and document.get("files"):
+        raise SetupError(
+            f"{path} has `lang: {document['lang']!s:.20}`; only tasks with `lang: py` can be run "
+            "here. Use the task's own runner."
+        )
+    return Task(
+        tests,
+        benchmarks,
+        _modules(path, document.get("files") or []),
+        _seconds(path, document, "test_timeout"),
+        _seconds(path, document, "benchmark_timeout") or _seconds(path, document, "ranked_timeout"),
+        _ranking(path, document),
+    )
+
+
+def _modules(path: Path, entries: Any) -> dict[str, Path]:
+    modules = {}
+    for entry in entries if isinstance(entries, list) else [None]:
+        name, source = map((entry if isinstance(entry, dict) else {}).get, ("name", "source"))
+        if not (isinstance(name, str) and isinstance(source, str)):
+            raise SetupError(
+                f"{path}: `files` must be a list of lines such as "
+                "`- {name: utils.py, source: ../utils.py}`."
+            )
+        # eval.py is GPU MODE's runner, which people leave behind when they copy a task.
+        if source != SUBMISSION and name.endswith(".py") and name != "eval.py":
+            file = Path(os.path.normpath(path.parent / source.replace("\\", "/")))
+            if not os.path.isfile(file):
+                raise SetupError(
+                    f"{path} lists {source} under `files`, and {file} does not exist. "
+                    "Copy that file too, or correct the path."
+                )
+            modules[name.removesuffix(".py")] = file
+    return modules
+
+
+def _seconds(path: Path, document: dict[Any, Any], key: str) -> float | None:
+    if (written := document.get(key)) is None:
+        return None
+    value = _value(written)
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise SetupError(f"{path}: `{key}` must be a number of seconds above 0.")
+    return float(value)
+
+
+def _ranking(path: Path, document: dict[Any, Any]) -> Ranking:
+    """GPU MODE's tasks, known by their `files`, have its default."""
+    ranking: Ranking = document.get("ranking_by") or ("last" if document.get("files") else "geom")
+    if ranking not in get_args(Ranking):
+        raise SetupError(f"{path}: `ranking_by` must be one of {', '.join(get_args(Ranking))}.")
+    return ranking
+
+
+def _shapes(path: Path, document: dict[Any, Any], key: str) -> tuple[Shape, ...]:
+    entries = document.get(key) or []
+    if not isinstance(entries, list):
+        raise SetupError(f"{path}: `{key}` must be a list, with `- ` before each shape.")
+    check_count(len(entries))
+    for number, entry in enumerate(entries, 1):
+        if not isinstance(entry, dict) or not all(map(_is_dimension, entry, entry.values())):
+            raise SetupError(
+                f"{path}: entry {number} of `{key}` must map names to numbers, text or lists of "
+                "them, as in `{size: 1024, seed: 1}`, with a space after each colon."
+            )
+    return tuple({name: _value(value) for name, value in entry.items()} for entry in entries)
+
+
+def _is_dimension(name: Any, value: Any) -> bool:
+    values = value if isinstance(value, list) else [value]
+    named = isinstance(name, str) and name.isidentifier()
+    return named and all(isinstance(each, _SCALARS) for each in values)
+
+
+def _value(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_value(each) for each in value]
+    # YAML 1.1 reads 1e6 as text, and GPU MODE's runner reads "1024" as a number.
+    return parse_number(value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)

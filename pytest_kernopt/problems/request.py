@@ -1,8 +1,12 @@
-"""What a contract is asked to make a Subject of, and the steps that all contracts share."""
+"""What a contract is asked to make a Subject of, and the steps that all contracts share.
+
+The `reference` fixture.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import sys
@@ -13,8 +17,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pytest_kernopt.core.blame import describe_syntax_error, problem_at_fault
-from pytest_kernopt.core.errors import BuildFailed, CandidateError, SetupError
+from pytest_kernopt.backends.torch import flags
+from pytest_kernopt.core.errors import (
+    BuildFailed,
+    CandidateError,
+    SetupError,
+    describe_syntax_error,
+    problem_at_fault,
+)
 from pytest_kernopt.core.settings import DEFAULT_SEED, Rival, Settings, Tolerance
 from pytest_kernopt.core.sources import package_root, read_sources
 from pytest_kernopt.harness.checks import tampering
@@ -22,6 +32,7 @@ from pytest_kernopt.harness.loading import Loaded, Loader
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import Subject
 from pytest_kernopt.problems.format import Contract, detect
+from pytest_kernopt.problems.formats import kernelbench
 from pytest_kernopt.problems.problem import Problem
 from pytest_kernopt.problems.shapes import Shape
 
@@ -198,3 +209,37 @@ def shape_arguments(name: str, function: Callable[..., Any], shape: Shape) -> Sh
             f"{error}. {HOW_TO_GIVE_DIMENSIONS}"
         ) from None
     return arguments
+
+
+class Reference:
+    """Calling it calls `ref_kernel`, `reference` or a `Model`. Attributes are its module's."""
+
+    def __init__(
+        self, runtime: Runtime, problem: Problem, contract: Contract, shape: Shape
+    ) -> None:
+        constants = kernelbench.constants_in(problem.reference, shape) if contract.has_model else {}
+        self._runtime = runtime
+        self._path = problem.reference
+        self._contract = contract
+        self._seed = shape.get("seed", DEFAULT_SEED)
+        self._enter = functools.partial(load_reference, runtime.loader, problem, constants)
+        self._function: Callable[..., Any] | None = None
+        self._enter()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        loaded = self._enter()
+        module = loaded.module
+        if self._function is None:
+            if self._contract.has_model:
+                model = kernelbench.reference_model(self._runtime, module, self._seed)
+                self._function = kernelbench.forward(model)
+            else:
+                self._function = required(module, self._contract.reference_names[-1])
+        with flags.set_to({**flags.pinned(), **loaded.flags}):
+            return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._enter().module, name)
+
+    def __repr__(self) -> str:
+        return f"<reference {self._path}>"

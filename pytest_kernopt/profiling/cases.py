@@ -1,13 +1,21 @@
-"""A case as it runs under ncu: one warmed call inside the profiled range, and nothing else."""
+"""A case as it runs under ncu: one warmed call inside the profiled range, and nothing else.
+
+A case as it runs under compute-sanitizer: one call, and a note of where its tensors lie.
+"""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from pytest_kernopt.harness.rerun_rerun import Rerun
+from pytest_kernopt.backends.device import synchronize
+from pytest_kernopt.harness.arguments import Arguments
+from pytest_kernopt.harness.rerun import Rerun
 from pytest_kernopt.harness.spec import Inputs
+from pytest_kernopt.harness.tensors.arena import Allocations
 
 __tracebackhide__ = True
 
@@ -31,3 +39,21 @@ class ProfiledCase(Rerun):
         finally:
             torch.cuda.profiler.stop()
             torch.cuda.nvtx.range_end(range_id)
+
+
+class SanitizedCase(Rerun):
+    """Its label is the file to list the tensors in."""
+
+    def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
+        arguments = Arguments(fresh_inputs(), self._referee.parameters)
+
+        def note(name: str, storage: Any) -> None:
+            with open(label, "a", encoding="utf-8") as listing:
+                print(json.dumps([name, storage.data_ptr(), storage.nbytes()]), file=listing)
+
+        for name, storage in arguments.storages().items():
+            note(name, storage)
+        # With no margins and no poison, which would hide from the tool what it looks for.
+        with Allocations(None, None, None, 0, on_made=note):
+            arguments.inputs.bound_to(self._subject.candidate)()
+        synchronize(self._runtime.device)

@@ -1,4 +1,7 @@
-"""The checks, in the order in which a session can make them: files, tools, then the device."""
+"""The checks, in the order in which a session can make them: files, tools, then the device.
+
+A preflight's findings, and their two files.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +12,64 @@ import importlib.util
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pytest_kernopt.backends.device import NO_DRIVER, visible_gpus
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvcc import toolchain
 from pytest_kernopt.backends.nvidia import driver, nvml
-from pytest_kernopt.backends.nvidia.visible import visible_uuids
-from pytest_kernopt.core.blame import describe_syntax_error
-from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.backends.nvidia.driver import visible_uuids
+from pytest_kernopt.core import markdown
+from pytest_kernopt.core.errors import SetupError, describe_syntax_error
+from pytest_kernopt.core.files import lock, timestamp, write_record, write_text
 from pytest_kernopt.core.records import Device
 from pytest_kernopt.core.settings import Settings
 from pytest_kernopt.core.sources import read_outline, read_source, read_sources
 from pytest_kernopt.problems import format
 from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.profiling.ncu import tool
-from pytest_kernopt.profiling.report import Check, Preflight
-from pytest_kernopt.profiling.tool import find_sanitizer
+from pytest_kernopt.profiling.sanitizer import find_sanitizer
+
+NAME = "preflight_check"
 
 COUNTERS = "ncu counters"
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    # What was found, and if that is not well, the remedy.
+    detail: str
+
+
+@dataclass(frozen=True)
+class Preflight:
+    checked_at: str
+    ready: bool
+    checks: tuple[Check, ...]
+
+    @classmethod
+    def of(cls, checks: Sequence[Check]) -> Preflight:
+        return cls(timestamp(), all(check.status != "failed" for check in checks), tuple(checks))
+
+    def lines(self) -> list[str]:
+        width = max(len(check.name) for check in self.checks)
+        return [
+            f"{check.status:8} {check.name:{width}}  {check.detail}".replace("\n", "\n    ")
+            for check in self.checks
+        ]
+
+    def write(self, folder: Path) -> None:
+        verdict = f"{'Ready' if self.ready else 'Not ready'}, at {self.checked_at}."
+        text = markdown.document("# Preflight", verdict, *markdown.section("Checks", self.lines()))
+        with lock(folder / f"{NAME}.json"):
+            write_record(folder / f"{NAME}.json", self)
+            write_text(folder / f"{NAME}.md", text)
 
 
 class Inspection:

@@ -1,4 +1,7 @@
-"""From compute-sanitizer's log to a few lines that name the kernel, the line and the tensor."""
+"""From compute-sanitizer's log to a few lines that name the kernel, the line and the tensor.
+
+The compute-sanitizer program: where it is, and how it is called.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_kernopt.profiling.tool import PADDING_BYTES
+from pytest_kernopt.core.programs import find_cuda_program
+
+# It keeps one tensor's overrun out of the next tensor.
+PADDING_BYTES = 4096
+# With each one's own options.
+TOOLS = {
+    "memcheck": (f"--padding={PADDING_BYTES}",),
+    "racecheck": (),
+    "initcheck": (),
+    "synccheck": (),
+}
+
 
 _PREFIX = "========="
 _PLACE = re.compile(
@@ -20,6 +34,28 @@ _ADDRESS = re.compile(r"(?:Address|Access (?:to|at)) (0x[0-9a-f]+)")
 _LIBRARY_KERNEL = re.compile(r"cublas|cudnn|nvjet|xmma|cutlass_\d|^(void )?at::")
 _TOOL_FAILED = re.compile(r"not supported|Internal Sanitizer Error|Failed to|Unable to", re.I)
 _ERRORS_SHOWN = 3
+
+
+def find_sanitizer(named: str | None) -> str:
+    need = "--kernopt-sanitize needs the CUDA toolkit"
+    return find_cuda_program("compute-sanitizer", named, need, option="--kernopt-sanitizer-bin")
+
+
+def command(sanitizer: str, tool: str, log: Path) -> list[str]:
+    """What goes before the worker's command line."""
+    return [
+        # torch otherwise cuts its tensors out of large blocks, which the tool takes to be valid.
+        *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"),
+        sanitizer,
+        f"--tool={tool}",
+        *TOOLS[tool],
+        "--target-processes=application-only",
+        "--launch-timeout=0",
+        "--report-api-errors=no",
+        "--show-backtrace=device",
+        "--print-limit=1000",
+        f"--log-file={str(log).replace('%', '%%')}",
+    ]
 
 
 class Extent(NamedTuple):

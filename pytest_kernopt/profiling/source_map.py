@@ -12,9 +12,8 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from pytest_kernopt.core import outline
 from pytest_kernopt.core.introspection import is_users
-from pytest_kernopt.core.sources import Sources
+from pytest_kernopt.core.sources import Sources, parse_python
 
 
 class Twins:
@@ -43,7 +42,7 @@ class Twins:
 
     def _definition_of(self, kernel: str) -> tuple[Path | None, range]:
         for path, content in self._contents.items():
-            tree = outline.parse(content) if kernel.encode() in content else None
+            tree = parse_python(content) if kernel.encode() in content else None
             for node in ast.walk(tree) if tree else ():
                 if isinstance(node, ast.FunctionDef) and node.name == kernel:
                     return path, range(node.lineno, (node.end_lineno or node.lineno) + 1)

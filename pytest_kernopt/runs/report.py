@@ -1,20 +1,38 @@
-"""The report's charts. Each is an SVG in a data URI, where no script can run."""
+"""The report's charts. Each is an SVG in a data URI, where no script can run.
+
+What changed between two versions, as lines to show.
+
+Gathering a run's facts for the template.
+"""
 
 from __future__ import annotations
 
 import base64
+import difflib
 import io
+import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
+import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from pytest_kernopt.core.profiles import Roofline
-from pytest_kernopt.core.text import one_line
-from pytest_kernopt.runs.history.records import Comparison, Iteration
+from pytest_kernopt.core.cpp_text import as_utf8
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Roofline
+from pytest_kernopt.core.sources import Sources
+from pytest_kernopt.core.text import format_us, one_line
+from pytest_kernopt.runs import tables
+from pytest_kernopt.runs.history import summaries, verdicts, wording
+from pytest_kernopt.runs.history.layout import StoredRun
+from pytest_kernopt.runs.history.records import Comparison, Evaluation, Iteration
+from pytest_kernopt.runs.history.verdicts import overall_interval_us
 from pytest_kernopt.runs.history.wording import case_name
 
 MAX_SHAPES = 40
@@ -28,8 +46,13 @@ _STYLES = {
 _INK, _WIDTH, _MAX_LABEL = "#57606a", 9.0, 60
 _PLAIN = FuncFormatter(lambda value, _: f"{value:,.10g}")
 
+# difflib's time grows with the square of the length.
+MAX_LINES_COMPARED, MAX_LINES_SHOWN = 5000, 1000
+_MAX_LINE = 500
+_KINDS = {"+": "added", "-": "removed", "@": "place"}
 
-def latency(
+
+def latency_chart(
     iterations: Sequence[Iteration], intervals: Mapping[int, tuple[float, float]], best: int | None
 ) -> str | None:
     if not (times := [each.median_us for each in iterations if each.median_us]):
@@ -63,7 +86,7 @@ def latency(
     return _uri(figure)
 
 
-def speedups(gain: Comparison) -> str:
+def speedup_chart(gain: Comparison) -> str:
     """Of too many shapes, those that gained least."""
     least = set(sorted(gain.cases, key=lambda name: gain.cases[name].value)[:MAX_SHAPES])
     rows = [(case_name(name), each) for name, each in gain.cases.items() if name in least]
@@ -85,7 +108,7 @@ def speedups(gain: Comparison) -> str:
     return _uri(figure)
 
 
-def roofline(rooflines: Mapping[int, Roofline], best: int | None) -> str | None:
+def roofline_chart(rooflines: Mapping[int, Roofline], best: int | None) -> str | None:
     points, roofs = {}, {}
     for number, each in rooflines.items():
         if (
@@ -138,3 +161,100 @@ def _uri(figure: Figure) -> str:
         warnings.simplefilter("ignore", UserWarning)
         figure.savefig(svg, format="svg")
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
+class DiffLine(NamedTuple):
+    kind: str
+    text: str
+
+
+def diff_lines(before: Sources | None, after: Sources) -> list[DiffLine]:
+    lines = list(itertools.islice(_lines(before, after), MAX_LINES_SHOWN + 1))
+    if len(lines) > MAX_LINES_SHOWN:
+        lines[-1] = DiffLine("file", f"cut at {MAX_LINES_SHOWN:,} lines")
+    return lines
+
+
+def _lines(before: Sources | None, after: Sources) -> Iterator[DiffLine]:
+    main = next(iter(after.files))
+    old, new = _texts(before, main), _texts(after, main)
+    for name in new | old:
+        first, second = old.get(name, []), new.get(name, [])
+        if first == second:
+            continue
+        yield DiffLine("file", name)
+        if before is None:
+            yield from (DiffLine("same", text[:_MAX_LINE]) for text in second)
+        elif max(len(first), len(second)) > MAX_LINES_COMPARED:
+            yield DiffLine(
+                "place", f"changed; not compared, as it is over {MAX_LINES_COMPARED:,} lines"
+            )
+        else:
+            body = itertools.islice(difflib.unified_diff(first, second, lineterm=""), 2, None)
+            yield from (DiffLine(_KINDS.get(text[0], "same"), text[:_MAX_LINE]) for text in body)
+
+
+def _texts(sources: Sources | None, main: str) -> dict[str, list[str]]:
+    """The first file goes by `main`, as each snapshot gives it another name."""
+    return {
+        name if position else main: as_utf8(content).decode("utf-8", "replace").splitlines()
+        for position, (name, content) in enumerate(sources.files.items() if sources else ())
+    }
+
+
+@dataclass
+class _Card:
+    iteration: Iteration
+    evaluation: Evaluation | None = None
+    sections: dict[str, list[str]] = field(default_factory=dict)
+    diff_against: int | None = None
+    diff: list[DiffLine] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+
+
+def render(run: StoredRun) -> tuple[str, list[str]]:
+    """The page, and what could not be read for it."""
+    cards = [_card(run, each) for each in run.iterations]
+    evaluations = {card.iteration.iteration: card.evaluation for card in cards if card.evaluation}
+    intervals = {n: overall_interval_us(each) for n, each in evaluations.items() if each.timings()}
+    kernels = {n: wording.main_kernel(each.profile) for n, each in evaluations.items()}
+    rooflines = {n: kernel.roofline for n, kernel in kernels.items() if kernel}
+    best, gain = run.manifest.best_iteration, wording.gain_of_best(run)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["us"] = format_us
+    template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
+    page = template.render(
+        name=run.folder.name,
+        manifest=run.manifest,
+        ranked_by=tables.RANKINGS[run.manifest.scope.ranking_by],
+        baseline=verdicts.baseline(run.iterations),
+        gain=gain,
+        notes=wording.unprofiled_leader(run),
+        bottleneck=wording.bottleneck(evaluations[best].profile) if best in evaluations else None,
+        cards=cards,
+        latency=latency_chart(run.iterations, intervals, best),
+        speedups=speedup_chart(gain) if gain else None,
+        max_shapes=MAX_SHAPES,
+        is_profiled=bool(rooflines),
+        roofline=roofline_chart(rooflines, best),
+    )
+    return page, [line for card in cards for line in card.damage]
+
+
+def _card(run: StoredRun, iteration: Iteration) -> _Card:
+    card = _Card(iteration)
+    try:
+        card.evaluation = run.evaluation(iteration)
+        card.sections = summaries.sections(iteration, card.evaluation)
+    except SetupError as error:
+        card.damage.append(str(error))
+    earlier = run.iterations[: iteration.iteration]
+    before = verdicts.fastest(earlier, run.iterations) or (earlier[-1] if earlier else None)
+    try:
+        card.diff = diff_lines(run.sources(before) if before else None, run.sources(iteration))
+        card.diff_against = before.iteration if before else None
+    except SetupError as error:
+        card.damage.append(str(error))
+    return card

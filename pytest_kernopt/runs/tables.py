@@ -6,11 +6,17 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_kernopt.core.formatting import Table, align, format_rate, format_us, plural
-from pytest_kernopt.core.profiles import Footprint
-from pytest_kernopt.core.records import Build, CaseRecord, Device, TestRecord
-from pytest_kernopt.core.stats_stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
-from pytest_kernopt.core.text import short, short_apart
+from pytest_kernopt.core.records import Build, CaseRecord, Device, Footprint, TestRecord
+from pytest_kernopt.core.stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
+from pytest_kernopt.core.text import (
+    Table,
+    align,
+    format_rate,
+    format_us,
+    plural,
+    short,
+    short_apart,
+)
 
 _LEGENDS = {
     "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",

@@ -1,4 +1,7 @@
-"""Building a .cu file into a shared library, once for each content."""
+"""Building a .cu file into a shared library, once for each content.
+
+What nvcc printed: each kernel's resources, and the lines that the author should see.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +22,16 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pytest_kernopt.backends.nvcc import hooks, ptxas, toolchain
+from pytest_kernopt.backends.nvcc import toolchain
+from pytest_kernopt.backends.nvcc.library import HOOKS_SOURCE, LINKER_FLAGS
 from pytest_kernopt.core import cache, cpp_text
 from pytest_kernopt.core.errors import BuildFailed, KernoptError, SetupError
-from pytest_kernopt.core.plain import from_plain, to_plain
-from pytest_kernopt.core.records import Build, Device
+from pytest_kernopt.core.records import Build, Device, KernelResources, from_plain, to_plain
 from pytest_kernopt.core.settings import BuildOptions
 from pytest_kernopt.core.sources import Sources, read_sources
+
+_ENTRY = re.compile(r"Compiling entry function '([^']+)'")
+_STATISTICS = re.compile(r"ptxas info\s*:(?!.*Performance Loss)|\s+\d+ bytes stack frame")
 
 __tracebackhide__ = True
 
@@ -43,7 +49,7 @@ extern "C" const char* kernopt_error_text(int kernopt_code) {
   return cudaGetErrorString(cudaError_t(kernopt_code));
 }
 """
-    + hooks.SOURCE
+    + HOOKS_SOURCE
 )
 _SOLVE_TYPE = re.compile(rb"kernopt_type_of\(Kernopt ?\*\) \[(?:with )?Kernopt = ([^\0]*)\]\0")
 # Editors that use clangd put these in, and nvcc does not have them.
@@ -51,6 +57,53 @@ _CLANG_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]*<__clang_cuda[^>\n]*>"
 _ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH")
 _SOURCE = re.compile(r"[^-].*\.(cu|c|cc|cpp|cxx)")
 _MAX_ERROR_LINES = 60
+
+
+def kernel_resources(log: str) -> tuple[KernelResources, ...]:
+    _, *parts = _ENTRY.split(log)
+    names, reports = parts[::2], parts[1::2]
+    return tuple(map(_resources, _readable(names), reports))
+
+
+def diagnostics(log: str) -> list[str]:
+    """The log without ptxas's statistics."""
+    return [line for line in log.splitlines() if line.strip() and not _STATISTICS.match(line)]
+
+
+def compiler_warnings(log: str) -> tuple[str, ...]:
+    lines = (line for line in diagnostics(log) if re.search(r"\bwarning\b.*:|ptxas info", line))
+    return tuple(dict.fromkeys(line for line in lines if not line.startswith(" ")))
+
+
+def _resources(name: str, report: str) -> KernelResources:
+    # The functions that a kernel calls are listed after its own figures.
+    own = re.match(r".*?Used \d+ registers[^\n]*", report, re.DOTALL)
+
+    def figure(unit: str) -> int:
+        found = re.search(rf"(\d+) {unit}", own[0] if own else report)
+        return int(found[1]) if found else 0
+
+    return KernelResources(
+        name=name,
+        registers=figure("registers"),
+        spill_store_bytes=figure("bytes spill stores"),
+        spill_load_bytes=figure("bytes spill loads"),
+        stack_bytes=figure("bytes stack frame"),
+        static_shared_bytes=figure("bytes smem"),
+    )
+
+
+def _readable(mangled: list[str]) -> list[str]:
+    if not mangled or (program := shutil.which("c++filt")) is None:
+        return mangled
+    done = subprocess.run(
+        [program, "--no-params", "--no-recurse-limit"],
+        input="\n".join(mangled),
+        capture_output=True,
+        text=True,
+    )
+    names = done.stdout.replace("(anonymous namespace)::", "").splitlines()
+    return names if len(names) == len(mangled) else mangled
 
 
 @dataclass(frozen=True)
@@ -109,7 +162,7 @@ def _own_flags(arch: str, with_cutlass: bool) -> list[str]:
     flags = ["-shared", "-Xcompiler=-fPIC", "-std=c++17", "-O3", "-lineinfo", "-Xptxas=-v"]
     # Or two versions in one process would share the statics of their templates.
     flags.append("-Xcompiler=-fno-gnu-unique")
-    flags += [*hooks.LINKER_FLAGS, f"-gencode=arch={virtual},code={arch}"]
+    flags += [*LINKER_FLAGS, f"-gencode=arch={virtual},code={arch}"]
     if arch[-1].isdigit():  # With its PTX it also runs on later GPUs.
         flags.append(f"-gencode=arch={virtual},code={virtual}")
     if with_cutlass:
@@ -165,10 +218,10 @@ class _Entry:
         if (solve_type := _SOLVE_TYPE.search(binary)) is None:
             raise SetupError("the host compiler does not print types as gcc and clang do. Use one.")
         seconds = time.time() - began
-        warnings = ptxas.warnings(log)
+        warnings = compiler_warnings(log)
         if arch == "sm_90" and sources.uses_cutlass:
             warnings = ("CUTLASS's Hopper kernels are empty unless built for sm_90a", *warnings)
-        record = Build(arch, False, seconds, ptxas.kernel_resources(log), warnings)
+        record = Build(arch, False, seconds, kernel_resources(log), warnings)
         files = _hashes([str(library), *headers])
         built = Built(str(library), solve_type[1].decode(), record, files)
         # A header that was saved during the build may not be the one that went in.
@@ -190,7 +243,7 @@ class _Entry:
         )
         if done.returncode == 0:
             return done.stdout
-        lines = ptxas.diagnostics(self._with_users_paths(done.stdout))
+        lines = diagnostics(self._with_users_paths(done.stdout))
         if len(lines) > _MAX_ERROR_LINES:
             # Warnings can fill pages before the first error.
             first = next((n for n, line in enumerate(lines) if re.search(r"\berror\b", line)), 0)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.programs_programs import find_cuda_program
+from pytest_kernopt.core.programs import find_cuda_program
 from pytest_kernopt.core.records import Device
 
 _ARCH_WITH_NO_GPU = "sm_90a"

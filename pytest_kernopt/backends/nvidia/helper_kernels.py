@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from pytest_kernopt.backends.nvidia import driver
-from pytest_kernopt.backends.torch.trace_trace import FENCE, FILL_SHARED, FLUSH, HOLD
+from pytest_kernopt.backends.torch.trace import FENCE, FILL_SHARED, FLUSH, HOLD
 
 __tracebackhide__ = True
 

@@ -2,22 +2,187 @@
 
 Triton's cache counts only a `tl.constexpr` that the body names bare. After a change to
 `config.BLOCK`, a dtype, an alias or a default, the old binary would be checked and timed.
+
+The values that a Triton function takes from outside itself, in a form that can be compared.
+
+Remembering the key of Triton's installation, which takes it half a second in every process.
+
+Triton hashes its own sources and compiler before it looks into its cache. Through private API.
+
+Triton's compiler and autotuner, through private API.
+
+tests/test_outside_apis.py names what a release broke.
 """
 
 from __future__ import annotations
 
 import ast
+import contextlib
+import functools
 import inspect
+import os
+import re
+import sys
 import textwrap
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pytest_kernopt.backends.patching import once_imported, wrap
+from pytest_kernopt.backends.triton.autotune import choice_name
 from pytest_kernopt.backends.triton.kernels import function_of
-from pytest_kernopt.backends.triton.triton_values import described, outer_values
 from pytest_kernopt.core import cache
-from pytest_kernopt.core.introspection import is_users
+from pytest_kernopt.core.introspection import file_of_module, is_users
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+_NOT_HASHED = ("__pycache__", "include")
+_END = "\n"
 
 _KEPT = "_kernopt_constants"
+
+
+__tracebackhide__ = True
+
+
+def outer_values(function: Any, tree: ast.Module) -> dict[str, Any]:
+    """What its body names, and its defaults. What its decorators name is no part of its code."""
+    code = function.__code__
+    scope = function.__globals__ | dict.fromkeys(code.co_varnames + code.co_cellvars)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Never assigned.
+            scope[name] = cell.cell_contents
+    values = {}
+    pending: list[ast.AST] = list(getattr(tree.body[0], "body", ()))
+    while pending:
+        if names := _dotted(node := pending.pop()):
+            values[".".join(names)] = _value_of(names, scope)
+        else:
+            pending += ast.iter_child_nodes(node)
+    for each in inspect.signature(function).parameters.values():
+        values[f"{each.name}="] = None if each.default is each.empty else each.default
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _dotted(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Attribute) and (holder := _dotted(node.value)):
+        return [*holder, node.attr]
+    return [node.id] if isinstance(node, ast.Name) else []
+
+
+def _value_of(names: list[str], scope: dict[str, Any]) -> Any:
+    """As far along `a.b.c` as can be read, and never into a library."""
+    value: Any = scope.get(names[0])
+    for name in names[1:]:
+        if value is None or _is_library(value):
+            break
+        try:
+            value = getattr(value, name)
+        except Exception:  # A property, in a branch that is not taken.
+            break
+    # Only an alias can stand for another library. A kernel with none keeps Triton's own key.
+    if _is_library(value) and names[0] in ("tl", value.__name__.rpartition(".")[2]):
+        return None
+    return value
+
+
+def _is_library(value: Any) -> bool:
+    if not isinstance(value, ModuleType):
+        return False
+    return value.__name__ in sys.builtin_module_names or not is_users(file_of_module(value) or "")
+
+
+def described(value: Any, of_kernel: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
+    """The same in every process."""
+    from triton.language import constexpr
+
+    def inner(each: Any) -> Any:
+        return described(each, of_kernel, (*within, id(value)))
+
+    if id(value) in within:
+        return "itself"
+    if isinstance(value, constexpr):
+        return inner(value.value)
+    if function_of(value) not in (None, value):
+        return of_kernel(value)
+    if inspect.isroutine(value):
+        module = sys.modules.get(getattr(value, "__module__", ""))
+        home = module.__name__ if module and _is_library(module) else ""
+        return home, getattr(value, "__qualname__", ""), inner(getattr(value, "__self__", None))
+    if isinstance(value, ModuleType):
+        own = {} if _is_library(value) else _attributes(value)
+        plain = {n: v for n, v in own.items() if isinstance(v, constexpr) or not _is_code(v)}
+        return inner(plain) if own else value.__name__
+    if isinstance(value, (set, frozenset)):
+        return sorted(repr(inner(each)) for each in value)
+    if isinstance(value, (dict, list, tuple)):
+        items = value.items() if isinstance(value, dict) else value
+        return [getattr(value, "_fields", ()), *map(inner, items)]
+    kind = value if isinstance(value, type) else type(value)
+    if own_classes := [each for each in kind.__mro__ if _is_users_class(each)]:
+        holders = own_classes if value is kind else [value, *own_classes]
+        # A default repr names the module, which for a candidate goes by its path.
+        has_repr = value is not kind and any("__repr__" in vars(each) for each in kind.__mro__[:-1])
+        shown = _shown(value) if has_repr else ""
+        return kind.__qualname__, shown, [inner(_attributes(each)) for each in holders]
+    return _shown(value)
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, ModuleType)
+
+
+def _is_users_class(kind: type) -> bool:
+    return not _is_library(sys.modules.get(kind.__module__))
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    slots = {name: getattr(holder, name, None) for name in getattr(type(holder), "__slots__", ())}
+    every = slots | dict(getattr(holder, "__dict__", {}))
+    return {name: value for name, value in every.items() if not name.startswith("__")}
+
+
+def _shown(value: Any) -> str:
+    """An array's own repr rounds and leaves out."""
+    is_array = callable(getattr(type(value), "tolist", None))
+    return _ADDRESS.sub("", repr(value)) + (repr(value.tolist()) if is_array else "")
+
+
+def remember_key(triton_cache: ModuleType) -> None:
+    if (compute := getattr(triton_cache, "triton_key", None)) and triton_cache.__file__:
+        package = Path(triton_cache.__file__).parents[1]
+        remembered = functools.cache(lambda: stored_key(package, compute))
+        for module in (triton_cache, sys.modules.get("triton.runtime.autotuner")):
+            if getattr(module, "triton_key", None) is compute:
+                vars(module)["triton_key"] = remembered
+
+
+def stored_key(package: Path, compute: Callable[[], str]) -> str:
+    """Computed again once any file of the package has been touched."""
+    try:
+        path = cache.cache_root() / "triton_key" / cache.digest(_stamps(package))
+    except OSError:
+        return compute()
+    with contextlib.suppress(OSError, ValueError):
+        if (text := path.read_text()).endswith(_END):  # Else another process is still writing.
+            return text.removesuffix(_END)
+    key = compute()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(key + _END)
+    return key
+
+
+def _stamps(package: Path) -> list[tuple[str, int, int, int]]:
+    stamps = []
+    for folder, folders, names in os.walk(package, followlinks=True):
+        folders[:] = [each for each in folders if each not in _NOT_HASHED]
+        for path in (os.path.join(folder, name) for name in names):
+            status = os.stat(path)
+            stamps.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return sorted(stamps)
 
 
 def count_constants(jit: ModuleType) -> None:
@@ -57,3 +222,56 @@ def meaning_of(kernel: Any) -> Any:
         return ast.dump(tree), described(outer_values(function, tree), follow)
 
     return follow(kernel)
+
+
+class TritonHooks:
+    """Watches Triton once something has imported it, so that other candidates never pay for it."""
+
+    def __init__(self, building: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        self._building = building
+        self._tuners: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def install(self) -> None:
+        """In time for a kernel that is compiled while its file is imported."""
+        once_imported("triton", self._patch)
+
+    def _patch(self) -> None:
+        for name, patch in (
+            ("triton.runtime.cache", remember_key),
+            ("triton.runtime.jit", self._watch_kernels),
+            ("triton.runtime.autotuner", self._watch_tuners),
+        ):
+            if name in sys.modules:
+                patch(sys.modules[name])
+
+    def has_tuned(self) -> bool:
+        return bool(self._tuners)
+
+    def autotune_choices(self, own: Iterable[ModuleType]) -> dict[str, str]:
+        """The configuration that each autotuner chose for each of its keys.
+
+        Two versions of a kernel go by one name, so those of the `own` modules come last, and win.
+        """
+        namespaces = {id(vars(module)) for module in own}
+        tuners = sorted(self._tuners, key=lambda each: id(each.base_fn.__globals__) in namespaces)
+        return {
+            choice_name(tuner, key): str(config)
+            for tuner in tuners
+            for key, config in tuner.cache.items()
+        }
+
+    def _watch_kernels(self, jit: ModuleType) -> None:
+        def compile_as_build(do_compile: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with self._building():
+                return do_compile(*args, **kwargs)
+
+        wrap(jit.JITFunction, "_do_compile", compile_as_build)
+        count_constants(jit)
+
+    def _watch_tuners(self, autotuner: ModuleType) -> None:
+        # prune_configs runs once per tuning; wrapping `run` would add to every call's host time.
+        def note_tuner(prune_configs: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._tuners.add(tuner)
+            return prune_configs(tuner, *args, **kwargs)
+
+        wrap(autotuner.Autotuner, "prune_configs", note_tuner)

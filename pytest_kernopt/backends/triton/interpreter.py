@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from pytest_kernopt.backends.patching import wrap
-from pytest_kernopt.backends.triton.autotune_autotune import drops_out
+from pytest_kernopt.backends.triton.autotune import drops_out
 from pytest_kernopt.core.errors import NeedsGpu, root_cause
 
 __tracebackhide__ = True

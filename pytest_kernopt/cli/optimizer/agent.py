@@ -1,4 +1,7 @@
-"""An author that hands each step to a coding agent's command line."""
+"""An author that hands each step to a coding agent's command line.
+
+What an agent is told at each step.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +9,27 @@ import contextlib
 import itertools
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_kernopt.cli.optimizer import workspace
-from pytest_kernopt.cli.optimizer.author import Draft, VoidStep
-from pytest_kernopt.cli.optimizer.brief import brief
-from pytest_kernopt.cli.optimizer.guard import Guard
-from pytest_kernopt.cli.optimizer.progress import Say
-from pytest_kernopt.cli.optimizer.sessions import Sessions, last_lines
-from pytest_kernopt.cli.optimizer.workspace import BRIEF, STEPS
+from pytest_kernopt.cli.optimizer.loop import Draft, VoidStep
+from pytest_kernopt.cli.optimizer.sessions import Say, Sessions, last_lines
+from pytest_kernopt.cli.optimizer.workspace import BRIEF, STEPS, Guard
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import read_text
+from pytest_kernopt.core.markdown import block, bullets, code, document, section
 from pytest_kernopt.core.programs import ProcessGroup
-from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.core.sources import read_source, read_sources
 from pytest_kernopt.runs.history import layout
-from pytest_kernopt.runs.history.receipt import Receipt
-from pytest_kernopt.runs.history.stored import StoredRun
-from pytest_kernopt.runs.history.tags import proposal_tags
+from pytest_kernopt.runs.history.layout import StoredRun
+from pytest_kernopt.runs.history.records import MAX_PROPOSAL_BYTES, TAGS_HEADING, proposal_tags
+from pytest_kernopt.runs.history.run import Receipt
+from pytest_kernopt.runs.history.web_log import MAX_SEARCHES
 from pytest_kernopt.runs.history.wording import label
+
+_MAX_QUOTED = 20_000
 
 _OUTPUT = "output.txt"
 # Written when the agent is done, so that an interruption does not cost its work.
@@ -40,6 +45,36 @@ _PYTEST_SETTINGS = (
 )
 _PROBLEM_FILES_QUOTED = 4
 _NOT_FOUND = 127
+
+
+def brief_text(
+    kernel: Path, proposal: Path, problem: Sequence[Path], try_command: str, setback: str | None
+) -> str:
+    rules = [
+        f"Edit {code(kernel)}, a copy of the fastest version so far, and its helpers in this "
+        "folder. Keep its entry point and its results.",
+        "Change no file outside this folder. A step that changes the reference, the tests or the "
+        "run is undone.",
+        "Make one change, aimed at the main finding of the last full profile. Do not stack tricks.",
+        "Do not repeat a blocked strategy unless the evidence has changed.",
+        f"Search only from the evidence: `kernopt docs FINDING`, then official documentation, "
+        f"{MAX_SEARCHES} searches at most. Take parameters from a source, not concepts.",
+        f"In {code(proposal)}, write the plan, and the sources adopted and not adopted with the "
+        f"reason. Under `{TAGS_HEADING}`, name the idea in a bullet such as `- wider_loads`.",
+        "Then exit. The loop checks, times and records your version.",
+    ]
+    blocks = [
+        "# Make this kernel faster",
+        bullets(rules),
+        *("To try a version first, which records nothing:", block([try_command], "sh")),
+        *section("Your last step did not count", [setback] if setback else []),
+        "## The problem, which is not to be changed",
+    ]
+    for path in problem:
+        text = read_source(path).decode("utf-8", "replace")
+        cut = ["[cut]"] * (len(text) > _MAX_QUOTED)
+        blocks += [code(path), block([text[:_MAX_QUOTED].rstrip(), *cut])]
+    return document(*blocks, read_text(proposal, MAX_PROPOSAL_BYTES).rstrip())
 
 
 class Agent:
@@ -81,7 +116,7 @@ class Agent:
         step = layout.unused(run.folder / STEPS / f"v{len(run.iterations)}")
         problem = list(map(Path, receipt.problem_files))
         quoted = problem[: _PROBLEM_FILES_QUOTED - 1] + problem[_PROBLEM_FILES_QUOTED - 1 :][-1:]
-        text = brief(kernel, proposal, quoted, self._sessions.command_line(kernel), setback)
+        text = brief_text(kernel, proposal, quoted, self._sessions.command_line(kernel), setback)
         for folder in (step, work):
             files.write_text(folder / BRIEF, text)
         self._say(f"the agent is at work; its output goes to {os.path.relpath(step / _OUTPUT)}")

@@ -1,22 +1,51 @@
-"""The loop. All that it knows is in the run on disk, so running it again resumes it."""
+"""The loop. All that it knows is in the run on disk, so running it again resumes it.
+
+What the loop asks of whoever writes the next version.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from pytest_kernopt.cli.optimizer import guard, workspace
-from pytest_kernopt.cli.optimizer.author import Author, Finished, VoidStep
-from pytest_kernopt.cli.optimizer.progress import Say, tell_verdict
-from pytest_kernopt.cli.optimizer.sessions import Ended, Sessions
+from pytest_kernopt.cli.optimizer import workspace
+from pytest_kernopt.cli.optimizer.sessions import Ended, Say, Sessions, tell_verdict
 from pytest_kernopt.core.errors import CandidateError, SetupError
 from pytest_kernopt.runs.history import layout, wording
-from pytest_kernopt.runs.history.receipt import Receipt
+from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.records import Tags
-from pytest_kernopt.runs.history.stored import StoredRun
+from pytest_kernopt.runs.history.run import Receipt
 
 DEFAULT_ITERATIONS = 10
+
+
+@dataclass(frozen=True)
+class Draft:
+    kernel: Path
+    tags: Tags
+    description: str
+    when_recorded: Callable[[], None] = lambda: None
+
+
+class Finished(Exception):
+    """There is nothing more to try, for the reason given."""
+
+
+class VoidStep(Exception):
+    """A step gave no iteration, for the reason given. The run is as it was."""
+
+
+class Author(Protocol):
+    # How many void steps in a row end the loop.
+    patience: int
+
+    def wants_profile(self, run: StoredRun) -> bool:
+        """Whether the fastest version, which has no profile, should get one now."""
+
+    def write(self, run: StoredRun, receipt: Receipt, setback: str | None) -> Draft:
+        """`setback` is why the last step was void."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +75,7 @@ class Optimizer:
         self._profiled: set[int] = set()
 
     def optimize(self, kernel: Path) -> Ending:
-        guard.check_leftovers(kernel.parent / layout.RUNS)
+        workspace.check_leftovers(kernel.parent / layout.RUNS)
         self._say(f"measuring {kernel.name}")
         ended = self._sessions.run(kernel, *self._limit)
         receipt = ended.receipt_for(kernel)

@@ -1,4 +1,7 @@
-"""Running pytest on one version, as the user would, and learning what it recorded."""
+"""Running pytest on one version, as the user would, and learning what it recorded.
+
+What a command that runs several sessions says of them.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +11,26 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.programs import ProcessGroup
+from pytest_kernopt.core.records import to_plain
+from pytest_kernopt.core.text import printable
 from pytest_kernopt.problems.format import candidate_contracts
-from pytest_kernopt.runs.history import receipt
-from pytest_kernopt.runs.history.receipt import Receipt
+from pytest_kernopt.runs.history import layout, wording
+from pytest_kernopt.runs.history.layout import StoredRun
+from pytest_kernopt.runs.history.run import RECEIPT_VARIABLE, Receipt
 
 # With our own sys.path[0]. -m would add the current folder, where a copy.py hides a real module.
 _PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
 _NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--kernopt-sweep", "--")
 _LINES_SHOWN, _TAIL_BYTES = 15, 4000
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Sessions:
                 group = ProcessGroup(
                     [*pytest, f"--kernel={kernel}", *self._arguments, *options],
                     scratch=Path(name),
-                    env=os.environ | {receipt.VARIABLE: str(written)},
+                    env=os.environ | {RECEIPT_VARIABLE: str(written)},
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=subprocess.STDOUT,
@@ -90,3 +98,43 @@ def last_lines(path: Path) -> str:
         file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
         lines = file.read(_TAIL_BYTES).decode("utf-8", "replace").strip().splitlines()
     return "\n".join(f"  {line}" for line in lines[-_LINES_SHOWN:])
+
+
+def printer(leaves_stdout_free: bool) -> Say:
+    def say(text: str) -> None:
+        lines = map(printable, text.splitlines())
+        print(*lines, sep="\n", file=sys.stderr if leaves_stdout_free else sys.stdout, flush=True)
+
+    return say
+
+
+def tell_verdict(receipt: Receipt, say: Say) -> StoredRun:
+    run = StoredRun.read(Path(receipt.run))
+    iteration = run.iterations[receipt.iteration]
+    failure = run.evaluation(iteration).failure
+    cause = failure.message.splitlines()[:1] if failure else []
+    for line in (*receipt.warnings, *wording.verdict_lines(iteration), *cause):
+        say(f"  {line}")
+    return run
+
+
+def tell_best(run: StoredRun, say: Say) -> None:
+    if why := run.evaluation(run.iterations[-1]).device.why_no_gpu:
+        say(f"NOT RUN ON A GPU: {why}")
+    for line in wording.best_lines(run):
+        say(line)
+    say(f"summary: {os.path.relpath(run.folder / layout.FINAL_SUMMARY)}")
+
+
+def result_of(run: StoredRun) -> dict[str, object]:
+    gain, best = wording.gain_of_best(run), run.manifest.best
+    return {
+        "run_dir": str(run.folder),
+        "best_iteration": run.manifest.best_iteration,
+        "best_kernel_path": str(run.folder / best.kernel_path) if best else None,
+        "speedup": to_plain(gain.speedup) if gain else None,
+        "iterations": [
+            {"iteration": each.iteration, "median_us": each.median_us, **to_plain(each.strategy)}
+            for each in run.iterations
+        ],
+    }

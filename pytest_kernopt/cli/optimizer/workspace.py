@@ -1,11 +1,16 @@
-"""The working copy in a run's folder, and the way from it back to the user's files."""
+"""The working copy in a run's folder, and the way from it back to the user's files.
+
+Putting back the files that an agent must not change. It is for accidents, and is no sandbox.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shutil
-from collections.abc import Collection, Iterator
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
@@ -13,13 +18,15 @@ import filelock
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import Sources, read_source
-from pytest_kernopt.runs.history import layout, snapshot
-from pytest_kernopt.runs.history.stored import StoredRun
+from pytest_kernopt.runs.history import layout
+from pytest_kernopt.runs.history.layout import StoredRun
 
 STEPS = "agent"
 # While it is in the working copy, that holds an agent's work which no iteration has.
 BRIEF = "brief.md"
 _CLAIM = f".{layout.WORK}.claimed"
+
+_PREFIX, _LIST = "guard_", "files.json"
 
 
 @contextlib.contextmanager
@@ -49,7 +56,7 @@ def check_out(run: StoredRun, sources: Sources, name: str) -> Path:
         shutil.move(work, layout.unused(run.folder / STEPS / f"v{len(run.iterations)}_unrecorded"))
     elif work.exists():
         shutil.rmtree(work)
-    return snapshot.write(work, sources, name)
+    return layout.write_snapshot(work, sources, name)
 
 
 def paths_beside(kernel: Path, sources: Sources) -> dict[Path, bytes]:
@@ -75,3 +82,67 @@ def apply(
     for path, content in reversed(changes.items()):
         files.write_bytes(path.resolve(), content)
     return list(changes)
+
+
+@dataclass(frozen=True)
+class _List:
+    """The copy of each file, if it existed, has its position as its name."""
+
+    paths: tuple[str, ...]
+
+
+class Guard:
+    """The copies are on disk, for the case that this process is killed."""
+
+    def __init__(self, root: Path, fixed: Iterable[Path], records: Iterable[Path]) -> None:
+        """`records` may be rewritten by other sessions, and only have to stay readable."""
+        self._fixed = {path: _content(path) for path in fixed}
+        self._records = {path: _content(path) for path in filter(_is_readable, records)}
+        root.mkdir(exist_ok=True)
+        self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root))
+        self._lock = files.lock(self._folder / _LIST)
+        self._lock.acquire()
+        for position, content in enumerate(self._fixed.values()):
+            if content is not None:
+                (self._folder / str(position)).write_bytes(content)
+        files.write_record(self._folder / _LIST, _List(tuple(map(str, self._fixed))))
+
+    def restore(self, keep_in: Path) -> list[Path]:
+        """Returns those that had changed. What they had become is kept, as it may be the user's."""
+        changed = {path: old for path, old in self._fixed.items() if _content(path) != old}
+        changed |= {path: old for path, old in self._records.items() if not _is_readable(path)}
+        for path, old in changed.items():
+            if (new := _content(path)) is not None:
+                files.write_bytes(layout.unused(keep_in / path.name), new)
+            if old is None:
+                path.unlink()
+            else:
+                files.write_bytes(path.resolve(), old)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._lock.release()
+        return list(changed)
+
+
+def check_leftovers(root: Path) -> None:
+    """After a kill, a change may be the agent's or the user's since, so the user must decide."""
+    for listing in root.glob(f"{_PREFIX}*/{_LIST}"):
+        with contextlib.suppress(filelock.Timeout), files.lock(listing).acquire(timeout=0):
+            for position, name in enumerate(files.read_record(listing, _List).paths):
+                copy = listing.with_name(str(position))
+                if _content(Path(name)) != _content(copy):
+                    undo = f"copy {copy} over it" if copy.exists() else "delete it"
+                    raise SetupError(
+                        f"{name} has changed since an agent's step began that never ended. If the "
+                        f"agent changed it, {undo}. If you did, delete {listing.parent}."
+                    )
+            shutil.rmtree(listing.parent)
+
+
+def _content(path: Path) -> bytes | None:
+    return path.read_bytes() if os.path.isfile(path) else None
+
+
+def _is_readable(record: Path) -> bool:
+    with contextlib.suppress(SetupError):
+        return bool(files.read_versioned(record))
+    return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pytest_kernopt.core.formatting import format_us
+from pytest_kernopt.core.text import format_us
 from pytest_kernopt.harness.sequence import Examination
 from pytest_kernopt.harness.tensors.bits import is_plain, writable
 

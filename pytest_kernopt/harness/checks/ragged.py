@@ -9,18 +9,15 @@ from collections.abc import Callable, Iterator
 import torch
 
 from pytest_kernopt.backends.torch import memory
-from pytest_kernopt.core.blame import describe_error
-from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.errors import SetupError, describe_error
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.candidate import Caller
-from pytest_kernopt.harness.check import Violation
+from pytest_kernopt.harness.check import Violation, is_refusal
 from pytest_kernopt.harness.checker import Trials
-from pytest_kernopt.harness.reference import Referee
-from pytest_kernopt.harness.refusals import is_refusal
+from pytest_kernopt.harness.reference import Referee, Remarks, Terms
 from pytest_kernopt.harness.sequence import Examination
 from pytest_kernopt.harness.spec import Subject
 from pytest_kernopt.harness.tensors.bits import is_inexact, is_plain
-from pytest_kernopt.harness.terms import Remarks, Terms
 
 __tracebackhide__ = True
 

@@ -11,8 +11,8 @@ import torch
 
 from pytest_kernopt.backends.nvidia.helper_kernels import Rig, current_stream
 from pytest_kernopt.backends.torch import trace
-from pytest_kernopt.backends.torch.side_streams import SideStreams
-from pytest_kernopt.backends.torch.trace_trace import FENCE, after_fence
+from pytest_kernopt.backends.torch.hooks import SideStreams
+from pytest_kernopt.backends.torch.trace import FENCE, after_fence
 from pytest_kernopt.harness.check import Violation
 
 __tracebackhide__ = True

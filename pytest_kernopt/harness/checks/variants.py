@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from pytest_kernopt.backends.torch import memory
-from pytest_kernopt.core.blame import describe_error
-from pytest_kernopt.core.check_names import Check
-from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.harness.check import Violation
-from pytest_kernopt.harness.refusals import is_refusal
+from pytest_kernopt.core.errors import SetupError, describe_error
+from pytest_kernopt.core.settings import Check
+from pytest_kernopt.harness.check import Violation, is_refusal
 from pytest_kernopt.harness.sequence import Examination
 from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import is_inexact, is_plain, writable

@@ -1,4 +1,9 @@
-"""Comparing the values of two tensors of one form, a chunk at a time."""
+"""Comparing the values of two tensors of one form, a chunk at a time.
+
+Saying in words where the wrong elements of a tensor lie.
+
+A tolerance around a small tensor, worked out once, for testing hundreds of timed results.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +15,111 @@ import numpy as np
 import torch
 
 from pytest_kernopt.core.settings import Tolerance
-from pytest_kernopt.harness.tensors.bits import chunks, is_inexact, same_bits, widen
-from pytest_kernopt.harness.tensors.locate import describe_region
+from pytest_kernopt.harness.tensors.bits import (
+    FOR_THE_HOST,
+    chunks,
+    is_inexact,
+    is_plain,
+    same_bits,
+    widen,
+)
 from pytest_kernopt.harness.tensors.pairing import Pair, pair_up
+
+_LISTED = 4
 
 EXACT = Tolerance(0.0, 0.0)
 # Saying where the wrong elements lie takes a few bytes for each element.
 _MOST_TO_LOCATE = 1 << 27
+
+
+def describe_region(wrong: torch.Tensor) -> str:
+    """Words for a boolean mask that has at least one True."""
+    count = int(wrong.count_nonzero())
+    if count == wrong.numel():
+        return "every element"
+    axes = [_positions(wrong, axis) for axis in range(wrong.ndim)]
+    if count == 1:
+        return f"only {[int(positions[0]) for positions in axes]}"
+
+    box = 1
+    for positions in axes:
+        box *= len(positions)
+    if box != count:
+        flat = wrong.reshape(-1)
+        if bool(flat[-count:].all()):
+            return f"the last {count:,} elements, in row-major order"
+        if bool(flat[:count].all()):
+            return f"the first {count:,} elements, in row-major order"
+    if box == wrong.numel():
+        return "scattered over the whole tensor"
+    region = _describe_box(axes, wrong.shape)
+    return region if box == count else f"scattered within {region}"
+
+
+def _positions(wrong: torch.Tensor, axis: int) -> torch.Tensor:
+    others = tuple(other for other in range(wrong.ndim) if other != axis)
+    return (wrong.any(dim=others) if others else wrong).nonzero().flatten()
+
+
+def _describe_box(axes: list[torch.Tensor], shape: torch.Size) -> str:
+    if len(axes) == 1:
+        return _describe_axis(axes[0], shape[0], "element", "elements")
+    columns = _describe_axis(axes[-1], shape[-1], "column", "columns")
+    rows = _describe_axis(axes[-2], shape[-2], "row", "rows")
+    outer = [
+        f"{_describe_axis(positions, shape[axis], 'index', 'indices')} of dimension {axis}"
+        for axis, positions in enumerate(axes[:-2])
+        if len(positions) < shape[axis]
+    ]
+    if len(axes[-1]) < shape[-1]:
+        plane = f"{columns} of {rows}"
+    else:
+        plane = rows if len(axes[-2]) < shape[-2] else "everything"
+    return f"{plane} at {' and '.join(outer)}" if outer else plane
+
+
+def _describe_axis(positions: torch.Tensor, size: int, one: str, many: str) -> str:
+    count, first, last = len(positions), int(positions[0]), int(positions[-1])
+    if count == size:
+        return f"every {one}"
+    if last - first + 1 == count:
+        amount = one if count == 1 else f"{count:,} {many}"
+        if last == size - 1:
+            return f"the last {amount}"
+        if first == 0:
+            return f"the first {amount}"
+        return f"{one} {first}" if count == 1 else f"{many} {first} to {last}"
+    if count <= _LISTED:
+        return f"{many} {', '.join(map(str, positions.tolist()))}"
+    steps = positions.diff()
+    if bool((steps == steps[0]).all()):
+        return f"{many} {first} to {last} in steps of {int(steps[0])}"
+    return f"{count:,} {many} between {first} and {last}"
+
+
+class Interval:
+    def __init__(self, expected: torch.Tensor, tolerance: Tolerance) -> None:
+        self._form = _form(expected)
+        centre = expected.detach().cpu().double().numpy()
+        radius = (tolerance.atol or 0.0) + (tolerance.rtol or 0.0) * abs(centre)
+        self._low, self._high = centre - radius, centre + radius
+
+    @staticmethod
+    def suits(expected: Any) -> bool:
+        is_small = is_plain(expected) and expected.numel() <= FOR_THE_HOST
+        return bool(
+            is_small and expected.is_floating_point() and expected.cpu().float().isfinite().all()
+        )
+
+    def holds(self, actual: Any) -> bool:
+        if type(actual) is not torch.Tensor or vars(actual) or _form(actual) != self._form:
+            return False
+        values = actual.detach().cpu().double().numpy()
+        return bool(((self._low <= values) & (values <= self._high)).all())
+
+
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.layout, tensor.shape, tensor.dtype, tensor.device, tensor.is_neg()
 
 
 def agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> bool:

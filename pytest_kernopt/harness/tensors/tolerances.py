@@ -1,10 +1,17 @@
-"""Tolerances that follow from an output's dtype, its scale, and the reference's own error."""
+"""Tolerances that follow from an output's dtype, its scale, and the reference's own error.
+
+Running a reference in float64, whatever dtypes it was written for.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.tensors.bits import chunks, same_bits, subset, widen
@@ -25,6 +32,17 @@ _TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
 _SHARE_OF_SPREAD = 0.05
 # How far a repeated value stands above all others, if it is a fill.
 _FILL_GAP = 10
+
+__tracebackhide__ = True
+
+# fp8 is left out: a cast to it is part of what a reference computes.
+_WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+_CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
 
 def default(dtype: torch.dtype) -> Tolerance:
@@ -134,3 +152,43 @@ def _smallest_step(dtype: torch.dtype) -> float:
 
 def _finite_max(values: torch.Tensor) -> float:
     return float(values.nan_to_num(0.0, 0.0, 0.0).max())
+
+
+class Float64(TorchFunctionMode):
+    """Also widens the tensors that are no inputs, such as a model's weights, and spares them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The original is kept so that its id stays its own.
+        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            with self:
+                yield
+        finally:
+            torch.set_default_dtype(default)
+
+    def widened(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self.widened, value))
+        if isinstance(value, torch.dtype):
+            return _WIDER.get(value, value)
+        if not isinstance(value, torch.Tensor) or value.dtype not in _WIDER:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, value.to(_WIDER[value.dtype])
+        return self._copies[id(value)][1]
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = {name: self.widened(value) for name, value in (kwargs or {}).items()}
+        return (torch.Tensor.double if func in _CASTS else func)(*self.widened(args), **kwargs)

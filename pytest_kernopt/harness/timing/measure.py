@@ -1,16 +1,31 @@
-"""The sampling loop: host time, warm-up, then samples, each within hard limits."""
+"""The sampling loop: host time, warm-up, then samples, each within hard limits.
+
+When warm-up is over and when there are samples enough. These rules see only floats.
+
+Timing two calls in turns, so that whatever the machine does meanwhile falls on both.
+"""
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from pytest_kernopt.core import stats
 from pytest_kernopt.core.records import TimerName, Timing
 from pytest_kernopt.core.settings import Sampling
-from pytest_kernopt.core.stats_stats import relative_error
-from pytest_kernopt.harness.timing import stopping
+from pytest_kernopt.core.stats import median_interval, relative_error, shift
+
+TARGET_ERROR = 0.005
+# Fewer samples can agree by luck, above all on a clock that ticks in steps.
+_SAMPLES_TO_TRUST = 40
+# The GPU's clock steps by 32 ns; no number of samples narrows an interval of one step.
+_ONE_TICK_US = 0.035
+_SETTLED_SHIFT = 0.01
+_REPORTED_DRIFT = 0.02
+
 
 __tracebackhide__ = True
 
@@ -26,7 +41,38 @@ _HOST_SAMPLES = 30
 _SERIES, _SHORT_CALL_S = 15, 0.002
 # An idle GPU needs some work before its clocks rise, however steady its first samples look.
 _MIN_WARMUP_S = 0.025
-_NOISY_ERROR = 4 * stopping.TARGET_ERROR
+_NOISY_ERROR = 4 * TARGET_ERROR
+
+# Well inside the 1% margin, so that a gain of 2% is not missed.
+_TARGET_ERROR = 0.003
+# Stopping on time with a wider interval would let a few spikes hide a large change.
+_USEFUL_ERROR = 0.1
+_PAIRS_TO_TRUST, _MAX_PAIRS = 40, 1000
+_MAX_PAIRS_A_BATCH, _QUICK_S, _WARM_UP_S = 20, 0.1, 0.05
+
+Times = tuple[list[float], list[float]]
+
+
+def is_settled(samples: Sequence[float]) -> bool:
+    """Whether the last third of the samples is like the third before it."""
+    third = len(samples) // 3
+    if third < 2:
+        return False
+    return abs(shift(samples[-2 * third : -third], samples[-third:])) <= _SETTLED_SHIFT
+
+
+def is_precise(samples: Sequence[float]) -> bool:
+    if len(samples) < _SAMPLES_TO_TRUST:
+        return False
+    low, high = median_interval(samples)
+    return relative_error(samples) <= TARGET_ERROR or high - low <= _ONE_TICK_US
+
+
+def drift(samples: Sequence[float]) -> float:
+    """The change from the first third to the last, or 0 if it is small or within noise."""
+    third = len(samples) // 3
+    change = shift(samples[:third], samples[-third:]) if third >= 3 else 0.0
+    return change if abs(change) > _REPORTED_DRIFT else 0.0
 
 
 class Workload(NamedTuple):
@@ -116,7 +162,7 @@ def _warm_up(take: Callable[[int], list[Sample]], sampling: Sampling, clock: Clo
     while True:
         durations += _durations(take(_MAX_BATCH))
         elapsed_s = clock() - began
-        settled = elapsed_s >= _MIN_WARMUP_S and stopping.is_settled(durations)
+        settled = elapsed_s >= _MIN_WARMUP_S and is_settled(durations)
         if settled or elapsed_s >= sampling.max_time_s / 2:
             return len(durations)
 
@@ -130,7 +176,7 @@ def _sample(
     while len(samples) < limit:
         samples += take(limit - len(samples))
         if sampling.repeat is None and len(samples) >= sampling.min_samples:
-            if stopping.is_precise(_durations(samples)):
+            if is_precise(_durations(samples)):
                 return samples, "precision"
             if clock() - began >= sampling.max_time_s:
                 return samples, "time limit"
@@ -144,8 +190,8 @@ def _durations(samples: list[Sample]) -> list[float]:
 def _doubts(samples: list[Sample]) -> tuple[str, ...]:
     durations = _durations(samples)
     doubts = []
-    if drift := stopping.drift(durations):
-        doubts.append(f"the time drifted by {drift:+.1%} while it was sampled")
+    if change := drift(durations):
+        doubts.append(f"the time drifted by {change:+.1%} while it was sampled")
     if (error := relative_error(durations)) > _NOISY_ERROR:
         doubts.append(f"noisy: the median is known only to within {error:.1%}")
     if sum(not sample.held for sample in samples) > len(samples) / 2:
@@ -156,3 +202,67 @@ def _doubts(samples: list[Sample]) -> tuple[str, ...]:
     if len(counts := sorted({sample.launches or 0 for sample in samples})) > 1:
         doubts.append(f"the trace shows from {counts[0]} to {counts[-1]} launches a call")
     return tuple(doubts)
+
+
+def interleave(
+    timer: Timer,
+    prepare: Callable[[int], Call],
+    host_us: float,
+    max_time_s: float,
+    clock: Clock = time.perf_counter,
+    order: random.Random | None = None,
+) -> Times:
+    """Both sides' times, paired by position. `prepare(side)` readies one call of side 0 or 1."""
+    # Not seeded: a fixed order could fall in step with the same disturbance every time.
+    turns, batch = _Turns(prepare, order or random.Random()), 1
+
+    def take() -> Times:
+        """In batches that grow while they are quick, since each trace has a fixed cost."""
+        nonlocal batch
+        started = clock()
+        taken = turns.take(timer, batch, host_us)
+        batch = min(_MAX_PAIRS_A_BATCH, batch * (2 if clock() - started < _QUICK_S else 1))
+        return taken
+
+    return pairs_until_precise(take, max_time_s, clock)
+
+
+def pairs_until_precise(
+    take: Callable[[], Times], max_time_s: float, clock: Clock = time.perf_counter
+) -> Times:
+    began = clock()
+    take()
+    while clock() - began < _WARM_UP_S:  # Until the clocks have risen.
+        take()
+    times: Times = [], []
+    began = clock()
+    while True:
+        for taken, more in zip(times, take(), strict=True):
+            taken += more
+        if (count := len(times[0])) >= stats.MIN_PAIRS:
+            error, has_enough = stats.of_pairs(*times).error, count >= _PAIRS_TO_TRUST
+            is_late = clock() - began >= max_time_s and (has_enough or error < _USEFUL_ERROR)
+            if (has_enough and error < _TARGET_ERROR) or is_late or count >= _MAX_PAIRS:
+                return times
+
+
+class _Turns:
+    def __init__(self, prepare: Callable[[int], Call], order: random.Random) -> None:
+        self._prepare = prepare
+        self._call: Call = lambda: None
+        self._sides: list[int] = []
+        self._order = order
+
+    def take(self, timer: Timer, pairs: int, host_us: float) -> Times:
+        self._sides = []
+        samples = timer.sample(Workload(lambda: self._call(), self._next), 2 * pairs, host_us)
+        times: Times = [], []
+        # The last ones, since a timer takes a trace with holes again.
+        for side, sample in zip(self._sides[-2 * pairs :], samples, strict=True):
+            times[side].append(sample.duration_us)
+        return times
+
+    def _next(self) -> None:
+        opens_pair = len(self._sides) % 2 == 0
+        self._sides.append(self._order.getrandbits(1) if opens_pair else 1 - self._sides[-1])
+        self._call = self._prepare(self._sides[-1])

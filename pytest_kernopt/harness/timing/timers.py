@@ -10,7 +10,7 @@ import torch
 
 from pytest_kernopt.backends.nvidia.helper_kernels import Rig
 from pytest_kernopt.backends.torch import trace
-from pytest_kernopt.backends.torch.trace_trace import Activity, span_us, split_calls
+from pytest_kernopt.backends.torch.trace import Activity, span_us, split_calls
 from pytest_kernopt.core.errors import NoLaunch, SetupError
 from pytest_kernopt.core.records import TimerName
 from pytest_kernopt.harness.timing.measure import Call, Sample, Timer, Workload

@@ -1,32 +1,90 @@
-"""What a controller does with its tests once they have run: the duels and the ncu passes."""
+"""What a controller does with its tests once they have run: the duels and the ncu passes.
+
+What one controller has found out after its tests, and putting several controllers' together.
+
+The end of a session, in the process that the user started: the iteration, ranks and gate.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.formatting import plural
+from pytest_kernopt.core.records import KernelProfile
+from pytest_kernopt.core.settings import Rival
+from pytest_kernopt.core.text import plural
 from pytest_kernopt.plugin import markers, reports, xdist
 from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.ledger import Ledger
-from pytest_kernopt.plugin.results import EntryWriter
-from pytest_kernopt.plugin.stages import ranking
+from pytest_kernopt.plugin.results import EntryWriter, Ledger
+from pytest_kernopt.plugin.stages import gating, paired_timing
 from pytest_kernopt.plugin.stages.paired_timing import is_timed, run_duels
-from pytest_kernopt.plugin.stages.plan import Plan, make_plan
 from pytest_kernopt.plugin.stages.profiling import Profiler
-from pytest_kernopt.plugin.stages.recording import Recording, read_version
-from pytest_kernopt.plugin.stages.share import Share, identify
+from pytest_kernopt.plugin.stages.recording import (
+    Plan,
+    Recording,
+    Unfinished,
+    make_plan,
+    read_version,
+)
+from pytest_kernopt.plugin.terminal import Terminal
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.profiling.ncu import tool
-from pytest_kernopt.profiling.report import Preflight
+from pytest_kernopt.profiling.preflight import Preflight
+from pytest_kernopt.runs.history import standings
 from pytest_kernopt.runs.history.assessment import NoDuel
+
+_ONLY_KERNEL_CASES = "only a `kernel` case can be timed in turns"
+
+
+@dataclass(frozen=True)
+class Share:
+    preflight: Preflight
+    plan: Plan | None
+    lacks_counters: bool = False
+    # As `identify` gives them. None if it had nothing to time in turns.
+    rivals: tuple[str, ...] | None = None
+    no_duel: NoDuel | None = None
+    # Whether any test got as far as ncu.
+    is_profiled: bool = False
+    profile: tuple[KernelProfile, ...] = ()
+
+
+def identify(rivals: Sequence[Rival]) -> tuple[str, ...]:
+    return tuple(f"{rival.iteration} {rival.source_hash}" for rival in rivals)
+
+
+def merged(shares: Sequence[Share]) -> Share:
+    doubts = sorted(
+        filter(None, (s.no_duel for s in shares)), key=lambda each: not each.casts_doubt
+    )
+    return dataclasses.replace(
+        shares[0],
+        lacks_counters=any(share.lacks_counters for share in shares),
+        rivals=next((share.rivals for share in shares if share.rivals), None),
+        no_duel=next(iter(doubts), None),
+        is_profiled=any(share.is_profiled for share in shares),
+        profile=tuple(kernel for share in shares for kernel in share.profile),
+    )
+
+
+def add_reports(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Texts are joined. ncu's own files cannot be, so a second full.ncu-rep is full_2.ncu-rep."""
+    for name, content in files.items():
+        path = folder / Path(name).name
+        if path.suffix != ".txt":
+            taken = sum(1 for _ in folder.glob(f"{path.stem}*{path.suffix}"))
+            path = path.with_stem(f"{path.stem}_{taken + 1}") if taken else path
+        with path.open("ab") as file:
+            file.write(content)
 
 
 def new_reports_folder(config: pytest.Config, stays: bool) -> Path:
@@ -125,9 +183,75 @@ class Conclusion:
         if xdist.is_node(self._config):
             return NoDuel("no xdist worker knows which is the fastest")
         assert self.share.plan is not None
-        fastest, others = ranking.contenders(self._config, self.share.plan, self._ledger)
+        fastest, others = paired_timing.contenders(self._config, self.share.plan, self._ledger)
         items = [i for i in timed if (kernel := markers.kernel_param(i)) and kernel.label in others]
         if fastest is None or not items:
             return None
         self._progress(f"timing the others in turns with {fastest.title} ")
         return run_duels(self._writer, items, [fastest], get_worker)
+
+
+class Closing:
+    def __init__(self, session: pytest.Session, ledger: Ledger, terminal: Terminal) -> None:
+        self._session = session
+        self._settings = settings_of(session.config)
+        self._ledger = ledger
+        self._terminal = terminal
+
+    def conclude(
+        self, share: Share, reports: Path | None, open_recording: Callable[[Plan], Recording]
+    ) -> None:
+        settings, lines = self._settings, self._terminal.closing_lines
+        if settings.ncu and not share.is_profiled and not share.lacks_counters:
+            lines.append("NOT PROFILED: no test marked ncu passed, or the session stopped early")
+        if share.plan is not None and (entries := self._ledger.entries()):
+            if len(self._ledger.device_names()) > 1 or entries[0].node:
+                why = "the tests ran on several GPU models, or on every node"
+                lines.append(f"NOT {'RANKED' if settings.kernels else 'RECORDED'}: {why}")
+            elif settings.kernels:
+                by_label = paired_timing.evaluations_by_kernel(
+                    self._session.config, share.plan, self._ledger
+                )
+                why = share.no_duel.reason if share.no_duel else "the session stopped early"
+                self._terminal.standings = standings.table(by_label, why)
+            else:
+                reports = self._record(share, share.plan, reports, open_recording) or reports
+        lines += [f"NOT CHECKED: {name} fits no contract" for name in settings.passed_over]
+        if settings.why_not_recorded:
+            lines.append(f"NOT RECORDED: {settings.why_not_recorded}")
+        if share.profile:
+            self._terminal.show_profile(share.profile, reports)
+
+    def close_gate(self) -> None:
+        if self._settings.baseline is not None:
+            self._terminal.gate = gating.close(self._session, self._ledger)
+
+    def _record(
+        self,
+        share: Share,
+        plan: Plan,
+        reports: Path | None,
+        open_recording: Callable[[Plan], Recording],
+    ) -> Path | None:
+        """The iteration's folder, to which the reports have moved."""
+        lines = self._terminal.closing_lines
+        if self._ledger.setup_failed:
+            lines.append("NOT RECORDED: the fault is not the kernel's")
+            return None
+        no_duel = share.no_duel or (NoDuel(_ONLY_KERNEL_CASES) if share.rivals else NoDuel())
+        try:
+            recording = open_recording(plan)
+            folder, announcement = recording.finish(
+                share.preflight, no_duel, share.profile, reports
+            )
+        except (SetupError, OSError) as error:
+            # As after a regression under -x, whose exit code must stay.
+            is_excused = isinstance(error, Unfinished) and self._session.testsfailed
+            self._ledger.setup_failed = not is_excused
+            remedy = ". Make room, or name a writable --run-dir."
+            lines.append(f"NOT RECORDED: {error}{remedy if isinstance(error, OSError) else ''}")
+            return None
+        lines += announcement
+        if reports is not None:
+            shutil.rmtree(reports)
+        return folder

@@ -9,20 +9,18 @@ from typing import Any
 import pytest
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.formatting import Table
-from pytest_kernopt.core.paths import typed_path
-from pytest_kernopt.core.plain import from_plain, to_plain
-from pytest_kernopt.core.records import CaseRecord, Device
+from pytest_kernopt.core.files import typed_path
+from pytest_kernopt.core.records import CaseRecord, Device, from_plain, to_plain
+from pytest_kernopt.core.text import Table
 from pytest_kernopt.plugin import benchmarks, internals, options, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.fixtures import is_kernel_test
-from pytest_kernopt.plugin.ledger import Ledger
+from pytest_kernopt.plugin.results import Ledger
 from pytest_kernopt.plugin.stages.commit_timing import CommitDuels
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.runs.gate import checkout, verdicts
 from pytest_kernopt.runs.gate.checkout import Commit
-from pytest_kernopt.runs.gate.saved import Saved, read_saved
-from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured
+from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured, Saved, read_saved
 
 # For each timed case, by its name; or why it has no baseline.
 Compared = dict[str, Measured | str]

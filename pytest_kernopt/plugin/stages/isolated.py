@@ -17,7 +17,7 @@ from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.fixtures import is_kernel_test
 from pytest_kernopt.plugin.stages.gating import Gate
 from pytest_kernopt.plugin.stages.sanitizing import Sanitizing
-from pytest_kernopt.plugin.worker import protocol, remote
+from pytest_kernopt.plugin.worker import client, protocol
 from pytest_kernopt.plugin.worker.client import Worker, WorkerLost
 
 _PYTEST_TIMEOUT_S = pytest.StashKey[float]()
@@ -36,7 +36,7 @@ class IsolatedRunner:
         config.add_cleanup(self.stop)
 
     def plan(self, items: Sequence[pytest.Item]) -> None:
-        self._files = remote.files_of(items)
+        self._files = client.files_of(items)
         self._next_test = dict(itertools.pairwise(items))
         if xdist.is_node(self._config):
             candidates = dict.fromkeys(filter(None, map(markers.candidate_of, items)))
@@ -47,7 +47,7 @@ class IsolatedRunner:
         if self._worker is not None and not self._worker.usable:
             self._stop_worker()
         if self._worker is None:
-            self._worker = remote.start_worker(self._config, self._sys_path)
+            self._worker = client.start_worker(self._config, self._sys_path)
         return self._worker
 
     def stop(self) -> None:
@@ -111,7 +111,7 @@ class IsolatedRunner:
             shape.timeout_s if (shape := markers.shape_param(item)) is not None else None
         )
         timeout_s = min(filter(None, limits), default=tasks_limit_s or DEFAULT_TIMEOUT_S)
-        ran = remote.run_in_worker(worker, item, nextitem, timeout_s)
+        ran = client.run_in_worker(worker, item, nextitem, timeout_s)
         ran = self._sanitizing.amended(item, self._files, ran)
         yield from self.gate.amended(worker, item, nextitem, ran) if self.gate else ran
         if not worker.usable:

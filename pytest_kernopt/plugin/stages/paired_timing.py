@@ -1,4 +1,7 @@
-"""After the tests have passed: running the timed ones again, against earlier iterations."""
+"""After the tests have passed: running the timed ones again, against earlier iterations.
+
+A session with several kernels, as the evaluations that their standings are made of.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,14 @@ from pytest_kernopt.core.settings import Rival
 from pytest_kernopt.core.text import one_line
 from pytest_kernopt.plugin import reports
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.results import EntryWriter
-from pytest_kernopt.plugin.worker import remote
+from pytest_kernopt.plugin.results import EntryWriter, Ledger
+from pytest_kernopt.plugin.stages.recording import Plan
+from pytest_kernopt.plugin.worker import client
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.runs.history import standings
 from pytest_kernopt.runs.history.assessment import NoDuel
+from pytest_kernopt.runs.history.records import Evaluation
 
 _MAX_REASON = 300
 
@@ -35,13 +41,13 @@ def run_duels(
     """Adds the duels to the ledger's records. No failure here fails a test."""
     worker, finished = get_worker(), writer.finished()
     try:
-        worker.collect(remote.files_of(items))
+        worker.collect(client.files_of(items))
     except SetupError as error:
         return NoDuel(one_line(str(error), _MAX_REASON))
     for item, nextitem in zip(items, [*items[1:], None], strict=True):
         test, timeout_s = finished[item].record, settings_of(item.config).tool_timeout_s
         capture = Capture(test.cases, tool="duel", rivals=tuple(rivals))
-        ran = list(remote.run_in_worker(worker, item, nextitem, timeout_s, capture))
+        ran = list(client.run_in_worker(worker, item, nextitem, timeout_s, capture))
         for report in (each for each in ran if not each.passed):
             why = one_line(reports.message_of(report).partition("\n")[0], _MAX_REASON)
             fault = reports.attachment_of(report).fault
@@ -52,3 +58,32 @@ def run_duels(
         cases = (dataclasses.replace(case, duels=again.get(case.name, ())) for case in test.cases)
         writer.amend(item, dataclasses.replace(test, cases=tuple(cases)))
     return None
+
+
+def evaluations_by_kernel(
+    config: pytest.Config, plan: Plan, ledger: Ledger
+) -> dict[str, Evaluation]:
+    assert ledger.device is not None
+    tests: dict[str, list[TestRecord]] = {label: [] for label in settings_of(config).kernels}
+    for entry in filter(None, map(ledger.at, plan.positions)):
+        if entry.kernel in tests:
+            tests[entry.kernel].append(dataclasses.replace(entry.record, name=entry.name_alone))
+    return {
+        label: Evaluation(
+            "", "", plan.has_reference, ledger.device, tuple(each), (), plan.scope.ranking_by
+        )
+        for label, each in tests.items()
+    }
+
+
+def contenders(config: pytest.Config, plan: Plan, ledger: Ledger) -> tuple[Rival | None, list[str]]:
+    """The one that looks fastest, and the others that can be ranked against it."""
+    settings, by_label = settings_of(config), evaluations_by_kernel(config, plan, ledger)
+    if not (labels := standings.by_own_times(by_label)):
+        return None, []
+    fastest = by_label[labels[0]]
+    source_hash = next(iter(fastest.ranked_cases().values())).source_hash or ""
+    choices = tuple(fastest.autotune_choices().items())
+    label, *others = labels
+    path = settings.kernels[label]
+    return Rival(standings.ANCHOR, path, source_hash, settings.build, choices, label), others

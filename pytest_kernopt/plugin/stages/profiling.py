@@ -11,14 +11,13 @@ import pytest
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import write_text
-from pytest_kernopt.core.profiles import KernelProfile
-from pytest_kernopt.core.records import Fault, TestRecord
+from pytest_kernopt.core.records import Fault, KernelProfile, TestRecord
 from pytest_kernopt.core.settings import BACKENDS
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.plugin import markers, reports
 from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.worker import remote
+from pytest_kernopt.plugin.worker import client
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.plugin.worker.protocol import Capture
 from pytest_kernopt.problems import format
@@ -82,9 +81,9 @@ class Profiler:
     def _profile(self, items: list[pytest.Item], pass_name: str, report: Path) -> bool:
         """False if a test ruined the worker, so that the pass must start again without it."""
         command = tool.profile_command(self._ncu, pass_name, report)
-        worker = remote.start_worker(self._config, self._sys_path, command)
+        worker = client.start_worker(self._config, self._sys_path, command)
         try:
-            worker.collect(remote.files_of(items))
+            worker.collect(client.files_of(items))
             for item, nextitem in zip(items, [*items[1:], None], strict=True):
                 self._profile_test(worker, item, nextitem)
                 if not worker.usable:
@@ -104,7 +103,7 @@ class Profiler:
         self, worker: Worker, item: pytest.Item, nextitem: pytest.Item | None
     ) -> None:
         capture = self._captures[item]
-        for report in remote.run_in_worker(worker, item, nextitem, self._timeout_s, capture):
+        for report in client.run_in_worker(worker, item, nextitem, self._timeout_s, capture):
             if report.failed:
                 fault: Fault = (
                     "setup" if reports.detach(report).fault == "setup" else "profile_failed"

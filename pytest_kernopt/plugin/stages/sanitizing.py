@@ -18,10 +18,10 @@ from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.plugin import internals, markers, reports
 from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.worker import remote
+from pytest_kernopt.plugin.worker import client
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.plugin.worker.protocol import Capture
-from pytest_kernopt.profiling import sanitizer, tool
+from pytest_kernopt.profiling import sanitizer
 from pytest_kernopt.profiling.source_map import Twins
 
 # Each costs a start of torch, and a function's other shapes would only repeat the answer.
@@ -39,9 +39,9 @@ class _Tool:
         self._log, self._tensors = folder / "log", folder / "tensors"
         self._read_up_to = 0
         self.is_spent = False
-        program = tool.find_sanitizer(settings_of(config).sanitizer_bin)
-        self.worker: Worker = remote.start_worker(
-            config, sys_path, tool.command(program, name, self._log)
+        program = sanitizer.find_sanitizer(settings_of(config).sanitizer_bin)
+        self.worker: Worker = client.start_worker(
+            config, sys_path, sanitizer.command(program, name, self._log)
         )
 
     def run(
@@ -54,7 +54,7 @@ class _Tool:
             attachment.cases, (str(self._tensors),) * len(attachment.cases), "sanitizer"
         )
         timeout_s = settings_of(item.config).tool_timeout_s
-        ran = list(remote.run_in_worker(self.worker, item, None, timeout_s, capture))
+        ran = list(client.run_in_worker(self.worker, item, None, timeout_s, capture))
         said = self._new_in_log()
         # The limit on reports is for the whole process, where it would hide a later test's.
         self.is_spent = sanitizer.has_reports(said)
@@ -153,7 +153,7 @@ class Sanitizing:
         attachment: reports.Attachment,
     ) -> pytest.TestReport:
         shape = markers.shape_param(item)
-        names = ["memcheck"] if shape is not None and shape.is_benchmark else list(tool.TOOLS)
+        names = ["memcheck"] if shape is not None and shape.is_benchmark else list(sanitizer.TOOLS)
         try:
             found = self._errors(item, files, attachment, names)
         except SetupError as error:

@@ -1,41 +1,135 @@
-"""The cases of one test, behind the `kernel`, `reference` and `kernopt` fixtures."""
+"""The cases of one test, behind the `kernel`, `reference` and `kernopt` fixtures.
+
+A case that takes its samples when the controller says, in turns with another process's.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import statistics
+import sys
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any
 
 import pytest
 import torch
 
-from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.backends.device import seed_torch, synchronize
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.backends.torch.cuda_on_cpu import StandIn
+from pytest_kernopt.backends.triton.autotune import sharing
+from pytest_kernopt.backends.triton.kernels import file_of_launch
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.introspection import place_of
-from pytest_kernopt.core.plain import to_plain
-from pytest_kernopt.core.records import CaseRecord
+from pytest_kernopt.core.introspection import file_of_module, is_users, place_of
+from pytest_kernopt.core.records import CaseRecord, to_plain
 from pytest_kernopt.core.settings import DEFAULT_SEED, Tolerance
 from pytest_kernopt.harness.case import Case, Conditions, record_of
-from pytest_kernopt.harness.rerun import DuelCase
+from pytest_kernopt.harness.rerun import DuelCase, Side, TimedAgain
+from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.harness.timing.measure import Call, Workload
 from pytest_kernopt.plugin import markers
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.worker.case import Exchange, MeetingCase
+from pytest_kernopt.plugin.worker import protocol
 from pytest_kernopt.plugin.worker.protocol import Capture
 from pytest_kernopt.problems import shapes
-from pytest_kernopt.problems.reference import Reference
-from pytest_kernopt.problems.request import Request
-from pytest_kernopt.profiling.case import SanitizedCase
-from pytest_kernopt.profiling.cases import ProfiledCase
+from pytest_kernopt.problems.request import Reference, Request
+from pytest_kernopt.profiling.cases import ProfiledCase, SanitizedCase
 from pytest_kernopt.profiling.ncu.tool import range_name
-from pytest_kernopt.runs.history.stored import autotune_choices_of
+from pytest_kernopt.runs.history.layout import autotune_choices_of
 
 __tracebackhide__ = True
 
+# Says something to the controller, and returns what that says next.
+Exchange = Callable[[object], object]
+
 _RANGES = itertools.count()
+
+
+class MeetingCase(TimedAgain):
+    """Today's has passed its checks, as `earlier` records. The commit's is not checked."""
+
+    def __init__(
+        self,
+        title: str,
+        earlier: CaseRecord,
+        load: Callable[[], Subject],
+        conditions: Conditions,
+        exchange: Exchange,
+    ) -> None:
+        super().__init__(title, earlier, load, conditions)
+        self._exchange = exchange
+
+    def benchmark(self) -> Result:
+        if isinstance(asked := self._say(protocol.Arrived(self._earlier.name)), protocol.WarmUp):
+            with self._reporting():
+                side = self._side(self._referee)
+                warm = self._warm_up(side, asked.choices)
+                with self._runtime.turns.lock.released():
+                    self._take_turns(side, warm)
+        return Result(self._earlier, self._conditions.skip)
+
+    def _take_turns(self, side: Side, reply: object) -> None:
+        while isinstance(asked := self._exchange(reply), protocol.Take):
+            try:
+                reply = protocol.Taken(self._median_us(side, asked.count))
+            except BaseException as error:
+                self._exchange(protocol.Failed(f"{type(error).__name__}: {error}"))
+                raise
+
+    def _say(self, message: object) -> object:
+        synchronize(self._runtime.device)
+        with self._runtime.turns.lock.released():
+            return self._exchange(message)
+
+    def _warm_up(self, side: Side, choices: dict[str, str]) -> protocol.Warm:
+        with sharing(choices) as chosen:
+            side.warm_up({})
+        functions, kernels = _files_run_by(side)
+        timer = self._runtime.timer
+        self._median_us(side, 1)  # What the timer sets up must not fall outside this turn.
+        tensors = self._referee.first.arguments.tensors.values()
+        inputs = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
+        files = filter(None, map(file_of_module, list(sys.modules.values())))
+        imported = frozenset(filter(is_users, files))
+        return protocol.Warm(
+            chosen, timer.name, inputs.replace("torch.", ""), functions, kernels, imported
+        )
+
+    def _median_us(self, side: Side, count: int) -> float:
+        ready: list[Call] = []
+        with contextlib.ExitStack() as turn:
+
+            def prepare() -> None:
+                turn.close()
+                ready[:] = [turn.enter_context(side.ready())]
+
+            work = Workload(lambda: ready[0](), prepare)
+            samples = self._runtime.timer.sample(work, count, side.host_us)
+        synchronize(self._runtime.device)
+        return statistics.median(each.duration_us for each in samples)
+
+
+def _files_run_by(side: Side) -> tuple[frozenset[str], frozenset[str]]:
+    functions, kernels = set(), set()
+
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            functions.add(frame.f_code.co_filename)
+            if kernel := file_of_launch(frame):
+                kernels.add(kernel)
+
+    with side.ready() as call:
+        before = sys.getprofile()
+        sys.setprofile(note)
+        try:
+            call()
+        finally:
+            sys.setprofile(before)
+    return frozenset(functions), frozenset(kernels)
 
 
 class Cases:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.harness.spec import Inputs, Subject
 from pytest_kernopt.problems.request import (

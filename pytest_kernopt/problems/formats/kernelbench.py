@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.backends.torch import flags
 from pytest_kernopt.backends.torch.memory import SizeLimit
-from pytest_kernopt.core.blame import problem_at_fault
-from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.errors import SetupError, problem_at_fault
 from pytest_kernopt.core.sources import read_outline
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import Inputs, Subject

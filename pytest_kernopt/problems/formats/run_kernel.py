@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from pytest_kernopt.backends.seeding import seed_torch
+from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import read_outline
 from pytest_kernopt.harness.spec import Inputs, Subject
-from pytest_kernopt.problems.in_place import dont_care_function, reference_function
+from pytest_kernopt.problems.format import dont_care_function, reference_function
 from pytest_kernopt.problems.request import (
     HOW_TO_GIVE_DIMENSIONS,
     Request,

@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 
 import torch
 
+from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.backends.nvcc import signature, toolchain
 from pytest_kernopt.backends.nvcc.build import build
 from pytest_kernopt.backends.nvcc.library import Solve, check_links
 from pytest_kernopt.backends.nvcc.signature import Parameter
-from pytest_kernopt.backends.seeding import seed_torch
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.core.errors import NeedsGpu, SetupError
 from pytest_kernopt.core.records import Build
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.harness.spec import Inputs, Subject
 from pytest_kernopt.problems import buffers, format
-from pytest_kernopt.problems.in_place import (
+from pytest_kernopt.problems.format import (
     by_name,
     check_names,
     dont_care_function,

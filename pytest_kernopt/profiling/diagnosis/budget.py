@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.launch import Launch, Missing
+from pytest_kernopt.profiling.ncu.metrics import Launch, Missing
 
 # What a kernel takes to start, reach memory once and end, on any recent GPU.
 LAUNCH_US = 2.5

@@ -1,29 +1,45 @@
-"""Applying the rules, and ranking what they find."""
+"""Applying the rules, and ranking what they find.
+
+What a kernel was written in, as far as its report shows.
+
+A launch's bandwidth and arithmetic, against the peaks that its report gives for its GPU.
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_kernopt.backends.nvcc.build import COPY_NAME
-from pytest_kernopt.core.profiles import Finding, HotLine, KernelProfile
+from pytest_kernopt.core.records import Finding, HotLine, KernelProfile, Roofline
 from pytest_kernopt.core.text import one_line
-from pytest_kernopt.profiling.advice.advice import changes_for
-from pytest_kernopt.profiling.diagnosis import (
-    limit_rules,
-    math_rules,
-    memory_rules,
-    origin,
-    waiting_rules,
+from pytest_kernopt.profiling.advice.entries import changes_for
+from pytest_kernopt.profiling.diagnosis import limit_rules, math_rules, memory_rules, waiting_rules
+from pytest_kernopt.profiling.diagnosis.budget import (
+    LAUNCH_US,
+    Budget,
+    Claim,
+    LineWeight,
+    busiest_pipe,
 )
-from pytest_kernopt.profiling.diagnosis.budget import Budget, Claim, LineWeight
 from pytest_kernopt.profiling.diagnosis.limit_rules import AT_LIMIT
-from pytest_kernopt.profiling.diagnosis.roofline import roofline
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.launch import Launch, Missing
+from pytest_kernopt.profiling.ncu.metrics import Launch, Missing, SourceLine
 from pytest_kernopt.profiling.source_map import Twins
+
+_LIBRARY = re.compile(
+    r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
+    r"|^(vectorized|unrolled)_elementwise_kernel"
+    r"|\b(maxwell|volta|turing|ampere|hopper)_\w*(gemm|conv)|\bgemv(2[NT]|x|NSP)"
+)
+
+# Each type's name, and how many values one of its instructions takes.
+_TYPES = {"f": ("fp32", 1), "d": ("fp64", 1), "h": ("fp16", 2)}
+_TENSOR_RATE = re.compile(rf"({m.TENSOR_PATH})\.per_second")
 
 Rule = Callable[[Budget], Claim | None]
 
@@ -63,6 +79,98 @@ _HOT_LINES, _HOT_SHARE = 3, 0.1
 _MAX_TEXT = 300
 
 
+def is_library(launch: Launch) -> bool:
+    """One of cuBLAS's, cuDNN's, torch's or CUB's, which the user calls and does not edit."""
+    return bool(_LIBRARY.search(f"{launch.name} {launch.signature}"))
+
+
+def is_library_product(launch: Launch) -> bool:
+    """Its caller chose its precision, and it holds few warps by design."""
+    return is_library(launch) and bool(
+        re.search("gemm|nvjet|xmma|conv(?!ert)", launch.name + launch.signature)
+    )
+
+
+def backend_of(launch: Launch) -> str:
+    files = " ".join({line.file for line in launch.lines})
+    if re.search(r"\.py\b", files):
+        return "triton"
+    if re.search(r"\b(cutlass|cute)(::|/)", f"{launch.signature} {files}"):
+        return "cutlass"
+    # An export has no source. Triton's kernels have C names, so no list of parameters.
+    is_from_python = re.match("python|pytest", launch.process) and "(" not in launch.signature
+    return "triton" if is_from_python and not is_library(launch) else "cuda"
+
+
+def with_own_lines(launch: Launch, twins: Twins) -> Launch:
+    own = twins.own_files(launch.name, [(each.file, each.line) for each in launch.lines])
+
+    def moved(line: SourceLine) -> SourceLine:
+        if line.file in own:
+            file = own[line.file]
+            return replace(line, file=str(file), text=twins.text_at(file, line.line))
+        file_near, _, number = (line.near or "").rpartition(":")
+        return replace(line, near=f"{own[file_near]}:{number}") if file_near in own else line
+
+    return replace(launch, lines=tuple(map(moved, launch.lines)))
+
+
+class _Rate(NamedTuple):
+    name: str
+    achieved: float
+    peak: float
+
+
+def roofline_of(launch: Launch) -> Roofline:
+    bytes_per_s, peak = launch.get(m.DRAM_BYTES_PER_S), _peak_bytes_per_s(launch)
+    rates = [*_plain_rates(launch), *_tensor_rates(launch)]
+    rate = max(rates, key=lambda each: each.achieved / each.peak, default=None)
+    tensor = (launch.get(m.TENSOR_PRODUCTS) or 0) / 100
+    is_on_tensor_cores = rate and tensor > 2 * rate.achieved / rate.peak + 0.05
+    if is_on_tensor_cores or not any(each.name == "fp32" for each in rates):
+        rate = None  # This report does not count the arithmetic that matters.
+    max_speedup, pipe = None, busiest_pipe(launch)
+    if bytes_per_s is not None and peak and pipe and (duration_ns := launch.get(m.DURATION_NS)):
+        shares = (bytes_per_s / peak, tensor, pipe[1], 1000 * LAUNCH_US / duration_ns)
+        max_speedup = 1 / min(1.0, max(*shares, rate.achieved / rate.peak if rate else 0))
+    return Roofline(
+        bytes_per_s=bytes_per_s,
+        peak_bytes_per_s=peak,
+        flops_per_s=rate.achieved if rate else None,
+        peak_flops_per_s=rate.peak if rate else None,
+        arithmetic=rate.name if rate else None,
+        max_speedup=max_speedup,
+    )
+
+
+def _peak_bytes_per_s(launch: Launch) -> float | None:
+    with contextlib.suppress(Missing):
+        return launch[m.DRAM_BYTES_PER_CYCLE] * launch[m.DRAM_HZ] or None
+    with contextlib.suppress(Missing):  # Two transfers a cycle.
+        return 2 * 1000 * launch[m.DRAM_KHZ] * launch[m.DRAM_BUS_BITS] / 8 or None
+    return None
+
+
+def _plain_rates(launch: Launch) -> Iterator[_Rate]:
+    for kind, (name, width) in _TYPES.items():
+        with contextlib.suppress(Missing):
+            add, mul, fma = (launch[m.OPERATIONS[kind + each]] for each in ("add", "mul", "fma"))
+            hertz = width * launch[m.SM_HZ]
+            peak = 2 * launch[m.PEAK_FMAS[kind]] * hertz
+            # Compilers load constants with half-precision FMAs, which are no arithmetic.
+            if peak > 0 and (kind != "h" or 2 * fma * hertz > 0.02 * peak):
+                yield _Rate(name, (add + mul + 2 * fma) * hertz, peak)
+
+
+def _tensor_rates(launch: Launch) -> Iterator[_Rate]:
+    """Some paths' peaks assume sparse operands; the busiest path is the one that was used."""
+    for name, achieved in launch.values.items():
+        if path := _TENSOR_RATE.fullmatch(name):
+            percent = launch.values.get(f"{path[1]}.pct_of_peak_sustained_elapsed")
+            if achieved > 0 and percent and percent > 0:
+                yield _Rate(f"{path[2]} tensor cores", achieved, 100 * achieved / percent)
+
+
 class Source(NamedTuple):
     """What is known of a launch from outside its report."""
 
@@ -94,8 +202,8 @@ def diagnose_all(
 
 
 def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
-    launch = origin.with_own_lines(launch, source.twins) if source.twins else launch
-    backend = source.backend or origin.backend_of(launch)
+    launch = with_own_lines(launch, source.twins) if source.twins else launch
+    backend = source.backend or backend_of(launch)
     budget, abstained = Budget(launch), []
 
     def apply(rules: Sequence[Rule]) -> dict[str, Claim]:
@@ -126,11 +234,11 @@ def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
         at_limit=at_limit,
         findings=tuple(_finding(id, claims[id], launch, backend, source.candidate) for id in ids),
         abstained=tuple(abstained),
-        roofline=roofline(launch),
+        roofline=roofline_of(launch),
         case=source.case,
         gpu=launch.gpu and one_line(launch.gpu, _MAX_TEXT),
         backend=backend,
-        is_library=origin.is_library(launch),
+        is_library=is_library(launch),
         compute_pct=launch.get(m.COMPUTE),
         memory_pct=launch.get(m.MEMORY),
         dram_pct=launch.get(m.DRAM),

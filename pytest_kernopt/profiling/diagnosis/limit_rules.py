@@ -15,7 +15,7 @@ from pytest_kernopt.profiling.diagnosis.budget import (
 )
 from pytest_kernopt.profiling.diagnosis.waiting_rules import TENSOR_KERNEL
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.launch import Missing
+from pytest_kernopt.profiling.ncu.metrics import Missing
 
 # Of a unit's peak, while the kernel is under way.
 _SETS_THE_PACE, _AT_LIMIT = 0.52, 0.8

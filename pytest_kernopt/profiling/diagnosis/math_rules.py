@@ -13,9 +13,9 @@ from pytest_kernopt.profiling.diagnosis.budget import (
     counted,
     ratio,
 )
-from pytest_kernopt.profiling.diagnosis.origin import is_library, is_library_product
+from pytest_kernopt.profiling.diagnosis.diagnose import is_library, is_library_product
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.launch import Launch
+from pytest_kernopt.profiling.ncu.metrics import Launch
 
 _WARP = 32
 # Compilers mask off up to about this many lanes in code that does not diverge.

@@ -12,7 +12,7 @@ from pytest_kernopt.profiling.diagnosis.budget import (
     ratio,
 )
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.launch import Launch
+from pytest_kernopt.profiling.ncu.metrics import Launch
 
 _SECTOR_BYTES = 32
 # An L2 slice takes up to this many cycles for each atomic on one address.

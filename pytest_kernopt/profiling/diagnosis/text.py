@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
-from pytest_kernopt.core.formatting import align, format_rate, format_us
-from pytest_kernopt.core.profiles import Finding, KernelProfile
-from pytest_kernopt.core.text import short
-from pytest_kernopt.profiling.diagnosis.comparison import BeforeAfter, KernelChange, ReportChange
+from pytest_kernopt.core.records import Finding, KernelProfile
+from pytest_kernopt.core.text import align, format_rate, format_us, short
+from pytest_kernopt.profiling.diagnosis.comparison import (
+    BeforeAfter,
+    Group,
+    KernelChange,
+    ReportChange,
+    longest_first,
+)
 from pytest_kernopt.profiling.diagnosis.diagnose import WASTED_BY
-from pytest_kernopt.profiling.diagnosis.groups import Group, longest_first
 
 FINDINGS_SHOWN = 3
 _ROWS, _DIAGNOSED, _MINOR_SHARE = 10, 3, 0.1

@@ -12,7 +12,7 @@ from pytest_kernopt.profiling.diagnosis.budget import (
     counted,
     ratio,
 )
-from pytest_kernopt.profiling.diagnosis.origin import is_library_product
+from pytest_kernopt.profiling.diagnosis.diagnose import is_library_product
 from pytest_kernopt.profiling.ncu import metrics as m
 
 # From about half of an SM's warps on, more of them hide little more.

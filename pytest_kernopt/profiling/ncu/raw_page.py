@@ -8,8 +8,7 @@ import math
 import re
 
 from pytest_kernopt.core.text import function_name
-from pytest_kernopt.profiling.ncu.launch import Launch
-from pytest_kernopt.profiling.ncu.metrics import GPU_NAME, WANTED
+from pytest_kernopt.profiling.ncu.metrics import GPU_NAME, WANTED, Launch
 
 OPTIONS = ("--page=raw", "--csv", "--print-units=base")
 

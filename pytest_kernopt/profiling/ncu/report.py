@@ -1,27 +1,85 @@
-"""Reading a report from anywhere: an .ncu-rep, or its raw page as CSV."""
+"""Reading a report from anywhere: an .ncu-rep, or its raw page as CSV.
+
+Whether an .ncu-rep is whole. ncu_report silently reads a cut one as having fewer launches.
+
+After the magic number come a file header and then blocks. Each header is a protobuf message behind
+its length, and a block's header gives the size of the payload that follows it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.plain import from_plain
-from pytest_kernopt.core.reading import read_text
-from pytest_kernopt.profiling.ncu import framing, raw_page, tool
-from pytest_kernopt.profiling.ncu.launch import Launch
-from pytest_kernopt.profiling.ncu.metrics import WANTED
+from pytest_kernopt.core.files import read_text
+from pytest_kernopt.core.records import from_plain
+from pytest_kernopt.profiling.ncu import raw_page, tool
+from pytest_kernopt.profiling.ncu.metrics import WANTED, Launch
+
+MAGIC = b"NVR\0"
+
+_KNOWN_VERSION = 7
+_VERSION_FIELD, _RESULTS_FIELD, _PAYLOAD_SIZE_FIELD = 1, 2, 5
+_VARINT, _BYTES = 0, 2
 
 MAX_LAUNCHES = 5000
 _MAX_CSV_BYTES, _MAX_REPORT_BYTES = 256 << 20, 4 << 30
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"  # An .ncu-repz.
 _FEWER = "Profile fewer launches, with ncu's --kernel-name or --launch-count."
 _EXPORT = "Give the .ncu-rep, or the output of `ncu --import REPORT --page raw --csv`."
+
+
+def _count_launches(file: BinaryIO) -> int:
+    """0 for a version that is not known here. Raises ValueError if the file is not whole."""
+    size, launches = file.seek(0, os.SEEK_END), 0
+    file.seek(len(MAGIC))
+    if _header(file, size).get(_VERSION_FIELD, _KNOWN_VERSION) != _KNOWN_VERSION:
+        return 0
+    while file.tell() < size:
+        block = _header(file, size)
+        launches += block.get(_RESULTS_FIELD, 0)
+        file.seek(min(size, block.get(_PAYLOAD_SIZE_FIELD, 0)), os.SEEK_CUR)
+    if file.tell() != size:
+        raise ValueError
+    return launches
+
+
+def _header(file: BinaryIO, size: int) -> dict[int, int]:
+    """Its integer fields."""
+    length = int.from_bytes(file.read(4), "little")
+    end, fields = file.tell() + length, {}
+    if not length or end > size:
+        raise ValueError
+    while file.tell() < end:
+        number, kind = divmod(_varint(file), 8)
+        if kind == _VARINT:
+            fields[number] = _varint(file)
+        elif kind == _BYTES:
+            file.seek(min(size, _varint(file)), os.SEEK_CUR)
+        else:
+            raise ValueError
+    if file.tell() != end:
+        raise ValueError
+    return fields
+
+
+def _varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    raise ValueError
 
 
 class NoLaunches(SetupError):
@@ -50,13 +108,13 @@ def _declared_launches(path: Path) -> int | None:
         if path.is_fifo():
             return None  # It can be read only once.
         with path.open("rb") as file:
-            if not (start := file.read(len(framing.MAGIC))):
+            if not (start := file.read(len(MAGIC))):
                 raise SetupError(f"{path} is empty. Profile again, and look for ncu's errors.")
-            if start not in (framing.MAGIC, _ZSTD_MAGIC):
+            if start not in (MAGIC, _ZSTD_MAGIC):
                 return None
             if path.stat().st_size > _MAX_REPORT_BYTES:
                 raise SetupError(f"{path} is over {_MAX_REPORT_BYTES >> 30} GiB. {_FEWER}")
-            return framing.declared_launches(file) if start == framing.MAGIC else 0
+            return _count_launches(file) if start == MAGIC else 0
     except ValueError:
         raise _damaged(path) from None
     except OSError as error:

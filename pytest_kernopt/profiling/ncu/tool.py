@@ -7,9 +7,9 @@ import re
 import subprocess
 from pathlib import Path
 
-from pytest_kernopt.backends.nvidia.visible import without_torch
+from pytest_kernopt.backends.nvidia.driver import without_torch
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.programs_programs import find_cuda_program
+from pytest_kernopt.core.programs import find_cuda_program
 
 _INSTALLS = Path("/opt/nvidia/nsight-compute")
 _TARGETED = ("LaunchStats", "Occupancy", "SpeedOfLight", "MemoryWorkloadAnalysis", "SchedulerStats")

@@ -7,10 +7,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pytest_kernopt.runs.history import ranking
-from pytest_kernopt.runs.history.judge import BASELINE, Verdict, judge, judge_alone
+from pytest_kernopt.runs.history import verdicts
 from pytest_kernopt.runs.history.records import Comparison, Evaluation, Iteration, Strategy, Tags
-from pytest_kernopt.runs.history.verdicts import NotComparable, compare, overall_median_us
+from pytest_kernopt.runs.history.verdicts import (
+    BASELINE,
+    NotComparable,
+    Verdict,
+    compare,
+    judge,
+    judge_alone,
+    overall_median_us,
+)
 
 _FAR_FASTER = 1.5
 
@@ -38,10 +45,10 @@ def rivals(run: Sequence[Iteration], same: Iteration | None, against: str) -> li
     """The one to judge by, then the fastest if that is another. `same` is being measured again."""
     if same is not None and same.strategy.reason in ("baseline", "wrong_result"):
         return []
-    earlier = list(filter(ranking.is_ranked, run[: same.iteration] if same else run))
+    earlier = list(filter(verdicts.is_ranked, run[: same.iteration] if same else run))
     # A first version that could not be timed, or failed, may have been overtaken since.
     others = earlier or [each for each in run if each is not same]
-    if (leader := ranking.fastest(others, run)) is None:
+    if (leader := verdicts.fastest(others, run)) is None:
         return []
     is_another = against == "previous" and earlier and earlier[-1] is not leader
     return [earlier[-1], leader] if is_another else [leader]
@@ -106,13 +113,13 @@ def vindicated(run: Sequence[Iteration]) -> list[Iteration]:
     """Those that lost only to a version that has since been rejected, judged without it."""
     run, changed = list(run), []
     for each in list(run):
-        if each.strategy.outcome != "negative" or ranking.is_ranked(
+        if each.strategy.outcome != "negative" or verdicts.is_ranked(
             run[each.comparisons[0].against]
         ):
             continue
-        if (leader := ranking.fastest(run[: each.iteration], run)) is None:
+        if (leader := verdicts.fastest(run[: each.iteration], run)) is None:
             verdict, comparisons = BASELINE, each.comparisons
-        elif chain := ranking.between(leader, each, run):
+        elif chain := verdicts.between(leader, each, run):
             verdict, comparisons = judge(chain), (chain,)
         else:
             continue
@@ -135,7 +142,7 @@ def teaches(iteration: Iteration, run: Sequence[Iteration]) -> bool:
         return False
     if strategy.outcome == "positive":
         return True
-    leader = ranking.fastest(run[: iteration.iteration], run)
+    leader = verdicts.fastest(run[: iteration.iteration], run)
     return leader is None or leader.strategy.tags != strategy.tags
 
 

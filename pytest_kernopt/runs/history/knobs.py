@@ -1,20 +1,28 @@
-"""The constants that a source marks as tunable: `BLOCK = 64  # tune: 64, 128, 256`."""
+"""The constants that a source marks as tunable: `BLOCK = 64  # tune: 64, 128, 256`.
+
+A copy of a kernel for every setting of its marked constants, for one session to rank.
+"""
 
 from __future__ import annotations
 
 import codecs
 import dataclasses
 import functools
+import itertools
+import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+from pytest_kernopt.core import cache, files
 from pytest_kernopt.core.cpp_text import as_utf8
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.sources import Sources
+from pytest_kernopt.core.sources import Sources, read_sources
 from pytest_kernopt.problems.shapes import parse_number
-from pytest_kernopt.runs.history.records import Tags
-from pytest_kernopt.runs.history.tags import parse_tags
+from pytest_kernopt.runs.history import layout
+from pytest_kernopt.runs.history.records import Tags, parse_tags
 
 MAX_KNOBS, MAX_VALUES = 16, 64
 EXAMPLE = "`BLOCK = 64  # tune: 64, 128, 256` or `constexpr int kTile = 16;  // tune: 16, 32`"
@@ -122,3 +130,42 @@ def _code(name: str, content: bytes) -> bytes:
     comment = b"#" if name.endswith(".py") else b"//"
     lines = (line.partition(comment)[0].rstrip() for line in content.splitlines())
     return b"\n".join(filter(None, lines))
+
+
+def write_sweep_copies(kernel: Path, limit: int) -> dict[str, Path]:
+    """By their settings, the kernel's own first."""
+    sources = read_sources(kernel)
+    tunable = Tunable(sources)
+    values = [knob.values for knob in tunable.knobs]
+    if (count := math.prod(map(len, values))) == 1:
+        raise SetupError(f"{kernel} marks nothing to sweep. List the values, as in {EXAMPLE}.")
+    if count > limit:
+        raise SetupError(
+            f"{kernel} marks {count:,} settings; the limit is {limit}. List fewer values, "
+            "or have `kernopt optimize` search them."
+        )
+    if why := layout.why_not_together(sources, sources):
+        raise SetupError(
+            f"copies of {kernel} might run one another's code, as {why}. Run one setting at a time."
+        )
+
+    def label(setting: Setting) -> str:
+        pairs = zip(tunable.assignments(setting), values, strict=True)
+        return ",".join(assignment for assignment, listed in pairs if len(listed) > 1)
+
+    def write(number: int, setting: Setting) -> Path:
+        return layout.write_snapshot(
+            folder / str(number), tunable.with_setting(setting), kernel.name
+        )
+
+    folder = cache.cache_root() / layout.SWEEPS / cache.digest(str(kernel), sources.hash)
+    settings = dict.fromkeys([tunable.setting, *itertools.product(*values)])
+    try:
+        with files.lock(folder):
+            files.write_bytes(folder / layout.SWEPT, os.fsencode(layout.home_of(kernel)))
+            return {label(each): write(number, each) for number, each in enumerate(settings)}
+    except OSError as error:
+        raise SetupError(
+            f"the copies cannot be written to {folder}: {error.strerror}. "
+            f"Set {cache.VARIABLE} to a folder that can."
+        ) from None

@@ -1,4 +1,9 @@
-"""Where a run's files lie."""
+"""Where a run's files lie.
+
+Copying a candidate with its local files, so that the copy runs by itself.
+
+A run as it lies on disk, for reading.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +11,15 @@ import contextlib
 import itertools
 import os
 import re
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.files import read_record
-from pytest_kernopt.core.reading import read_limited
-from pytest_kernopt.runs.history.records import Manifest
+from pytest_kernopt.core.files import holds, read_limited, read_record, write_bytes
+from pytest_kernopt.core.sources import Sources, read_sources
+from pytest_kernopt.runs.history import verdicts
+from pytest_kernopt.runs.history.records import Evaluation, Iteration, Manifest
 
 RUNS = "optimize_runs"
 MEMORY = "global_strategy_memory.json"
@@ -27,6 +34,9 @@ FULL_REPORT = "full.ncu-rep"
 # In the cache: the folder of the sweeps' copies, and the file in each that names their original.
 SWEEPS, SWEPT = "sweeps", "original"
 _MAX_PATH_BYTES = 1 << 20
+
+_TREE = "sources"
+_REGISTERS_OPERATORS = re.compile(rb"torch\.library|\b(custom_op|triton_op|TORCH_LIBRARY)")
 
 
 def runs_newest_first(root: Path) -> list[Path]:
@@ -77,3 +87,84 @@ def original_of(kernel: Path) -> Path | None:
                 original = Path(os.path.normpath(folder.parent / source))
                 return original if os.path.isfile(original) else None
     return None
+
+
+def write_snapshot(folder: Path, sources: Sources, name: str) -> Path:
+    """Returns the file to run: `name` in the folder, unless it needs the folders above it."""
+    main, *helpers = sources.files
+    if sources.folders:
+        home = folder.joinpath(_TREE, *sources.folders)
+        for package in (home, *home.parents)[: sources.package_depth]:
+            _write_if_new(package / "__init__.py", b"")
+        name = main
+    else:
+        home = folder
+    for helper in helpers:
+        _write_if_new(Path(os.path.normpath(home / helper)), sources.files[helper])
+    _write_if_new(home / name, sources.files[main])
+    return home / name
+
+
+def registers_operators(sources: Sources) -> bool:
+    return any(map(_REGISTERS_OPERATORS.search, sources.files.values()))
+
+
+def why_not_together(candidate: Sources, rival: Sources) -> str | None:
+    """Why, in one process, one of the two might silently run the other's code."""
+    if registers_operators(candidate) and registers_operators(rival):
+        return "both versions register torch operators, whose names one process cannot keep apart"
+    if rival.depends_on_current_folder:
+        return "it finds its sources from the current folder, not from __file__"
+    return None
+
+
+def _write_if_new(path: Path, content: bytes) -> None:
+    """Another process may be building from it, and would take a new date for an edit."""
+    if not holds(path, content):
+        write_bytes(path, content)
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    manifest: Manifest
+    _evaluations: dict[int, Evaluation] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> StoredRun:
+        if not (folder / MANIFEST).is_file():
+            raise SetupError(f"{folder} has no {MANIFEST}. Name one of {RUNS}/run_*.")
+        manifest = read_record(folder / MANIFEST, Manifest)
+        if not manifest.iterations:
+            raise SetupError(f"{folder} has no iteration yet. Run pytest --kernel=FILE first.")
+        return cls(folder, manifest)
+
+    @property
+    def iterations(self) -> tuple[Iteration, ...]:
+        return self.manifest.iterations
+
+    @property
+    def leader(self) -> Iteration | None:
+        """The fastest. It differs from the best only while it lacks its full report."""
+        return verdicts.fastest(self.iterations, self.iterations)
+
+    @property
+    def next_proposal(self) -> Path:
+        return self.folder / self.iterations[-1].folder / PROPOSAL
+
+    def evaluation(self, iteration: Iteration) -> Evaluation:
+        if iteration.iteration not in self._evaluations:
+            path = self.folder / iteration.folder / RESULT
+            self._evaluations[iteration.iteration] = read_record(path, Evaluation)
+        return self._evaluations[iteration.iteration]
+
+    def sources(self, iteration: Iteration) -> Sources:
+        return read_sources(self.folder / iteration.kernel_path)
+
+
+def autotune_choices_of(kernel: Path | None) -> dict[str, str]:
+    """Those that a snapshot was timed with. Any other file has none."""
+    for folder in kernel.parents if kernel else ():
+        if folder.name.startswith("iter_v") and (folder / RESULT).is_file():
+            return read_record(folder / RESULT, Evaluation).autotune_choices()
+    return {}

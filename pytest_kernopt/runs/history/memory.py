@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kernopt.core import files
-from pytest_kernopt.core.plain import from_plain, to_plain
-from pytest_kernopt.core.reading import read_limited
+from pytest_kernopt.core.files import read_limited
+from pytest_kernopt.core.records import from_plain, to_plain
 from pytest_kernopt.core.stats import Speedup
 from pytest_kernopt.runs.history.records import Outcome, Scope, Tags, Title
 

@@ -11,16 +11,14 @@ from typing import Any
 
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.plain import from_plain
-from pytest_kernopt.core.reading import read_text
+from pytest_kernopt.core.files import read_text
+from pytest_kernopt.core.records import from_plain
 from pytest_kernopt.core.stats import STORED_MARGINS
 from pytest_kernopt.problems import shapes
-from pytest_kernopt.problems.problem import Problem, find_problem, problem_hash, problem_title
-from pytest_kernopt.problems.task import Task
-from pytest_kernopt.runs.history.judge import BASELINE, Verdict
+from pytest_kernopt.problems.problem import Problem, Task, find_problem, problem_hash, problem_title
 from pytest_kernopt.runs.history.memory import Entry, Evidence, Topic
-from pytest_kernopt.runs.history.records import Tags, Title, shapes_hash
-from pytest_kernopt.runs.history.tags import parse_tags
+from pytest_kernopt.runs.history.records import Tags, Title, parse_tags, shapes_hash
+from pytest_kernopt.runs.history.verdicts import BASELINE, Verdict
 
 _PLACEHOLDERS = {"unlabeled_strategy", "fill_me_tag"}
 _MARGIN = STORED_MARGINS["events"]

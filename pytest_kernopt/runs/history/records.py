@@ -1,15 +1,28 @@
-"""What a run stores. docs/runs.md describes the files; a change here is a change of format."""
+"""What a run stores. docs/runs.md describes the files; a change here is a change of format.
+
+Strategy tags, from the command line or from a proposal.
+"""
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 from pytest_kernopt.core import cache
-from pytest_kernopt.core.profiles import KernelProfile
-from pytest_kernopt.core.records import CaseRecord, Device, Ranking, TestRecord, Timing
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import read_text
+from pytest_kernopt.core.records import (
+    CaseRecord,
+    Device,
+    KernelProfile,
+    Ranking,
+    TestRecord,
+    Timing,
+)
 from pytest_kernopt.core.stats import Speedup
 
 Outcome = Literal["positive", "negative", "rejected", "inconclusive"]
@@ -165,3 +178,37 @@ def dimensions(shape: Mapping[str, Any]) -> str:
 
 def shapes_hash(shapes: Iterable[Mapping[str, Any]]) -> str:
     return cache.digest(*sorted(set(map(dimensions, shapes))))
+
+
+TAGS_HEADING = "## Strategy tags"
+MAX_PROPOSAL_BYTES = 4 << 20
+MAX_TAGS, _MAX_TAG_LENGTH = 32, 200
+_BULLET = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+(.*)")
+
+
+def parse_tags(text: str) -> tuple[str, ...]:
+    """Comma-separated tags, in one spelling and order so that a strategy is known again."""
+    # Control characters would steer a terminal.
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", unicodedata.normalize("NFKC", text).casefold())
+    tags = {"_".join(part.replace("`", "").split()) for part in re.split("[,、]", text)} - {""}
+    if len(tags) > MAX_TAGS or any(len(tag) > _MAX_TAG_LENGTH for tag in tags):
+        raise SetupError(
+            f"a strategy has at most {MAX_TAGS} tags of {_MAX_TAG_LENGTH} characters. Name each "
+            f"idea in a word or two, in --kernopt-tags or under the proposal's {TAGS_HEADING}."
+        )
+    return tuple(sorted(tags))
+
+
+def proposal_tags(proposal: Path) -> tuple[str, ...]:
+    """The bullets under the proposal's last `## Strategy tags`."""
+    if not proposal.is_file():
+        return ()
+    bullets: list[str] = []
+    inside = False
+    for line in read_text(proposal, MAX_PROPOSAL_BYTES).splitlines():
+        if re.match(r"##?\s", line):
+            inside = line.casefold().rstrip(" \t:").split() == TAGS_HEADING.casefold().split()
+            bullets = [] if inside else bullets
+        elif inside and (bullet := _BULLET.fullmatch(line)):
+            bullets.append(bullet[1])
+    return parse_tags(",".join(bullets))

@@ -1,11 +1,16 @@
-"""A run on disk: finding it, and recording an evaluation in it."""
+"""A run on disk: finding it, and recording an evaluation in it.
+
+What a session tells the `kernopt` command that started it.
+
+The lines that end a session: verdict, speedup, bottleneck, and what to try next.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,10 +18,12 @@ from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.settings import BuildOptions, Rival, Settings
 from pytest_kernopt.core.sources import Sources
-from pytest_kernopt.runs.history import assessment, layout, proposal, ranking, snapshot, summaries
+from pytest_kernopt.runs.history import assessment, layout, summaries, verdicts, wording
 from pytest_kernopt.runs.history.assessment import NoDuel
+from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.memory import OUTCOMES, Entry, Evidence, Lessons, Memory, Topic
 from pytest_kernopt.runs.history.records import (
+    TAGS_HEADING,
     Evaluation,
     Iteration,
     Manifest,
@@ -26,9 +33,12 @@ from pytest_kernopt.runs.history.records import (
     Tags,
     Title,
     folder_name,
+    parse_tags,
+    proposal_tags,
 )
-from pytest_kernopt.runs.history.stored import StoredRun
-from pytest_kernopt.runs.history.tags import parse_tags, proposal_tags
+
+# Names the file to write it to.
+RECEIPT_VARIABLE = "_KERNOPT_RECEIPT"
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,7 @@ class Run:
         """The iterations to time it against. Raises if one cannot share its process."""
         rivals, run = [], self._before
         for each in self._rival_iterations(run):
-            if why_not := snapshot.why_not_together(self._version.sources, run.sources(each)):
+            if why_not := layout.why_not_together(self._version.sources, run.sources(each)):
                 raise SetupError(why_not)
             stored = run.evaluation(each)
             choices = tuple(stored.autotune_choices().items())
@@ -111,7 +121,7 @@ class Run:
                 iterations[each.iteration] = each
             run = StoredRun(before.folder, self._manifest(before.manifest, tuple(iterations)))
             lessons, blocked = self._remember(run, [iteration, *vindicated])
-            proposal.write(run.next_proposal, run, lessons, blocked)
+            summaries.write_proposal(run.next_proposal, run, lessons, blocked)
             summary = summaries.final_summary(run, lessons)
             # The iteration exists from here on.
             files.write_record(run.folder / layout.MANIFEST, run.manifest)
@@ -145,7 +155,7 @@ class Run:
             folder.rename(layout.unused(folder.with_name(f"unfinished_{folder.name}")))
         main, content = next(iter(sources.files.items()))
         name = f"{home.stem}_v{number}{Path(main).suffix}"
-        if (path := snapshot.write(folder, sources, name)) != folder / name:
+        if (path := layout.write_snapshot(folder, sources, name)) != folder / name:
             files.write_bytes(folder / name, content)
         return Iteration(
             iteration=number,
@@ -186,7 +196,7 @@ class Run:
         return iteration
 
     def _manifest(self, before: Manifest, iterations: tuple[Iteration, ...]) -> Manifest:
-        best = ranking.best(iterations)
+        best = verdicts.best(iterations)
         strategies = (each.strategy for each in iterations if assessment.teaches(each, iterations))
         latest = {each.tags: each.outcome for each in strategies}
         current_run = {
@@ -245,7 +255,7 @@ class Run:
                 f"{folder} has reached --max-iterations={limit}; {layout.FINAL_SUMMARY} names its "
                 "best version. To go on, pass a higher limit, or --kernopt-new-run."
             )
-        ends = ranking.baseline(run.iterations), run.leader, run.manifest.best, same
+        ends = verdicts.baseline(run.iterations), run.leader, run.manifest.best, same
         try:
             for each in filter(
                 None, (*ends, *run.iterations[-1:] * bool(same), *self._rival_iterations(run))
@@ -280,3 +290,66 @@ def _evidence(run: StoredRun, iteration: Iteration) -> Evidence:
         *(strategy.outcome, strategy.reason, strategy.explanation, iteration.median_us),
         speedup=iteration.comparisons[0].speedup if is_compared else None,
     )
+
+
+@dataclass(frozen=True)
+class Receipt:
+    run: str
+    iteration: int
+    memory: str
+    topic: Topic
+    # The reference, task.yml, and the modules that they use.
+    problem_files: tuple[str, ...]
+    test_files: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def announce(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
+    run, iteration = recorded.run, recorded.iteration
+    lines = list(recorded.warnings)
+    if not recorded.is_new:
+        lines.append(f"the source is iteration {iteration.iteration}'s, so no iteration is used up")
+    if recorded.why_stored_stands:
+        lines.append(f"note: the stored verdict stands, as {recorded.why_stored_stands}")
+    if recorded.block is not None:
+        strategy = iteration.strategy
+        is_lifted = strategy.outcome == "positive" and strategy.tags not in recorded.blocked
+        lifted = "; this result lifts the block" * is_lifted
+        lines.append(
+            f"note: it repeats a blocked strategy{lifted}. {wording.lesson(recorded.block)}"
+        )
+    if not iteration.strategy.tags and iteration.iteration > 0:
+        lines.append(
+            "note: with no tags the memory learns nothing. Run this version again with "
+            f"--kernopt-tags=IDEA, and next time fill in the proposal's {TAGS_HEADING}"
+        )
+    lines += [
+        *wording.verdict_lines(iteration),
+        *wording.best_lines(run),
+        *_outlook(recorded, show),
+    ]
+    if (limit := run.manifest.max_iterations) is not None and len(run.iterations) >= limit:
+        return [*lines, f"the run is complete: {show(run.folder / layout.FINAL_SUMMARY)}"]
+    return [*lines, f"plan the next version in {show(run.next_proposal)}"]
+
+
+def _outlook(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
+    run, iteration, leader = recorded.run, recorded.iteration, recorded.run.leader
+    steps = []
+    if iteration.strategy.outcome == "rejected":
+        steps.append("mend the failure above")
+    elif iteration.strategy.reason == "too_noisy":
+        steps.append("run it again on a quiet machine, or with a longer --benchmark-max-time")
+    if leader is not None and leader != iteration:
+        steps.append(f"go back to {show(run.folder / leader.kernel_path)}")
+    lines = [f"next: {', or '.join(steps)}"] if steps else []
+    if leader is None:
+        return lines
+    evaluation = run.evaluation(leader)
+    whose = "" if leader == iteration else f" of iteration {leader.iteration}"
+    if (bottleneck := wording.bottleneck(evaluation.profile)) is None:
+        remedy = "add --ncu" if evaluation.device.kind == "cuda" else "that takes a GPU and --ncu"
+        return [*lines, f"bottleneck{whose}: not profiled; {remedy}"]
+    changes = wording.open_changes(evaluation.profile, recorded.blocked)
+    advice = [f"try [{change.tag}]: {change.text}" for change in changes[:1]]
+    return [*lines, f"bottleneck{whose}: {bottleneck}", *advice]

@@ -5,11 +5,15 @@ from __future__ import annotations
 import collections
 from collections.abc import Mapping
 
-from pytest_kernopt.core.formatting import Table, format_us
 from pytest_kernopt.core.stats import Speedup
-from pytest_kernopt.runs.history.judge import judge_alone
+from pytest_kernopt.core.text import Table, format_us
 from pytest_kernopt.runs.history.records import Comparison, Evaluation
-from pytest_kernopt.runs.history.verdicts import NotComparable, compare, overall_median_us
+from pytest_kernopt.runs.history.verdicts import (
+    NotComparable,
+    compare,
+    judge_alone,
+    overall_median_us,
+)
 from pytest_kernopt.runs.tables import RANKINGS
 
 # What the duels call the kernel that all others are timed against.

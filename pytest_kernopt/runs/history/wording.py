@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from pytest_kernopt.core.formatting import format_us, plural
-from pytest_kernopt.core.profiles import Change, KernelProfile
-from pytest_kernopt.core.text import short
-from pytest_kernopt.profiling.diagnosis.groups import longest_first
+from pytest_kernopt.core.records import Change, KernelProfile
+from pytest_kernopt.core.text import format_us, plural, short
+from pytest_kernopt.profiling.diagnosis.comparison import longest_first
 from pytest_kernopt.runs import tables
-from pytest_kernopt.runs.history import ranking
+from pytest_kernopt.runs.history import verdicts
+from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.memory import Entry
 from pytest_kernopt.runs.history.records import Comparison, Iteration, Tags
-from pytest_kernopt.runs.history.stored import StoredRun
 
 _SLOWER_SHOWN = 3
 
@@ -76,8 +75,8 @@ def unprofiled_leader(run: StoredRun) -> list[str]:
 
 
 def gain_of_best(run: StoredRun) -> Comparison | None:
-    baseline, best = ranking.baseline(run.iterations), run.manifest.best
-    return ranking.between(baseline, best, run.iterations) if baseline and best else None
+    baseline, best = verdicts.baseline(run.iterations), run.manifest.best
+    return verdicts.between(baseline, best, run.iterations) if baseline and best else None
 
 
 def main_kernel(profile: Sequence[KernelProfile]) -> KernelProfile | None:
