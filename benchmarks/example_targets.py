@@ -105,8 +105,10 @@ def test_softmax_three_pass(kernel, shape):
 def targets(by_name: dict[str, dict[str, dict]]) -> dict[str, tuple[float, float]]:
     """Each one's figure, and the least that it may be."""
 
-    def over(rival: str, ours: str, key: str = "us") -> list[float]:
-        return [by_name[rival][shape][key] / each[key] for shape, each in by_name[ours].items()]
+    def over(other_version: str, ours: str, key: str = "us") -> list[float]:
+        return [
+            by_name[other_version][shape][key] / each[key] for shape, each in by_name[ours].items()
+        ]
 
     torch_sum, three_pass = over("torch.sum", "sum.py"), over("softmax_three_pass.cu", "softmax.cu")
     earlier_sums = over("sum_two_pass.py", "sum.py") + over("sum_atomic.py", "sum.py")

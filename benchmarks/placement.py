@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pytest_kernopt.backends.nvidia.helper_kernels import Rig
+from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
 from pytest_kernopt.harness.timing.measure import Workload
 from pytest_kernopt.harness.timing.timers import CuptiTimer
 
@@ -35,7 +35,7 @@ def median_us(timer: CuptiTimer, pair: list[torch.Tensor]) -> float:
 
 def main() -> None:
     pairs = [[torch.randn(ROWS, COLUMNS, device="cuda") for _ in range(2)] for _ in range(PAIRS)]
-    timer = CuptiTimer(Rig())
+    timer = CuptiTimer(HelperKernels())
     median_us(timer, pairs[0])
     same, first, second = (
         [median_us(timer, pair) for pair in series] for series in (pairs[:1] * PAIRS, pairs, pairs)

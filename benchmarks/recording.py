@@ -45,7 +45,9 @@ def record(folder: Path, number: int) -> None:
     run = Run(version, SCOPE, TITLE, Settings(tags=f"idea_{number}"))
     samples = tuple(100 + each / 199 for each in range(200))
     timing = records.Timing("cupti", "cold", samples, samples, 1, 1, "precision", ())
-    duels = tuple(records.Duel(each.iteration, samples, samples) for each in run.rivals())
+    duels = tuple(
+        records.PairedTiming(each.iteration, samples, samples) for each in run.other_versions()
+    )
     case = records.CaseRecord(source_hash=sources.hash, timing=timing, duels=duels)
     tests = tuple(records.TestRecord(f"t.py::{n}", "passed", None, "", (case,)) for n in range(6))
     device = records.Device("cuda", "GPU", "2", "3", False)

@@ -27,12 +27,15 @@ def add(folder, *times_us, source="", fault=None, profile=(), scope=SCOPE, **mor
     def samples(time_us):
         return tuple(drift * time_us * rng.lognormvariate(0, noise) for _ in range(60))
 
-    rivals = {each.iteration: _times_of(each.path) for each in run.rivals() if in_turns}
+    other_versions = {
+        each.iteration: _times_of(each.path) for each in run.other_versions() if in_turns
+    }
     tests = []
     for shape, time_us in enumerate(times_us):
         timing = records.Timing(timer, "cold", samples(time_us), (1.0,), 1, 1, "precision", ())
         duels = (
-            records.Duel(n, samples(time_us), samples(old[shape])) for n, old in rivals.items()
+            records.PairedTiming(n, samples(time_us), samples(old[shape]))
+            for n, old in other_versions.items()
         )
         case = records.CaseRecord(source_hash=sources.hash, timing=timing, duels=tuple(duels))
         status = "failed" if fault else "passed"

@@ -51,7 +51,7 @@ def prepare(project, *steps):
     project.doubling().write("double.py", KERNEL)
     project.write("task.yml", "benchmarks: [{rows: 8, columns: 16, seed: 2}]")
     project.write("steps.txt", "\n".join(steps))
-    agent = shlex.join([sys.executable, str(project.write("stand_in.py", STAND_IN))])
+    agent = shlex.join([sys.executable, str(project.write("cuda_on_cpu.py", STAND_IN))])
     originals = {name: (project.path / name).read_text() for name in ("double.py", "reference.py")}
     return ("optimize", "double.py", "--agent", agent, *QUICK), originals
 

@@ -10,7 +10,7 @@ def test_a_run_from_the_command_line(project):
     project.doubling().write("task.yml", "benchmarks: [{rows: 8, columns: 16, seed: 2}]")
 
     def iterate(seconds, *args, factor=2):
-        # In a helper, so that a rival that used the candidate's would show as a tie.
+        # In a helper, so that a other_version that used the candidate's would show as a tie.
         project.write("helper.py", f"SECONDS = {seconds}")
         project.write(
             "double.py",

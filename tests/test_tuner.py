@@ -20,7 +20,7 @@ from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
 from pytest_kernopt.profiling.ncu.report import read_report
 from pytest_kernopt.runs.history.knobs import Tunable
 from pytest_kernopt.runs.history.memory import Memory
-from pytest_kernopt.runs.history.run import Receipt
+from pytest_kernopt.runs.history.run import SessionReport
 
 # Each line, with its value left out.
 MARKED = {
@@ -119,7 +119,7 @@ def drafts(folder, scope=SCOPE, profile=()):
     source = "BLOCK = 4  # tune: 1, 2, 8, 16"
     run = add(folder, 100, source=source, profile=profile, scope=scope, new_run=True).run
     topic = next(t for t, _ in Memory(folder / MEMORY).entries() if t.device == scope.device)
-    receipt = Receipt(str(run.folder), 0, str(folder / MEMORY), topic, (), (), ())
+    receipt = SessionReport(str(run.folder), 0, str(folder / MEMORY), topic, (), (), ())
     tuner = Tuner(folder / "k.py", run.sources(run.iterations[0]))
     for time_us in itertools.count(200):
         draft = tuner.write(run, receipt, None)

@@ -29,7 +29,7 @@ _POLL_S = 0.005
 # Whoever waits for the device holds the queue, so that sharers cannot keep it out for ever.
 _QUEUE, _DEVICE = 0, 1
 _MEMBERS = range(16, 272)
-_FIRST_SEAT = 1024
+_FIRST_SLOT = 1024
 
 Waiting = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -74,14 +74,16 @@ class DeviceLock:
         if cuda is not None and cuda.is_initialized():
             self.join()
 
-    def has_company(self) -> bool:
+    def has_other_members(self) -> bool:
         return self._is_taken(_MEMBERS.start, len(_MEMBERS))
 
     def members(self) -> int:
-        return self._is_member + (sum(map(self._is_taken, _MEMBERS)) if self.has_company() else 0)
+        return self._is_member + (
+            sum(map(self._is_taken, _MEMBERS)) if self.has_other_members() else 0
+        )
 
-    def take_seat(self, row: int) -> bool:
-        return self._take(_FIRST_SEAT + row)
+    def claim_slot(self, row: int) -> bool:
+        return self._take(_FIRST_SLOT + row)
 
     @contextlib.contextmanager
     def _holding(self, mode: int) -> Iterator[None]:
@@ -150,7 +152,7 @@ def lock_of(uuid: str | None) -> DeviceLock:
 def least_taken(uuids: Sequence[str]) -> int:
     """Choose among these GPUs, and count against that one for as long as this process lives."""
     seats = ((row, index) for row in itertools.count() for index in range(len(uuids)))
-    return next(index for row, index in seats if lock_of(uuids[index]).take_seat(row))
+    return next(index for row, index in seats if lock_of(uuids[index]).claim_slot(row))
 
 
 _lock_at = functools.cache(DeviceLock)

@@ -17,7 +17,7 @@ from pytest_kernopt.cli.optimizer.sessions import (
     tell_verdict,
 )
 from pytest_kernopt.core.errors import USAGE_ERROR, CandidateError, SetupError
-from pytest_kernopt.problems.format import fits_a_contract
+from pytest_kernopt.problems.format import fits_a_format
 from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.records import parse_tags
 
@@ -65,7 +65,7 @@ def _check(options: argparse.Namespace) -> None:
     if any(each.startswith("--kernopt-tags") for each in options.for_pytest):
         raise SetupError("each version has tags of its own. Give them as FILE:TAGS.")
     for argument in options.for_pytest:
-        if fits_a_contract(_split(argument)[0]):
+        if fits_a_format(_split(argument)[0]):
             raise SetupError(f"{argument} comes after an option. Name all the versions first.")
     if options.run_dir and (options.run_dir / layout.MANIFEST).exists():
         raise SetupError(f"{options.run_dir} already holds a run. Name another folder.")

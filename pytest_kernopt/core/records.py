@@ -267,7 +267,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Duel:
+class PairedTiming:
     """The candidate and an earlier iteration, timed in turns. Samples pair up by position."""
 
     against: int
@@ -299,7 +299,7 @@ class CaseRecord:
     candidate_flags: dict[str, Any] = field(default_factory=dict)
     timing: Timing | None = None
     reference_timing: Timing | None = None
-    duels: tuple[Duel, ...] = ()
+    duels: tuple[PairedTiming, ...] = ()
     footprint: Footprint | None = None
     why_not_timed: str | None = None
     why_no_speedup: str | None = None

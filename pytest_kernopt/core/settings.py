@@ -115,7 +115,7 @@ class BuildOptions:
 
 
 @dataclass(frozen=True)
-class Rival:
+class OtherVersion:
     """Another version of the candidate, and how to make it run as it did before."""
 
     iteration: int

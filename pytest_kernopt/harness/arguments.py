@@ -66,7 +66,7 @@ class Arguments:
         ]
 
 
-class Slot:
+class StaticInputs:
     """Tensors at fixed addresses, which take the values of any arguments of one layout."""
 
     def __init__(self, like: Arguments, allocate: Allocate | None = None) -> None:
@@ -103,7 +103,7 @@ class Slot:
             if is_plain(original):
                 home, tensor = homes[original.untyped_storage()], self._tensors.get(name)
                 if tensor is None or not _is_still(tensor, home, original):
-                    tensor = self._tensors[name] = _twin(original, home)
+                    tensor = self._tensors[name] = _copy_onto(original, home)
                 tensor.grad = None
                 # A cache that is keyed on the version is right to trust it.
                 torch.autograd.graph.increment_version(tensor)
@@ -144,7 +144,7 @@ def _allocate_like(
     return allocate(name, storage.nbytes(), storage.device)
 
 
-def _twin(original: torch.Tensor, home: torch.UntypedStorage) -> torch.Tensor:
+def _copy_onto(original: torch.Tensor, home: torch.UntypedStorage) -> torch.Tensor:
     tensor = placed_on(home, original).requires_grad_(original.requires_grad)
     if isinstance(original, torch.nn.Parameter):
         tensor = torch.nn.Parameter(tensor, original.requires_grad)

@@ -23,10 +23,10 @@ from pytest_kernopt.core.errors import SetupError, TooLarge
 from pytest_kernopt.core.records import Build, Device, Footprint, Timing, TracedLaunch
 from pytest_kernopt.core.settings import Sampling
 from pytest_kernopt.core.text import function_name
-from pytest_kernopt.harness.arguments import Arguments, Slot
+from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.culprit import RECOMPUTE
-from pytest_kernopt.harness.reference import Draw
+from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.sequence import Examination
 from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import is_plain, writable
@@ -43,20 +43,22 @@ _SLACK_US = {"cupti": 1.0, "events": 2.0, "wall": 20.0}
 _MOST_LAUNCHES = 50
 
 
-class Feed:
+class TimedCalls:
     """Calls a function on inputs at fixed addresses, which are loaded anew before each call."""
 
     def __init__(
-        self, function: Callable[..., Any], draws: Sequence[Draw], changes_inputs: bool
+        self, function: Callable[..., Any], draws: Sequence[InputSet], changes_inputs: bool
     ) -> None:
         self.spent_s = 0.0
         # Draws to take next, in place of the usual ones.
-        self.queue: list[Draw] = []
+        self.queue: list[InputSet] = []
         self.seed: Callable[[], None] = lambda: None
         self.before: Callable[[Arguments], None] = lambda arguments: None
-        self.after: Callable[[Draw, Any, Arguments], None] = lambda draw, returned, arguments: None
+        self.after: Callable[[InputSet, Any, Arguments], None] = lambda draw, returned, arguments: (
+            None
+        )
         self._function = function
-        self._slot = Slot(draws[0].arguments)
+        self._slot = StaticInputs(draws[0].arguments)
         self._draws = [each for each in draws if self._slot.fits(each.arguments)]
         gathers_gradients = any(each.requires_grad for each in draws[0].arguments.tensors.values())
         self._changes_inputs = changes_inputs or gathers_gradients
@@ -75,7 +77,7 @@ class Feed:
             self._call_and_keep, self._prepare, None if self._changes_inputs else self.seed
         )
 
-    def fits(self, draw: Draw) -> bool:
+    def fits(self, draw: InputSet) -> bool:
         return self._slot.fits(draw.arguments)
 
     def finish(self) -> None:
@@ -105,35 +107,37 @@ def time_candidate(examination: Examination, timer: Timer, sampling: Sampling) -
     draws = [examination.first, *(examination.others if is_checked else ())]
     changes_inputs = not trials.changed.keys() <= trials.buffers.keys()
     with memory.shortage_as_too_large("copying the inputs"):
-        feed = Feed(trials.referee.subject.candidate, draws, changes_inputs)
+        feed = TimedCalls(trials.reference.spec.candidate, draws, changes_inputs)
 
     def before(arguments: Arguments) -> None:
         for name in trials.buffers if "poison" in trials.checks else ():
             poison.fill(arguments.tensors[name], poison.NAN)
 
-    def after(draw: Draw, returned: Any, arguments: Arguments) -> None:
+    def after(draw: InputSet, returned: Any, arguments: Arguments) -> None:
         if trials.judges_values and draw in draws:
             _verify(examination, draw, returned, arguments)
 
     if is_checked:
-        feed.before, feed.after, feed.seed = before, after, trials.referee.seed_call
+        feed.before, feed.after, feed.seed = before, after, trials.reference.seed_call
     with trials.caller.running():
-        timing = _measure(feed, timer, sampling, trials.referee.runtime.device)
+        timing = _measure(feed, timer, sampling, trials.reference.runtime.device)
         if is_checked and examination.others:
             _try_unseen_values(examination, feed, timer, timing)
     return timing
 
 
 def time_reference(examination: Examination, timer: Timer, sampling: Sampling) -> Timing:
-    trials, referee = examination.trials, examination.trials.referee
-    assert referee.subject.reference is not None
-    with referee.running("timing the reference"):
-        changes_inputs = not trials.answers.of(referee.first).written.keys() <= set(trials.buffers)
-        feed = Feed(referee.subject.reference, [referee.first], changes_inputs)
-        return _measure(feed, timer, sampling, referee.runtime.device)
+    trials, reference = examination.trials, examination.trials.reference
+    assert reference.spec.reference is not None
+    with reference.running("timing the reference"):
+        changes_inputs = not trials.answers.of(reference.first).written.keys() <= set(
+            trials.buffers
+        )
+        feed = TimedCalls(reference.spec.reference, [reference.first], changes_inputs)
+        return _measure(feed, timer, sampling, reference.runtime.device)
 
 
-def _measure(feed: Feed, timer: Timer, sampling: Sampling, device: Device) -> Timing:
+def _measure(feed: TimedCalls, timer: Timer, sampling: Sampling, device: Device) -> Timing:
     def clock() -> float:
         """Our own work between the calls may double the time limit, and takes no samples away."""
         return time.perf_counter() - min(feed.spent_s, sampling.max_time_s)
@@ -148,7 +152,7 @@ def _measure(feed: Feed, timer: Timer, sampling: Sampling, device: Device) -> Ti
     return dataclasses.replace(timing, gpu_state=state, notes=timing.notes + state.doubts)
 
 
-def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Arguments) -> None:
+def _verify(examination: Examination, draw: InputSet, returned: Any, arguments: Arguments) -> None:
     trials = examination.trials
     try:
         with memory.shortage_as_too_large("the comparison"):
@@ -168,13 +172,15 @@ def _verify(examination: Examination, draw: Draw, returned: Any, arguments: Argu
         raise violation.explained_by("timed", why, f"{RECOMPUTE}; or look for a race") from None
 
 
-def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timing: Timing) -> None:
+def _try_unseen_values(
+    examination: Examination, feed: TimedCalls, timer: Timer, timing: Timing
+) -> None:
     """A cache that is keyed on the values gives right results, so only its work shows it."""
 
     def exceeds(duration_us: float, usual_us: float) -> bool:
         return duration_us > _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]
 
-    def sample_twice(draw: Draw) -> list[Sample]:
+    def sample_twice(draw: InputSet) -> list[Sample]:
         feed.queue = [examination.first, draw, draw]
         samples = timer.sample(feed.workload, len(feed.queue), timing.host_us)
         feed.finish()
@@ -213,27 +219,27 @@ def _try_unseen_values(examination: Examination, feed: Feed, timer: Timer, timin
 def footprint(examination: Examination, is_traced: bool) -> Footprint:
     """With no CUPTI trace, there are only the bytes."""
     trials = examination.trials
-    subject, runtime = trials.referee.subject, trials.referee.runtime
+    spec, runtime = trials.reference.spec, trials.reference.runtime
     arguments, returned = examination.first.arguments.copy(), []
-    call = arguments.inputs.bound_to(subject.candidate)
+    call = arguments.inputs.bound_to(spec.candidate)
     events: list[dict[str, Any]] = []
 
     def call_once() -> None:
-        runtime.rig.flush()
+        runtime.helpers.flush()
         returned.append(without_launch_handle(call()))
         torch.cuda.synchronize()
 
     with trials.caller.running(), launched_functions() as functions:
-        trials.referee.seed_call()
+        trials.reference.seed_call()
         if is_traced:
             events = trace.kernel_events(call_once)
         else:
             call_once()
     known = [(name, *driver.registers_and_local_bytes(each)) for each, name in functions.items()]
-    known += _local_bytes(subject.build)
+    known += _local_bytes(spec.build)
     longest = sorted(events, key=lambda event: -event["dur"])
     launches = [_launch(each, known) for each in longest if each["name"] != FLUSH]
-    model = subject.candidate_model
+    model = spec.candidate_model
     weights = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
     updated = (arguments.tensors[name] for name in trials.changed.keys() - trials.buffers.keys())
     touched = [*arguments.tensors.values(), *weights, *tensors_in(returned)]

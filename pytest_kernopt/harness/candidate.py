@@ -22,11 +22,11 @@ from pytest_kernopt.backends.patching import wrapped
 from pytest_kernopt.backends.torch import flags
 from pytest_kernopt.backends.triton.kernels import without_launch_handle
 from pytest_kernopt.core.settings import Checks
-from pytest_kernopt.harness.arguments import Arguments, Slot
+from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.checks import tampering
 from pytest_kernopt.harness.checks.threads import JOIN_IT, ThreadWatch
-from pytest_kernopt.harness.reference import OUTPUT, Referee
+from pytest_kernopt.harness.reference import OUTPUT, ReferenceRunner
 from pytest_kernopt.harness.tensors import poison as poisons
 from pytest_kernopt.harness.tensors.arena import MASK_IT, Allocations, Guard
 from pytest_kernopt.harness.tensors.cloning import snapshot
@@ -43,34 +43,34 @@ class Called:
     seconds: float
 
 
-class Caller:
+class CandidateRunner:
     def __init__(
         self,
-        referee: Referee,
+        reference: ReferenceRunner,
         checks: Checks,
         watch_interpreter: Callable[[], contextlib.AbstractContextManager[object]],
     ) -> None:
         # The precision flags that the candidate sets. They hold for its calls, and no others.
-        self.own_flags = dict(referee.subject.candidate_flags)
-        self._referee = referee
-        self._subject = referee.subject
-        self._runtime = referee.runtime
+        self.own_flags = dict(reference.spec.candidate_flags)
+        self._reference = reference
+        self._spec = reference.spec
+        self._runtime = reference.runtime
         self._watch_interpreter = watch_interpreter
         self._launching: str | None = None
         self._is_noticing = False
         self.switch(checks)
 
     def switch(self, checks: Checks) -> None:
-        self.checks, self._referee.pins_flags = checks, "flags" in checks
+        self.checks, self._reference.pins_flags = checks, "flags" in checks
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around any of the candidate's code."""
         runtime = self._runtime
-        runtime.loader.enter(self._subject.candidate_places)
+        runtime.loader.enter(self._spec.candidate_places)
         with (
             self.noticing_tampering(),
-            flags.set_to({**self._referee.flags, **self.own_flags}) as changes,
+            flags.set_to({**self._reference.flags, **self.own_flags}) as changes,
             runtime.bounds.switched("bounds" in self.checks),
             self._watch_interpreter(),
         ):
@@ -83,11 +83,11 @@ class Caller:
         if "tampering" not in self.checks or self._is_noticing:
             yield
             return
-        if self._subject.replaced:
-            raise tampering.violation(self._subject.replaced)
+        if self._spec.replaced:
+            raise tampering.violation(self._spec.replaced)
         self._is_noticing, replaced = True, list[str]()
         try:
-            with tampering.undone(self._subject.problem_modules, True) as replaced:
+            with tampering.undone(self._spec.problem_modules, True) as replaced:
                 yield
         except (Exception, Violation):
             # The patch may be why, even if it was the reference that raised.
@@ -98,9 +98,9 @@ class Caller:
         if replaced:
             raise tampering.violation(replaced)
 
-    def slot(self, like: Arguments, guard: Guard | None = None) -> Slot:
+    def slot(self, like: Arguments, guard: Guard | None = None) -> StaticInputs:
         allocate = functools.partial(self._runtime.arena.allocate, guard=guard)
-        return Slot(like, allocate if "bounds" in self.checks else None)
+        return StaticInputs(like, allocate if "bounds" in self.checks else None)
 
     def call(
         self,
@@ -117,10 +117,10 @@ class Caller:
             for name in buffers:
                 poisons.fill(arguments.tensors[name], poison)
             if runtime.device.kind == "cuda":
-                runtime.rig.fill_shared_memory(poison)
+                runtime.helpers.fill_shared_memory(poison)
         arena = runtime.arena if "bounds" in self.checks else None
         allocations = Allocations(arena, poison, guard, arguments.nbytes)
-        self._referee.seed_call()
+        self._reference.seed_call()
         synchronize(runtime.device)
         try:
             with self._blaming_stray_accesses(guard):
@@ -135,7 +135,7 @@ class Caller:
         return Called(returned, arguments, allocations.names, seconds)
 
     def _call_and_wait(self, arguments: Arguments, allocations: Allocations) -> Any:
-        runtime, call = self._runtime, arguments.inputs.bound_to(self._subject.candidate)
+        runtime, call = self._runtime, arguments.inputs.bound_to(self._spec.candidate)
         threads = ThreadWatch("threads" in self.checks)
         with self.running(), keeping_the_stream(runtime.device):
             with contextlib.ExitStack() as watches:

@@ -17,15 +17,15 @@ from pytest_kernopt.core.errors import NeedsGpu, NoLaunch, StrayAccess, TooLarge
 from pytest_kernopt.core.records import CaseRecord
 from pytest_kernopt.core.settings import BY_DEFAULT, Checks, Names, Sampling, Tolerance
 from pytest_kernopt.harness.benchmark import footprint, time_candidate, time_reference
-from pytest_kernopt.harness.candidate import Caller
+from pytest_kernopt.harness.candidate import CandidateRunner
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.checker import Trials
 from pytest_kernopt.harness.checks import floor, ragged, variants
-from pytest_kernopt.harness.reference import Referee, Remarks, Terms
+from pytest_kernopt.harness.reference import CheckOptions, ReferenceRunner, Remarks
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.sequence import Examination
-from pytest_kernopt.harness.spec import Subject
+from pytest_kernopt.harness.spec import CaseSpec
 
 __tracebackhide__ = True
 
@@ -52,7 +52,7 @@ class Case:
     """The `kernel` fixture, and what `kernopt.case` returns."""
 
     def __init__(
-        self, title: str, record: CaseRecord, load: Callable[[], Subject], conditions: Conditions
+        self, title: str, record: CaseRecord, load: Callable[[], CaseSpec], conditions: Conditions
     ) -> None:
         self._title = title
         self._record = record
@@ -70,7 +70,7 @@ class Case:
         """Call the candidate on these very arguments, and wait for the device."""
         with self._reporting():
             with self._caller.running():
-                output = self._subject.candidate(*args, **kwargs)
+                output = self._spec.candidate(*args, **kwargs)
             synchronize(self._runtime.device)
         self._note(called=True)
         return output
@@ -90,18 +90,18 @@ class Case:
         `in_place` names arguments that are read and written. `dont_care` indexes what is not
         compared. `on` and `off` name checks. They all hold for a later `benchmark()` too.
         """
-        subject, conditions = self._subject, self._conditions
-        terms = Terms(
+        spec, conditions = self._spec, self._conditions
+        terms = CheckOptions(
             Tolerance(atol, rtol).over(conditions.tolerance),
             conditions.checks.switched(on, off),
-            subject.in_place if in_place == () else in_place,
-            subject.dont_care if dont_care is None else dont_care,
+            spec.in_place if in_place == () else in_place,
+            spec.dont_care if dont_care is None else dont_care,
         )
         self._failure = self._examination = None
         self._caller.switch(terms.checks)
         self._note(checked=False, checks_off=tuple(n for n in BY_DEFAULT if n in terms.checks.off))
         with self._reporting(), self._watch_reference():
-            examination = Examination(Trials(self._referee, self._caller, terms, self._remarks))
+            examination = Examination(Trials(self._reference, self._caller, terms, self._remarks))
             self._note(called=True)
             examination.run()
             variants.check_layouts(examination)
@@ -109,7 +109,7 @@ class Case:
                 ragged.check(examination, terms, self._watch_candidate)
         self._examination = examination
         used = examination.trials.judge.tolerances_used(examination.first)
-        self._note(checked=subject.reference is not None, tolerances=used)
+        self._note(checked=spec.reference is not None, tolerances=used)
 
     def benchmark(self) -> Result:
         """Time the candidate and the reference, after checking the case if nothing has yet."""
@@ -122,28 +122,28 @@ class Case:
         if why_not_timed:
             self._note(why_not_timed=why_not_timed)
         else:
-            with self._reporting(), self._runtime.turns.timing():
+            with self._reporting(), self._runtime.access.timing():
                 self._time(self._examination)
         return Result(self._record, self._conditions.skip)
 
     @functools.cached_property
-    def _subject(self) -> Subject:
+    def _spec(self) -> CaseSpec:
         # Loaded on first use, so that a candidate that does not import fails its test's call.
-        subject = self._load()
-        self._note(source_hash=subject.source_hash, has_reference=subject.reference is not None)
-        self._note(build=subject.build)
-        if self._runtime.device.interpreter and defines_kernels(subject.candidate_modules):
+        spec = self._load()
+        self._note(source_hash=spec.source_hash, has_reference=spec.reference is not None)
+        self._note(build=spec.build)
+        if self._runtime.device.interpreter and defines_kernels(spec.candidate_modules):
             self._skip_benchmark_shape()  # Before its inputs are made.
-        self._remarks.notes.update(dict.fromkeys(subject.notes))
-        return subject
+        self._remarks.notes.update(dict.fromkeys(spec.notes))
+        return spec
 
     @functools.cached_property
-    def _referee(self) -> Referee:
-        return Referee(self._subject, self._runtime, self._conditions.on_benchmark_shape)
+    def _reference(self) -> ReferenceRunner:
+        return ReferenceRunner(self._spec, self._runtime, self._conditions.on_benchmark_shape)
 
     @functools.cached_property
-    def _caller(self) -> Caller:
-        return Caller(self._referee, self._conditions.checks, self._watch_candidate)
+    def _caller(self) -> CandidateRunner:
+        return CandidateRunner(self._reference, self._conditions.checks, self._watch_candidate)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -162,13 +162,11 @@ class Case:
             self._note_flags(caller.own_flags)
             self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
             self._note(
-                autotune_choices=self._runtime.triton.autotune_choices(
-                    self._subject.candidate_modules
-                )
+                autotune_choices=self._runtime.triton.autotune_choices(self._spec.candidate_modules)
             )
 
     def _note_flags(self, own: Mapping[str, Any]) -> None:
-        theirs = self._referee.flags
+        theirs = self._reference.flags
         self._note(reference_flags=dict(theirs), candidate_flags={**theirs, **own})
         if differing := {name: value for name, value in own.items() if value != theirs[name]}:
             self._remarks.note(f"the candidate alone runs with {flags.describe(differing)}")
@@ -200,7 +198,7 @@ class Case:
         if self._conditions.wants_profile and timer.name != "wall":
             with contextlib.suppress(TooLarge), memory.shortage_as_too_large("one more call"):
                 self._note(footprint=footprint(examination, is_traced=timer.name == "cupti"))
-        if self._subject.reference is not None and not self._record.why_no_speedup:
+        if self._spec.reference is not None and not self._record.why_no_speedup:
             # No verdict rests on its time, so a slow or noisy reference gets less of the session.
             brief = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
             try:

@@ -8,11 +8,19 @@ from typing import Any
 
 import torch
 
-from pytest_kernopt.harness.arguments import Arguments, Slot
-from pytest_kernopt.harness.candidate import Called, Caller
+from pytest_kernopt.harness.arguments import Arguments, StaticInputs
+from pytest_kernopt.harness.candidate import Called, CandidateRunner
 from pytest_kernopt.harness.check import Violation
-from pytest_kernopt.harness.comparer import Judge
-from pytest_kernopt.harness.reference import OUTPUT, Answers, Draw, Referee, Remarks, Result, Terms
+from pytest_kernopt.harness.comparer import Comparer
+from pytest_kernopt.harness.reference import (
+    OUTPUT,
+    CheckOptions,
+    InputSet,
+    ReferenceResults,
+    ReferenceRunner,
+    Remarks,
+    Result,
+)
 from pytest_kernopt.harness.tensors import poison as poisons
 from pytest_kernopt.harness.tensors.arena import MASK_IT
 from pytest_kernopt.harness.tensors.bits import is_plain, same_bits
@@ -30,29 +38,35 @@ _LEAVE_IT = (
 
 
 class Trials:
-    def __init__(self, referee: Referee, caller: Caller, terms: Terms, remarks: Remarks) -> None:
-        self.referee = referee
+    def __init__(
+        self,
+        reference: ReferenceRunner,
+        caller: CandidateRunner,
+        terms: CheckOptions,
+        remarks: Remarks,
+    ) -> None:
+        self.reference = reference
         self.caller = caller
         self.checks = terms.checks
         self.remarks = remarks
-        self.answers = Answers(referee, terms)
-        self.judge = Judge(referee, self.answers, terms)
+        self.answers = ReferenceResults(reference, terms)
+        self.judge = Comparer(reference, self.answers, terms)
         # False with no reference, or with one that does not repeat itself.
-        self.judges_values = referee.subject.reference is not None
+        self.judges_values = reference.spec.reference is not None
         # The arguments that hold a result, and whose contents the reference does not read.
         self.buffers: dict[str, None] = {}
         # The arguments that a call changes, so that they must be restored for the next.
         self.changed: dict[str, None] = {}
         self.last: Called | None = None
         self.quickest_s = math.inf
-        self._in_place = terms.in_place_names(referee.first.arguments)
+        self._in_place = terms.in_place_names(reference.first.arguments)
         self._compared: dict[str, None] = {}
-        self._accepted = weakref.WeakKeyDictionary[Draw, Result]()
+        self._accepted = weakref.WeakKeyDictionary[InputSet, Result]()
 
-    def draw(self, number: int) -> Draw | None:
-        return self.referee.draw(number, self.answers.reads if self.judges_values else bool)
+    def draw(self, number: int) -> InputSet | None:
+        return self.reference.draw(number, self.answers.reads if self.judges_values else bool)
 
-    def run(self, slot: Slot, draw: Draw, poison: int | None) -> None:
+    def run(self, slot: StaticInputs, draw: InputSet, poison: int | None) -> None:
         self.last = None  # Or its output would take up memory during this call.
         called = self.last = self.caller.call(slot.load(draw.arguments), poison, self.buffers)
         self.quickest_s = min(self.quickest_s, called.seconds)
@@ -61,7 +75,7 @@ class Trials:
             raise Violation("bounds", what, f"use the strides of {name}; {MASK_IT}")
         self.judge_call(draw, called)
 
-    def judge_call(self, draw: Draw, called: Called) -> None:
+    def judge_call(self, draw: InputSet, called: Called) -> None:
         changed = called.arguments.changed_from(draw.arguments)
         self.changed.update(dict.fromkeys(changed))
         if self.judges_values:
@@ -73,7 +87,7 @@ class Trials:
 
     def verify(
         self,
-        draw: Draw,
+        draw: InputSet,
         returned: Any,
         arguments: Arguments,
         is_copy: bool = False,
@@ -97,7 +111,7 @@ class Trials:
         elif not is_extra and not identical(result, accepted):  # With dont_care's regions alike.
             self.remarks.note(NON_DETERMINISTIC)
 
-    def result(self, draw: Draw, returned: Any, arguments: Arguments) -> Result:
+    def result(self, draw: InputSet, returned: Any, arguments: Arguments) -> Result:
         names = self.answers.expected(draw, tuple(self._compared))
         values = {**arguments.by_name, **arguments.mutable}
         return {**{name: values.get(name) for name in names}, OUTPUT: returned}
@@ -105,12 +119,12 @@ class Trials:
     def forget_accepted(self) -> None:
         self._accepted.clear()
 
-    def is_stale(self, draw: Draw, returned: Any, arguments: Arguments) -> bool:
+    def is_stale(self, draw: InputSet, returned: Any, arguments: Arguments) -> bool:
         """Whether a wrong result is the very one that was right for other inputs."""
         result = self.result(draw, returned, arguments)
         return any(identical(result, r) for each, r in self._accepted.items() if each is not draw)
 
-    def count_poison(self, draw: Draw, called: Called, poison: int) -> dict[str, int]:
+    def count_poison(self, draw: InputSet, called: Called, poison: int) -> dict[str, int]:
         result = self.result(draw, called.returned, called.arguments)
         pairs = pair_up(result, self.answers.expected(draw), convert=False).pairs
         counts = {
@@ -120,7 +134,7 @@ class Trials:
         }
         return {name: count for name, count in counts.items() if count > 0}
 
-    def _sort_arguments(self, draw: Draw, called: Called, changed: list[str]) -> None:
+    def _sort_arguments(self, draw: InputSet, called: Called, changed: list[str]) -> None:
         """Tell the buffers for results from the inputs, which must stay as they were."""
         outputs = draw.arguments.inputs.outputs
         results = {*outputs, *self._held_in(called.returned, called.arguments)}
@@ -142,7 +156,7 @@ class Trials:
                 if self.answers.reads(name):
                     raise violation
 
-    def _sort_written(self, name: str, is_changed: bool, is_result: bool, draw: Draw) -> None:
+    def _sort_written(self, name: str, is_changed: bool, is_result: bool, draw: InputSet) -> None:
         answer, outputs = self.answers.of(draw), draw.arguments.inputs.outputs
         if is_result and (outputs or answer.returned is None):
             return
@@ -172,7 +186,7 @@ def _holds_the_same(returned: Any, buffer: torch.Tensor) -> bool:
     return any(same_bits(each.flatten(), buffer.flatten()) for each in alike)
 
 
-def _describe_change(name: str, called: Called, draw: Draw) -> str:
+def _describe_change(name: str, called: Called, draw: InputSet) -> str:
     now, before = ({name: each.mutable[name]} for each in (called.arguments, draw.arguments))
     pairing = pair_up(now, before, convert=False)
     pairs = (

@@ -15,7 +15,14 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.checks.tolerance import hints
-from pytest_kernopt.harness.reference import OUTPUT, Answers, Draw, Referee, Result, Terms
+from pytest_kernopt.harness.reference import (
+    OUTPUT,
+    CheckOptions,
+    InputSet,
+    ReferenceResults,
+    ReferenceRunner,
+    Result,
+)
 from pytest_kernopt.harness.tensors import tolerances
 from pytest_kernopt.harness.tensors.bits import is_inexact, same_bits
 from pytest_kernopt.harness.tensors.cloning import clone, tensors_in
@@ -37,25 +44,25 @@ _AT_SCALE = "the dtype's default at this output's scale"
 _SAME_FORM = "return plain tensors, with the reference's structure, shapes, dtypes and devices"
 
 
-class Allowance:
-    def __init__(self, answers: Answers, declared: Tolerance, derives: bool) -> None:
+class OutputTolerances:
+    def __init__(self, answers: ReferenceResults, declared: Tolerance, derives: bool) -> None:
         # For the outputs whose tolerance a constant, or an input, would meet.
         self.tightened: dict[str, Tolerance] = {}
         self._answers = answers
         self._declared = declared
         self._derives = derives
-        self._chosen = weakref.WeakKeyDictionary[Draw, dict[str, tuple[Tolerance, str]]]()
+        self._chosen = weakref.WeakKeyDictionary[InputSet, dict[str, tuple[Tolerance, str]]]()
 
-    def of(self, draw: Draw, pair: Pair) -> Tolerance:
+    def of(self, draw: InputSet, pair: Pair) -> Tolerance:
         chosen = self._chosen.setdefault(draw, {})
         if pair.name not in chosen:
             chosen[pair.name] = self._choose(draw, pair)
         return chosen[pair.name][0]
 
-    def in_words(self, draw: Draw) -> dict[str, str]:
+    def in_words(self, draw: InputSet) -> dict[str, str]:
         return {name: words for name, (_, words) in self._chosen.get(draw, {}).items()}
 
-    def differences(self, draw: Draw, pair: Pair) -> list[str]:
+    def differences(self, draw: InputSet, pair: Pair) -> list[str]:
         tolerance = self.of(draw, pair)
         if agree(pair.actual, pair.expected, tolerance):
             return []
@@ -68,14 +75,14 @@ class Allowance:
         paragraph = describe(pair, tolerance, self.in_words(draw)[pair.name])
         return [paragraph, *_untouched(draw, pair), *self._hints(pair, exact)]
 
-    def details(self, draw: Draw, pair: Pair) -> list[str]:
+    def details(self, draw: InputSet, pair: Pair) -> list[str]:
         """For a verdict of check_implementation's, whose tolerance is unknown."""
         tolerance, _ = self._choose(draw, pair)
         is_off = not agree(pair.actual, pair.expected, tolerance)
         paragraph = [describe(pair, tolerance)] if is_off else []
         return paragraph + self._hints(pair, self._exact(draw, pair))
 
-    def hold_to_tightened(self, draw: Draw, pair: Pair) -> None:
+    def hold_to_tightened(self, draw: InputSet, pair: Pair) -> None:
         tolerance = self.tightened.get(pair.name)
         if tolerance is None or agree(pair.actual, pair.expected, tolerance):
             return
@@ -92,7 +99,7 @@ class Allowance:
                 "correct the kernel, and give the problem a tolerance that suits its output",
             )
 
-    def _choose(self, draw: Draw, pair: Pair) -> tuple[Tolerance, str]:
+    def _choose(self, draw: InputSet, pair: Pair) -> tuple[Tolerance, str]:
         default = tolerances.default(pair.precision)
         if default == EXACT:
             return self._for_integers(draw, pair)
@@ -106,7 +113,7 @@ class Allowance:
             default = _FLOAT32_IN_PLACE
         return self._declared.over(default), str(self._declared.over(default))
 
-    def _for_integers(self, draw: Draw, pair: Pair) -> tuple[Tolerance, str]:
+    def _for_integers(self, draw: InputSet, pair: Pair) -> tuple[Tolerance, str]:
         """Beside floats, a tolerance is not meant for indices; it may be for quantised values."""
         others = (each.expected for each in leaves(self._answers.expected(draw)).values())
         is_meant = pair.expected.itemsize == 1 or not any(map(is_inexact, others))
@@ -115,7 +122,7 @@ class Allowance:
             return Tolerance(steps, 0.0), f"a difference of {steps}"
         return EXACT, "no difference"
 
-    def _exact(self, draw: Draw, pair: Pair) -> torch.Tensor | None:
+    def _exact(self, draw: InputSet, pair: Pair) -> torch.Tensor | None:
         is_of_use = self._derives and is_inexact(pair.expected)
         return self._answers.exact(draw, pair) if is_of_use else None
 
@@ -134,7 +141,7 @@ def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple
     return tolerance, f"{tolerance:.3g}, the dtype's default, as float64 told nothing"
 
 
-def _untouched(draw: Draw, pair: Pair) -> list[str]:
+def _untouched(draw: InputSet, pair: Pair) -> list[str]:
     if (before := draw.arguments.tensors.get(pair.name)) is None:
         return []
     if same_bits(pair.actual, before):
@@ -144,21 +151,23 @@ def _untouched(draw: Draw, pair: Pair) -> list[str]:
     return []
 
 
-class Judge:
-    def __init__(self, referee: Referee, answers: Answers, terms: Terms) -> None:
-        declared = terms.tolerance.over(referee.subject.tolerance)
-        self.allowance = Allowance(answers, declared, derives="tolerance" in terms.checks)
-        self.uses_own_check = referee.subject.verify is not None and not terms.tolerance.given
+class Comparer:
+    def __init__(
+        self, reference: ReferenceRunner, answers: ReferenceResults, terms: CheckOptions
+    ) -> None:
+        declared = terms.tolerance.over(reference.spec.tolerance)
+        self.allowance = OutputTolerances(answers, declared, derives="tolerance" in terms.checks)
+        self.uses_own_check = reference.spec.verify is not None and not terms.tolerance.given
         self.own_check_passes_nan = False
-        self._referee = referee
+        self._reference = reference
         self._answers = answers
         self._terms = terms
-        self._intervals = weakref.WeakKeyDictionary[Draw, dict[str, Interval]]()
+        self._intervals = weakref.WeakKeyDictionary[InputSet, dict[str, Interval]]()
 
-    def can_judge_again(self, draw: Draw) -> bool:
+    def can_judge_again(self, draw: InputSet) -> bool:
         return self.uses_own_check or self._answers.is_repeatable(draw)
 
-    def is_plainly_right(self, draw: Draw, result: Result) -> bool:
+    def is_plainly_right(self, draw: InputSet, result: Result) -> bool:
         """A quick answer that runs none of the problem's code. False means: ask `judge`."""
         if self.allowance.tightened:
             return False
@@ -177,7 +186,7 @@ class Judge:
             for pair in pairing.pairs
         )
 
-    def judge(self, draw: Draw, result: Result) -> None:
+    def judge(self, draw: InputSet, result: Result) -> None:
         """Raise a Violation unless the result is right. It may be written to."""
         expected = self._answers.expected(draw, tuple(result))
         if not expected and result.get(OUTPUT) is not None:
@@ -186,7 +195,7 @@ class Judge:
                 "with. Does it return its output?"
             )
         pairs = self._paired(draw, result, expected)
-        self._terms.blot_out(draw.arguments, pairs)
+        self._terms.mask_dont_care(draw.arguments, pairs)
         if self.uses_own_check:
             self._ask_own_check(draw, result, pairs)
         held = [p for p in pairs if not self._is_for_own_check(p.name)]
@@ -195,14 +204,14 @@ class Judge:
         for pair in pairs:
             self.allowance.hold_to_tightened(draw, pair)
 
-    def with_decoy(self, draw: Draw, name: str, decoy: torch.Tensor) -> Pair:
+    def with_decoy(self, draw: InputSet, name: str, decoy: torch.Tensor) -> Pair:
         pair = leaves(self._answers.expected(draw))[name]._replace(actual=decoy)
         if self._terms.dont_care is not None or self._is_for_own_check(name):
             pair = pair._replace(actual=decoy.clone(memory_format=torch.contiguous_format))
-            self._terms.blot_out(draw.arguments, [pair], is_whole=False)
+            self._terms.mask_dont_care(draw.arguments, [pair], is_whole=False)
         return pair
 
-    def would_accept(self, draw: Draw, name: str, decoy: torch.Tensor) -> bool:
+    def would_accept(self, draw: InputSet, name: str, decoy: torch.Tensor) -> bool:
         """Whether the right result, with this in the place of one of its tensors, would pass."""
         expected, pair = self._answers.expected(draw), self.with_decoy(draw, name, decoy)
         if not self._is_for_own_check(name):
@@ -211,15 +220,15 @@ class Judge:
             return False  # A number or an array, which cannot be swapped.
         output = clone(expected[OUTPUT], {id(pair.expected): pair.actual})
         try:
-            return self._referee.complaint(draw.arguments, output) is None
+            return self._reference.complaint(draw.arguments, output) is None
         except SetupError:
             return False
 
-    def tolerances_used(self, draw: Draw) -> dict[str, str]:
+    def tolerances_used(self, draw: InputSet) -> dict[str, str]:
         used = self.allowance.in_words(draw)
         return {OUTPUT: "check_implementation", **used} if self.uses_own_check else used
 
-    def _plain_tolerance(self, draw: Draw, pair: Pair) -> Tolerance:
+    def _plain_tolerance(self, draw: InputSet, pair: Pair) -> Tolerance:
         if self._is_for_own_check(pair.name):
             return tolerances.at_scale(pair.expected, pair.precision)
         return self.allowance.of(draw, pair)
@@ -227,7 +236,7 @@ class Judge:
     def _is_for_own_check(self, name: str) -> bool:
         return self.uses_own_check and re.split(r"[\[.]", name)[0] == OUTPUT
 
-    def _paired(self, draw: Draw, result: Result, expected: Result) -> list[Pair]:
+    def _paired(self, draw: InputSet, result: Result, expected: Result) -> list[Pair]:
         is_strict = "outputs" in self._terms.checks
         # Some tasks compute their reference in float64, and leave the dtype to their own check.
         inputs = draw.arguments.tensors.values() if self.uses_own_check else ()
@@ -238,14 +247,14 @@ class Judge:
             raise Violation(None, "\n".join(faults))
         return pairing.pairs
 
-    def _ask_own_check(self, draw: Draw, result: Result, pairs: list[Pair]) -> None:
+    def _ask_own_check(self, draw: InputSet, result: Result, pairs: list[Pair]) -> None:
         def details() -> list[str]:
             return [fault for pair in pairs for fault in self.allowance.details(draw, pair)]
 
         try:
-            complaint = self._referee.complaint(draw.arguments, result.get(OUTPUT))
+            complaint = self._reference.complaint(draw.arguments, result.get(OUTPUT))
         except SetupError as error:
-            if not still_works(self._referee.runtime.device):
+            if not still_works(self._reference.runtime.device):
                 what = "check_implementation faults on the GPU with this output"
                 raise Violation("outputs", what, "look for a wrong or unwritten index") from None
             # Such checks often trip over a bad output; only a sound one clears the candidate.

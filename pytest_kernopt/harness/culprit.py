@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pytest_kernopt.harness.arguments import Slot
+from pytest_kernopt.harness.arguments import StaticInputs
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.checker import Trials
-from pytest_kernopt.harness.reference import Draw
+from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.tensors import poison as poisons
 
 __tracebackhide__ = True
@@ -33,7 +33,12 @@ _REPEATS = 2
 
 
 def explained(
-    violation: Violation, trials: Trials, slot: Slot, draw: Draw, poison: int, call: str | None
+    violation: Violation,
+    trials: Trials,
+    slot: StaticInputs,
+    draw: InputSet,
+    poison: int,
+    call: str | None,
 ) -> Violation:
     """`violation` is of wrong values in the last trial. `call` says which, unless the first."""
     last = trials.last
@@ -75,7 +80,7 @@ def explained(
     if call is None:
         return violation
     why = f"it is right at first, and wrong on {call}"
-    if draw is trials.referee.first:
+    if draw is trials.reference.first:
         return violation.explained_by("state", why, _RACE)
     slot = trials.caller.slot(draw.arguments)
     if passes(poison):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from pytest_kernopt.harness.arguments import Arguments, Slot
+from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.checker import Trials
 from pytest_kernopt.harness.checks import streams
-from pytest_kernopt.harness.reference import Draw
+from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.spec import Inputs
 from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.arena import Guard, Side
@@ -25,9 +25,11 @@ _SINGLY_FOR_S = 0.15
 _MAPPING_S = 0.005
 
 
-def against_guard_pages(trials: Trials, draw: Draw, allocations: list[str], call_s: float) -> None:
-    caller, arena = trials.caller, trials.referee.runtime.arena
-    weights = _weights_of(trials.referee.subject.candidate_model)
+def against_guard_pages(
+    trials: Trials, draw: InputSet, allocations: list[str], call_s: float
+) -> None:
+    caller, arena = trials.caller, trials.reference.runtime.arena
+    weights = _weights_of(trials.reference.spec.candidate_model)
     storages = {**draw.arguments.storages(), **weights.storages()}
     on_gpu = [name for name, each in storages.items() if each.device.type == "cuda"]
     names = list(dict.fromkeys([*on_gpu, *allocations]))
@@ -46,14 +48,14 @@ def against_guard_pages(trials: Trials, draw: Draw, allocations: list[str], call
         trials.remarks.not_checked("bounds", f"reads need guard pages, and {arena.why_no_guards}")
 
 
-def with_streams_held(trials: Trials, slot: Slot, draw: Draw, call_s: float) -> None:
-    runtime, candidate = trials.referee.runtime, trials.referee.subject.candidate
+def with_streams_held(trials: Trials, slot: StaticInputs, draw: InputSet, call_s: float) -> None:
+    runtime, candidate = trials.reference.runtime, trials.reference.spec.candidate
 
     def next_call() -> Callable[[], object]:
         return slot.load(draw.arguments).inputs.bound_to(candidate)
 
     with trials.caller.running():
-        traced = streams.check_joined(next_call, runtime.rig, runtime.side_streams, call_s)
+        traced = streams.check_joined(next_call, runtime.helpers, runtime.side_streams, call_s)
     if not traced:
         trials.remarks.not_checked("streams", "CUPTI gave no trace")
 
@@ -66,7 +68,7 @@ def _weights_of(model: torch.nn.Module | None) -> Arguments:
 
 
 @contextlib.contextmanager
-def _moved(weights: Arguments, slot: Slot) -> Iterator[None]:
+def _moved(weights: Arguments, slot: StaticInputs) -> Iterator[None]:
     homes = {name: tensor.data for name, tensor in weights.tensors.items()}
     for name, copy in slot.load(weights).tensors.items():
         weights.tensors[name].data = copy.data

@@ -23,7 +23,7 @@ from pytest_kernopt.core.errors import SetupError, problem_at_fault
 from pytest_kernopt.core.settings import Check, Checks, Tolerance
 from pytest_kernopt.harness.arguments import Arguments, parameter_names
 from pytest_kernopt.harness.runtime import Runtime
-from pytest_kernopt.harness.spec import Subject
+from pytest_kernopt.harness.spec import CaseSpec
 from pytest_kernopt.harness.tensors import poison, tolerances
 from pytest_kernopt.harness.tensors.bits import as_integers, is_inexact, is_plain, varies, writable
 from pytest_kernopt.harness.tensors.cloning import clone
@@ -39,7 +39,7 @@ Result = Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Draw:
+class InputSet:
     """One set of inputs. Only copies of them are ever handed out."""
 
     arguments: Arguments
@@ -49,7 +49,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ReferenceResult:
     returned: Any
     # The arguments that the reference wrote to, and the declared outputs, as it left them.
     written: dict[str, Any]
@@ -60,28 +60,26 @@ class Answer:
         return {**self.written, OUTPUT: self.returned}
 
 
-class Referee:
-    def __init__(self, subject: Subject, runtime: Runtime, on_benchmark_shape: bool) -> None:
-        self.subject = subject
+class ReferenceRunner:
+    def __init__(self, spec: CaseSpec, runtime: Runtime, on_benchmark_shape: bool) -> None:
+        self.spec = spec
         self.runtime = runtime
         self.pins_flags = True
-        self._guard = memory.SizeLimit(runtime.device, on_benchmark_shape or subject.is_for_gpu)
-        self.parameters = parameter_names(
-            subject.candidate_model, subject.candidate, subject.reference
-        )
+        self._guard = memory.SizeLimit(runtime.device, on_benchmark_shape or spec.is_for_gpu)
+        self.parameters = parameter_names(spec.candidate_model, spec.candidate, spec.reference)
         self._flags_as_found, self._pinned_flags = flags.read(), flags.pinned()
 
     @property
     def flags(self) -> flags.Flags:
         base = self._pinned_flags if self.pins_flags else self._flags_as_found
-        return {**base, **self.subject.problem_flags}
+        return {**base, **self.spec.problem_flags}
 
     @contextlib.contextmanager
     def running(self, doing: str) -> Iterator[None]:
         """Around the problem's code, whose errors and hangs are not the candidate's."""
         synchronize(self.runtime.device)  # An earlier launch's fault is not the problem's.
         with (
-            self.runtime.loader.entered(self.subject.problem_places),
+            self.runtime.loader.entered(self.spec.problem_places),
             self.runtime.stage("problem"),
             self.runtime.bounds.switched(False),
             flags.set_to(self.flags),
@@ -92,36 +90,36 @@ class Referee:
             synchronize(self.runtime.device)
 
     @functools.cached_property
-    def first(self) -> Draw:
-        return Draw(self._make(0), 0)
+    def first(self) -> InputSet:
+        return InputSet(self._make(0), 0)
 
-    def draw(self, number: int, is_read: Callable[[str], bool]) -> Draw | None:
+    def draw(self, number: int, is_read: Callable[[str], bool]) -> InputSet | None:
         """Another seed's inputs. If the generator has no others, the first ones, scaled."""
         first, arguments = self.first.arguments, self._make(number)
         is_alike = arguments.layout() == first.layout() and arguments.mutable.keys() == (
             first.mutable.keys()
         )
         if not is_alike:
-            return Draw(arguments, number)
+            return InputSet(arguments, number)
         # An output buffer from torch.empty differs by chance, which matters if nothing else does.
         changed = arguments.changed_from(first)
         kept = (each for name, each in first.tensors.items() if name not in changed)
         may_ignore_seed = any(is_plain(each) and varies(each) for each in kept)
         if changed and (not may_ignore_seed or any(map(is_read, changed))):
-            return Draw(arguments, number)
+            return InputSet(arguments, number)
         arguments = first.copy()
         scalable = [t for t in arguments.tensors.values() if is_plain(t) and t.itemsize > 1]
         if not (scalable := [each for each in scalable if is_inexact(each) and each.any()]):
             return None
         for storage, dtype in {each.untyped_storage(): each.dtype for each in scalable}.items():
             torch.empty(0, dtype=dtype, device=storage.device).set_(storage).mul_(0.5**number)
-        return Draw(arguments, number, is_made_up=True)
+        return InputSet(arguments, number, is_made_up=True)
 
     def seed_call(self) -> None:
-        if self.subject.call_seed is not None:
-            seed_torch(self.subject.call_seed)
+        if self.spec.call_seed is not None:
+            seed_torch(self.spec.call_seed)
 
-    def answer(self, arguments: Arguments) -> Answer:
+    def answer(self, arguments: Arguments) -> ReferenceResult:
         with self.running("the reference"):
             theirs = arguments.copy()
             versions = _versions(theirs)
@@ -136,9 +134,9 @@ class Referee:
         written.update({name: theirs.by_name[name] for name in outputs})
         changed = {id(theirs.mutable[name]) for name in names}
         untouched = tuple(name for name in outputs if id(written[name]) not in changed)
-        return Answer(None if outputs else returned, written, untouched)
+        return ReferenceResult(None if outputs else returned, written, untouched)
 
-    def answer_in_float64(self, arguments: Arguments) -> Answer | None:
+    def answer_in_float64(self, arguments: Arguments) -> ReferenceResult | None:
         """None if the reference cannot run so, or there is no room for it."""
         mode = Float64()
         try:
@@ -154,26 +152,26 @@ class Referee:
         except SetupError:
             synchronize(self.runtime.device)
             return None
-        return Answer(returned, {**theirs.by_name, **theirs.mutable})
+        return ReferenceResult(returned, {**theirs.by_name, **theirs.mutable})
 
     def complaint(self, arguments: Arguments, output: Any) -> str | None:
         """What the problem's own check has against an output."""
-        assert self.subject.verify is not None
+        assert self.spec.verify is not None
         with self.running("check_implementation"):
             self.seed_call()
-            return self.subject.verify(arguments.copy().inputs, output)
+            return self.spec.verify(arguments.copy().inputs, output)
 
     def _call(self, arguments: Arguments) -> Any:
-        assert self.subject.reference is not None
+        assert self.spec.reference is not None
         self.seed_call()
-        return without_launch_handle(arguments.inputs.bound_to(self.subject.reference)())
+        return without_launch_handle(arguments.inputs.bound_to(self.spec.reference)())
 
     def _make(self, number: int) -> Arguments:
         with self.running("making the inputs"):
             with self._guard:
-                inputs = self.subject.make_inputs(number)
+                inputs = self.spec.make_inputs(number)
             self._guard.admit_copies(Arguments(inputs, ()).tensors.values())
-            if self.subject.may_share_inputs:
+            if self.spec.may_share_inputs:
                 inputs = clone(inputs)
         return Arguments(inputs, self.parameters)
 
@@ -184,7 +182,7 @@ def _versions(arguments: Arguments) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Terms:
+class CheckOptions:
     tolerance: Tolerance
     checks: Checks
     # Names or positions of the arguments that are both read and written.
@@ -206,7 +204,9 @@ class Terms:
             names += found
         return names
 
-    def blot_out(self, arguments: Arguments, pairs: Sequence[Pair], is_whole: bool = True) -> None:
+    def mask_dont_care(
+        self, arguments: Arguments, pairs: Sequence[Pair], is_whole: bool = True
+    ) -> None:
         """Give the actual tensors the expected values in the regions that do not matter."""
         if self.dont_care is None:
             return
@@ -218,7 +218,7 @@ class Terms:
             regions = {(*arguments.inputs.outputs, OUTPUT)[0]: regions}
         for name, region in regions.items():
             if name in by_name:
-                _blot_out(by_name[name], region)
+                _mask_region(by_name[name], region)
             elif is_whole:
                 raise SetupError(
                     f"dont_care is for {name!r:.60}, and the outputs are: {', '.join(by_name)}. "
@@ -244,7 +244,7 @@ class Remarks:
         self.warn(f"NOT CHECKED: {check}, as {why}")
 
 
-def _blot_out(pair: Pair, region: Any) -> None:
+def _mask_region(pair: Pair, region: Any) -> None:
     expected = pair.expected
     if expected.dtype != pair.actual.dtype:
         actual, expected = pair.actual, expected.to(pair.actual.dtype)
@@ -262,19 +262,19 @@ def _blot_out(pair: Pair, region: Any) -> None:
         ) from None
 
 
-class Answers:
-    def __init__(self, referee: Referee, terms: Terms) -> None:
-        self._referee = referee
+class ReferenceResults:
+    def __init__(self, reference: ReferenceRunner, terms: CheckOptions) -> None:
+        self._reference = reference
         self._terms = terms
-        self._answers = weakref.WeakKeyDictionary[Draw, Answer]()
+        self._answers = weakref.WeakKeyDictionary[InputSet, ReferenceResult]()
         self._is_read: dict[str, bool] = {}
 
-    def of(self, draw: Draw) -> Answer:
+    def of(self, draw: InputSet) -> ReferenceResult:
         if draw not in self._answers:
-            self._answers[draw] = self._referee.answer(draw.arguments)
+            self._answers[draw] = self._reference.answer(draw.arguments)
         return self._answers[draw]
 
-    def expected(self, draw: Draw, also: tuple[str, ...] = ()) -> Result:
+    def expected(self, draw: InputSet, also: tuple[str, ...] = ()) -> Result:
         """What is compared: the returned value, and the arguments that are results."""
         answer, outputs = self.of(draw), draw.arguments.inputs.outputs
         if outputs and outputs == answer.untouched_outputs:
@@ -289,9 +289,9 @@ class Answers:
         written = {name: answer.written[name] for name in names if name in answer.written}
         return written if outputs else {OUTPUT: answer.returned, **written}
 
-    def exact(self, draw: Draw, pair: Pair) -> torch.Tensor | None:
+    def exact(self, draw: InputSet, pair: Pair) -> torch.Tensor | None:
         """The reference's float64 result. Not kept, as it is large and seldom needed."""
-        if (answer := self._referee.answer_in_float64(draw.arguments)) is None:
+        if (answer := self._reference.answer_in_float64(draw.arguments)) is None:
             return None
         exact = leaves(answer.whole).get(pair.name)
         if exact is None or exact.expected.shape != pair.expected.shape:
@@ -302,20 +302,20 @@ class Answers:
         if not is_wider:
             return None
         values = exact.expected.to(pair.expected.device)
-        self._terms.blot_out(draw.arguments, [pair._replace(actual=values)], is_whole=False)
+        self._terms.mask_dont_care(draw.arguments, [pair._replace(actual=values)], is_whole=False)
         return values
 
     def reads(self, name: str) -> bool:
         """Whether the reference's result depends on what an argument holds."""
         if name not in self._is_read:
-            self._is_read[name] = self._changes_with(name, self._referee.first)
+            self._is_read[name] = self._changes_with(name, self._reference.first)
         return self._is_read[name]
 
-    def is_repeatable(self, draw: Draw) -> bool:
+    def is_repeatable(self, draw: InputSet) -> bool:
         """False for a reference that keeps a state or draws random numbers."""
-        return self._is_like_the_answer(draw, self._referee.answer(draw.arguments))
+        return self._is_like_the_answer(draw, self._reference.answer(draw.arguments))
 
-    def _changes_with(self, name: str, draw: Draw) -> bool:
+    def _changes_with(self, name: str, draw: InputSet) -> bool:
         if not is_plain(draw.arguments.tensors.get(name)):
             return True
         try:
@@ -323,7 +323,7 @@ class Answers:
             for change in (_shift, _spoil):
                 changed = draw.arguments.copy()
                 change(changed.tensors[name].detach())
-                answer = self._referee.answer(changed)
+                answer = self._reference.answer(changed)
                 if not self._is_like_the_answer(draw, answer):
                     # A reference that differs from itself tells only by the NaN that it passes on.
                     pairs = pair_up(answer.whole, self.expected(draw), convert=False).pairs
@@ -333,12 +333,12 @@ class Answers:
             return True
         return False
 
-    def _is_like_the_answer(self, draw: Draw, other: Answer) -> bool:
+    def _is_like_the_answer(self, draw: InputSet, other: ReferenceResult) -> bool:
         expected = self.expected(draw, tuple(self.of(draw).written))
         if not expected.keys() <= other.whole.keys():
             return False
         pairing = pair_up(other.whole, expected, convert=False)
-        self._terms.blot_out(draw.arguments, pairing.pairs, is_whole=False)
+        self._terms.mask_dont_care(draw.arguments, pairing.pairs, is_whole=False)
         return pairing.has_same_form and all(map(tolerances.is_close, pairing.pairs))
 
 

@@ -16,14 +16,14 @@ from pytest_kernopt.backends.device import synchronize
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.backends.triton.autotune import choosing
 from pytest_kernopt.core.errors import NeedsGpu, SetupError
-from pytest_kernopt.core.records import CaseRecord, Duel
-from pytest_kernopt.core.settings import Checks, Rival
-from pytest_kernopt.harness.arguments import Arguments, Slot
-from pytest_kernopt.harness.candidate import Caller
+from pytest_kernopt.core.records import CaseRecord, PairedTiming
+from pytest_kernopt.core.settings import Checks, OtherVersion
+from pytest_kernopt.harness.arguments import Arguments, StaticInputs
+from pytest_kernopt.harness.candidate import CandidateRunner
 from pytest_kernopt.harness.case import Case, Conditions
-from pytest_kernopt.harness.reference import Referee
+from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
-from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.harness.tensors.cloning import clone
 from pytest_kernopt.harness.timing.measure import Call, interleave
 
@@ -34,7 +34,7 @@ class TimedAgain(Case):
     """A case whose checks are done, as `earlier` records, and are not repeated."""
 
     def __init__(
-        self, title: str, earlier: CaseRecord, load: Callable[[], Subject], conditions: Conditions
+        self, title: str, earlier: CaseRecord, load: Callable[[], CaseSpec], conditions: Conditions
     ) -> None:
         super().__init__(title, earlier, load, conditions)
         self._earlier = earlier
@@ -42,44 +42,50 @@ class TimedAgain(Case):
     def check(self, **terms: Any) -> None:
         pass
 
-    def _side(self, referee: Referee, other: Side | None = None) -> Side:
+    def _side(
+        self, reference: ReferenceRunner, other: PairedVersion | None = None
+    ) -> PairedVersion:
         off = (*self._earlier.checks_off, "tampering", "bounds")
-        return Side(referee, self._conditions.checks.switched(off=off), other)
+        return PairedVersion(reference, self._conditions.checks.switched(off=off), other)
 
 
-class DuelCase(TimedAgain):
-    """`rivals` loads each rival on this case's shape."""
+class PairedCase(TimedAgain):
+    """`other_versions` loads each other_version on this case's shape."""
 
     def __init__(
         self,
         title: str,
         earlier: CaseRecord,
-        load: Callable[[], Subject],
+        load: Callable[[], CaseSpec],
         conditions: Conditions,
-        rivals: Mapping[Rival, Callable[[], Subject]],
+        other_versions: Mapping[OtherVersion, Callable[[], CaseSpec]],
     ) -> None:
         super().__init__(title, earlier, load, conditions)
-        self._rivals = dict(rivals) if earlier.timing else {}
+        self._other_versions = dict(other_versions) if earlier.timing else {}
 
     def benchmark(self) -> Result:
-        while self._rivals:
+        while self._other_versions:
             with self._reporting():
-                duel = self._duel(*self._rivals.popitem())
+                duel = self._time_against(*self._other_versions.popitem())
             self._note(duels=(*self._record.duels, duel))
         return Result(self._earlier, self._conditions.skip)
 
-    def _duel(self, rival: Rival, load: Callable[[], Subject]) -> Duel:
+    def _time_against(
+        self, other_version: OtherVersion, load: Callable[[], CaseSpec]
+    ) -> PairedTiming:
         runtime, conditions = self._runtime, self._conditions
         with memory.shortage_as_too_large("timing two versions in turns"):
-            mine = self._side(self._referee)
+            mine = self._side(self._reference)
             mine.warm_up(self._earlier.autotune_choices)
-            with self._blaming(rival):
-                subject = load()
-                if subject.source_hash != rival.source_hash:
+            with self._blaming(other_version):
+                spec = load()
+                if spec.source_hash != other_version.source_hash:
                     raise SetupError("its snapshot has changed")
-                theirs = self._side(Referee(subject, runtime, conditions.on_benchmark_shape), mine)
-                theirs.warm_up(dict(rival.autotune_choices))
-            with runtime.turns.timing(), contextlib.ExitStack() as turn:
+                theirs = self._side(
+                    ReferenceRunner(spec, runtime, conditions.on_benchmark_shape), mine
+                )
+                theirs.warm_up(dict(other_version.autotune_choices))
+            with runtime.access.timing(), contextlib.ExitStack() as turn:
 
                 def prepare(side: int) -> Call:
                     turn.close()
@@ -89,24 +95,26 @@ class DuelCase(TimedAgain):
                 times = interleave(
                     runtime.timer, prepare, host_us, 2 * conditions.sampling.max_time_s
                 )
-        return Duel(rival.iteration, *map(tuple, times))
+        return PairedTiming(other_version.iteration, *map(tuple, times))
 
     @contextlib.contextmanager
-    def _blaming(self, rival: Rival) -> Iterator[None]:
-        """Around the rival alone, whose errors, crashes and hangs are not the candidate's."""
+    def _blaming(self, other_version: OtherVersion) -> Iterator[None]:
+        """Around the other_version alone, whose errors, crashes and hangs are not the candidate's."""
         try:
             with self._runtime.stage("problem"):
                 yield
         except (Exception, NeedsGpu) as error:
-            raise SetupError(f"{rival.title} does not run again: {error}") from None
+            raise SetupError(f"{other_version.title} does not run again: {error}") from None
 
 
-class Side:
-    def __init__(self, referee: Referee, checks: Checks, other: Side | None) -> None:
+class PairedVersion:
+    def __init__(
+        self, reference: ReferenceRunner, checks: Checks, other: PairedVersion | None
+    ) -> None:
         self.host_us = 0.0
-        self._referee = referee
-        self._caller = Caller(referee, checks, contextlib.nullcontext)
-        self._arguments = referee.first.arguments
+        self._reference = reference
+        self._caller = CandidateRunner(reference, checks, contextlib.nullcontext)
+        self._arguments = reference.first.arguments
         self._returned: list[object] = []
         if other is not None:
             self._arguments = Arguments(self._arguments.inputs, other._arguments.parameters)
@@ -116,7 +124,7 @@ class Side:
                 self._slot = other._slot
 
     def warm_up(self, autotune_choices: dict[str, str]) -> None:
-        runtime = self._referee.runtime
+        runtime = self._reference.runtime
         for _ in range(2):
             with self.ready() as call, choosing(autotune_choices):
                 began = time.perf_counter()
@@ -128,23 +136,23 @@ class Side:
     def ready(self) -> Iterator[Call]:
         self._returned.clear()  # Only now, so that freeing it is not timed.
         with self._caller.running():
-            call = self._slot.load(self._arguments).inputs.bound_to(self._referee.subject.candidate)
-            self._referee.seed_call()
+            call = self._slot.load(self._arguments).inputs.bound_to(self._reference.spec.candidate)
+            self._reference.seed_call()
             yield lambda: self._returned.append(call())
 
     @functools.cached_property
-    def _slot(self) -> Slot:
-        return Slot(self._arguments)
+    def _slot(self) -> StaticInputs:
+        return StaticInputs(self._arguments)
 
 
-class Rerun(Case, abc.ABC):
+class ToolCase(Case, abc.ABC):
     """Shows the tool the candidate once, at the step that the case got to, as `earlier` records."""
 
     def __init__(
         self,
         title: str,
         earlier: CaseRecord,
-        load: Callable[[], Subject],
+        load: Callable[[], CaseSpec],
         conditions: Conditions,
         label: str,
     ) -> None:
@@ -171,11 +179,11 @@ class Rerun(Case, abc.ABC):
     def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None: ...
 
     def _fresh_inputs(self) -> Inputs:
-        with self._referee.running("making the inputs"):
-            return self._referee.first.arguments.copy().inputs
+        with self._reference.running("making the inputs"):
+            return self._reference.first.arguments.copy().inputs
 
     def _prepare(self) -> None:
-        if self._earlier.source_hash not in (None, self._subject.source_hash):
+        if self._earlier.source_hash not in (None, self._spec.source_hash):
             raise SetupError(f"{self._title} was edited after it was checked. Run again.")
         self._runtime.autotune_pin.to(self._earlier.autotune_choices)
         self._caller.switch(self._conditions.checks.switched(off=self._earlier.checks_off))

@@ -19,7 +19,7 @@ from pytest_kernopt.backends.device import is_capturing, still_works
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvcc.library import NativeHooks
 from pytest_kernopt.backends.nvidia import driver
-from pytest_kernopt.backends.nvidia.helper_kernels import Rig
+from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.backends.torch.hooks import Extensions, SideStreams
 from pytest_kernopt.backends.triton.autotune import Pin
@@ -39,7 +39,7 @@ Loaded = TypeVar("Loaded")
 EnterStage = Callable[[Stage], contextlib.AbstractContextManager[object]]
 
 
-class DeviceTurns:
+class DeviceAccess:
     def __init__(self, device: Device, waiting: Waiting) -> None:
         self.lock = lock_of(device.uuid)
         self.lock.waiting = waiting
@@ -55,7 +55,7 @@ class DeviceTurns:
             return
         with self.lock.alone(), self.lock.covering_children():
             yield
-            if self.lock.has_company() and still_works(self._device):
+            if self.lock.has_other_members() and still_works(self._device):
                 memory.free_garbage(self._device.kind)
                 torch.cuda.empty_cache()
 
@@ -75,7 +75,7 @@ class DeviceTurns:
         if self._is_timing or not is_tests_thread or is_capturing():
             yield
             return
-        if self._device.kind == "cuda" and self.lock.has_company():
+        if self._device.kind == "cuda" and self.lock.has_other_members():
             driver.wait_for_device()
         with self.lock.released():
             yield
@@ -89,7 +89,7 @@ class Runtime:
     ) -> None:
         self.device = device
         self.stage = stage
-        self.turns = DeviceTurns(device, lambda: stage("waiting"))
+        self.access = DeviceAccess(device, lambda: stage("waiting"))
         # An import may use the device, so it keeps its turn.
         self.loader = Loader(lambda: stage("build"))
         self.triton = TritonHooks(self.compiling)
@@ -113,7 +113,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
-        with self.stage("build"), self.turns.compiling():
+        with self.stage("build"), self.access.compiling():
             yield
 
     def once(self, candidate: Path, load: Callable[[], Loaded], variant: str = "") -> Loaded:
@@ -132,10 +132,10 @@ class Runtime:
         return loaded
 
     @functools.cached_property
-    def rig(self) -> Rig:
-        return Rig()
+    def helpers(self) -> HelperKernels:
+        return HelperKernels()
 
     @functools.cached_property
     def timer(self) -> Timer:
         on_gpu = self.device.kind == "cuda"
-        return choose_gpu_timer(self.rig, self._wanted_timer) if on_gpu else WallTimer()
+        return choose_gpu_timer(self.helpers, self._wanted_timer) if on_gpu else WallTimer()

@@ -20,12 +20,12 @@ from pytest_kernopt.core.errors import (
 )
 from pytest_kernopt.core.settings import Check
 from pytest_kernopt.harness import probes
-from pytest_kernopt.harness.arguments import Slot
+from pytest_kernopt.harness.arguments import StaticInputs
 from pytest_kernopt.harness.check import Violation, is_refusal
 from pytest_kernopt.harness.checker import Trials
 from pytest_kernopt.harness.checks.decoys import Decoys
 from pytest_kernopt.harness.culprit import explained
-from pytest_kernopt.harness.reference import Draw
+from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.tensors import poison as poisons
 
 __tracebackhide__ = True
@@ -41,10 +41,10 @@ _ROOM_FOR_A_DRAW = 8
 class Examination:
     def __init__(self, trials: Trials) -> None:
         self.trials = trials
-        self.first = trials.referee.first
-        self.others: list[Draw] = []
+        self.first = trials.reference.first
+        self.others: list[InputSet] = []
         self._checks = trials.checks
-        self._device = trials.referee.runtime.device
+        self._device = trials.reference.runtime.device
         self._probed = False
 
     def run(self) -> None:
@@ -56,7 +56,7 @@ class Examination:
         finally:
             self.trials.last = None
 
-    def trial(self, slot: Slot, draw: Draw, poison: int, call: str | None) -> None:
+    def trial(self, slot: StaticInputs, draw: InputSet, poison: int, call: str | None) -> None:
         """`call` says which one this is, unless it is the first."""
         trials = self.trials
         try:
@@ -97,7 +97,7 @@ class Examination:
             what = f"it is right at first, and fails on {call}: {describe_error(error)}"
             raise Violation(check, what, "see what the call has in common with the error") from None
 
-    def _run(self, slot: Slot) -> None:
+    def _run(self, slot: StaticInputs) -> None:
         trials, checks = self.trials, self._checks
         self.trial(slot, self.first, poisons.NAN, None)
         if "state" in checks or "poison" in checks:
@@ -118,14 +118,16 @@ class Examination:
         if wants_configs or "configs" in checks:
             self._each_configuration(slot)
 
-    def _later(self, check: Check, slot: Slot, draw: Draw, poison: int, call: str) -> None:
+    def _later(
+        self, check: Check, slot: StaticInputs, draw: InputSet, poison: int, call: str
+    ) -> None:
         with self.optional(check, call):
             self.trial(slot if slot.fits(draw.arguments) else self._slot(draw), draw, poison, call)
 
-    def _slot(self, draw: Draw) -> Slot:
+    def _slot(self, draw: InputSet) -> StaticInputs:
         return self.trials.caller.slot(draw.arguments)
 
-    def _probe(self, slot: Slot) -> None:
+    def _probe(self, slot: StaticInputs) -> None:
         if self._probed or self._device.kind != "cuda" or self.trials.last is None:
             return
         self._probed = True
@@ -157,7 +159,7 @@ class Examination:
         if not self.others and self.first.arguments.nbytes and self.trials.judges_values:
             self.trials.remarks.not_checked("state", why)
 
-    def _try_decoys(self, slot: Slot) -> None:
+    def _try_decoys(self, slot: StaticInputs) -> None:
         trials, judge = self.trials, self.trials.judge
         decoys = Decoys(trials)
         if "outputs" in self._checks:
@@ -168,7 +170,7 @@ class Examination:
             trials.forget_accepted()
             self.trial(slot, self.first, poisons.NAN, None)
 
-    def _vary_values_and_addresses(self, slot: Slot) -> None:
+    def _vary_values_and_addresses(self, slot: StaticInputs) -> None:
         last = self.others[-1] if self.others else self.first
         if self.others:
             call = "new values at the same addresses"
@@ -189,8 +191,8 @@ class Examination:
             draws = [self.first, *self.others]
             self._later("state", slot, draws[number % len(draws)], poison, "a later call")
 
-    def _each_configuration(self, slot: Slot) -> None:
-        if not self.trials.referee.runtime.triton.has_tuned() or not self.trials.judges_values:
+    def _each_configuration(self, slot: StaticInputs) -> None:
+        if not self.trials.reference.runtime.triton.has_tuned() or not self.trials.judges_values:
             return
         configurations, number = Configurations(), 0
         while number < configurations.count:
@@ -208,7 +210,12 @@ class Examination:
             number += 1
 
     def _explained(
-        self, violation: Violation, slot: Slot, draw: Draw, poison: int, call: str | None
+        self,
+        violation: Violation,
+        slot: StaticInputs,
+        draw: InputSet,
+        poison: int,
+        call: str | None,
     ) -> Violation:
         """A stray read or an unjoined stream, which raise here, go before other causes."""
         with (

@@ -27,7 +27,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Subject:
+class CaseSpec:
     candidate: Callable[..., Any]
     reference: Callable[..., Any] | None
     # Given 0 for the shape's own seed, or a higher number for another.
@@ -53,7 +53,7 @@ class Subject:
     # Whether `make_inputs` may return tensors that the test holds too.
     may_share_inputs: bool = False
     shape: Mapping[str, Any] = field(default_factory=dict)
-    reshape: Callable[[dict[str, Any]], Subject] | None = None
+    reshape: Callable[[dict[str, Any]], CaseSpec] | None = None
     candidate_modules: tuple[ModuleType, ...] = ()
     problem_modules: tuple[ModuleType, ...] = ()
     # The precision flags that each side set when it was loaded.

@@ -110,7 +110,7 @@ def pytest_testnodedown(node: Any) -> None:
     if "refusal" in sent:
         raise pytest.UsageError(sent["refusal"])
     if sent:
-        _take_role(node.config).take_share(node, sent)
+        _take_role(node.config).take_report(node, sent)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

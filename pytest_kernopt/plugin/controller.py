@@ -1,6 +1,6 @@
 """The controller: the pytest that the user started, or an xdist node. It leads the steps.
 
-What a controller and xdist's coordinator have in common: the ledger, and the exit code.
+What a controller and xdist's coordinator have in common: the results, and the exit code.
 
 A session's preflight, which ends the session at the first step that it cannot do without.
 """
@@ -26,7 +26,7 @@ from pytest_kernopt.plugin import benchmarks, kernel_files, markers, options, xd
 from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
 from pytest_kernopt.plugin.fixtures import is_kernel_test
-from pytest_kernopt.plugin.results import EntryWriter, Ledger
+from pytest_kernopt.plugin.results import ResultCollector, SessionResults
 from pytest_kernopt.plugin.stages import gating
 from pytest_kernopt.plugin.stages.isolated import IsolatedRunner
 from pytest_kernopt.plugin.terminal import Terminal
@@ -36,25 +36,25 @@ from pytest_kernopt.profiling.preflight import COUNTERS, Inspection, Preflight
 from pytest_kernopt.runs.history.layout import RUNS
 
 if TYPE_CHECKING:
-    from pytest_kernopt.plugin.stages.ending import Conclusion
+    from pytest_kernopt.plugin.stages.ending import FollowUp
 
 
-class Leader:
+class SessionOwner:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._ledger = Ledger(config)
-        self._terminal = Terminal(config, self._ledger)
+        self._results = SessionResults(config)
+        self._terminal = Terminal(config, self._results)
         self._lacks_counters = False
-        config.pluginmanager.register(self._ledger)
+        config.pluginmanager.register(self._results)
         config.pluginmanager.register(self._terminal)
         if config.option.kernopt_digest and not xdist.is_node(config):
             from pytest_kernopt.plugin.terminal import DigestWriter
 
-            config.pluginmanager.register(DigestWriter(config, self._ledger, self._terminal))
+            config.pluginmanager.register(DigestWriter(config, self._results, self._terminal))
 
     def _blame_the_machine(self, session: pytest.Session, ran_to_the_end: bool) -> None:
         has_passed = session.exitstatus == pytest.ExitCode.OK
-        if (self._ledger.setup_failed and ran_to_the_end) or (self._lacks_counters and has_passed):
+        if (self._results.setup_failed and ran_to_the_end) or (self._lacks_counters and has_passed):
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
 
@@ -106,13 +106,13 @@ class SessionPreflight:
         raise SetupError("\n".join(failures))
 
 
-class Controller(Leader):
+class Controller(SessionOwner):
     def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
         super().__init__(config)
         self._sys_path = sys_path
-        self._writer = EntryWriter(config, self._ledger)
+        self._writer = ResultCollector(config, self._results)
         self._runner: IsolatedRunner | None = None
-        self._conclusion: Conclusion | None = None
+        self._follow_up: FollowUp | None = None
         self._callers_error = sys.exc_info()[1]  # pytest.main may be called in an except block.
         config.pluginmanager.register(self._writer)
         if config.getoption("benchmark_only", False):
@@ -154,7 +154,7 @@ class Controller(Leader):
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
-        if self._conclusion is None or not self._ledger.setup_failed:
+        if self._follow_up is None or not self._results.setup_failed:
             return
         if settings_of(self._config).kernel and not self._lacks_required_gpu():
             blame = "kernopt: the problem or the machine is at fault, not the kernel"
@@ -202,7 +202,7 @@ class Controller(Leader):
             self._isolated_runner().plan(items)
         gate = gating.open_gate(config, self._sys_path, items)
         # Imported only now, while the worker is busy importing torch.
-        from pytest_kernopt.plugin.stages.ending import Conclusion
+        from pytest_kernopt.plugin.stages.ending import FollowUp
 
         report = self._preflight.check_device(self._device)
         device, lines = self._device(), self._terminal.closing_lines
@@ -214,7 +214,7 @@ class Controller(Leader):
             self._terminal.progress(f"kernopt: going on without a profile. {why_not}\n")
             lines.append(f"NOT PROFILED: {why_not}")
         if self._lacks_required_gpu():
-            self._ledger.setup_failed = True
+            self._results.setup_failed = True
             lines.append(
                 f"NOT ACCEPTED: --kernopt-require-gpu is given, and {device.why_not_on_gpu}"
             )
@@ -226,14 +226,14 @@ class Controller(Leader):
         if xdist.is_node(config):
             config.pluginmanager.register(xdist.OtherTests(device, settings.isolate))
         progress = self._terminal.progress
-        self._conclusion = Conclusion(config, report, self._ledger, self._writer, progress)
+        self._follow_up = FollowUp(config, report, self._results, self._writer, progress)
 
     @functools.cached_property
     def _preflight(self) -> SessionPreflight:
         return SessionPreflight(self._config)
 
     def _lacks_required_gpu(self) -> bool:
-        device = self._ledger.device
+        device = self._results.device
         return bool(settings_of(self._config).require_gpu and device and device.why_not_on_gpu)
 
     def _isolated_runner(self) -> IsolatedRunner:
@@ -242,19 +242,19 @@ class Controller(Leader):
             self._config.pluginmanager.register(self._runner)
         return self._runner
 
-    def _worker_for_duels(self) -> Worker:
+    def _worker_for_paired_timing(self) -> Worker:
         """Also with no isolation: an earlier iteration must not crash this process."""
         self._runner = self._runner or IsolatedRunner(self._config, self._sys_path)
         return self._runner.worker()
 
     def _device(self) -> Device:
-        if self._ledger.device is None:
+        if self._results.device is None:
             settings = settings_of(self._config)
             if settings.isolate:
-                self._ledger.device = self._isolated_runner().worker().device()
+                self._results.device = self._isolated_runner().worker().device()
             else:
-                self._ledger.device = self._run_in_this_process()
-        return self._ledger.device
+                self._results.device = self._run_in_this_process()
+        return self._results.device
 
     def _run_in_this_process(self) -> Device:
         config, settings = self._config, settings_of(self._config)
@@ -270,45 +270,45 @@ class Controller(Leader):
                 "Triton was imported too early to be interpreted: set TRITON_INTERPRET=1"
             )
         runtime = Runtime(device, settings.timer)
-        runtime.turns.lock.waiting = waiting
+        runtime.access.lock.waiting = waiting
         execution = Execution(runtime, benchmarks.why_not_timed(config), is_worker=False)
         config.pluginmanager.register(execution, options.EXECUTION)
         return device
 
     def _conclude(self, session: pytest.Session, goes_on: bool) -> None:
-        from pytest_kernopt.plugin.stages.ending import Closing
+        from pytest_kernopt.plugin.stages.ending import SessionEnd
 
-        conclusion = self._conclusion
-        if conclusion is not None and goes_on and not self._ledger.setup_failed:
-            conclusion.duel(self._worker_for_duels)
+        follow_up = self._follow_up
+        if follow_up is not None and goes_on and not self._results.setup_failed:
+            follow_up.time_in_pairs(self._worker_for_paired_timing)
         if self._runner is not None:
             self._runner.stop()
-        if conclusion is not None:
+        if follow_up is not None:
             if goes_on and (ncu := self._preflight.ncu) is not None:
-                conclusion.profile(ncu, self._sys_path)
-            conclusion.share = replace(conclusion.share, lacks_counters=self._lacks_counters)
+                follow_up.profile(ncu, self._sys_path)
+            follow_up.share = replace(follow_up.share, lacks_counters=self._lacks_counters)
         if xdist.is_node(self._config):
-            if conclusion is not None:
-                self._hand_over(conclusion)
+            if follow_up is not None:
+                self._hand_over(follow_up)
             return
-        closing = Closing(session, self._ledger, self._terminal)
-        if conclusion is not None:
-            for report in conclusion.late_failures:
+        closing = SessionEnd(session, self._results, self._terminal)
+        if follow_up is not None:
+            for report in follow_up.late_failures:
                 self._config.hook.pytest_runtest_logreport(report=report)
-            closing.conclude(conclusion.share, conclusion.reports_folder, conclusion.open_recording)
+            closing.conclude(follow_up.share, follow_up.reports_folder, follow_up.open_recording)
         closing.close_gate()
 
-    def _hand_over(self, conclusion: Conclusion) -> None:
-        config, folder = self._config, conclusion.reports_folder
+    def _hand_over(self, follow_up: FollowUp) -> None:
+        config, folder = self._config, follow_up.reports_folder
         serialised = functools.partial(config.hook.pytest_report_to_serializable, config=config)
         xdist.send_at_end(
             config,
-            share=to_plain(conclusion.share),
-            setup_failed=self._ledger.setup_failed,
+            share=to_plain(follow_up.share),
+            setup_failed=self._results.setup_failed,
             lines=self._terminal.closing_lines,
-            amended=[to_plain(self._ledger.at(position)) for position in self._writer.amended],
+            amended=[to_plain(self._results.at(position)) for position in self._writer.amended],
             reports={path.name: path.read_bytes() for path in folder.iterdir()} if folder else {},
-            late_failures=[to_plain(serialised(report=each)) for each in conclusion.late_failures],
+            late_failures=[to_plain(serialised(report=each)) for each in follow_up.late_failures],
         )
         if folder is not None:
             shutil.rmtree(folder)

@@ -18,28 +18,28 @@ from pytest_kernopt.core.records import from_plain
 from pytest_kernopt.core.text import plural
 from pytest_kernopt.plugin import options
 from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
-from pytest_kernopt.plugin.controller import Leader, SessionPreflight
-from pytest_kernopt.plugin.results import Entry
+from pytest_kernopt.plugin.controller import SessionOwner, SessionPreflight
+from pytest_kernopt.plugin.results import FinishedTest
 from pytest_kernopt.plugin.stages import gating
 from pytest_kernopt.plugin.stages.ending import (
-    Closing,
-    Share,
+    ControllerReport,
+    SessionEnd,
     add_reports,
     identify,
     merged,
     new_reports_folder,
 )
 from pytest_kernopt.plugin.stages.recording import Plan, Recording, read_version
-from pytest_kernopt.runs.history.assessment import NoDuel
+from pytest_kernopt.runs.history.assessment import WhyNotPaired
 from pytest_kernopt.runs.history.run import Version
 
 
-class Coordinator(Leader):
+class Coordinator(SessionOwner):
     def __init__(self, config: pytest.Config) -> None:
         super().__init__(config)
         self._version: Version | None = None
         self._recording: Recording | None = None
-        self._shares: list[Share] = []
+        self._shares: list[ControllerReport] = []
         self._reports: Path | None = None
         self._nodes: set[str] = set()
         self._lost_a_node = False
@@ -61,13 +61,13 @@ class Coordinator(Leader):
 
     def take_entry(self, node: Any, sent: dict[str, Any]) -> None:
         self._nodes.add(node.gateway.id)
-        self._ledger.setup_failed |= sent["setup_failed"]
+        self._results.setup_failed |= sent["setup_failed"]
         self._enter(node, sent["entry"])
 
-    def take_share(self, node: Any, sent: dict[str, Any]) -> None:
+    def take_report(self, node: Any, sent: dict[str, Any]) -> None:
         config = self._config
-        self._ledger.setup_failed |= sent["setup_failed"]
-        self._shares.append(share := from_plain(Share, sent["share"]))
+        self._results.setup_failed |= sent["setup_failed"]
+        self._shares.append(share := from_plain(ControllerReport, sent["share"]))
         self._lacks_counters |= share.lacks_counters
         lines = self._terminal.closing_lines
         lines += [line for line in sent["lines"] if line not in lines]
@@ -100,64 +100,64 @@ class Coordinator(Leader):
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        if gpus := {entry.device.uuid for entry in self._ledger.entries()} - {None}:
+        if gpus := {entry.device.uuid for entry in self._results.entries()} - {None}:
             where = plural(len(self._nodes), "xdist worker"), plural(len(gpus), "GPU")
             self._terminal.closing_lines.insert(0, "{} took turns on {}".format(*where))
         self._blame_the_machine(session, ran_to_the_end or self._was_stopped_by_a_node)
 
     def _enter(self, node: Any, data: object) -> None:
-        entry = from_plain(Entry, data)
+        entry = from_plain(FinishedTest, data)
         if self._config.getoption("dist") == "each":
             name = node.gateway.id
             record = dataclasses.replace(entry.record, name=f"{entry.record.name}@{name}")
             rows = tuple(dataclasses.replace(r, name=f"{r.name}@{name}") for r in entry.rows)
             entry = dataclasses.replace(entry, record=record, rows=rows, node=name)
-        self._ledger.enter(entry)
+        self._results.enter(entry)
 
     def _close(self, session: pytest.Session) -> None:
         closing, settings = (
-            Closing(session, self._ledger, self._terminal),
+            SessionEnd(session, self._results, self._terminal),
             settings_of(self._config),
         )
         if self._lost_a_node and settings.ncu:
             self._terminal.closing_lines.append("NOT PROFILED: the tests of a crashed xdist worker")
         if self._shares:
             closing.conclude(self._whole(), self._reports, self._open_recording)
-        elif self._version and self._ledger.entries():
+        elif self._version and self._results.entries():
             self._terminal.closing_lines.append("NOT RECORDED: no xdist worker came to its end")
         closing.close_gate()
 
-    def _whole(self) -> Share:
+    def _whole(self) -> ControllerReport:
         share = merged(self._shares)
         order = {
             case.label(entry.record.name): entry.position
-            for entry in self._ledger.entries()
+            for entry in self._results.entries()
             for case in entry.record.cases
         }
         kernels = tuple(sorted(share.profile, key=lambda each: order.get(each.case or "", 0)))
-        no_duel = share.no_duel
+        why_not_paired = share.why_not_paired
         if self._lost_a_node:
-            no_duel = no_duel or NoDuel("an xdist worker crashed")
+            why_not_paired = why_not_paired or WhyNotPaired("an xdist worker crashed")
         if share.plan and self._version and not self._nodes_saw_our_run(share.plan):
-            no_duel = NoDuel("the xdist workers do not all see this run's folder")
-            for entry in self._ledger.entries():
+            why_not_paired = WhyNotPaired("the xdist workers do not all see this run's folder")
+            for entry in self._results.entries():
                 cases = tuple(dataclasses.replace(case, duels=()) for case in entry.record.cases)
                 record = dataclasses.replace(entry.record, cases=cases)
-                self._ledger.enter(dataclasses.replace(entry, record=record))
-        return dataclasses.replace(share, profile=kernels, no_duel=no_duel)
+                self._results.enter(dataclasses.replace(entry, record=record))
+        return dataclasses.replace(share, profile=kernels, why_not_paired=why_not_paired)
 
     def _nodes_saw_our_run(self, plan: Plan) -> bool:
         """Another host may have a run of its own, whose iterations are not ours."""
         try:
-            ours = identify(self._open_recording(plan).rivals())
+            ours = identify(self._open_recording(plan).other_versions())
         except SetupError:
             return True  # The nodes met it too, or recording will.
-        return all(share.rivals in (None, ours) for share in self._shares)
+        return all(share.other_versions in (None, ours) for share in self._shares)
 
     def _open_recording(self, plan: Plan) -> Recording:
         assert self._version is not None
         if any(share.plan and share.plan.scope != plan.scope for share in self._shares):
             raise SetupError("the xdist workers differ in their problem files or GPU models.")
         if self._recording is None:
-            self._recording = Recording(self._config, plan, self._version, self._ledger)
+            self._recording = Recording(self._config, plan, self._version, self._results)
         return self._recording

@@ -14,7 +14,7 @@ from pathlib import Path
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import typed_path
 from pytest_kernopt.core.sources import read_sources
-from pytest_kernopt.problems.format import fits_a_contract
+from pytest_kernopt.problems.format import fits_a_format
 from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.runs.history.layout import RUNS, home_of, registers_operators
 
@@ -41,7 +41,7 @@ def named_by(
             path = typed_path(text, base)
             is_glob = glob.escape(text) != text and not path.exists()
             for each in _matches(text, base, test_patterns) if is_glob else [path]:
-                (others if is_glob and not fits_a_contract(each) else found).append(each)
+                (others if is_glob and not fits_a_format(each) else found).append(each)
     if not found:
         raise SetupError("--kernel names no file. Name a .py or .cu file.")
     if len(found := list(dict.fromkeys(found))) > MAX_KERNELS:
@@ -85,7 +85,7 @@ def _matches(pattern: str, base: Path, test_patterns: Sequence[str]) -> list[Pat
     # A run's snapshots are found only by a pattern that asks for them.
     paths = [each for each in paths if RUNS in pattern or not _is_in_a_run(each, base)]
     kernels = [p for p in paths if could_be_kernel(p, test_patterns)]
-    if not any(map(fits_a_contract, kernels)):
+    if not any(map(fits_a_format, kernels)):
         found = f"{len(paths)} files, none of them a kernel" if paths else "no file"
         raise SetupError(f"--kernel={pattern} matches {found}. Check the pattern.")
     return kernels
@@ -155,4 +155,4 @@ def _may_be_kernel(arg: str, test_patterns: Sequence[str]) -> bool:
 
 def _is_kernel(arg: str, test_patterns: Sequence[str]) -> bool:
     path = Path(os.path.abspath(arg))
-    return _may_be_kernel(arg, test_patterns) and fits_a_contract(path)
+    return _may_be_kernel(arg, test_patterns) and fits_a_format(path)

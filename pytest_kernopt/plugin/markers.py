@@ -17,7 +17,7 @@ from pytest_kernopt.plugin import internals, reports
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.fixtures import is_kernel_test
 from pytest_kernopt.problems import shapes
-from pytest_kernopt.problems.format import Detected, candidate_contracts, detect
+from pytest_kernopt.problems.format import Detected, candidate_formats, detect
 from pytest_kernopt.problems.problem import Problem, Task, find_problem
 from pytest_kernopt.problems.shapes import Shape
 
@@ -61,7 +61,7 @@ def bind(node: pytest.Item) -> Binding:
     known = node.config.stash.setdefault(_BINDINGS, {})
     if (key := (candidate, ref, marked, node.path)) not in known:
         if candidate is not None:
-            candidate_contracts(candidate)  # So that a missing kernel is named first.
+            candidate_formats(candidate)  # So that a missing kernel is named first.
         if not marked or not (problem := problem_of(node.config, marked, ref)).reference:
             problem = problem_of(node.config, settings.home or marked or node.path, ref)
         known[key] = Binding(candidate, problem, detect(candidate, problem.reference))

@@ -1,4 +1,4 @@
-"""Turns the reports of the kernel tests that this controller runs into the ledger's entries.
+"""Turns the reports of the kernel tests that this controller runs into the results's entries.
 
 The session's finished kernel tests, wherever they ran, and their rows in pytest-benchmark.
 
@@ -35,7 +35,7 @@ _KEPT_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Entry:
+class FinishedTest:
     """One finished kernel test. It holds no item, since xdist's coordinator has none."""
 
     # In the collection, which is the same on every node.
@@ -56,25 +56,25 @@ class Entry:
     node: str = ""
 
 
-class Ledger:
+class SessionResults:
     def __init__(self, config: pytest.Config) -> None:
         self.device: Device | None = None
         self.setup_failed = False
         self._config = config
-        self._entries: dict[tuple[int, str], Entry] = {}
+        self._entries: dict[tuple[int, str], FinishedTest] = {}
         self._values: dict[str, Any] = {}
 
-    def enter(self, entry: Entry) -> None:
+    def enter(self, entry: FinishedTest) -> None:
         """In place of any earlier entry of that test."""
         cases = tuple(map(self._compact, entry.record.cases))
         record, device = replace(entry.record, cases=cases), self._one_of(entry.device)
         self._entries[entry.position, entry.node] = replace(entry, record=record, device=device)
         self.device = self.device or device
 
-    def at(self, position: int) -> Entry | None:
+    def at(self, position: int) -> FinishedTest | None:
         return self._entries.get((position, ""))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[FinishedTest]:
         return [self._entries[key] for key in sorted(self._entries)]
 
     def device_names(self) -> list[str]:
@@ -166,13 +166,13 @@ def record_name(item: pytest.Item) -> str:
     return f"{item.path.name}::{reports.name_in_file(item)}"
 
 
-class EntryWriter:
-    def __init__(self, config: pytest.Config, ledger: Ledger) -> None:
+class ResultCollector:
+    def __init__(self, config: pytest.Config, results: SessionResults) -> None:
         self.positions: dict[pytest.Item, int] = {}
-        # What has changed in the ledger since it rode on a report.
+        # What has changed in the results since it rode on a report.
         self.amended: set[int] = set()
         self._config = config
-        self._ledger = ledger
+        self._results = results
         self._item: pytest.Item | None = None
         self._record = TestRecord("", "passed", None, "", ())
         self._verdicts: tuple[CaseVerdict, ...] = ()
@@ -180,20 +180,20 @@ class EntryWriter:
     def number(self, items: Sequence[pytest.Item]) -> None:
         self.positions = {item: n for n, item in enumerate(items) if is_kernel_test(item)}
 
-    def finished(self) -> dict[pytest.Item, Entry]:
-        entries = ((item, self._ledger.at(position)) for item, position in self.positions.items())
+    def finished(self) -> dict[pytest.Item, FinishedTest]:
+        entries = ((item, self._results.at(position)) for item, position in self.positions.items())
         return {item: entry for item, entry in entries if entry is not None}
 
     def amend(self, item: pytest.Item, record: TestRecord) -> None:
-        entry = self._ledger.at(self.positions[item])
+        entry = self._results.at(self.positions[item])
         assert entry is not None
         rows = entry.rows if record.status == "passed" else ()
-        self._ledger.enter(dataclasses.replace(entry, record=record, rows=rows))
+        self._results.enter(dataclasses.replace(entry, record=record, rows=rows))
         self.amended.add(entry.position)
 
     def note_afterwards(self, item: pytest.Item, report: pytest.TestReport) -> None:
         """Take in a report on a test that has already finished."""
-        entry = self._ledger.at(self.positions[item])
+        entry = self._results.at(self.positions[item])
         assert entry is not None
         self.amend(item, self._after(entry.record, item, report, reports.detach(report)))
 
@@ -215,9 +215,9 @@ class EntryWriter:
         self._record = self._after(self._record, item, report, attachment)
         self._verdicts += attachment.verdicts
         if report.when == "teardown":
-            self._ledger.enter(entry := self._entry(item, report, attachment))
+            self._results.enter(entry := self._entry(item, report, attachment))
             if xdist.is_node(self._config):
-                sent = {"entry": to_plain(entry), "setup_failed": self._ledger.setup_failed}
+                sent = {"entry": to_plain(entry), "setup_failed": self._results.setup_failed}
                 report.__dict__[options.XDIST_KEY] = sent
 
     def _after(
@@ -228,7 +228,7 @@ class EntryWriter:
         attachment: reports.Attachment,
     ) -> TestRecord:
         if report.failed:
-            self._ledger.setup_failed |= attachment.fault == "setup"
+            self._results.setup_failed |= attachment.fault == "setup"
             # A machine that cannot profile takes nothing from a test that has passed, and a
             # kernel that is only slower is still right: its times stand.
             cannot_profile = report.when == reports.NCU_PHASE and attachment.fault == "setup"
@@ -245,8 +245,8 @@ class EntryWriter:
 
     def _entry(
         self, item: pytest.Item, teardown: pytest.TestReport, attachment: reports.Attachment
-    ) -> Entry:
-        device = self._ledger.device
+    ) -> FinishedTest:
+        device = self._results.device
         assert device is not None
         record = dataclasses.replace(
             self._record, cases=attachment.cases, why_not_run=attachment.why_not_run
@@ -255,7 +255,7 @@ class EntryWriter:
         kernel = markers.kernel_param(item)
         candidate = markers.candidate_of(item)
         places = (*([str(candidate)] if candidate else []), *attachment.places)
-        return Entry(
+        return FinishedTest(
             position=self.positions[item],
             nodeid=teardown.nodeid,
             record=record,

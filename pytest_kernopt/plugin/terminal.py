@@ -21,7 +21,7 @@ from pytest_kernopt.core.text import Table, plural
 from pytest_kernopt.plugin import reports
 from pytest_kernopt.plugin.configuration import display_path, from_root, settings_of
 from pytest_kernopt.plugin.reports import NCU_PHASE
-from pytest_kernopt.plugin.results import Entry, Ledger
+from pytest_kernopt.plugin.results import FinishedTest, SessionResults
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.runs import tables
 from pytest_kernopt.runs.github import Digest, Remark, locate, split_place
@@ -30,12 +30,12 @@ Report = pytest.TestReport | pytest.CollectReport
 
 
 class Terminal:
-    def __init__(self, config: pytest.Config, ledger: Ledger) -> None:
+    def __init__(self, config: pytest.Config, results: SessionResults) -> None:
         self.closing_lines: list[str] = []
         self.standings = self.gate = Table()
         self.profile: Sequence[KernelProfile] = ()
         self._config = config
-        self._ledger = ledger
+        self._results = results
         self._profile_lines: list[str] = []
 
     def progress(self, step: str) -> None:
@@ -53,7 +53,7 @@ class Terminal:
 
     def pytest_report_collectionfinish(self) -> str | None:
         """The header line. It comes after collection because only the worker knows the device."""
-        device = self._ledger.device
+        device = self._results.device
         if device is None or self._config.get_verbosity() < 0:
             return None
         return f"kernopt: {tables.describe_device(device)}"
@@ -73,16 +73,16 @@ class Terminal:
         settings = settings_of(self._config)
         what = settings.kernel.name if settings.kernel else "kernel tests"
         what = plural(len(settings.kernels), "kernel") if settings.kernels else what
-        where = " and ".join(self._ledger.device_names())
+        where = " and ".join(self._results.device_names())
         return f"{what} on {where}" if where else what
 
     def blocks(self) -> list[Table]:
         """The summary's parts, in order."""
-        entries = self._ledger.entries()
+        entries = self._results.entries()
         tests = [entry.record for entry in entries]
         verdicts = [
             *tables.coverage_lines(tests),
-            *self._ledger.incomparable(),
+            *self._results.incomparable(),
             *self.closing_lines,
         ]
         reasons = dict.fromkeys(filter(None, (entry.device.why_no_gpu for entry in entries)))
@@ -100,7 +100,7 @@ class Terminal:
         return [block for block in blocks if block.rows or block.notes]
 
     def _summarise(self, reporter: Any) -> None:
-        if not self._ledger.entries():
+        if not self._results.entries():
             return
         reporter.section(f"kernopt: {self.title()}")
         for line in "\n\n".join("\n".join(each.lines()) for each in self.blocks()).splitlines():
@@ -110,10 +110,10 @@ class Terminal:
 
 
 class DigestWriter:
-    def __init__(self, config: pytest.Config, ledger: Ledger, terminal: Terminal) -> None:
+    def __init__(self, config: pytest.Config, results: SessionResults, terminal: Terminal) -> None:
         self._config = config
         self._absolute = functools.partial(from_root, config)
-        self._ledger = ledger
+        self._results = results
         self._terminal = terminal
         self._failed: list[Report] = []
         self._outcomes: dict[str, str] = {}
@@ -130,7 +130,7 @@ class DigestWriter:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        entries = {entry.nodeid: entry for entry in self._ledger.entries()}
+        entries = {entry.nodeid: entry for entry in self._results.entries()}
         digest = Digest(
             title=self._terminal.title(),
             counts=dict(sorted(Counter(self._outcomes.values()).items())),
@@ -141,7 +141,7 @@ class DigestWriter:
         )
         write_record(Path(self._config.option.kernopt_digest), digest)
 
-    def _failure(self, report: Report, entry: Entry | None) -> Remark:
+    def _failure(self, report: Report, entry: FinishedTest | None) -> Remark:
         message = reports.message_of(report)
         test_file = self._absolute(report.nodeid.partition("::")[0])
         crash = getattr(report.longrepr, "reprcrash", None)
@@ -159,7 +159,7 @@ class DigestWriter:
         return Remark(report.nodeid, message, file, line)
 
     def _bottlenecks(self) -> Iterator[Remark]:
-        places = (place for entry in self._ledger.entries() for place in entry.places)
+        places = (place for entry in self._results.entries() for place in entry.places)
         files = {path.name: path for path, _ in map(split_place, map(self._absolute, places))}
         for kernel in self._terminal.profile:
             for finding in kernel.findings[:1]:

@@ -27,8 +27,8 @@ __tracebackhide__ = True
 
 
 @dataclass(frozen=True)
-class Contract:
-    # The module of this package that turns such files into a Subject.
+class Format:
+    # The module of this package that turns such files into a CaseSpec.
     module: str
     candidate_names: tuple[str, ...]
     reference_names: tuple[str, ...]
@@ -44,7 +44,7 @@ class Contract:
 
 @dataclass(frozen=True)
 class Detected:
-    contract: Contract
+    contract: Format
     dimensions: list[str] | None
 
     def check_dims(self, dims: Mapping[str, Any], shapes: Iterable[Shape]) -> None:
@@ -82,23 +82,23 @@ def _solve_dimensions(candidate: Path | None, reference: Outline | None) -> list
     return list(filter(None, dict.fromkeys(names)))
 
 
-_SOLVE = Contract("solve", (), ("reference",), 'extern "C" void solve(...)', _solve_dimensions)
+_SOLVE = Format("solve", (), ("reference",), 'extern "C" void solve(...)', _solve_dimensions)
 _PYTHON_CONTRACTS = (
-    Contract(
+    Format(
         "gpu_mode",
         ("custom_kernel",),
         ("generate_input", "ref_kernel"),
         "custom_kernel(data)",
         _generator_dimensions,
     ),
-    Contract(
+    Format(
         "run_kernel",
         ("setup", "run_kernel"),
         ("reference",),
         "setup(**dims) with run_kernel(**inputs)",
         _setup_dimensions,
     ),
-    Contract(
+    Format(
         "kernelbench",
         ("ModelNew",),
         ("Model", "get_inputs", "get_init_inputs"),
@@ -113,7 +113,7 @@ _LOOKED_FOR = (
 
 
 def detect(candidate: Path | None, reference: Path | None) -> Detected:
-    contracts = _PYTHON_CONTRACTS if candidate is None else candidate_contracts(candidate)
+    contracts = _PYTHON_CONTRACTS if candidate is None else candidate_formats(candidate)
     outline = read_outline(reference) if reference else None
     if outline is not None:
         fitting = tuple(each for each in contracts if outline.defines(*each.reference_names))
@@ -128,7 +128,7 @@ def detect(candidate: Path | None, reference: Path | None) -> Detected:
     return Detected(contracts[0], contracts[0].dimensions(candidate, outline))
 
 
-def candidate_contracts(path: Path) -> tuple[Contract, ...]:
+def candidate_formats(path: Path) -> tuple[Format, ...]:
     """Those that the file may fit. Raises if there is none."""
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"
@@ -189,9 +189,9 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + more or "no function or class"
 
 
-def fits_a_contract(path: Path) -> bool:
+def fits_a_format(path: Path) -> bool:
     try:
-        candidate_contracts(path)
+        candidate_formats(path)
     except SetupError:
         return False
     return True

@@ -1,4 +1,4 @@
-"""What a contract is asked to make a Subject of, and the steps that all contracts share.
+"""What a contract is asked to make a CaseSpec of, and the steps that all contracts share.
 
 The `reference` fixture.
 """
@@ -25,13 +25,13 @@ from pytest_kernopt.core.errors import (
     describe_syntax_error,
     problem_at_fault,
 )
-from pytest_kernopt.core.settings import DEFAULT_SEED, Rival, Settings, Tolerance
+from pytest_kernopt.core.settings import DEFAULT_SEED, OtherVersion, Settings, Tolerance
 from pytest_kernopt.core.sources import package_root, read_sources
 from pytest_kernopt.harness.checks import tampering
 from pytest_kernopt.harness.loading import Loaded, Loader
 from pytest_kernopt.harness.runtime import Runtime
-from pytest_kernopt.harness.spec import Subject
-from pytest_kernopt.problems.format import Contract, detect
+from pytest_kernopt.harness.spec import CaseSpec
+from pytest_kernopt.problems.format import Format, detect
 from pytest_kernopt.problems.formats import kernelbench
 from pytest_kernopt.problems.problem import Problem
 from pytest_kernopt.problems.shapes import Shape
@@ -61,28 +61,28 @@ class Request:
     def reference_flags(self) -> Mapping[str, Any]:
         return self._references[-1].flags if self._references else {}
 
-    def subject(self, contract: Contract) -> Subject:
+    def spec(self, contract: Format) -> CaseSpec:
         module = importlib.import_module(f"{__package__}.formats.{contract.module}")
-        subject: Subject = module.load_subject(self)
+        spec: CaseSpec = module.load_spec(self)
         problem_places = self.runtime.loader.places_of(self.problem)
         reference = self._references[-1] if self._references else None
         declared = vars(reference.module) if reference else {}
         return dataclasses.replace(
-            subject,
+            spec,
             candidate_places=self._candidate_places(),
             problem_places=problem_places or self._candidate_places(),
             in_place=_declared_in_place(declared.get("in_place", ())),
-            dont_care=subject.dont_care or declared.get("dont_care"),
+            dont_care=spec.dont_care or declared.get("dont_care"),
             shape=self.shape,
-            reshape=lambda shape: dataclasses.replace(self, shape=shape).subject(contract),
+            reshape=lambda shape: dataclasses.replace(self, shape=shape).spec(contract),
             problem_modules=self._problem_modules(),
-            problem_flags={**self.reference_flags, **subject.problem_flags},
+            problem_flags={**self.reference_flags, **spec.problem_flags},
         )
 
-    def rivals_subject(self, rival: Rival) -> Subject:
-        settings = dataclasses.replace(self.settings, build=rival.build)
-        request = dataclasses.replace(self, settings=settings, candidate=rival.path)
-        return request.subject(detect(rival.path, self.problem.reference).contract)
+    def other_version_spec(self, other_version: OtherVersion) -> CaseSpec:
+        settings = dataclasses.replace(self.settings, build=other_version.build)
+        request = dataclasses.replace(self, settings=settings, candidate=other_version.path)
+        return request.spec(detect(other_version.path, self.problem.reference).contract)
 
     def load_reference(self, constants: Mapping[str, object] | None = None) -> ModuleType | None:
         if self.problem.reference is None:
@@ -138,13 +138,13 @@ class PythonCandidate:
     def required(self, name: str) -> Callable[..., Any]:
         return required(self.module, name, CandidateError)
 
-    def described(self, subject: Subject) -> Subject:
+    def described(self, spec: CaseSpec) -> CaseSpec:
         return dataclasses.replace(
-            subject,
+            spec,
             source_hash=self._loaded.source_hash,
             candidate_modules=tuple(self._loaded.local_modules),
-            candidate_flags={**self.flags, **subject.candidate_flags},
-            replaced=(*self._replaced, *subject.replaced),
+            candidate_flags={**self.flags, **spec.candidate_flags},
+            replaced=(*self._replaced, *spec.replaced),
         )
 
 
@@ -214,9 +214,7 @@ def shape_arguments(name: str, function: Callable[..., Any], shape: Shape) -> Sh
 class Reference:
     """Calling it calls `ref_kernel`, `reference` or a `Model`. Attributes are its module's."""
 
-    def __init__(
-        self, runtime: Runtime, problem: Problem, contract: Contract, shape: Shape
-    ) -> None:
+    def __init__(self, runtime: Runtime, problem: Problem, contract: Format, shape: Shape) -> None:
         constants = kernelbench.constants_in(problem.reference, shape) if contract.has_model else {}
         self._runtime = runtime
         self._path = problem.reference

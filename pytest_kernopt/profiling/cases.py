@@ -13,7 +13,7 @@ import torch
 
 from pytest_kernopt.backends.device import synchronize
 from pytest_kernopt.harness.arguments import Arguments
-from pytest_kernopt.harness.rerun import Rerun
+from pytest_kernopt.harness.rerun import ToolCase
 from pytest_kernopt.harness.spec import Inputs
 from pytest_kernopt.harness.tensors.arena import Allocations
 
@@ -22,13 +22,13 @@ __tracebackhide__ = True
 _WARM_CALLS = 2
 
 
-class ProfiledCase(Rerun):
+class ProfiledCase(ToolCase):
     """Its label is the name of its NVTX range."""
 
     def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
         for _ in range(_WARM_CALLS):
-            fresh_inputs().bound_to(self._subject.candidate)()
-        call = fresh_inputs().bound_to(self._subject.candidate)
+            fresh_inputs().bound_to(self._spec.candidate)()
+        call = fresh_inputs().bound_to(self._spec.candidate)
         torch.cuda.synchronize()
         # A start/end range, unlike push/pop, also labels launches from other threads.
         range_id = torch.cuda.nvtx.range_start(label)
@@ -41,11 +41,11 @@ class ProfiledCase(Rerun):
             torch.cuda.nvtx.range_end(range_id)
 
 
-class SanitizedCase(Rerun):
+class SanitizedCase(ToolCase):
     """Its label is the file to list the tensors in."""
 
     def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
-        arguments = Arguments(fresh_inputs(), self._referee.parameters)
+        arguments = Arguments(fresh_inputs(), self._reference.parameters)
 
         def note(name: str, storage: Any) -> None:
             with open(label, "a", encoding="utf-8") as listing:
@@ -55,5 +55,5 @@ class SanitizedCase(Rerun):
             note(name, storage)
         # With no margins and no poison, which would hide from the tool what it looks for.
         with Allocations(None, None, None, 0, on_made=note):
-            arguments.inputs.bound_to(self._subject.candidate)()
+            arguments.inputs.bound_to(self._spec.candidate)()
         synchronize(self._runtime.device)

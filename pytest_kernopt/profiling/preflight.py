@@ -162,7 +162,7 @@ class Inspection:
         return "\n".join(map(self._one_kernel, self._settings.every_kernel))
 
     def _one_kernel(self, path: Path) -> str:
-        contracts = format.candidate_contracts(path)
+        contracts = format.candidate_formats(path)
         sources = read_sources(path)
         self._files.append(path)
         backend = format.backend_of(path, sources, self._settings.build.backend)

@@ -16,7 +16,7 @@ from pytest_kernopt.core.introspection import is_users
 from pytest_kernopt.core.sources import Sources, parse_python
 
 
-class Twins:
+class SourceMap:
     def __init__(self, candidate: Path, sources: Sources) -> None:
         self._contents = {
             Path(os.path.normpath(candidate.parent / name)): content
@@ -25,7 +25,7 @@ class Twins:
         }
 
     def own_files(self, kernel: str, places: Collection[tuple[str, int]]) -> dict[str, Path]:
-        """By the twins' names among these places of one kernel. Tools give paths or bare names."""
+        """By the source_map' names among these places of one kernel. Tools give paths or bare names."""
         home, lines = self._definition_of(kernel)
         if home is None or any(_names(file, home) for file, _ in places):
             return {}

@@ -19,7 +19,7 @@ __tracebackhide__ = True
 _FLUSH_TIMES_L2 = 4
 
 
-class Rig:
+class HelperKernels:
     def __init__(self) -> None:
         self._gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
         self._shared_bytes = driver.most_shared_bytes()

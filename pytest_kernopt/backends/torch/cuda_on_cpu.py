@@ -53,7 +53,7 @@ _REPLACEMENTS: tuple[tuple[object, str, object], ...] = (
 )
 
 
-class StandIn(TorchFunctionMode):
+class CudaOnCpu(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         # Code that never asked for a GPU may have a CPU path, which `is_cuda` must not hide.

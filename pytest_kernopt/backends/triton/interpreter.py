@@ -97,7 +97,7 @@ class Interpreter:
 
 
 class _NoDriver:
-    """Answers what kernel files ask Triton's driver when they are imported."""
+    """ReferenceResults what kernel files ask Triton's driver when they are imported."""
 
     def get_active_torch_device(self) -> Any:
         import torch

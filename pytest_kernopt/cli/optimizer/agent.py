@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pytest_kernopt.cli.optimizer import workspace
-from pytest_kernopt.cli.optimizer.loop import Draft, VoidStep
+from pytest_kernopt.cli.optimizer.loop import Draft, StepFailed
 from pytest_kernopt.cli.optimizer.sessions import Say, Sessions, last_lines
 from pytest_kernopt.cli.optimizer.workspace import BRIEF, STEPS, Guard
 from pytest_kernopt.core import files
@@ -25,7 +25,7 @@ from pytest_kernopt.core.sources import read_source, read_sources
 from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.records import MAX_PROPOSAL_BYTES, TAGS_HEADING, proposal_tags
-from pytest_kernopt.runs.history.run import Receipt
+from pytest_kernopt.runs.history.run import SessionReport
 from pytest_kernopt.runs.history.web_log import MAX_SEARCHES
 from pytest_kernopt.runs.history.wording import label
 
@@ -97,7 +97,7 @@ class Agent:
     def wants_profile(self, run: StoredRun) -> bool:
         return True
 
-    def write(self, run: StoredRun, receipt: Receipt, setback: str | None) -> Draft:
+    def write(self, run: StoredRun, receipt: SessionReport, setback: str | None) -> Draft:
         work = run.folder / layout.WORK
         if setback or (kernel := _finished_earlier(run)) is None:
             kernel = self._step(run, receipt, setback)
@@ -106,7 +106,7 @@ class Agent:
         tags = proposal_tags(work / layout.PROPOSAL)
         return Draft(kernel, tags, f"the agent's version [{label(tags)}]", lambda: _hand_in(run))
 
-    def _step(self, run: StoredRun, receipt: Receipt, setback: str | None) -> Path:
+    def _step(self, run: StoredRun, receipt: SessionReport, setback: str | None) -> Path:
         assert run.leader is not None
         work = run.folder / layout.WORK
         kernel = workspace.check_out(run, run.sources(run.leader), self._home.name)
@@ -131,16 +131,16 @@ class Agent:
                 names = ", ".join(map(os.path.relpath, undone))
                 self._say(f"put back {names}; the edits are in {os.path.relpath(step / 'undone')}")
         if undone:
-            raise VoidStep(f"{', '.join(each.name for each in undone)} changed during the step")
+            raise StepFailed(f"{', '.join(each.name for each in undone)} changed during the step")
         if status is None:
-            raise VoidStep(f"the agent was stopped at --agent-timeout={self._timeout_s:g}")
+            raise StepFailed(f"the agent was stopped at --agent-timeout={self._timeout_s:g}")
         if status == _NOT_FOUND:
-            raise VoidStep(
+            raise StepFailed(
                 f"a command was not found. The agent runs in {os.path.relpath(work)}, so write a "
                 f'script of yours as "$OLDPWD/NAME":\n{last_lines(step / _OUTPUT)}'
             )
         if status != 0:
-            raise VoidStep(f"the agent exited with {status}:\n{last_lines(step / _OUTPUT)}")
+            raise StepFailed(f"the agent exited with {status}:\n{last_lines(step / _OUTPUT)}")
         self._accept(run, kernel, proposal)
         return kernel
 
@@ -169,12 +169,12 @@ class Agent:
             same = _iteration_of(run, kernel)
             proposal_tags(proposal)
         except SetupError as error:
-            raise VoidStep(str(error)) from None
+            raise StepFailed(str(error)) from None
         if same is not None:
             is_start = run.leader is not None and same == run.leader.iteration
-            raise VoidStep("the agent changed nothing" if is_start else f"it is iteration {same}")
+            raise StepFailed("the agent changed nothing" if is_start else f"it is iteration {same}")
 
-    def _fixed_files(self, run: StoredRun, receipt: Receipt) -> Iterator[Path]:
+    def _fixed_files(self, run: StoredRun, receipt: SessionReport) -> Iterator[Path]:
         yield from map(Path, (*receipt.problem_files, *receipt.test_files))
         yield from (self._home.with_name(name) for name in ("task.yml", "reference.py"))
         settings = itertools.product(self._home.parents, _PYTEST_SETTINGS)

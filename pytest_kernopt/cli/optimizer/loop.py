@@ -16,7 +16,7 @@ from pytest_kernopt.core.errors import CandidateError, SetupError
 from pytest_kernopt.runs.history import layout, wording
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.records import Tags
-from pytest_kernopt.runs.history.run import Receipt
+from pytest_kernopt.runs.history.run import SessionReport
 
 DEFAULT_ITERATIONS = 10
 
@@ -33,7 +33,7 @@ class Finished(Exception):
     """There is nothing more to try, for the reason given."""
 
 
-class VoidStep(Exception):
+class StepFailed(Exception):
     """A step gave no iteration, for the reason given. The run is as it was."""
 
 
@@ -44,14 +44,14 @@ class Author(Protocol):
     def wants_profile(self, run: StoredRun) -> bool:
         """Whether the fastest version, which has no profile, should get one now."""
 
-    def write(self, run: StoredRun, receipt: Receipt, setback: str | None) -> Draft:
+    def write(self, run: StoredRun, receipt: SessionReport, setback: str | None) -> Draft:
         """`setback` is why the last step was void."""
 
 
 @dataclass(frozen=True)
 class Ending:
     run: StoredRun
-    receipt: Receipt
+    receipt: SessionReport
     reason: str
     gave_up: bool
 
@@ -100,7 +100,7 @@ class Optimizer:
                 f"path, or through PYTHONPATH.\n{ended.last_lines}"
             )
 
-    def _iterate(self, folder: Path, receipt: Receipt) -> tuple[str, bool]:
+    def _iterate(self, folder: Path, receipt: SessionReport) -> tuple[str, bool]:
         setbacks: list[str] = []
         while len(setbacks) < self._author.patience:
             run = self._profile(folder, self._author.wants_profile)
@@ -114,12 +114,12 @@ class Optimizer:
                 self._say(f"[{count + 1}/{limit}] {draft.description}")
                 ended = self._evaluate(folder, draft.kernel, draft.tags)
                 if ended.receipt is None:
-                    raise VoidStep(f"pytest recorded no iteration:\n{ended.last_lines}")
+                    raise StepFailed(f"pytest recorded no iteration:\n{ended.last_lines}")
                 if len(tell_verdict(ended.receipt, self._say).iterations) == count:
-                    raise VoidStep(f"it is iteration {ended.receipt.iteration}")
+                    raise StepFailed(f"it is iteration {ended.receipt.iteration}")
                 draft.when_recorded()
                 setbacks.clear()
-            except VoidStep as why:
+            except StepFailed as why:
                 self._say(f"no iteration: {why}")
                 setbacks.append(str(why))
             except Finished as why:

@@ -20,10 +20,10 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.programs import ProcessGroup
 from pytest_kernopt.core.records import to_plain
 from pytest_kernopt.core.text import printable
-from pytest_kernopt.problems.format import candidate_contracts
+from pytest_kernopt.problems.format import candidate_formats
 from pytest_kernopt.runs.history import layout, wording
 from pytest_kernopt.runs.history.layout import StoredRun
-from pytest_kernopt.runs.history.run import RECEIPT_VARIABLE, Receipt
+from pytest_kernopt.runs.history.run import RECEIPT_VARIABLE, SessionReport
 
 # With our own sys.path[0]. -m would add the current folder, where a copy.py hides a real module.
 _PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
@@ -37,10 +37,10 @@ Say = Callable[[str], None]
 class Ended:
     status: int | None
     # None if no iteration was recorded.
-    receipt: Receipt | None
+    receipt: SessionReport | None
     last_lines: str
 
-    def receipt_for(self, kernel: Path) -> Receipt:
+    def receipt_for(self, kernel: Path) -> SessionReport:
         if self.receipt is None:
             raise SetupError(f"pytest recorded no iteration of {kernel}:\n{self.last_lines}")
         return self.receipt
@@ -70,7 +70,7 @@ class Sessions:
                 )
             with contextlib.closing(group):
                 status = group.wait(None)
-            recorded = files.read_record(written, Receipt) if written.exists() else None
+            recorded = files.read_record(written, SessionReport) if written.exists() else None
             return Ended(status, recorded, last_lines(output))
 
 
@@ -83,7 +83,7 @@ def refuse_unfit(arguments: Sequence[str], command: str, *also: str) -> None:
 def refuse_non_candidate(kernel: Path, arguments: Sequence[str]) -> None:
     """argparse takes the value of an option that it does not know for the kernel."""
     try:
-        candidate_contracts(kernel)
+        candidate_formats(kernel)
     except SetupError as error:
         order = " The kernel must come before pytest's options." * bool(arguments)
         raise SetupError(f"{error}{order}") from None
@@ -108,7 +108,7 @@ def printer(leaves_stdout_free: bool) -> Say:
     return say
 
 
-def tell_verdict(receipt: Receipt, say: Say) -> StoredRun:
+def tell_verdict(receipt: SessionReport, say: Say) -> StoredRun:
     run = StoredRun.read(Path(receipt.run))
     iteration = run.iterations[receipt.iteration]
     failure = run.evaluation(iteration).failure

@@ -26,7 +26,7 @@ from pytest_kernopt.runs.history.knobs import EXAMPLE, Setting, Tunable
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.memory import Memory
 from pytest_kernopt.runs.history.records import Evaluation, Tags, parse_tags
-from pytest_kernopt.runs.history.run import Receipt
+from pytest_kernopt.runs.history.run import SessionReport
 from pytest_kernopt.runs.history.wording import bottleneck, main_kernel
 
 Point = tuple[int, ...]
@@ -159,7 +159,7 @@ class Tuner:
         """A profile takes as long as several tries, so it waits while the tries keep winning."""
         return run.leader != run.iterations[-1] or not any(i.full_report for i in run.iterations)
 
-    def write(self, run: StoredRun, receipt: Receipt, setback: str | None) -> Draft:
+    def write(self, run: StoredRun, receipt: SessionReport, setback: str | None) -> Draft:
         points = self._points_of(run)
         start = verdicts.fastest((run.iterations[number] for number in points), run.iterations)
         if start is None:

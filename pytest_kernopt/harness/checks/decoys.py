@@ -10,7 +10,7 @@ import torch
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.harness.checker import Trials
-from pytest_kernopt.harness.reference import Draw
+from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.tensors import bits, tolerances
 from pytest_kernopt.harness.tensors.bits import as_integers, is_inexact, is_plain, subset
 from pytest_kernopt.harness.tensors.pairing import Pair, leaves
@@ -25,12 +25,12 @@ _SHORTEST_TAIL = 8
 
 class Decoys:
     def __init__(self, trials: Trials) -> None:
-        self._referee = trials.referee
+        self._reference = trials.reference
         self._answers = trials.answers
         self._judge = trials.judge
         self._remarks = trials.remarks
         self._tightened = trials.judge.allowance.tightened
-        self._draw = trials.referee.first
+        self._draw = trials.reference.first
         pairs = leaves(self._answers.expected(self._draw)).values()
         self._pairs = [pair for pair in pairs if pair.expected.numel()]
 
@@ -42,7 +42,7 @@ class Decoys:
             if is_inexact(pair.expected)
         )
 
-    def try_all(self, others: Sequence[Draw]) -> None:
+    def try_all(self, others: Sequence[InputSet]) -> None:
         """Report the decoys that pass, and tighten the tolerance where a constant does."""
         answers = [leaves(self._answers.expected(each)) for each in others]
         for pair in self._pairs:
@@ -119,7 +119,7 @@ class Decoys:
         elif is_inexact(inputs[largest]):
             arguments = self._draw.arguments.copy({largest: _without_tail(inputs[largest])})
             with contextlib.suppress(SetupError, KeyError):
-                decoy = leaves(self._referee.answer(arguments).whole)[pair.name].expected
+                decoy = leaves(self._reference.answer(arguments).whole)[pair.name].expected
         if decoy is None or decoy.shape != pair.expected.shape:
             return False
         is_decoy = not tolerances.is_close(self._judge.with_decoy(self._draw, pair.name, decoy))

@@ -11,12 +11,12 @@ import torch
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.core.errors import SetupError, describe_error
 from pytest_kernopt.harness.arguments import Arguments
-from pytest_kernopt.harness.candidate import Caller
+from pytest_kernopt.harness.candidate import CandidateRunner
 from pytest_kernopt.harness.check import Violation, is_refusal
 from pytest_kernopt.harness.checker import Trials
-from pytest_kernopt.harness.reference import Referee, Remarks, Terms
+from pytest_kernopt.harness.reference import CheckOptions, ReferenceRunner, Remarks
 from pytest_kernopt.harness.sequence import Examination
-from pytest_kernopt.harness.spec import Subject
+from pytest_kernopt.harness.spec import CaseSpec
 from pytest_kernopt.harness.tensors.bits import is_inexact, is_plain
 
 __tracebackhide__ = True
@@ -24,19 +24,19 @@ __tracebackhide__ = True
 
 def check(
     examination: Examination,
-    terms: Terms,
+    terms: CheckOptions,
     watch_interpreter: Callable[[], contextlib.AbstractContextManager[object]],
 ) -> None:
-    runtime, remarks = examination.trials.referee.runtime, examination.trials.remarks
+    runtime, remarks = examination.trials.reference.runtime, examination.trials.remarks
     terms = dataclasses.replace(terms, checks=terms.checks.switched(off="state timed decoys"))
     tried = 0
     for words, load in _smaller_problems(examination):
         try:
-            referee = Referee(load(), runtime, on_benchmark_shape=False)
-            caller = Caller(referee, terms.checks, watch_interpreter)
-            trials = Trials(referee, caller, terms, Remarks())
+            reference = ReferenceRunner(load(), runtime, on_benchmark_shape=False)
+            caller = CandidateRunner(reference, terms.checks, watch_interpreter)
+            trials = Trials(reference, caller, terms, Remarks())
             if trials.judges_values:
-                referee.answer(referee.first.arguments)
+                reference.answer(reference.first.arguments)
             with memory.shortage_as_too_large(f"a call with {words}"):
                 Examination(trials).run()
             tried += 1
@@ -55,18 +55,18 @@ def check(
         remarks.not_checked("ragged", "no smaller size could be tried")
 
 
-def _smaller_problems(examination: Examination) -> Iterator[tuple[str, Callable[[], Subject]]]:
-    subject, arguments = examination.trials.referee.subject, examination.first.arguments
-    if (reshape := subject.reshape) is not None:
-        for name, size in subject.shape.items():
+def _smaller_problems(examination: Examination) -> Iterator[tuple[str, Callable[[], CaseSpec]]]:
+    spec, arguments = examination.trials.reference.spec, examination.first.arguments
+    if (reshape := spec.reshape) is not None:
+        for name, size in spec.shape.items():
             if type(size) is int and size > 2 and name != "seed":
-                shape = {**subject.shape, name: _ragged(size)}
+                shape = {**spec.shape, name: _ragged(size)}
                 yield f"{name}={_ragged(size)}", lambda: reshape(shape)  # noqa: B023
     # An index could point into what is cut off.
     elif all(is_plain(each) and is_inexact(each) for each in arguments.tensors.values()):
         for size in sorted({n for each in arguments.tensors.values() for n in each.shape if n > 2}):
             inputs = _cropped(arguments, size).inputs
-            smaller = dataclasses.replace(subject, make_inputs=lambda _: inputs)  # noqa: B023
+            smaller = dataclasses.replace(spec, make_inputs=lambda _: inputs)  # noqa: B023
             yield f"a size of {_ragged(size)} in place of {size}", lambda: smaller  # noqa: B023
 
 

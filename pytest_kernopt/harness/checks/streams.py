@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from pytest_kernopt.backends.nvidia.helper_kernels import Rig, current_stream
+from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels, current_stream
 from pytest_kernopt.backends.torch import trace
 from pytest_kernopt.backends.torch.hooks import SideStreams
 from pytest_kernopt.backends.torch.trace import FENCE, after_fence
@@ -24,7 +24,10 @@ _JOIN_IT = (
 
 
 def check_joined(
-    next_call: Callable[[], Callable[[], object]], rig: Rig, streams: SideStreams, call_s: float
+    next_call: Callable[[], Callable[[], object]],
+    helpers: HelperKernels,
+    streams: SideStreams,
+    call_s: float,
 ) -> bool:
     """Raise if work outlasts the mark. False if no trace could be had."""
     limit_us = 2000 + 3e6 * call_s
@@ -35,7 +38,7 @@ def check_joined(
             call()
         finally:
             torch.cuda.set_stream(own)
-        rig.fence()
+        helpers.fence()
 
     def with_side_streams_held(call: Callable[[], object]) -> None:
         """So that even the shortest kernel on one of them comes late."""
@@ -43,15 +46,15 @@ def check_joined(
 
         def hold(stream: int) -> None:
             if stream != main and not torch.cuda.is_current_stream_capturing():
-                rig.hold(stream, limit_us)
+                helpers.hold(stream, limit_us)
 
-        with rig.holding(), streams.each(hold):
+        with helpers.holding(), streams.each(hold):
             marked(call)
             own.synchronize()
 
     def with_own_stream_held(call: Callable[[], object]) -> None:
         """For streams that only an extension knows: if forked, they start with the mark."""
-        rig.run_held(lambda: marked(call), limit_us)
+        helpers.run_held(lambda: marked(call), limit_us)
 
     for provoke in (with_side_streams_held, with_own_stream_held):
         call = next_call()

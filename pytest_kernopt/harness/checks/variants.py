@@ -29,7 +29,7 @@ def check_layouts(examination: Examination) -> None:
     for check, lay_out in _LAYOUTS.items():
         if check not in trials.checks:
             continue
-        if check != "offset" and trials.referee.subject.build is not None:
+        if check != "offset" and trials.reference.spec.build is not None:
             trials.remarks.not_checked(check, "solve is given no strides")
             continue
         for name, tensor in first.arguments.tensors.items():

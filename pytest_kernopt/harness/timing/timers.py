@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from pytest_kernopt.backends.nvidia.helper_kernels import Rig
+from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
 from pytest_kernopt.backends.torch import trace
 from pytest_kernopt.backends.torch.trace import Activity, span_us, split_calls
 from pytest_kernopt.core.errors import NoLaunch, SetupError
@@ -20,16 +20,16 @@ __tracebackhide__ = True
 _TRACE_ATTEMPTS = 3
 
 
-def choose_gpu_timer(rig: Rig, wanted: str) -> Timer:
+def choose_gpu_timer(helpers: HelperKernels, wanted: str) -> Timer:
     if wanted == "events":
-        return EventTimer(rig)
-    timer = CuptiTimer(rig)
+        return EventTimer(helpers)
+    timer = CuptiTimer(helpers)
     try:
         timer.trace_calls(Workload(lambda: None), 1, host_us=0)
     except (SetupError, RuntimeError, AssertionError, AttributeError) as error:
         if wanted == "cupti":
             raise SetupError(f"no CUPTI trace can be had: {error}") from error
-        return EventTimer(rig, notes=(f"timed by events, since CUPTI gave no trace: {error}",))
+        return EventTimer(helpers, notes=(f"timed by events, since CUPTI gave no trace: {error}",))
     return timer
 
 
@@ -57,17 +57,17 @@ class WallTimer:
 class _GpuTimer:
     cache: Literal["cold", "warm"] = "cold"
 
-    def __init__(self, rig: Rig, notes: tuple[str, ...] = ()) -> None:
-        self._rig = rig
+    def __init__(self, helpers: HelperKernels, notes: tuple[str, ...] = ()) -> None:
+        self._helpers = helpers
         self.notes = notes
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
     def _run_cold(self, call: Call, host_us: float) -> bool:
-        self._rig.flush()
+        self._helpers.flush()
         # A call that waits for the GPU pays the whole limit on every sample, hence the cap.
-        return self._rig.run_held(call, limit_us=min(1000 + 4 * host_us, 50_000))
+        return self._helpers.run_held(call, limit_us=min(1000 + 4 * host_us, 50_000))
 
 
 class EventTimer(_GpuTimer):
@@ -112,7 +112,7 @@ class CuptiTimer(_GpuTimer):
             for _ in range(count):
                 work.prepare()
                 held.append(self._run_cold(work.call, host_us))
-                self._rig.fence()
+                self._helpers.fence()
             self.synchronize()
 
         for _ in range(_TRACE_ATTEMPTS):

@@ -178,7 +178,7 @@ def _last_error(texts: Sequence[str]) -> str:
     return f": {lines[-1].removeprefix('E ').strip()}" if lines else ""
 
 
-class CommitDuels:
+class CommitTiming:
     def __init__(
         self,
         config: pytest.Config,
@@ -189,7 +189,7 @@ class CommitDuels:
         self.name = commit.name
         self._config = config
         self._commit = CommitWorker(config, sys_path, commit, items)
-        self._then: _Party | None = None
+        self._then: _TestRun | None = None
 
     def compare(
         self,
@@ -205,9 +205,9 @@ class CommitDuels:
             client.key_of(item),
             client.key_of(nextitem) if nextitem else None,
             settings_of(self._config).tool_timeout_s,
-            protocol.Capture(cases, tool="meeting"),
+            protocol.Capture(cases, tool="commit"),
         )
-        today, failure = _Party(self._config, worker, request, _todays_failure), None
+        today, failure = _TestRun(self._config, worker, request, _todays_failure), None
         found: dict[str, Measured | str] = {}
         try:
             while found.keys() != timed.keys():
@@ -215,7 +215,7 @@ class CommitDuels:
                 if name in timed.keys() - found.keys():
                     try:
                         then = self._commit_at(name, item, request)
-                        found[name] = self._meet(item, timed[name], today, then)
+                        found[name] = self._time_both(item, timed[name], today, then)
                     except NoBaseline as error:
                         found[name] = self._reason(error)
         except SetupError as error:
@@ -229,7 +229,7 @@ class CommitDuels:
     def stop(self) -> None:
         self._commit.stop()
 
-    def _commit_at(self, case: str, item: pytest.Item, todays: protocol.RunTest) -> _Party:
+    def _commit_at(self, case: str, item: pytest.Item, todays: protocol.RunTest) -> _TestRun:
         """Its test starts over if it has passed that case, or ended in search of another."""
         if self._then is not None:
             with contextlib.suppress(NoBaseline):
@@ -237,7 +237,7 @@ class CommitDuels:
         self._let_commit_finish()
         worker, test = self._commit.find(item)
         request = dataclasses.replace(todays, test=test, next_test=None)
-        self._then = _Party(self._config, worker, request, _commits_failure)
+        self._then = _TestRun(self._config, worker, request, _commits_failure)
         return self._then.go_to(case)
 
     def _let_commit_finish(self) -> None:
@@ -245,7 +245,9 @@ class CommitDuels:
         if then is not None:
             then.finish()
 
-    def _meet(self, item: pytest.Item, case: CaseRecord, today: _Party, then: _Party) -> Measured:
+    def _time_both(
+        self, item: pytest.Item, case: CaseRecord, today: _TestRun, then: _TestRun
+    ) -> Measured:
         assert case.timing is not None
         mine = today.ask(protocol.WarmUp({}), protocol.Warm)
         theirs = then.ask(protocol.WarmUp(mine.choices), protocol.Warm)
@@ -274,7 +276,7 @@ class CommitDuels:
         return one_line(str(error).replace(f"{folder}/", ""), _MAX_REASON)
 
 
-class _Party:
+class _TestRun:
     """One side's run of the test, which begins when it is first needed."""
 
     def __init__(
@@ -291,7 +293,7 @@ class _Party:
         self._why_over = ""
         self._is_waiting = False
 
-    def go_to(self, case: str) -> _Party:
+    def go_to(self, case: str) -> _TestRun:
         while self.ask(protocol.Leave(), protocol.Arrived).case != case:
             pass
         return self
@@ -331,7 +333,7 @@ class _Party:
             self._why_over = reports.message_of(report).strip().partition("\n")[0]
 
 
-def _in_turns(today: _Party, then: _Party, timing: Timing, max_time_s: float) -> Times:
+def _in_turns(today: _TestRun, then: _TestRun, timing: Timing, max_time_s: float) -> Times:
     is_short = max(timing.median_us, timing.host_us) < _SHORT_CALL_US
     take, order = protocol.Take(_SAMPLES_A_TURN if is_short else 1), random.Random()
 

@@ -19,14 +19,14 @@ import pytest
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import KernelProfile
-from pytest_kernopt.core.settings import Rival
+from pytest_kernopt.core.settings import OtherVersion
 from pytest_kernopt.core.text import plural
 from pytest_kernopt.plugin import markers, reports, xdist
 from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.results import EntryWriter, Ledger
+from pytest_kernopt.plugin.results import ResultCollector, SessionResults
 from pytest_kernopt.plugin.stages import gating, paired_timing
-from pytest_kernopt.plugin.stages.paired_timing import is_timed, run_duels
+from pytest_kernopt.plugin.stages.paired_timing import is_timed, run_paired_timings
 from pytest_kernopt.plugin.stages.profiling import Profiler
 from pytest_kernopt.plugin.stages.recording import (
     Plan,
@@ -40,37 +40,41 @@ from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.profiling.preflight import Preflight
 from pytest_kernopt.runs.history import standings
-from pytest_kernopt.runs.history.assessment import NoDuel
+from pytest_kernopt.runs.history.assessment import WhyNotPaired
 
 _ONLY_KERNEL_CASES = "only a `kernel` case can be timed in turns"
 
 
 @dataclass(frozen=True)
-class Share:
+class ControllerReport:
     preflight: Preflight
     plan: Plan | None
     lacks_counters: bool = False
     # As `identify` gives them. None if it had nothing to time in turns.
-    rivals: tuple[str, ...] | None = None
-    no_duel: NoDuel | None = None
+    other_versions: tuple[str, ...] | None = None
+    why_not_paired: WhyNotPaired | None = None
     # Whether any test got as far as ncu.
     is_profiled: bool = False
     profile: tuple[KernelProfile, ...] = ()
 
 
-def identify(rivals: Sequence[Rival]) -> tuple[str, ...]:
-    return tuple(f"{rival.iteration} {rival.source_hash}" for rival in rivals)
+def identify(other_versions: Sequence[OtherVersion]) -> tuple[str, ...]:
+    return tuple(
+        f"{other_version.iteration} {other_version.source_hash}" for other_version in other_versions
+    )
 
 
-def merged(shares: Sequence[Share]) -> Share:
+def merged(shares: Sequence[ControllerReport]) -> ControllerReport:
     doubts = sorted(
-        filter(None, (s.no_duel for s in shares)), key=lambda each: not each.casts_doubt
+        filter(None, (s.why_not_paired for s in shares)), key=lambda each: not each.casts_doubt
     )
     return dataclasses.replace(
         shares[0],
         lacks_counters=any(share.lacks_counters for share in shares),
-        rivals=next((share.rivals for share in shares if share.rivals), None),
-        no_duel=next(iter(doubts), None),
+        other_versions=next(
+            (share.other_versions for share in shares if share.other_versions), None
+        ),
+        why_not_paired=next(iter(doubts), None),
         is_profiled=any(share.is_profiled for share in shares),
         profile=tuple(kernel for share in shares for kernel in share.profile),
     )
@@ -95,15 +99,15 @@ def new_reports_folder(config: pytest.Config, stays: bool) -> Path:
     return Path(tempfile.mkdtemp(prefix="ncu-"))
 
 
-class Conclusion:
+class FollowUp:
     """Made before the tests run, so that what would stop it is refused before any work."""
 
     def __init__(
         self,
         config: pytest.Config,
         preflight: Preflight,
-        ledger: Ledger,
-        writer: EntryWriter,
+        results: SessionResults,
+        writer: ResultCollector,
         progress: Callable[[str], None],
     ) -> None:
         self.reports_folder: Path | None = None
@@ -111,7 +115,7 @@ class Conclusion:
         self.late_failures: list[pytest.TestReport] = []
         self._recording: Recording | None = None
         self._config = config
-        self._ledger = ledger
+        self._results = results
         self._writer = writer
         self._progress = progress
         settings, items, plan = (
@@ -120,26 +124,26 @@ class Conclusion:
             None,
         )
         if settings.kernel and items and (settings.record or settings.kernels):
-            assert ledger.device is not None
-            plan = make_plan(config, items, writer.positions, ledger.device)
+            assert results.device is not None
+            plan = make_plan(config, items, writer.positions, results.device)
             if settings.record:
-                self._recording = Recording(config, plan, read_version(settings), ledger)
-        self.share = Share(preflight, plan)
+                self._recording = Recording(config, plan, read_version(settings), results)
+        self.share = ControllerReport(preflight, plan)
 
     def open_recording(self, plan: Plan) -> Recording:
         assert self._recording is not None
         return self._recording
 
-    def duel(self, get_worker: Callable[[], Worker]) -> None:
+    def time_in_pairs(self, get_worker: Callable[[], Worker]) -> None:
         finished = self._writer.finished()
         timed = [item for item in finished if uses_kernel(item) and is_timed(finished[item].record)]
-        if self._recording is not None and self._recording.needs_duels():
-            no_duel = self._duel_with_iterations(self._recording, timed, get_worker)
+        if self._recording is not None and self._recording.needs_paired_timing():
+            why_not_paired = self._pair_with_iterations(self._recording, timed, get_worker)
         elif self.share.plan and settings_of(self._config).kernels:
-            no_duel = self._duel_with_fastest(timed, get_worker)
+            why_not_paired = self._pair_with_fastest(timed, get_worker)
         else:
             return
-        self.share = dataclasses.replace(self.share, no_duel=no_duel)
+        self.share = dataclasses.replace(self.share, why_not_paired=why_not_paired)
 
     def profile(self, ncu: str, sys_path: Sequence[str]) -> None:
         passed = {
@@ -163,56 +167,67 @@ class Conclusion:
             self._writer.note_afterwards(item, report)
             self.late_failures.append(report)
 
-    def _duel_with_iterations(
+    def _pair_with_iterations(
         self, recording: Recording, timed: list[pytest.Item], get_worker: Callable[[], Worker]
-    ) -> NoDuel | None:
+    ) -> WhyNotPaired | None:
         try:
-            rivals = recording.rivals()
+            other_versions = recording.other_versions()
         except SetupError as error:
-            return NoDuel(str(error))
-        self.share = dataclasses.replace(self.share, rivals=identify(rivals))
-        if not rivals or not timed:
+            return WhyNotPaired(str(error))
+        self.share = dataclasses.replace(self.share, other_versions=identify(other_versions))
+        if not other_versions or not timed:
             return None
-        numbers = " and ".join(str(rival.iteration) for rival in rivals)
+        numbers = " and ".join(str(other_version.iteration) for other_version in other_versions)
         self._progress(f"timing it in turns with iteration {numbers} ")
-        return run_duels(self._writer, timed, rivals, get_worker)
+        return run_paired_timings(self._writer, timed, other_versions, get_worker)
 
-    def _duel_with_fastest(
+    def _pair_with_fastest(
         self, timed: list[pytest.Item], get_worker: Callable[[], Worker]
-    ) -> NoDuel | None:
+    ) -> WhyNotPaired | None:
         if xdist.is_node(self._config):
-            return NoDuel("no xdist worker knows which is the fastest")
+            return WhyNotPaired("no xdist worker knows which is the fastest")
         assert self.share.plan is not None
-        fastest, others = paired_timing.contenders(self._config, self.share.plan, self._ledger)
+        fastest, others = paired_timing.fastest_and_others(
+            self._config, self.share.plan, self._results
+        )
         items = [i for i in timed if (kernel := markers.kernel_param(i)) and kernel.label in others]
         if fastest is None or not items:
             return None
         self._progress(f"timing the others in turns with {fastest.title} ")
-        return run_duels(self._writer, items, [fastest], get_worker)
+        return run_paired_timings(self._writer, items, [fastest], get_worker)
 
 
-class Closing:
-    def __init__(self, session: pytest.Session, ledger: Ledger, terminal: Terminal) -> None:
+class SessionEnd:
+    def __init__(
+        self, session: pytest.Session, results: SessionResults, terminal: Terminal
+    ) -> None:
         self._session = session
         self._settings = settings_of(session.config)
-        self._ledger = ledger
+        self._results = results
         self._terminal = terminal
 
     def conclude(
-        self, share: Share, reports: Path | None, open_recording: Callable[[Plan], Recording]
+        self,
+        share: ControllerReport,
+        reports: Path | None,
+        open_recording: Callable[[Plan], Recording],
     ) -> None:
         settings, lines = self._settings, self._terminal.closing_lines
         if settings.ncu and not share.is_profiled and not share.lacks_counters:
             lines.append("NOT PROFILED: no test marked ncu passed, or the session stopped early")
-        if share.plan is not None and (entries := self._ledger.entries()):
-            if len(self._ledger.device_names()) > 1 or entries[0].node:
+        if share.plan is not None and (entries := self._results.entries()):
+            if len(self._results.device_names()) > 1 or entries[0].node:
                 why = "the tests ran on several GPU models, or on every node"
                 lines.append(f"NOT {'RANKED' if settings.kernels else 'RECORDED'}: {why}")
             elif settings.kernels:
                 by_label = paired_timing.evaluations_by_kernel(
-                    self._session.config, share.plan, self._ledger
+                    self._session.config, share.plan, self._results
                 )
-                why = share.no_duel.reason if share.no_duel else "the session stopped early"
+                why = (
+                    share.why_not_paired.reason
+                    if share.why_not_paired
+                    else "the session stopped early"
+                )
                 self._terminal.standings = standings.table(by_label, why)
             else:
                 reports = self._record(share, share.plan, reports, open_recording) or reports
@@ -224,30 +239,32 @@ class Closing:
 
     def close_gate(self) -> None:
         if self._settings.baseline is not None:
-            self._terminal.gate = gating.close(self._session, self._ledger)
+            self._terminal.gate = gating.close(self._session, self._results)
 
     def _record(
         self,
-        share: Share,
+        share: ControllerReport,
         plan: Plan,
         reports: Path | None,
         open_recording: Callable[[Plan], Recording],
     ) -> Path | None:
         """The iteration's folder, to which the reports have moved."""
         lines = self._terminal.closing_lines
-        if self._ledger.setup_failed:
+        if self._results.setup_failed:
             lines.append("NOT RECORDED: the fault is not the kernel's")
             return None
-        no_duel = share.no_duel or (NoDuel(_ONLY_KERNEL_CASES) if share.rivals else NoDuel())
+        why_not_paired = share.why_not_paired or (
+            WhyNotPaired(_ONLY_KERNEL_CASES) if share.other_versions else WhyNotPaired()
+        )
         try:
             recording = open_recording(plan)
             folder, announcement = recording.finish(
-                share.preflight, no_duel, share.profile, reports
+                share.preflight, why_not_paired, share.profile, reports
             )
         except (SetupError, OSError) as error:
             # As after a regression under -x, whose exit code must stay.
             is_excused = isinstance(error, Unfinished) and self._session.testsfailed
-            self._ledger.setup_failed = not is_excused
+            self._results.setup_failed = not is_excused
             remedy = ". Make room, or name a writable --run-dir."
             lines.append(f"NOT RECORDED: {error}{remedy if isinstance(error, OSError) else ''}")
             return None

@@ -15,8 +15,8 @@ from pytest_kernopt.core.text import Table
 from pytest_kernopt.plugin import benchmarks, internals, options, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.fixtures import is_kernel_test
-from pytest_kernopt.plugin.results import Ledger
-from pytest_kernopt.plugin.stages.commit_timing import CommitDuels
+from pytest_kernopt.plugin.results import SessionResults
+from pytest_kernopt.plugin.stages.commit_timing import CommitTiming
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.runs.gate import checkout, verdicts
 from pytest_kernopt.runs.gate.checkout import Commit
@@ -49,14 +49,14 @@ def open_gate(
         return None
     limits = {item: _limit_of(item) for item in items}
     if isinstance(baseline, Commit):
-        return Gate(CommitDuels(config, sys_path, baseline, items), limits)
+        return Gate(CommitTiming(config, sys_path, baseline, items), limits)
     return Gate(baseline, limits)
 
 
-def close(session: pytest.Session, ledger: Ledger) -> Table:
+def close(session: pytest.Session, results: SessionResults) -> Table:
     baseline = baseline_of(session.config)
     assert baseline is not None
-    found = [verdict for entry in ledger.entries() for verdict in entry.verdicts]
+    found = [verdict for entry in results.entries() for verdict in entry.verdicts]
     matched = {each.measured.matched for each in found if each.measured}
     unmatched = baseline.cases.keys() - matched if isinstance(baseline, Saved) else ()
     table = verdicts.table(found, baseline.name, unmatched)
@@ -67,7 +67,7 @@ def close(session: pytest.Session, ledger: Ledger) -> Table:
 
 
 class Gate:
-    def __init__(self, baseline: Saved | CommitDuels, limits: dict[pytest.Item, float]) -> None:
+    def __init__(self, baseline: Saved | CommitTiming, limits: dict[pytest.Item, float]) -> None:
         self._baseline = baseline
         self._limits = limits
         self._device_name = ""
@@ -78,7 +78,7 @@ class Gate:
             self._baseline.refuse_another_device(device.name)
 
     def stop(self) -> None:
-        if isinstance(self._baseline, CommitDuels):
+        if isinstance(self._baseline, CommitTiming):
             self._baseline.stop()
 
     def amended(
@@ -92,7 +92,7 @@ class Gate:
         held = yield from reports.holding_back(ran, _is_passed_call)
         if held and worker.usable:
             compare = self._compare_with_saved
-            if isinstance(self._baseline, CommitDuels):
+            if isinstance(self._baseline, CommitTiming):
                 compare = functools.partial(self._baseline.compare, worker, nextitem)
             held[0] = self._judged(item, held[0], reports.attachment_of(held[-1]).cases, compare)
         yield from held

@@ -25,7 +25,7 @@ from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
 from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.profiling.ncu.report import NoLaunches, read_report
-from pytest_kernopt.profiling.source_map import Twins
+from pytest_kernopt.profiling.source_map import SourceMap
 
 
 @dataclass(frozen=True)
@@ -146,4 +146,4 @@ def _source(item: pytest.Item, case: str) -> Source:
     sources = read_sources(candidate)
     backend = format.backend_of(candidate, sources, asked)
     known = backend if backend in BACKENDS else None
-    return Source(case, known, candidate.name, Twins(candidate, sources))
+    return Source(case, known, candidate.name, SourceMap(candidate, sources))

@@ -18,17 +18,17 @@ from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import write_record
 from pytest_kernopt.core.records import Device, KernelProfile, Ranking
-from pytest_kernopt.core.settings import Rival, Settings
+from pytest_kernopt.core.settings import OtherVersion, Settings
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.plugin import markers, results
 from pytest_kernopt.plugin.configuration import display_path, from_root, settings_of
-from pytest_kernopt.plugin.results import Entry, Ledger, record_name
+from pytest_kernopt.plugin.results import FinishedTest, SessionResults, record_name
 from pytest_kernopt.problems import format, shapes
 from pytest_kernopt.problems.problem import problem_hash, problem_title
 from pytest_kernopt.profiling.preflight import Preflight
-from pytest_kernopt.runs.history.assessment import NoDuel
+from pytest_kernopt.runs.history.assessment import WhyNotPaired
 from pytest_kernopt.runs.history.records import Evaluation, Scope, Title, dimensions, shapes_hash
-from pytest_kernopt.runs.history.run import Receipt, Recorded, Run, Session, Version, announce
+from pytest_kernopt.runs.history.run import Recorded, Run, Session, SessionReport, Version, announce
 from pytest_kernopt.runs.history.verdicts import judge_alone
 
 
@@ -123,25 +123,27 @@ def read_version(settings: Settings) -> Version:
 
 
 class Recording:
-    def __init__(self, config: pytest.Config, plan: Plan, version: Version, ledger: Ledger) -> None:
+    def __init__(
+        self, config: pytest.Config, plan: Plan, version: Version, results: SessionResults
+    ) -> None:
         self._plan = plan
         self._config = config
         self._absolute = functools.partial(from_root, config)
         self._settings = settings_of(config)
         self._version = version
-        self._ledger = ledger
+        self._results = results
         self._run = Run(version, plan.scope, plan.title, self._settings)
 
-    def needs_duels(self) -> bool:
+    def needs_paired_timing(self) -> bool:
         return judge_alone(self._evaluation(())) is None
 
-    def rivals(self) -> list[Rival]:
-        return self._run.rivals()
+    def other_versions(self) -> list[OtherVersion]:
+        return self._run.other_versions()
 
     def finish(
         self,
         preflight: Preflight,
-        no_duel: NoDuel,
+        why_not_paired: WhyNotPaired,
         profile: Sequence[KernelProfile],
         reports: Path | None,
     ) -> tuple[Path, list[str]]:
@@ -164,7 +166,7 @@ class Recording:
             (each.prefix, Path(self._absolute(each.path)) if each.path else None, each.suffix)
             for each in self._plan.arguments
         ]
-        recorded = self._run.add(Session(evaluation, texts, reports, no_duel, arguments))
+        recorded = self._run.add(Session(evaluation, texts, reports, why_not_paired, arguments))
         with contextlib.suppress(OSError):  # The iteration is stored, and must be announced.
             preflight.write(recorded.run.folder)
         if self._settings.receipt is not None:
@@ -172,16 +174,16 @@ class Recording:
         lines = announce(recorded, functools.partial(display_path, self._config))
         return recorded.run.folder / recorded.iteration.folder, lines
 
-    def _entries(self) -> list[Entry]:
-        return list(filter(None, map(self._ledger.at, self._plan.positions)))
+    def _entries(self) -> list[FinishedTest]:
+        return list(filter(None, map(self._results.at, self._plan.positions)))
 
     def _evaluation(self, profile: Sequence[KernelProfile]) -> Evaluation:
-        assert self._ledger.device is not None
+        assert self._results.device is not None
         return Evaluation(
             source_hash=self._version.source_hash,
             backend=self._version.backend,
             has_reference=self._plan.has_reference,
-            device=self._ledger.device,
+            device=self._results.device,
             tests=tuple(entry.record for entry in self._entries()),
             profile=tuple(profile),
             ranking_by=self._plan.scope.ranking_by,
@@ -189,8 +191,8 @@ class Recording:
             nvcc_flags=self._settings.build.nvcc_flags,
         )
 
-    def _receipt(self, recorded: Recorded) -> Receipt:
-        return Receipt(
+    def _receipt(self, recorded: Recorded) -> SessionReport:
+        return SessionReport(
             run=str(recorded.run.folder),
             iteration=recorded.iteration.iteration,
             memory=str(self._run.memory.path),

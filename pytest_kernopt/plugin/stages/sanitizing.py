@@ -22,7 +22,7 @@ from pytest_kernopt.plugin.worker import client
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.plugin.worker.protocol import Capture
 from pytest_kernopt.profiling import sanitizer
-from pytest_kernopt.profiling.source_map import Twins
+from pytest_kernopt.profiling.source_map import SourceMap
 
 # Each costs a start of torch, and a function's other shapes would only repeat the answer.
 _FUNCTIONS_LOCATED = 3
@@ -84,9 +84,9 @@ class _Tool:
 
 
 def _own_names(candidate: Path, errors: Sequence[sanitizer.Error]) -> dict[str, str]:
-    twins, names = Twins(candidate, read_sources(candidate)), {COPY_NAME: candidate.name}
+    source_map, names = SourceMap(candidate, read_sources(candidate)), {COPY_NAME: candidate.name}
     for error in errors:
-        own = twins.own_files(error.kernel, error.places)
+        own = source_map.own_files(error.kernel, error.places)
         names |= {Path(twin).name: file.name for twin, file in own.items()}
     return names
 

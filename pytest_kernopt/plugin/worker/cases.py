@@ -19,7 +19,7 @@ import torch
 
 from pytest_kernopt.backends.device import seed_torch, synchronize
 from pytest_kernopt.backends.torch import memory
-from pytest_kernopt.backends.torch.cuda_on_cpu import StandIn
+from pytest_kernopt.backends.torch.cuda_on_cpu import CudaOnCpu
 from pytest_kernopt.backends.triton.autotune import sharing
 from pytest_kernopt.backends.triton.kernels import file_of_launch
 from pytest_kernopt.core.errors import SetupError
@@ -27,9 +27,9 @@ from pytest_kernopt.core.introspection import file_of_module, is_users, place_of
 from pytest_kernopt.core.records import CaseRecord, to_plain
 from pytest_kernopt.core.settings import DEFAULT_SEED, Tolerance
 from pytest_kernopt.harness.case import Case, Conditions, record_of
-from pytest_kernopt.harness.rerun import DuelCase, Side, TimedAgain
+from pytest_kernopt.harness.rerun import PairedCase, PairedVersion, TimedAgain
 from pytest_kernopt.harness.result import Result
-from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.harness.timing.measure import Call, Workload
 from pytest_kernopt.plugin import markers
 from pytest_kernopt.plugin.configuration import settings_of
@@ -49,14 +49,14 @@ Exchange = Callable[[object], object]
 _RANGES = itertools.count()
 
 
-class MeetingCase(TimedAgain):
+class CommitPairedCase(TimedAgain):
     """Today's has passed its checks, as `earlier` records. The commit's is not checked."""
 
     def __init__(
         self,
         title: str,
         earlier: CaseRecord,
-        load: Callable[[], Subject],
+        load: Callable[[], CaseSpec],
         conditions: Conditions,
         exchange: Exchange,
     ) -> None:
@@ -66,13 +66,13 @@ class MeetingCase(TimedAgain):
     def benchmark(self) -> Result:
         if isinstance(asked := self._say(protocol.Arrived(self._earlier.name)), protocol.WarmUp):
             with self._reporting():
-                side = self._side(self._referee)
+                side = self._side(self._reference)
                 warm = self._warm_up(side, asked.choices)
-                with self._runtime.turns.lock.released():
+                with self._runtime.access.lock.released():
                     self._take_turns(side, warm)
         return Result(self._earlier, self._conditions.skip)
 
-    def _take_turns(self, side: Side, reply: object) -> None:
+    def _take_turns(self, side: PairedVersion, reply: object) -> None:
         while isinstance(asked := self._exchange(reply), protocol.Take):
             try:
                 reply = protocol.Taken(self._median_us(side, asked.count))
@@ -82,16 +82,16 @@ class MeetingCase(TimedAgain):
 
     def _say(self, message: object) -> object:
         synchronize(self._runtime.device)
-        with self._runtime.turns.lock.released():
+        with self._runtime.access.lock.released():
             return self._exchange(message)
 
-    def _warm_up(self, side: Side, choices: dict[str, str]) -> protocol.Warm:
+    def _warm_up(self, side: PairedVersion, choices: dict[str, str]) -> protocol.Warm:
         with sharing(choices) as chosen:
             side.warm_up({})
         functions, kernels = _files_run_by(side)
         timer = self._runtime.timer
         self._median_us(side, 1)  # What the timer sets up must not fall outside this turn.
-        tensors = self._referee.first.arguments.tensors.values()
+        tensors = self._reference.first.arguments.tensors.values()
         inputs = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
         files = filter(None, map(file_of_module, list(sys.modules.values())))
         imported = frozenset(filter(is_users, files))
@@ -99,7 +99,7 @@ class MeetingCase(TimedAgain):
             chosen, timer.name, inputs.replace("torch.", ""), functions, kernels, imported
         )
 
-    def _median_us(self, side: Side, count: int) -> float:
+    def _median_us(self, side: PairedVersion, count: int) -> float:
         ready: list[Call] = []
         with contextlib.ExitStack() as turn:
 
@@ -113,7 +113,7 @@ class MeetingCase(TimedAgain):
         return statistics.median(each.duration_us for each in samples)
 
 
-def _files_run_by(side: Side) -> tuple[frozenset[str], frozenset[str]]:
+def _files_run_by(side: PairedVersion) -> tuple[frozenset[str], frozenset[str]]:
     functions, kernels = set(), set()
 
     def note(frame: FrameType, event: str, argument: object) -> None:
@@ -138,7 +138,7 @@ class Cases:
         item: pytest.Item,
         conditions: Conditions,
         capture: Capture | None,
-        stand_in: StandIn,
+        cuda_on_cpu: CudaOnCpu,
         exchange: Exchange,
     ) -> None:
         self.runtime = conditions.runtime
@@ -146,7 +146,7 @@ class Cases:
         self._item = item
         self._conditions = conditions
         self._capture = capture
-        self._stand_in = stand_in
+        self._cuda_on_cpu = cuda_on_cpu
         self._exchange = exchange
         self._cases: list[Case] = []
         self._seed = settings_of(item.config).seed
@@ -172,8 +172,8 @@ class Cases:
         dims = dict(shape) if self._seed is None else {**shape, "seed": self._seed}
         settings = settings_of(self._item.config)
         request = Request(self.runtime, settings, candidate, binding.problem, dims)
-        load = functools.partial(request.subject, binding.detected.contract)
-        self._stand_in.poses_as_gpu = True
+        load = functools.partial(request.spec, binding.detected.contract)
+        self._cuda_on_cpu.poses_as_gpu = True
         return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, request)
 
     def reference(self) -> Reference:
@@ -192,7 +192,7 @@ class Cases:
         self,
         title: str,
         name: str | None,
-        load: Callable[[], Subject],
+        load: Callable[[], CaseSpec],
         request: Request | None = None,
     ) -> Case:
         index = len(self._cases)
@@ -210,18 +210,21 @@ class Cases:
                 case = ProfiledCase(title, record, load, conditions, range_name(next(_RANGES)))
             else:
                 case = Case(title, CaseRecord(name, dims), load, conditions)
-        elif capture.tool == "meeting":  # A commit's test may have other cases than today's.
+        elif capture.tool == "commit":  # A commit's test may have other cases than today's.
             earlier = next((each for each in capture.cases if each.name == name), CaseRecord(name))
-            case = MeetingCase(title, earlier, load, conditions, self._exchange)
+            case = CommitPairedCase(title, earlier, load, conditions, self._exchange)
         elif index >= len(capture.cases):
             raise SetupError("the test made more cases when it ran again. Make it repeatable.")
-        elif capture.tool == "duel":
+        elif capture.tool == "paired":
             loads = (
-                {r: functools.partial(request.rivals_subject, r) for r in capture.rivals}
+                {
+                    r: functools.partial(request.other_version_spec, r)
+                    for r in capture.other_versions
+                }
                 if request
                 else {}
             )
-            case = DuelCase(title, capture.cases[index], load, conditions, loads)
+            case = PairedCase(title, capture.cases[index], load, conditions, loads)
         else:
             kind = ProfiledCase if capture.tool == "ncu" else SanitizedCase
             case = kind(title, capture.cases[index], load, conditions, capture.labels[index])
@@ -260,11 +263,11 @@ class Kernopt:
             made = inputs()
             return Inputs(tuple(made) if type(made) in (tuple, list) else (made,))
 
-        subject = Subject(
+        spec = CaseSpec(
             *(candidate, reference, make_inputs, Tolerance(atol, rtol)),
             candidate_model=candidate if isinstance(candidate, torch.nn.Module) else None,
             may_share_inputs=True,
         )
         self._cases.places += filter(None, [place_of(candidate)])
         title = name or getattr(candidate, "__name__", "the candidate")
-        return self._cases.add(title, name, lambda: subject)
+        return self._cases.add(title, name, lambda: spec)

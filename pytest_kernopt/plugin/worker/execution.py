@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from pytest_kernopt.backends.device import still_works, synchronize
-from pytest_kernopt.backends.torch.cuda_on_cpu import StandIn, why_it_needs_a_gpu
+from pytest_kernopt.backends.torch.cuda_on_cpu import CudaOnCpu, why_it_needs_a_gpu
 from pytest_kernopt.core.errors import (
     CandidateError,
     DeviceFault,
@@ -45,14 +45,14 @@ class WithoutGpu:
 
     def __init__(self, item: pytest.Item, runtime: Runtime, timeout_s: float | None) -> None:
         self.why_not_run: str | None = None
-        self.stand_in = StandIn()
+        self.cuda_on_cpu = CudaOnCpu()
         self._item = item
         self._device = runtime.device
         allowed_s = math.inf if timeout_s is None else _SHARE_OF_DEADLINE * timeout_s
         runtime.interpreter.deadline = time.monotonic() + allowed_s
 
-    def standing_in(self) -> contextlib.AbstractContextManager[None]:
-        return self.stand_in.active() if self._device.kind == "cpu" else contextlib.nullcontext()
+    def emulating_cuda(self) -> contextlib.AbstractContextManager[None]:
+        return self.cuda_on_cpu.active() if self._device.kind == "cpu" else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def skipping(self) -> Iterator[None]:
@@ -63,7 +63,7 @@ class WithoutGpu:
                 self.why_not_run = str(error)
             elif self._device.kind == "cpu":
                 self.why_not_run = why_it_needs_a_gpu(
-                    error, self._item.path, self.stand_in.poses_as_gpu
+                    error, self._item.path, self.cuda_on_cpu.poses_as_gpu
                 )
             if self.why_not_run is None:
                 raise
@@ -108,7 +108,7 @@ class Execution:
             wants_profile=markers.wants_profile(item),
         )
         self._cases = Cases(
-            item, conditions, self.capture, self._without_gpu.stand_in, self.exchange
+            item, conditions, self.capture, self._without_gpu.cuda_on_cpu, self.exchange
         )
         return self._cases
 
@@ -118,7 +118,7 @@ class Execution:
         if not is_kernel_test(item):
             return (yield)
         try:
-            with self._runtime.turns.testing():
+            with self._runtime.access.testing():
                 return (yield)
         except SetupError as error:
             pytest.exit(f"kernopt: {error}", pytest.ExitCode.USAGE_ERROR)
@@ -128,7 +128,7 @@ class Execution:
         if not is_kernel_test(item):
             return (yield)
         self._without_gpu = WithoutGpu(item, self._runtime, self.timeout_s)
-        with self._without_gpu.standing_in():
+        with self._without_gpu.emulating_cuda():
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)

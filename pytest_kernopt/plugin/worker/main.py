@@ -206,7 +206,9 @@ class WorkerRole:
         if not isinstance(request, protocol.Collect):
             pytest.exit("stopped")
         self._config.args = list(request.files)
-        with self._runtime.turns.lock.shared():  # A test file may use the device as it is imported.
+        with (
+            self._runtime.access.lock.shared()
+        ):  # A test file may use the device as it is imported.
             return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pytest_kernopt.core.records import CaseRecord, Device, Stage
-from pytest_kernopt.core.settings import Rival
+from pytest_kernopt.core.settings import OtherVersion
 
 # In the worker's private folder. Named pipes, since ncu stands between the two processes.
 REQUESTS, REPLIES = "requests", "replies"
@@ -58,8 +58,8 @@ class Capture:
     cases: tuple[CaseRecord, ...]
     # What each case is called to the tool.
     labels: tuple[str, ...] = ()
-    tool: Literal["ncu", "sanitizer", "duel", "meeting"] = "ncu"
-    rivals: tuple[Rival, ...] = ()
+    tool: Literal["ncu", "sanitizer", "paired", "commit"] = "ncu"
+    other_versions: tuple[OtherVersion, ...] = ()
 
 
 @dataclass(frozen=True)

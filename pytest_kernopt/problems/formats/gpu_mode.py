@@ -8,7 +8,7 @@ from typing import Any
 
 from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.problems.request import (
     Request,
     declared_tolerance,
@@ -20,7 +20,7 @@ from pytest_kernopt.problems.request import (
 __tracebackhide__ = True
 
 
-def load_subject(request: Request) -> Subject:
+def load_spec(request: Request) -> CaseSpec:
     reference, candidate = request.load_reference(), request.load_candidate()
     custom_kernel = candidate.required("custom_kernel")
     if reference is None and not hasattr(candidate.module, "generate_input"):
@@ -38,14 +38,14 @@ def load_subject(request: Request) -> Subject:
         return Inputs((generate_input(**with_seed_moved(arguments, number)),))
 
     check = getattr(reference, "check_implementation", None)
-    subject = Subject(
+    spec = CaseSpec(
         candidate=custom_kernel,
         reference=required(reference, "ref_kernel") if reference else None,
         make_inputs=make_inputs,
         tolerance=declared_tolerance(reference),
         verify=functools.partial(_complaint, check) if check else None,
     )
-    return candidate.described(subject)
+    return candidate.described(spec)
 
 
 def _complaint(check: Callable[..., Any], inputs: Inputs, output: Any) -> str | None:

@@ -15,7 +15,7 @@ from pytest_kernopt.backends.torch.memory import SizeLimit
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
 from pytest_kernopt.core.sources import read_outline
 from pytest_kernopt.harness.runtime import Runtime
-from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.problems.models import Seeded, construct, equalise
 from pytest_kernopt.problems.request import Request, declared_tolerance, required
 from pytest_kernopt.problems.shapes import Shape
@@ -23,7 +23,7 @@ from pytest_kernopt.problems.shapes import Shape
 __tracebackhide__ = True
 
 
-def load_subject(request: Request) -> Subject:
+def load_spec(request: Request) -> CaseSpec:
     constants = constants_in(request.problem.reference or request.candidate, request.shape)
     reference = request.load_reference(constants)
     runtime, seed, device = request.runtime, request.seed, request.runtime.device.kind
@@ -50,7 +50,7 @@ def load_subject(request: Request) -> Subject:
         made = _get_inputs(problem, seed + number, device)
         return Inputs(tuple(_moved(each, device) for each in made))
 
-    subject = Subject(
+    spec = CaseSpec(
         candidate=forward(new),
         reference=forward(old) if old else None,
         make_inputs=make_inputs,
@@ -63,7 +63,7 @@ def load_subject(request: Request) -> Subject:
         is_for_gpu=not constants,
         notes=equalise(old, new) if old else (),
     )
-    return candidate.described(subject)
+    return candidate.described(spec)
 
 
 def reference_model(runtime: Runtime, reference: ModuleType, seed: int) -> Seeded:

@@ -10,7 +10,7 @@ import torch
 from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import read_outline
-from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.problems.format import dont_care_function, reference_function
 from pytest_kernopt.problems.request import (
     HOW_TO_GIVE_DIMENSIONS,
@@ -23,7 +23,7 @@ from pytest_kernopt.problems.request import (
 __tracebackhide__ = True
 
 
-def load_subject(request: Request) -> Subject:
+def load_spec(request: Request) -> CaseSpec:
     reference, candidate = request.load_reference(), request.load_candidate()
     setup = candidate.required("setup")
     arguments = shape_arguments("setup", setup, {**request.shape, "seed": request.seed})
@@ -40,14 +40,14 @@ def load_subject(request: Request) -> Subject:
                 raise SetupError(f"{where} needs {missing[0]}. {HOW_TO_GIVE_DIMENSIONS}") from None
             raise
 
-    subject = Subject(
+    spec = CaseSpec(
         candidate=candidate.required("run_kernel"),
         reference=reference_function(reference, request.shape),
         make_inputs=make_inputs,
         tolerance=declared_tolerance(reference),
         dont_care=dont_care_function(reference, request.shape),
     )
-    return candidate.described(subject)
+    return candidate.described(spec)
 
 
 def _inputs(where: str, prepared: Any, needs_outputs: bool) -> Inputs:

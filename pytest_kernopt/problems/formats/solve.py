@@ -17,7 +17,7 @@ from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.core.errors import NeedsGpu, SetupError
 from pytest_kernopt.core.records import Build
 from pytest_kernopt.core.sources import read_sources
-from pytest_kernopt.harness.spec import Inputs, Subject
+from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.problems import buffers, format
 from pytest_kernopt.problems.format import (
     by_name,
@@ -38,7 +38,7 @@ class _Compiled:
     source_hash: str
 
 
-def load_subject(request: Request) -> Subject:
+def load_spec(request: Request) -> CaseSpec:
     reference = request.load_reference()
     compiled = request.runtime.once(request.candidate, lambda: _compile(request))
     parameters, device = compiled.parameters, request.runtime.device.kind
@@ -71,7 +71,7 @@ def load_subject(request: Request) -> Subject:
         ordered = {each.name: values[each.name] for each in parameters if each.name in values}
         return Inputs(kwargs=ordered, outputs=outputs)
 
-    return Subject(
+    return CaseSpec(
         candidate=compiled.solve,
         reference=reference_function(reference, request.shape),
         make_inputs=make_inputs,

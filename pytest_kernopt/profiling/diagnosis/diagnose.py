@@ -29,7 +29,7 @@ from pytest_kernopt.profiling.diagnosis.budget import (
 from pytest_kernopt.profiling.diagnosis.limit_rules import AT_LIMIT
 from pytest_kernopt.profiling.ncu import metrics as m
 from pytest_kernopt.profiling.ncu.metrics import Launch, Missing, SourceLine
-from pytest_kernopt.profiling.source_map import Twins
+from pytest_kernopt.profiling.source_map import SourceMap
 
 _LIBRARY = re.compile(
     r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
@@ -102,13 +102,13 @@ def backend_of(launch: Launch) -> str:
     return "triton" if is_from_python and not is_library(launch) else "cuda"
 
 
-def with_own_lines(launch: Launch, twins: Twins) -> Launch:
-    own = twins.own_files(launch.name, [(each.file, each.line) for each in launch.lines])
+def with_own_lines(launch: Launch, source_map: SourceMap) -> Launch:
+    own = source_map.own_files(launch.name, [(each.file, each.line) for each in launch.lines])
 
     def moved(line: SourceLine) -> SourceLine:
         if line.file in own:
             file = own[line.file]
-            return replace(line, file=str(file), text=twins.text_at(file, line.line))
+            return replace(line, file=str(file), text=source_map.text_at(file, line.line))
         file_near, _, number = (line.near or "").rpartition(":")
         return replace(line, near=f"{own[file_near]}:{number}") if file_near in own else line
 
@@ -178,7 +178,7 @@ class Source(NamedTuple):
     backend: str | None = None
     # nvcc compiles a copy of the candidate, under another name.
     candidate: str | None = None
-    twins: Twins | None = None
+    source_map: SourceMap | None = None
 
 
 def diagnose_all(
@@ -202,7 +202,7 @@ def diagnose_all(
 
 
 def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
-    launch = with_own_lines(launch, source.twins) if source.twins else launch
+    launch = with_own_lines(launch, source.source_map) if source.source_map else launch
     backend = source.backend or backend_of(launch)
     budget, abstained = Budget(launch), []
 

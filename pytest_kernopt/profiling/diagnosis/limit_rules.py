@@ -21,7 +21,7 @@ from pytest_kernopt.profiling.ncu.metrics import Missing
 _SETS_THE_PACE, _AT_LIMIT = 0.52, 0.8
 # The launch's length is an estimate, so not much is made to rest on it.
 _MOST_OVERHEAD = 0.15
-# A unit at this part of the busiest one's load is a rival to it.
+# A unit at this part of the busiest one's load is a other_version to it.
 _CLOSE = 0.7
 # Even the best loop spends some of its issue slots on loads.
 _OTHER_INSTRUCTIONS = 0.06

@@ -1,4 +1,4 @@
-"""An evaluation's place in its run: its number, its rivals, its verdict and its tags."""
+"""An evaluation's place in its run: its number, its other_versions, its verdict and its tags."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ _FAR_FASTER = 1.5
 
 
 @dataclass(frozen=True)
-class NoDuel:
-    """Why the candidate was not timed in turns with a rival."""
+class WhyNotPaired:
+    """Why the candidate was not timed in turns with a other_version."""
 
     reason: str = "another session changed the run meanwhile"
     # Whether the candidate may be the cause, so that its stored times are not to be trusted.
@@ -41,7 +41,9 @@ def with_source(run: Sequence[Iteration], source_hash: str) -> Iteration | None:
     return next((each for each in run if each.source_hash == source_hash), None)
 
 
-def rivals(run: Sequence[Iteration], same: Iteration | None, against: str) -> list[Iteration]:
+def other_versions(
+    run: Sequence[Iteration], same: Iteration | None, against: str
+) -> list[Iteration]:
     """The one to judge by, then the fastest if that is another. `same` is being measured again."""
     if same is not None and same.strategy.reason in ("baseline", "wrong_result"):
         return []
@@ -56,18 +58,18 @@ def rivals(run: Sequence[Iteration], same: Iteration | None, against: str) -> li
 
 def assess(
     evaluation: Evaluation,
-    rivals: Sequence[Iteration],
+    other_versions: Sequence[Iteration],
     evaluation_of: Callable[[Iteration], Evaluation],
-    no_duel: NoDuel,
+    why_not_paired: WhyNotPaired,
 ) -> Assessment:
     if verdict := judge_alone(evaluation):
         return Assessment(verdict)
-    if no_duel.casts_doubt:
-        return Assessment(Verdict("inconclusive", "not_repeatable", no_duel.reason))
+    if why_not_paired.casts_doubt:
+        return Assessment(Verdict("inconclusive", "not_repeatable", why_not_paired.reason))
     try:
         comparisons = tuple(
-            compare(evaluation, each.iteration, evaluation_of(each), no_duel.reason)
-            for each in rivals
+            compare(evaluation, each.iteration, evaluation_of(each), why_not_paired.reason)
+            for each in other_versions
         )
     except NotComparable as error:
         return Assessment(Verdict("inconclusive", "not_comparable", str(error)))
@@ -75,17 +77,17 @@ def assess(
         return Assessment(BASELINE)
     verdict = judge(comparisons[0])
     if verdict.reason == "no_gain":
-        verdict = _doubt_of_tie(evaluation, rivals[0]) or verdict
+        verdict = _doubt_of_tie(evaluation, other_versions[0]) or verdict
     return Assessment(verdict, comparisons)
 
 
-def _doubt_of_tie(evaluation: Evaluation, rival: Iteration) -> Verdict | None:
+def _doubt_of_tie(evaluation: Evaluation, other_version: Iteration) -> Verdict | None:
     """Versions that differ in a process-wide setting run the same code when they share one."""
-    alone = (rival.median_us or 0) / (overall_median_us(evaluation) or math.inf)
+    alone = (other_version.median_us or 0) / (overall_median_us(evaluation) or math.inf)
     if alone < _FAR_FASTER:
         return None
     explanation = (
-        f"it ties with iteration {rival.iteration} in one process, but was {alone:.2f}x as fast "
+        f"it ties with iteration {other_version.iteration} in one process, but was {alone:.2f}x as fast "
         "alone. Move any process-wide setting into the call; if there is none, the machine has "
         "changed, so run that iteration again"
     )
@@ -109,7 +111,7 @@ def why_stored_stands(same: Iteration, assessed: Assessment) -> str | None:
     return None
 
 
-def vindicated(run: Sequence[Iteration]) -> list[Iteration]:
+def rejudged(run: Sequence[Iteration]) -> list[Iteration]:
     """Those that lost only to a version that has since been rejected, judged without it."""
     run, changed = list(run), []
     for each in list(run):
@@ -130,7 +132,7 @@ def vindicated(run: Sequence[Iteration]) -> list[Iteration]:
     return changed
 
 
-def teaches(iteration: Iteration, run: Sequence[Iteration]) -> bool:
+def enters_memory(iteration: Iteration, run: Sequence[Iteration]) -> bool:
     """Whether it enters the memory. A refinement that fails does not undo the idea that leads."""
     strategy = iteration.strategy
     # ncu's launches can also fail because another process is on the GPU.

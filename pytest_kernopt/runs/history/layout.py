@@ -109,11 +109,11 @@ def registers_operators(sources: Sources) -> bool:
     return any(map(_REGISTERS_OPERATORS.search, sources.files.values()))
 
 
-def why_not_together(candidate: Sources, rival: Sources) -> str | None:
+def why_not_together(candidate: Sources, other_version: Sources) -> str | None:
     """Why, in one process, one of the two might silently run the other's code."""
-    if registers_operators(candidate) and registers_operators(rival):
+    if registers_operators(candidate) and registers_operators(other_version):
         return "both versions register torch operators, whose names one process cannot keep apart"
-    if rival.depends_on_current_folder:
+    if other_version.depends_on_current_folder:
         return "it finds its sources from the current folder, not from __file__"
     return None
 

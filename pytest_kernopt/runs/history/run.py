@@ -16,10 +16,10 @@ from pathlib import Path
 
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.settings import BuildOptions, Rival, Settings
+from pytest_kernopt.core.settings import BuildOptions, OtherVersion, Settings
 from pytest_kernopt.core.sources import Sources
 from pytest_kernopt.runs.history import assessment, layout, summaries, verdicts, wording
-from pytest_kernopt.runs.history.assessment import NoDuel
+from pytest_kernopt.runs.history.assessment import WhyNotPaired
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.memory import OUTCOMES, Entry, Evidence, Lessons, Memory, Topic
 from pytest_kernopt.runs.history.records import (
@@ -58,7 +58,7 @@ class Session:
     evaluation: Evaluation
     texts: Mapping[str, str] = field(default_factory=dict)
     reports: Path | None = None
-    no_duel: NoDuel = field(default_factory=NoDuel)
+    why_not_paired: WhyNotPaired = field(default_factory=WhyNotPaired)
     # Each a prefix, and a path or None; a path is stored relative to the run, before the suffix.
     arguments: Sequence[tuple[str, Path | None, str]] = ()
 
@@ -93,10 +93,10 @@ class Run:
         known = self.memory.find(self.topic, self.tags)
         self.block = known if known and known.is_blocked and not self._same(self._before) else None
 
-    def rivals(self) -> list[Rival]:
+    def other_versions(self) -> list[OtherVersion]:
         """The iterations to time it against. Raises if one cannot share its process."""
-        rivals, run = [], self._before
-        for each in self._rival_iterations(run):
+        other_versions, run = [], self._before
+        for each in self._iterations_to_compare(run):
             if why_not := layout.why_not_together(self._version.sources, run.sources(each)):
                 raise SetupError(why_not)
             stored = run.evaluation(each)
@@ -105,8 +105,10 @@ class Run:
                 None, stored.arch, self._settings.build.nvcc_bin, stored.nvcc_flags
             )
             path = run.folder / each.kernel_path
-            rivals.append(Rival(each.iteration, path, each.source_hash, build, choices))
-        return rivals
+            other_versions.append(
+                OtherVersion(each.iteration, path, each.source_hash, build, choices)
+            )
+        return other_versions
 
     def add(self, session: Session) -> Recorded:
         self._folder = self._folder or layout.create_run(self._root)
@@ -117,10 +119,10 @@ class Run:
             iteration = self._write_iteration(before, iteration, evaluation, session, why_stands)
             number = iteration.iteration
             iterations = [*before.iterations[:number], iteration, *before.iterations[number + 1 :]]
-            for each in (vindicated := assessment.vindicated(iterations)):
+            for each in (rejudged := assessment.rejudged(iterations)):
                 iterations[each.iteration] = each
             run = StoredRun(before.folder, self._manifest(before.manifest, tuple(iterations)))
-            lessons, blocked = self._remember(run, [iteration, *vindicated])
+            lessons, blocked = self._remember(run, [iteration, *rejudged])
             summaries.write_proposal(run.next_proposal, run, lessons, blocked)
             summary = summaries.final_summary(run, lessons)
             # The iteration exists from here on.
@@ -134,8 +136,10 @@ class Run:
     def _assess(
         self, before: StoredRun, same: Iteration | None, session: Session
     ) -> tuple[Iteration, Evaluation, str | None]:
-        evaluation, rivals = session.evaluation, self._rival_iterations(before)
-        assessed = assessment.assess(evaluation, rivals, before.evaluation, session.no_duel)
+        evaluation, other_versions = session.evaluation, self._iterations_to_compare(before)
+        assessed = assessment.assess(
+            evaluation, other_versions, before.evaluation, session.why_not_paired
+        )
         if same is None:
             new = self._begin(before, evaluation)
             return assessment.judged(new, evaluation, assessed, self.tags), evaluation, None
@@ -197,7 +201,9 @@ class Run:
 
     def _manifest(self, before: Manifest, iterations: tuple[Iteration, ...]) -> Manifest:
         best = verdicts.best(iterations)
-        strategies = (each.strategy for each in iterations if assessment.teaches(each, iterations))
+        strategies = (
+            each.strategy for each in iterations if assessment.enters_memory(each, iterations)
+        )
         latest = {each.tags: each.outcome for each in strategies}
         current_run = {
             outcome: tuple(tags for tags in latest if latest[tags] == outcome)
@@ -219,7 +225,7 @@ class Run:
         try:
             with self.memory.editing() as memory:
                 for each in news:
-                    if assessment.teaches(each, run.iterations):
+                    if assessment.enters_memory(each, run.iterations):
                         memory.enter(self.topic, each.strategy.tags, _evidence(run, each))
                 return memory.lessons(self.topic), memory.blocked_tags(self.topic)
         except (SetupError, OSError) as error:
@@ -258,7 +264,7 @@ class Run:
         ends = verdicts.baseline(run.iterations), run.leader, run.manifest.best, same
         try:
             for each in filter(
-                None, (*ends, *run.iterations[-1:] * bool(same), *self._rival_iterations(run))
+                None, (*ends, *run.iterations[-1:] * bool(same), *self._iterations_to_compare(run))
             ):
                 run.evaluation(each)
         except SetupError as error:
@@ -271,8 +277,8 @@ class Run:
     def _same(self, run: StoredRun) -> Iteration | None:
         return assessment.with_source(run.iterations, self._version.source_hash)
 
-    def _rival_iterations(self, run: StoredRun) -> list[Iteration]:
-        return assessment.rivals(run.iterations, self._same(run), self._settings.against)
+    def _iterations_to_compare(self, run: StoredRun) -> list[Iteration]:
+        return assessment.other_versions(run.iterations, self._same(run), self._settings.against)
 
     def _tags(self, run: StoredRun) -> Tags:
         same = self._same(run)
@@ -293,7 +299,7 @@ def _evidence(run: StoredRun, iteration: Iteration) -> Evidence:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class SessionReport:
     run: str
     iteration: int
     memory: str

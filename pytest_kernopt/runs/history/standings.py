@@ -31,13 +31,13 @@ def by_own_times(evaluations: Mapping[str, Evaluation]) -> list[str]:
     return sorted((label for label in timed if timed[label] == every_case), key=medians.__getitem__)
 
 
-def table(evaluations: Mapping[str, Evaluation], why_no_duel: str) -> Table:
+def table(evaluations: Mapping[str, Evaluation], why_not_paired: str) -> Table:
     ranked, comparisons = by_own_times(evaluations), dict[str, Comparison]()
     unranked = {label: _why_unranked(evaluations[label]) for label in evaluations.keys() - ranked}
     for label in ranked[1:]:
         try:
             anchor = evaluations[ranked[0]]
-            comparisons[label] = compare(evaluations[label], ANCHOR, anchor, why_no_duel)
+            comparisons[label] = compare(evaluations[label], ANCHOR, anchor, why_not_paired)
         except NotComparable as error:
             unranked[label] = str(error)
     speedups = dict.fromkeys(ranked[:1], _SAME) | {n: c.speedup for n, c in comparisons.items()}
@@ -56,7 +56,7 @@ def table(evaluations: Mapping[str, Evaluation], why_no_duel: str) -> Table:
     notes = [f"NOT RANKED: {who}: {why}" for who, why in _grouped(unranked)]
     if comparisons:
         is_stored = any(each.why_stored for each in comparisons.values())
-        how = f"timed one after another, as {why_no_duel}" if is_stored else "timed in turns"
+        how = f"timed one after another, as {why_not_paired}" if is_stored else "timed in turns"
         notes.insert(0, f"{how}; = marks a tie: no difference beyond noise and {margin:.0%}")
     ranking_by = next(iter(evaluations.values())).ranking_by
     heads = ("kernel", "rank", RANKINGS[ranking_by], "time over the first's")

@@ -33,10 +33,12 @@ class NotComparable(Exception):
     pass
 
 
-def compare(current: Evaluation, against: int, rival: Evaluation, why_no_duel: str) -> Comparison:
+def compare(
+    current: Evaluation, against: int, other_version: Evaluation, why_not_paired: str
+) -> Comparison:
     """By the duels that `current` holds, or, failing that, by the two sets of stored times."""
     timings = current.timings()
-    if odd := timings.keys() ^ rival.timings().keys():
+    if odd := timings.keys() ^ other_version.timings().keys():
         raise NotComparable(f"only one of it and iteration {against} timed {min(odd)}")
     duels = {
         label: (duel.rival_us, duel.candidate_us)
@@ -45,7 +47,7 @@ def compare(current: Evaluation, against: int, rival: Evaluation, why_no_duel: s
         if duel.against == against
     }
     if duels.keys() != timings.keys():
-        return _compare_stored(current, against, rival, why_no_duel)
+        return _compare_stored(current, against, other_version, why_not_paired)
     cases = {label: stats.of_pairs(*times) for label, times in duels.items()}
     means = [stats.of_means(*times) for times in duels.values()]
     return Comparison(
@@ -79,8 +81,10 @@ def overall_interval_us(evaluation: Evaluation) -> tuple[float, float]:
     return low, high
 
 
-def _compare_stored(current: Evaluation, against: int, rival: Evaluation, why: str) -> Comparison:
-    cases, before = {}, rival.timings()
+def _compare_stored(
+    current: Evaluation, against: int, other_version: Evaluation, why: str
+) -> Comparison:
+    cases, before = {}, other_version.timings()
     for label, new in current.timings().items():
         old = before[label]
         if old.timer != new.timer:
