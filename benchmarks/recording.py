@@ -48,7 +48,7 @@ def record(folder: Path, number: int) -> None:
     duels = tuple(
         records.PairedTiming(each.iteration, samples, samples) for each in run.other_versions()
     )
-    case = records.CaseRecord(source_hash=sources.hash, timing=timing, duels=duels)
+    case = records.CaseRecord(source_hash=sources.hash, timing=timing, paired_timings=duels)
     tests = tuple(records.TestRecord(f"t.py::{n}", "passed", None, "", (case,)) for n in range(6))
     device = records.Device("cuda", "GPU", "2", "3", False)
     assert not run.add(Session(Evaluation(sources.hash, "triton", True, device, tests))).warnings

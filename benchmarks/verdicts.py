@@ -52,12 +52,12 @@ def verdicts(run: StoredRun) -> collections.Counter[str]:
     cases = run.evaluation(iteration).ranked_cases()
     reasons: collections.Counter[str] = collections.Counter()
     for label, speedup in whole.cases.items():
-        (duel,) = cases[label].duels
-        means = of_means(duel.rival_us, duel.candidate_us)
+        (duel,) = cases[label].paired_timings
+        means = of_means(duel.other_us, duel.candidate_us)
         reasons[judge(Comparison(0, speedup, {}, whole.margin, means)).reason] += 1
     values = [each.value for each in whole.cases.values()]
     medians = [case.timing.median_us for case in cases.values()]
-    pairs = statistics.median(len(case.duels[0].rival_us) for case in cases.values())
+    pairs = statistics.median(len(case.paired_timings[0].other_us) for case in cases.values())
     print(f"{list(VERSIONS)[iteration.iteration]}: {dict(reasons)}")
     print(f"  {min(values):.4f}x to {max(values):.4f}x, from {pairs:.0f} pairs in the median trial")
     print(f"  kernels of {min(medians):.0f} to {max(medians):.0f} us; overall {whole.speedup}")

@@ -40,7 +40,36 @@ CANDIDATE = """
 """
 
 
+_STARTS_PROCESS = {"subprocess.Popen", "os.fork", "os.system", "os.posix_spawn"}
+_NEEDS_PROCESS = {"gpu", "install", "needs_nvcc", "needs_cutlass", "needs_ncu"}
+_quick_tests_processes = None
+
+
+def _note_process(event, arguments):
+    if _quick_tests_processes is not None and event in _STARTS_PROCESS:
+        _quick_tests_processes.append(arguments[:2])
+
+
+sys.addaudithook(_note_process)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Keep the quick tier, `-m "not slow"`, free of subprocesses."""
+    global _quick_tests_processes
+    started = _quick_tests_processes = None if item.get_closest_marker("slow") else []
+    try:
+        result = yield
+    finally:
+        _quick_tests_processes = None
+    assert not started, f"mark this test `slow`, since it starts a process: {started[0]}"
+    return result
+
+
 def pytest_itemcollected(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    if "pytester" in item.fixturenames or markers & _NEEDS_PROCESS:
+        item.add_marker(pytest.mark.slow)
     if item.get_closest_marker("gpu") and item.config.pluginmanager.has_plugin("xdist"):
         item.add_marker(pytest.mark.xdist_group("gpu"))
 

@@ -37,7 +37,9 @@ def add(folder, *times_us, source="", fault=None, profile=(), scope=SCOPE, **mor
             records.PairedTiming(n, samples(time_us), samples(old[shape]))
             for n, old in other_versions.items()
         )
-        case = records.CaseRecord(source_hash=sources.hash, timing=timing, duels=tuple(duels))
+        case = records.CaseRecord(
+            source_hash=sources.hash, timing=timing, paired_timings=tuple(duels)
+        )
         status = "failed" if fault else "passed"
         tests.append(records.TestRecord(f"t.py::{names[shape]}", status, fault, source, (case,)))
     evaluation = Evaluation(

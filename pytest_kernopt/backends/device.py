@@ -3,8 +3,6 @@
 Seeding torch.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading
@@ -12,14 +10,10 @@ import warnings
 from collections.abc import Iterator
 from importlib import metadata
 
-import torch
-
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvidia import driver, nvml
 from pytest_kernopt.core.errors import DeviceFault, SetupError
 from pytest_kernopt.core.records import Device
-
-__tracebackhide__ = True
 
 NO_DRIVER = "no NVIDIA driver is installed"
 
@@ -30,13 +24,16 @@ def open_device(gpu: int | None, waiting: Waiting = contextlib.nullcontext) -> D
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(gpu) or ""
     # The driver starts outside the GIL, so it can do so while torch is imported.
     starting = threading.Thread(target=_start_context, args=(waiting,), daemon=True)
-    starting.start()
+    if driver.is_installed():
+        driver.bindings()  # Two threads that import one package can deadlock, so it comes first.
+        starting.start()
     try:
         import torch
     except (ImportError, OSError) as error:
         raise SetupError(f"torch cannot be imported: {error}. Reinstall it.") from error
     finally:
-        starting.join()
+        if starting.ident is not None:
+            starting.join()
 
     why_no_gpu = _why_no_gpu()
     if why_no_gpu is not None:
@@ -118,7 +115,7 @@ def visible_gpus(gpu: int | None) -> str | None:
 
 def _start_context(waiting: Waiting) -> None:
     """A failure is left for torch, or the first test, to find and explain."""
-    with contextlib.suppress(OSError, SetupError, IndexError):
+    with contextlib.suppress(SetupError, IndexError):
         lock = lock_of(driver.uuids()[0])
         lock.waiting = waiting
         lock.join()
@@ -151,6 +148,8 @@ def _triton() -> str | None:
 
 def seed_torch(seed: int) -> None:
     """As torch.manual_seed, which takes milliseconds to note its stack for each absent device."""
+    import torch
+
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
     torch.default_generator.manual_seed(seed)

@@ -4,8 +4,6 @@ It is made of POSIX record locks on the bytes of one file. They end with their p
 dies, and unlike flock's they do not pass to a forked child.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import functools
@@ -17,8 +15,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_kernopt.core.errors import SetupError
-
-__tracebackhide__ = True
 
 FOLDER_VARIABLE = "KERNOPT_LOCK_DIR"
 # Names the lock that a parent holds on this process's behalf.

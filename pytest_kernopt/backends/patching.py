@@ -1,40 +1,94 @@
-"""Standing in front of another package's function."""
+"""Patching other packages' functions, and keeping track of those that a release has changed.
 
-from __future__ import annotations
+Every patch belongs to a `Feature`. A name that is missing is recorded there, so that whatever
+relies on the feature can say NOT CHECKED in place of passing in silence.
+"""
 
 import contextlib
 import functools
+import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-__tracebackhide__ = True
+Wrapper = Callable[..., Any]
 
 
-def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the original, then the call's arguments. A name that is gone is left so."""
-    original = getattr(owner, name, None)
-    if original is None:
-        return
+class Feature:
+    """Something that the plugin does through a package's private names.
+
+    A target is written as `module:Class.name`. `purpose` says in a few words what the feature does.
+    """
+
+    def __init__(self, package: str, purpose: str) -> None:
+        self.purpose = purpose
+        self.targets: dict[str, None] = {}
+        self._package = package
+        self._faults: dict[str, None] = {}
+
+    @property
+    def why_broken(self) -> str | None:
+        """Return what this version of the package lacks, or None if all was found so far."""
+        if not self._faults:
+            return None
+        version = getattr(sys.modules.get(self._package.lower()), "__version__", "")
+        return f"{self._package} {version} {' and '.join(self._faults)}"
+
+    def note_fault(self, fault: str) -> None:
+        self._faults[fault] = None
+
+    def find(self, target: str, *parameters: str) -> Any:
+        """Return the target, or None if it is gone or no longer begins with these parameters."""
+        self.targets[target] = None
+        name = target.replace(":", ".")
+        try:
+            found = pkgutil.resolve_name(target)
+        except (ImportError, AttributeError):
+            found = None
+        owner, attribute = _owner_and_name(target) if found is not None else (None, "")
+        # A base class's method of that name is not the one that was meant.
+        if found is None or (isinstance(owner, type) and attribute not in vars(owner)):
+            self.note_fault(f"has no {name}")
+            return None
+        if parameters and (*inspect.signature(found).parameters,)[: len(parameters)] != parameters:
+            self.note_fault(f"has changed the parameters of {name}")
+            return None
+        return found
+
+    def wrap(self, target: str, wrapper: Wrapper, *parameters: str) -> None:
+        """Have `wrapper` called in the target's place, with the original as its first argument."""
+        if (original := self.find(target, *parameters)) is not None:
+            setattr(*_owner_and_name(target), wrapping(original, wrapper))
+
+    @contextlib.contextmanager
+    def replaced(self, target: str, replacement: object) -> Iterator[None]:
+        """Put `replacement` in the target's place for the length of a block."""
+        if (original := self.find(target)) is None:
+            yield
+            return
+        setattr(*_owner_and_name(target), replacement)
+        try:
+            yield
+        finally:
+            setattr(*_owner_and_name(target), original)
+
+
+def wrapping(original: Any, wrapper: Wrapper) -> Any:
+    """Return a function that looks like `original`, and calls `wrapper` with it."""
 
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
+    return wrapped
 
 
-@contextlib.contextmanager
-def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """As `wrap`, for the length of a block."""
-    original = getattr(owner, name, None)
-    wrap(owner, name, around)
-    try:
-        yield
-    finally:
-        if original is not None:
-            setattr(owner, name, original)
+def _owner_and_name(target: str) -> tuple[Any, str]:
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{owner}"), name
 
 
 def once_imported(name: str, patch: Callable[[], None]) -> None:
@@ -54,7 +108,8 @@ class _PatchingFinder:
         if name == self._name:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
                 if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
-                    wrap(spec.loader, "exec_module", self._run_and_patch)
+                    loader: Any = spec.loader
+                    loader.exec_module = wrapping(loader.exec_module, self._run_and_patch)
                     return spec
         return None
 

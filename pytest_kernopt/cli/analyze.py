@@ -1,14 +1,11 @@
 """Say what limits the kernels of an Nsight Compute report, or what changed between two."""
 
-from __future__ import annotations
-
 import argparse
-import dataclasses
 import json
 from pathlib import Path
 
+from pytest_kernopt.backends.languages import backend_names
 from pytest_kernopt.core.records import KernelProfile, to_plain
-from pytest_kernopt.core.settings import BACKENDS
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.profiling.diagnosis.comparison import compare
 from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
@@ -20,7 +17,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("report", type=Path, help="an .ncu-rep, or its export by --page raw --csv")
     add("later", nargs="?", type=Path, help="a second report, to compare with the first")
     add("--all", action="store_true", help="every kernel and finding, with ncu's metrics")
-    add("--backend", choices=BACKENDS, help="whose advice to give (default: told from the report)")
+    add(
+        "--backend",
+        choices=backend_names(),
+        help="whose advice to give (default: told from the report)",
+    )
     add("--ncu-bin", metavar="PATH", help="the ncu to read with, if ncu-report is not installed")
 
 
@@ -40,4 +41,4 @@ def run(options: argparse.Namespace) -> bool:
 
 def _shown(kernel: KernelProfile, whole: bool) -> object:
     findings = kernel.findings if whole else kernel.findings[: text.FINDINGS_SHOWN]
-    return to_plain(dataclasses.replace(kernel, findings=findings))
+    return to_plain(kernel.replace(findings=findings))

@@ -1,19 +1,16 @@
 """Search the knowledge base, and with --web the official documentation."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
 import os
 import textwrap
-from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_kernopt.backends.languages import backend_names
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import read_record
-from pytest_kernopt.core.records import to_plain
-from pytest_kernopt.core.settings import BACKENDS
+from pytest_kernopt.core.records import Record, to_plain
 from pytest_kernopt.core.text import one_line
 from pytest_kernopt.profiling.advice.entries import Entry, all_entries, backend_in, named_in, search
 from pytest_kernopt.profiling.diagnosis.comparison import longest_first
@@ -25,8 +22,7 @@ from pytest_kernopt.runs.history.records import Evaluation
 _ENTRIES_SHOWN, _MAX_QUERY = 4, 500
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Record, frozen=True):
     query: str
     entries: tuple[Entry, ...]
     web: web_log.WebSearch | None
@@ -36,7 +32,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("query", nargs="*", help="words, a finding's id, or entries such as triton/split_k")
     add("--run-dir", type=Path, metavar="DIR", help="with no query, ask about its latest findings")
-    add("--backend", choices=BACKENDS, help="default: the query's, else the run's, else all")
+    add("--backend", choices=backend_names(), help="default: the query's, else the run's, else all")
     add("--web", action="store_true", help="also send the query to Exa")
 
 
@@ -72,7 +68,7 @@ def run(options: argparse.Namespace) -> bool:
 def _backend_of(iteration: Path | None) -> str | None:
     with contextlib.suppress(SetupError):  # It only narrows the search.
         backend = iteration and read_record(iteration / RESULT, Evaluation).backend
-        return backend if backend in BACKENDS else None
+        return backend if backend in backend_names() else None
     return None
 
 

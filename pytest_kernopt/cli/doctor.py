@@ -1,17 +1,20 @@
 """Check the machine, and what a kernel needs of it."""
 
-from __future__ import annotations
-
 import argparse
+import functools
+import importlib
 import os
 import sys
 from pathlib import Path
 
 from pytest_kernopt.backends.device import open_device
+from pytest_kernopt.backends.languages import backend_names
 from pytest_kernopt.backends.nvcc.toolchain import parse_arch
+from pytest_kernopt.cli.optimizer.sessions import formats_for
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import record_text
-from pytest_kernopt.core.settings import BACKENDS, BuildOptions, Settings
+from pytest_kernopt.core.records import Device
+from pytest_kernopt.core.settings import BuildOptions, Settings
 from pytest_kernopt.profiling.preflight import NAME, Inspection
 from pytest_kernopt.runs.history.layout import RUNS, original_of
 
@@ -20,7 +23,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kernel", nargs="?", type=_path, help="check only what this kernel needs, and its files")
     add("--ref", type=_path, metavar="PATH", help="its problem (default: beside the kernel)")
-    add("--backend", choices=("auto", *BACKENDS), default="auto")
+    add("--backend", choices=("auto", *backend_names()), default="auto")
     add("--arch", metavar="sm_NN", help="the architecture to build for")
     add("--gpu", type=int, metavar="N", help="which of the visible GPUs to check")
     add("--ncu", action="store_true", help="fail unless Nsight Compute can profile")
@@ -47,11 +50,14 @@ def run(options: argparse.Namespace) -> bool:
         ncu=options.ncu,
         ncu_bin=options.ncu_bin,
     )
-    inspection = Inspection(settings, survey=options.kernel is None)
+    inspection = Inspection(settings, formats_for(options.kernel), survey=options.kernel is None)
     inspection.check_files(as_pair=True)
     inspection.check_syntax()
     inspection.check_tools()
-    inspection.check_device(lambda: open_device(settings.gpu), options.require_gpu)
+    get_device = functools.cache(lambda: open_device(settings.gpu))
+    inspection.check_device(get_device, options.require_gpu)
+    if get_device.cache_info().currsize:
+        _verify_checks(inspection, get_device())
     report = inspection.report
 
     home = settings.home
@@ -64,6 +70,21 @@ def run(options: argparse.Namespace) -> bool:
         print(f"kernopt: {folder} cannot be written: {error.strerror}", file=sys.stderr)
     print(record_text(report) if options.json else "\n".join([*report.lines(), verdict]))
     return report.ready
+
+
+def _verify_checks(inspection: Inspection, device: Device) -> None:
+    """Install the patches as a worker would, and report those that this torch or Triton breaks."""
+    from pytest_kernopt.harness.checks import built_in_checks
+    from pytest_kernopt.harness.runtime import Runtime
+
+    runtime = Runtime(device, timer="auto")
+    if device.triton_version:
+        importlib.import_module("triton")
+    gaps = runtime.not_checked(check() for check in built_in_checks())
+    for line in (*(f"NOT CHECKED: {gap}" for gap in gaps), *runtime.lost_conveniences()):
+        inspection.add("checks", "warning", line)
+    if not gaps:
+        inspection.add("checks", "ok", "torch and Triton have all that the checks rely on")
 
 
 def _path(text: str) -> Path:

@@ -1,7 +1,5 @@
 """Run pytest in a GitHub Actions step, then write the job summary and the annotations."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import shlex

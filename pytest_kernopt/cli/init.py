@@ -1,33 +1,28 @@
 """Write a small problem that runs, to start from."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
 import shlex
 from pathlib import Path
 
+from pytest_kernopt.backends.languages import backend_names, languages
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.settings import BACKENDS
 
 _TEMPLATES = Path(__file__).with_name("templates")
-# By backend, the kernel's name and template, and the reference's template.
-_FILES = {
-    "triton": ("kernel.py", "triton_kernel.py", "triton_reference.py"),
-    "cuda": ("kernel.cu", "cuda_kernel.cu", "solve_reference.py"),
-    "cutlass": ("kernel.cu", "cutlass_kernel.cu", "solve_reference.py"),
-}
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(), help="default: this one")
-    parser.add_argument("--backend", choices=BACKENDS, default="triton", help="default: triton")
+    parser.add_argument(
+        "--backend", choices=backend_names(), default="triton", help="default: triton"
+    )
 
 
 def run(options: argparse.Namespace) -> bool:
     folder: Path = options.folder
-    name, kernel, reference = _FILES[options.backend]
+    kernel, reference = languages()[options.backend].templates
+    name = f"kernel{Path(kernel).suffix}"
     files = {
         folder / name: kernel,
         folder / "reference.py": reference,

@@ -1,7 +1,5 @@
 """Reads the command line, and runs a subcommand."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os

@@ -1,7 +1,5 @@
 """List, explain and forget strategies, or import cuda-optimized-skill's."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Run the whole loop unattended, with the built-in tuner or a coding agent."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math

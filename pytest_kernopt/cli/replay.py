@@ -1,7 +1,5 @@
 """Evaluate versions of a kernel in order, as the iterations of a new run."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
@@ -9,6 +7,7 @@ from pathlib import Path
 
 from pytest_kernopt.cli.optimizer.sessions import (
     Sessions,
+    formats_for,
     printer,
     refuse_non_candidate,
     refuse_unfit,
@@ -65,7 +64,7 @@ def _check(options: argparse.Namespace) -> None:
     if any(each.startswith("--kernopt-tags") for each in options.for_pytest):
         raise SetupError("each version has tags of its own. Give them as FILE:TAGS.")
     for argument in options.for_pytest:
-        if fits_a_format(_split(argument)[0]):
+        if fits_a_format(formats_for(None), _split(argument)[0]):
             raise SetupError(f"{argument} comes after an option. Name all the versions first.")
     if options.run_dir and (options.run_dir / layout.MANIFEST).exists():
         raise SetupError(f"{options.run_dir} already holds a run. Name another folder.")

@@ -1,7 +1,5 @@
 """Write a run as one HTML file that works offline."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

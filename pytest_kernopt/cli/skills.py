@@ -1,7 +1,5 @@
 """Install three skills that teach a coding agent these commands."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """The folder that holds what was built. All of it can be made again."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from pathlib import Path

@@ -1,9 +1,10 @@
 """C++ source as text, without the parts that the compiler ignores."""
 
-from __future__ import annotations
-
-import codecs
 import re
+
+import webencodings
+
+from pytest_kernopt.core.errors import SetupError
 
 _COMMENT_OR_LITERAL = re.compile(
     r"""
@@ -14,30 +15,37 @@ _COMMENT_OR_LITERAL = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_UTF_16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # In Shift-JIS, GBK and Big5 a character can end in the byte of a backslash, as 能 does. At the
 # end of a comment, that would make the next line part of it.
-_FALSE_CONTINUATION = re.compile(rb"(?<=[\x81-\xfe])\\([ \t\r]*)$", re.MULTILINE)
+_FALSE_CONTINUATION = re.compile(r"(?<=[\udc81-\udcfe])\\([ \t\r]*)$", re.MULTILINE)
 _CONDITIONAL = re.compile(r"\s*#\s*(if|el|endif)\w*\s*(.*)")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
 
 
+def decode(content: bytes) -> tuple[str, str]:
+    """Return a source's text and the name of its encoding. Bytes that are no UTF-8 are kept."""
+    try:
+        text, encoding = webencodings.decode(content, "utf-8", "surrogateescape")
+    except UnicodeDecodeError:
+        raise SetupError("a source file is UTF-16 that is cut short. Save it as UTF-8.") from None
+    return text, encoding.name
+
+
 def as_utf8(content: bytes) -> bytes:
-    """Other encodings that agree with ASCII are left as they are, since nvcc takes them."""
-    if content.startswith(_UTF_16):
-        content = content.decode("utf-16", "replace").encode()
-    content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return content if _is_utf8(content) else _FALSE_CONTINUATION.sub(rb"\1", content)
+    """Return the source as nvcc should get it. It takes any encoding that agrees with ASCII."""
+    text = re.sub(r"\r\n?", "\n", decode(content)[0])
+    return _FALSE_CONTINUATION.sub(r"\1", text).encode("utf-8", "surrogateescape")
 
 
 def would_be_misread(content: bytes) -> bool:
-    is_continued = not _is_utf8(content) and _FALSE_CONTINUATION.search(content) is not None
-    return is_continued or content.startswith(_UTF_16)
+    """Return whether nvcc would misread a file that it gets as it is, such as a header."""
+    text, encoding = decode(content)
+    return encoding != "utf-8" or _FALSE_CONTINUATION.search(text) is not None
 
 
 def code_of(content: bytes) -> str:
     """The text with no comments, raw strings, `#if 0` blocks or continued lines."""
-    text = as_utf8(content).decode("utf-8", "surrogateescape").replace("\\\n", "")
+    text = decode(as_utf8(content))[0].replace("\\\n", "")
     text = _COMMENT_OR_LITERAL.sub(lambda m: " " if m["comment"] or m["raw"] else m[0], text)
     kept = []
     switched_off: list[bool] = []
@@ -54,7 +62,3 @@ def code_of(content: bytes) -> str:
 def includes(code: str) -> list[tuple[str, bool]]:
     """Each included name, and whether it is in quotes."""
     return [(quoted or angled, bool(quoted)) for quoted, angled in _INCLUDE.findall(code)]
-
-
-def _is_utf8(content: bytes) -> bool:
-    return content.decode("utf-8", "ignore").encode() == content

@@ -3,8 +3,6 @@
 Keeping the problem's faults off the candidate's record.
 """
 
-from __future__ import annotations
-
 import contextlib
 import traceback
 from collections.abc import Iterator
@@ -14,7 +12,6 @@ from pytest_kernopt.core.introspection import OUR_FOLDER
 # pytest's exit codes, which the `kernopt` command shares.
 KERNEL_FAILED, INTERRUPTED, USAGE_ERROR = 1, 2, 4
 
-__tracebackhide__ = True
 
 NOT_JUDGED = ", so the candidate was not judged"
 

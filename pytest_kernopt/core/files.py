@@ -5,9 +5,6 @@ Reading a user's file, up to a limit.
 Paths as the user typed them.
 """
 
-from __future__ import annotations
-
-import codecs
 import contextlib
 import json
 import os
@@ -17,12 +14,13 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import webencodings
 from filelock import FileLock
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import from_plain, to_plain
 
-Record = TypeVar("Record")
+Value = TypeVar("Value")
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256 << 20
@@ -42,10 +40,9 @@ def read_limited(path: Path, max_bytes: int) -> bytes:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """UTF-8, or UTF-16 with its mark, as PowerShell saves."""
-    content = read_limited(path, max_bytes)
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+    """Read a user's file, which is UTF-8 unless its byte order mark says otherwise."""
+    text: str = webencodings.decode(read_limited(path, max_bytes), "utf-8")[0]
+    return text
 
 
 def typed_path(text: str, base: Path) -> Path:
@@ -53,7 +50,7 @@ def typed_path(text: str, base: Path) -> Path:
     return Path(os.path.abspath(base / os.path.expanduser(text)))
 
 
-def read_record(path: Path, kind: type[Record]) -> Record:
+def read_record(path: Path, kind: type[Value]) -> Value:
     data = read_versioned(path)
     with reporting_damage(path):
         return from_plain(kind, data)
@@ -79,13 +76,13 @@ def parse_versioned(path: Path, content: bytes) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def reporting_damage(path: Path) -> Iterator[None]:
+def reporting_damage(path: Path, where: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise SetupError(
-            f"{path} is damaged ({cause}). It was left as it is: repair it or move it away."
+            f"{path} is damaged ({where}{cause}). It was left as it is: repair it or move it away."
         ) from None
 
 

@@ -1,13 +1,16 @@
 """Telling the user's code from libraries and from this package."""
 
-from __future__ import annotations
-
 import functools
+import importlib
 import os
+import pkgutil
 import re
 import sys
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
+from typing import TypeVar
+
+Class = TypeVar("Class")
 
 OUR_FOLDER = str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = str(Path(os.__file__).parent)
@@ -55,3 +58,16 @@ def _code_of(function: object) -> CodeType | None:
         function = function.__init__ if isinstance(function, type) else type(function).__call__  # type: ignore[misc]
     code = getattr(function, "__code__", None)
     return code if isinstance(code, CodeType) else None
+
+
+def subclasses_in(package: str, base: type[Class]) -> list[type[Class]]:
+    """Import a package's modules, and return the subclasses of `base` that have a `name`."""
+    folders = importlib.import_module(package).__path__
+    modules = (found.name for found in pkgutil.walk_packages(folders, f"{package}."))
+    return [
+        value
+        for module in map(importlib.import_module, modules)
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, base) and "name" in vars(value)
+        if value.__module__ == module.__name__
+    ]

@@ -1,7 +1,5 @@
 """Markdown in which users' text stays text: it goes in code spans and code blocks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

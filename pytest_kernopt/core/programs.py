@@ -3,8 +3,6 @@
 Finding the programs that come with CUDA.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -7,18 +7,13 @@ Records to and from plain data, for test reports and JSON files.
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import statistics
-import types
-import typing
-from dataclasses import dataclass, field, replace
+from dataclasses import fields, is_dataclass
 from typing import Any, Literal, TypeVar
 
-Record = TypeVar("Record")
+import msgspec
 
-_field_types = functools.cache(typing.get_type_hints)
-
+Value = TypeVar("Value")
 
 TimerName = Literal["cupti", "events", "wall"]
 # What a worker is busy with, which decides its deadline and whom a hang is held against.
@@ -32,8 +27,43 @@ Fault = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class HotLine:
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Plain data that is stored, or sent to another process.
+
+    An unknown key is refused, since the file would lose it when it is next written.
+    """
+
+    def replace(self: Value, **changes: Any) -> Value:
+        """Return a copy in which these fields have new values."""
+        return msgspec.structs.replace(self, **changes)  # type: ignore[type-var]
+
+
+def to_plain(record: Any) -> Any:
+    """Return a record as built-in containers and scalars."""
+    return msgspec.to_builtins(record, enc_hook=plain_value)
+
+
+def plain_value(value: Any) -> Any:
+    """Return a user's value as JSON can hold it. An object of any other type becomes its repr."""
+    if value is None or type(value) in (bool, int):
+        return value
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: plain_value(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {str(key): plain_value(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(plain_value, value))
+    if isinstance(value, str):
+        return "".join(value)
+    return float(value) if isinstance(value, float) else repr(value)
+
+
+def from_plain(kind: type[Value], data: Any) -> Value:
+    """Rebuild a record. The ValueError for data of another form names the key and its place."""
+    return msgspec.convert(data, kind)
+
+
+class HotLine(Record, frozen=True):
     file: str
     line: int
     # Of what the finding counts, over the whole kernel.
@@ -43,8 +73,7 @@ class HotLine:
     near: str | None
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Record, frozen=True):
     """Something to try. `entry` names its page in the knowledge base."""
 
     tag: str
@@ -52,8 +81,7 @@ class Change:
     entry: str
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Record, frozen=True):
     id: str
     # The part of the kernel's duration that it accounts for.
     time_share: float
@@ -63,8 +91,7 @@ class Finding:
     changes: tuple[Change, ...]
 
 
-@dataclass(frozen=True)
-class Roofline:
+class Roofline(Record, frozen=True):
     bytes_per_s: float | None
     peak_bytes_per_s: float | None
     flops_per_s: float | None
@@ -75,8 +102,7 @@ class Roofline:
     max_speedup: float | None
 
 
-@dataclass(frozen=True)
-class KernelProfile:
+class KernelProfile(Record, frozen=True):
     """One launch in an ncu report, diagnosed."""
 
     name: str
@@ -102,8 +128,7 @@ class KernelProfile:
     registers: float | None
 
 
-@dataclass(frozen=True)
-class TracedLaunch:
+class TracedLaunch(Record, frozen=True):
     """What can be told of a launch with no counters."""
 
     name: str
@@ -118,8 +143,7 @@ class TracedLaunch:
     occupancy_limit: str
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(Record, frozen=True):
     """One call's launches, and the bytes that it moves if it reads and writes everything once."""
 
     launches: tuple[TracedLaunch, ...]
@@ -127,48 +151,7 @@ class Footprint:
     peak_bytes_per_s: float
 
 
-def to_plain(value: Any) -> Any:
-    """Built-in containers and scalars only. Anything else becomes its repr."""
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: to_plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {str(key): to_plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [to_plain(item) for item in value]
-    if isinstance(value, tuple):
-        return tuple(to_plain(item) for item in value)
-    if isinstance(value, str):
-        return "".join(value)
-    return float(value) if isinstance(value, float) else repr(value)
-
-
-def from_plain(kind: type[Record], data: Any) -> Record:
-    """Rebuild a record. Raises TypeError where the data does not have the record's form."""
-    return typing.cast(Record, _convert(kind, data))
-
-
-def _convert(kind: Any, data: Any) -> Any:
-    if type(data) is kind or kind is Any or (kind is float and type(data) is int):
-        return data
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):  # Records use `X | None` only.
-        return None if data is None else _convert(arguments[0], data)
-    if origin is Literal and data in arguments:
-        return data
-    if origin is tuple and isinstance(data, (list, tuple)):
-        return tuple(_convert(arguments[0], item) for item in data)
-    if origin is dict and isinstance(data, dict):
-        return {key: _convert(arguments[1], item) for key, item in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        hints = _field_types(kind)
-        return kind(**{key: _convert(hints.get(key, Any), item) for key, item in data.items()})
-    raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {data!r:.60}")
-
-
-@dataclass(frozen=True)
-class Device:
+class Device(Record, frozen=True):
     kind: Literal["cuda", "cpu"]
     name: str
     torch_version: str
@@ -186,8 +169,7 @@ class Device:
         return self.why_no_gpu or ("TRITON_INTERPRET is set" if self.interpreter else None)
 
 
-@dataclass(frozen=True)
-class KernelResources:
+class KernelResources(Record, frozen=True):
     """What ptxas gave one kernel."""
 
     name: str
@@ -198,8 +180,7 @@ class KernelResources:
     static_shared_bytes: int
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(Record, frozen=True):
     arch: str
     cached: bool
     seconds: float
@@ -211,8 +192,7 @@ class Build:
 GPU_MARKS = BUSY, THROTTLED = "busy GPU", "throttled GPU"
 
 
-@dataclass(frozen=True)
-class GpuState:
+class GpuState(Record, frozen=True):
     """What the driver said of the GPU while it was timed. None where it did not say."""
 
     sm_clock_mhz: int | None
@@ -227,7 +207,7 @@ class GpuState:
         if before.throttled_by:
             reasons = tuple(dict.fromkeys([*before.throttled_by, *(reasons or ())]))
         others = self.other_processes and min(self.other_processes, before.other_processes or 0)
-        return replace(self, throttled_by=reasons, other_processes=others)
+        return self.replace(throttled_by=reasons, other_processes=others)
 
     @property
     def doubts(self) -> tuple[str, ...]:
@@ -241,8 +221,7 @@ class GpuState:
         return tuple(doubts)
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(Record, frozen=True):
     timer: TimerName
     cache: Literal["cold", "warm"]
     samples_us: tuple[float, ...]
@@ -266,21 +245,19 @@ class Timing:
         return statistics.median(self.host_samples_us)
 
 
-@dataclass(frozen=True)
-class PairedTiming:
+class PairedTiming(Record, frozen=True):
     """The candidate and an earlier iteration, timed in turns. Samples pair up by position."""
 
     against: int
     candidate_us: tuple[float, ...]
-    rival_us: tuple[float, ...]
+    other_us: tuple[float, ...] = msgspec.field(name="rival_us")
 
 
-@dataclass(frozen=True)
-class CaseRecord:
+class CaseRecord(Record, frozen=True):
     """What is known of one candidate on one shape. `name` tells a test's cases apart."""
 
     name: str = ""
-    shape: dict[str, Any] = field(default_factory=dict)
+    shape: dict[str, Any] = msgspec.field(default_factory=dict)
     source_hash: str | None = None
     has_reference: bool = True
     called: bool = False
@@ -294,16 +271,16 @@ class CaseRecord:
     failed_check: str | None = None
     sanitized_by: tuple[str, ...] = ()
     # For each output, in words.
-    tolerances: dict[str, str] = field(default_factory=dict)
-    reference_flags: dict[str, Any] = field(default_factory=dict)
-    candidate_flags: dict[str, Any] = field(default_factory=dict)
+    tolerances: dict[str, str] = msgspec.field(default_factory=dict)
+    reference_flags: dict[str, Any] = msgspec.field(default_factory=dict)
+    candidate_flags: dict[str, Any] = msgspec.field(default_factory=dict)
     timing: Timing | None = None
     reference_timing: Timing | None = None
-    duels: tuple[PairedTiming, ...] = ()
+    paired_timings: tuple[PairedTiming, ...] = msgspec.field(default=(), name="duels")
     footprint: Footprint | None = None
     why_not_timed: str | None = None
     why_no_speedup: str | None = None
-    autotune_choices: dict[str, str] = field(default_factory=dict)
+    autotune_choices: dict[str, str] = msgspec.field(default_factory=dict)
 
     @property
     def speedup(self) -> float | None:
@@ -315,8 +292,7 @@ class CaseRecord:
         return f"{test}/{self.name}" if self.name else test
 
 
-@dataclass(frozen=True)
-class TestRecord:
+class TestRecord(Record, frozen=True):
     """One kernel test. `name` is its id without the folders, which change with rootdir."""
 
     name: str

@@ -5,67 +5,61 @@ The checks by name, and which of them are on. docs/checks.md describes each.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
 
 from pytest_kernopt.core.errors import SetupError
 
-DefaultCheck = Literal[
-    "bounds",
-    "poison",
-    "inputs",
-    "outputs",
-    "state",
-    "timed",
-    "streams",
-    "threads",
-    "tampering",
-    "floor",
-    "tolerance",
-    "flags",
-    "decoys",
-]
-RequestedCheck = Literal["configs", "strided", "offset", "huge-stride", "ragged"]
-Check = DefaultCheck | RequestedCheck
+ALL_CHECKS = "all"
 Names = str | Iterable[str]
-
-BY_DEFAULT: tuple[str, ...] = get_args(DefaultCheck)
-ON_REQUEST: tuple[str, ...] = get_args(RequestedCheck)
 
 
 DEFAULT_SEED = 42
 DEFAULT_TIMEOUT_S = 180.0
 DEFAULT_BUILD_TIMEOUT_S = 900.0
 DEFAULT_MAX_REGRESSION = 0.05
-BACKENDS = ("cuda", "cutlass", "triton")
 
 
 @dataclass(frozen=True)
-class Checks:
-    """What was switched on and off by name. Off wins."""
+class CheckSwitches:
+    """The checks that were switched on or off by name, in order. The last switch holds."""
 
-    on: frozenset[str] = frozenset()
-    off: frozenset[str] = frozenset()
+    switches: tuple[tuple[str, bool], ...] = ()
 
-    def __contains__(self, check: Check) -> bool:
-        return check not in self.off and (check in BY_DEFAULT or check in self.on)
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.switches if name != ALL_CHECKS]
 
-    def switched(self, on: Names = (), off: Names = ()) -> Checks:
-        added, removed = _parse(on), _parse(off)
-        return Checks(self.on | added, self.off - added | removed)
+    def state(self, check: str) -> bool | None:
+        """Return whether a check was switched on or off, or None if it was left alone."""
+        states = (is_on for name, is_on in reversed(self.switches) if name in (check, ALL_CHECKS))
+        return next(states, None)
+
+    def switched(self, on: Names = (), off: Names = ()) -> CheckSwitches:
+        """Return these switches followed by more. A name in both `on` and `off` is off."""
+        added = [(name, True) for name in _names("on", on)]
+        added += [(name, False) for name in _names("off", off)]
+        return CheckSwitches((*self.switches, *added))
+
+    def refuse_unknown(self, defaults: Mapping[str, bool]) -> None:
+        """Raise SetupError for a name that no check has. `defaults` tells which checks are on."""
+        for name in self.names:
+            if name not in defaults:
+                raise SetupError(
+                    f"there is no check named {name!r:.60}. "
+                    f"On by default: {', '.join(check for check in defaults if defaults[check])}. "
+                    f"On request: {', '.join(check for check in defaults if not defaults[check])}."
+                )
 
 
-def _parse(names: Names) -> frozenset[str]:
-    words = names.replace(",", " ").split() if isinstance(names, str) else list(names)
-    for word in words:
-        if word != "all" and word not in (*BY_DEFAULT, *ON_REQUEST):
-            raise SetupError(
-                f"there is no check named {word!r:.60}. On by default: {', '.join(BY_DEFAULT)}. "
-                f"On request: {', '.join(ON_REQUEST)}."
-            )
-    return frozenset((*BY_DEFAULT, *ON_REQUEST) if "all" in words else words)
+def _names(argument: str, given: Names) -> list[str]:
+    if isinstance(given, str):
+        return given.replace(",", " ").split()
+    names = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise SetupError(f'`{argument}` is {given!r:.60}. Name checks, as in {argument}="state".')
+    return names
 
 
 @dataclass(frozen=True)
@@ -74,6 +68,21 @@ class Tolerance:
 
     atol: float | None = None
     rtol: float | None = None
+
+    @classmethod
+    def checked(cls, atol: object, rtol: object, whose: str = "") -> Tolerance:
+        """Return a tolerance from a user's values, or raise SetupError if one cannot be right."""
+        values = {}
+        for name, value in (("atol", atol), ("rtol", rtol)):
+            try:
+                # Through float, which also takes the scalars of numpy and torch.
+                values[name] = None if value is None else float(value)  # type: ignore[arg-type]
+                is_valid = not isinstance(value, str) and (values[name] or 0) >= 0
+            except (TypeError, ValueError, RuntimeError):
+                is_valid = False
+            if not is_valid:
+                raise SetupError(f"{whose}{name} must be a number from 0 up, not {value!r:.60}.")
+        return cls(**values)
 
     @property
     def given(self) -> bool:
@@ -144,7 +153,8 @@ class Settings:
     dims: dict[str, object] = field(default_factory=dict)
     seed: int | None = None
     tolerance: Tolerance = Tolerance()
-    checks: Checks = field(default_factory=Checks)
+    checks: CheckSwitches = field(default_factory=CheckSwitches)
+    strict: bool = False
     sanitize: bool = False
     sanitizer_bin: str | None = None
     build: BuildOptions = BuildOptions()

@@ -5,8 +5,6 @@ The C++ and CUDA files that a Python file names, as for torch.utils.cpp_extensio
 What a Python file defines, learned without running it.
 """
 
-from __future__ import annotations
-
 import ast
 import codecs
 import hashlib

@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from pytest_kernopt.core.records import Record
 
 # The range of five samples holds the median 15 times in 16; that of fewer says little.
 MIN_SAMPLES_FOR_INTERVAL = 5
@@ -48,8 +49,7 @@ def shift(before: Sequence[float], after: Sequence[float]) -> float:
     return statistics.median(after) / statistics.median(before) - 1
 
 
-@dataclass(frozen=True)
-class Speedup:
+class Speedup(Record, frozen=True):
     """The earlier version's time over the later one's."""
 
     value: float

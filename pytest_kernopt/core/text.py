@@ -3,8 +3,6 @@
 Figures and tables as plain text.
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 import re

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.harness.spec import Inputs
-from pytest_kernopt.harness.tensors.bits import bytes_of, is_plain, placed_on, same_bits, writable
+from pytest_kernopt.harness.tensors.bits import bytes_of, placed_on, same_bits, writable
 from pytest_kernopt.harness.tensors.cloning import clone, named_tensors, tensors_in
 from pytest_kernopt.harness.tensors.compare import identical
-
-__tracebackhide__ = True
 
 Allocate = Callable[[str, int, torch.device], torch.UntypedStorage]
 

@@ -1,7 +1,5 @@
 """A candidate on one shape: calling it, checking it and timing it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -10,24 +8,26 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pytest_kernopt.backends.device import synchronize
-from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.torch import flags, memory
 from pytest_kernopt.backends.triton.kernels import defines_kernels
-from pytest_kernopt.core.errors import NeedsGpu, NoLaunch, StrayAccess, TooLarge, WrongResult
+from pytest_kernopt.core.errors import (
+    NeedsGpu,
+    NoLaunch,
+    StrayAccess,
+    TooLarge,
+    WrongResult,
+    problem_at_fault,
+)
 from pytest_kernopt.core.records import CaseRecord
-from pytest_kernopt.core.settings import BY_DEFAULT, Checks, Names, Sampling, Tolerance
+from pytest_kernopt.core.settings import CheckSwitches, Names, Sampling, Tolerance
 from pytest_kernopt.harness.benchmark import footprint, time_candidate, time_reference
 from pytest_kernopt.harness.candidate import CandidateRunner
-from pytest_kernopt.harness.check import Violation
-from pytest_kernopt.harness.checker import Trials
-from pytest_kernopt.harness.checks import floor, ragged, variants
+from pytest_kernopt.harness.check import Check, Violation
+from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.reference import CheckOptions, ReferenceRunner, Remarks
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.runtime import Runtime
-from pytest_kernopt.harness.sequence import Examination
 from pytest_kernopt.harness.spec import CaseSpec
-
-__tracebackhide__ = True
 
 _INTERPRETED = "Triton's interpreter shows correctness only"
 _REFERENCE_INTERPRETED = "the reference runs in Triton's interpreter"
@@ -39,13 +39,28 @@ class Conditions:
 
     runtime: Runtime
     tolerance: Tolerance
-    checks: Checks
+    # Every check that the test's plugins know, and how the command line switches them.
+    checks: Sequence[type[Check]]
+    switches: CheckSwitches
     sampling: Sampling
     why_not_timed: str | None
     skip: Callable[[str], NoReturn]
     # Benchmark shapes would take the interpreter hours.
     on_benchmark_shape: bool
     wants_profile: bool
+
+    def checks_on(self, switches: CheckSwitches) -> tuple[list[Check], dict[str, str]]:
+        """Return new instances of the checks that are on, and why any others of them cannot run."""
+        checks, unavailable, device = [], {}, self.runtime.device
+        for kind in self.checks:
+            with problem_at_fault(f"the {kind.name} check"):
+                if not (check := kind()).is_on(switches.state(kind.name), device):
+                    continue
+                if why := check.why_unavailable(device):
+                    unavailable[kind.name] = why
+                else:
+                    checks.append(check)
+        return checks, unavailable
 
 
 class Case:
@@ -60,7 +75,7 @@ class Case:
         self._conditions = conditions
         self._runtime = conditions.runtime
         self._remarks = Remarks()
-        self._examination: Examination | None = None
+        self._checker: Checker | None = None
         self._failure: WrongResult | None = None
 
     def __repr__(self) -> str:
@@ -69,7 +84,7 @@ class Case:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the candidate on these very arguments, and wait for the device."""
         with self._reporting():
-            with self._caller.running():
+            with self._runner.running():
                 output = self._spec.candidate(*args, **kwargs)
             synchronize(self._runtime.device)
         self._note(called=True)
@@ -87,43 +102,61 @@ class Case:
     ) -> None:
         """Fail the test unless the candidate agrees with the reference and passes every check.
 
-        `in_place` names arguments that are read and written. `dont_care` indexes what is not
-        compared. `on` and `off` name checks. They all hold for a later `benchmark()` too.
+        The arguments also hold for a later `benchmark()`.
+
+        Args:
+            atol: The absolute tolerance, in place of the problem's.
+            rtol: The relative tolerance, in place of the problem's.
+            in_place: The names or positions of the arguments that are both read and written.
+            dont_care: An index or a mask of the elements that are not compared, a dict of those by
+                output, or a function of the inputs that returns either.
+            on: The names of further checks to run, or "all".
+            off: The names of checks to go without, or "all".
+
+        Raises:
+            WrongResult: The candidate differs from the reference, or fails a check.
+            SetupError: An argument, the problem or the machine is at fault.
         """
         spec, conditions = self._spec, self._conditions
         terms = CheckOptions(
-            Tolerance(atol, rtol).over(conditions.tolerance),
-            conditions.checks.switched(on, off),
-            spec.in_place if in_place == () else in_place,
+            Tolerance.checked(atol, rtol).over(conditions.tolerance),
+            spec.in_place if isinstance(in_place, tuple) and not in_place else in_place,
             spec.dont_care if dont_care is None else dont_care,
         )
-        self._failure = self._examination = None
-        self._caller.switch(terms.checks)
-        self._note(checked=False, checks_off=tuple(n for n in BY_DEFAULT if n in terms.checks.off))
+        defaults = {check.name: check.default for check in conditions.checks}
+        own = CheckSwitches().switched(on, off)
+        own.refuse_unknown(defaults)
+        switches = CheckSwitches(conditions.switches.switches + own.switches)
+        checks, unavailable = conditions.checks_on(switches)
+        for name, why in unavailable.items():
+            self._remarks.not_checked(name, why)
+        self._failure = self._checker = None
+        self._runner.use(checks)
+        switched_off = (
+            name for name in defaults if defaults[name] and switches.state(name) is False
+        )
+        self._note(checked=False, checks_off=tuple(switched_off))
         with self._reporting(), self._watch_reference():
-            examination = Examination(Trials(self._reference, self._caller, terms, self._remarks))
+            checker = Checker(self._runner, terms, self._remarks)
             self._note(called=True)
-            examination.run()
-            variants.check_layouts(examination)
-            if "ragged" in terms.checks:
-                ragged.check(examination, terms, self._watch_candidate)
-        self._examination = examination
-        used = examination.trials.judge.tolerances_used(examination.first)
+            checker.run()
+        self._checker = checker
+        used = checker.comparer.tolerances_used(checker.first)
         self._note(checked=spec.reference is not None, tolerances=used)
 
     def benchmark(self) -> Result:
         """Time the candidate and the reference, after checking the case if nothing has yet."""
         if self._failure is not None:
             raise self._failure
-        if self._examination is None:
+        if self._checker is None:
             self.check()
-        assert self._examination is not None
+        assert self._checker is not None
         why_not_timed = _INTERPRETED if self._record.interpreted else self._conditions.why_not_timed
         if why_not_timed:
             self._note(why_not_timed=why_not_timed)
         else:
             with self._reporting(), self._runtime.access.timing():
-                self._time(self._examination)
+                self._time(self._checker)
         return Result(self._record, self._conditions.skip)
 
     @functools.cached_property
@@ -142,28 +175,38 @@ class Case:
         return ReferenceRunner(self._spec, self._runtime, self._conditions.on_benchmark_shape)
 
     @functools.cached_property
-    def _caller(self) -> CandidateRunner:
-        return CandidateRunner(self._reference, self._conditions.checks, self._watch_candidate)
+    def _runner(self) -> CandidateRunner:
+        checks, _ = self._conditions.checks_on(self._conditions.switches)
+        return CandidateRunner(self._reference, checks, self._watch_candidate)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         """Put what was learned on record, and turn a violation into the test's failure."""
-        caller = self._caller
+        runner = self._runner
         try:
             yield
         except Violation as violation:
-            self._note_flags(caller.own_flags)
+            self._note_flags(runner.own_flags)
             notes = (f"note: {note}" for note in self._remarks.notes)
             kind = StrayAccess if violation.is_device_fault else WrongResult
             self._failure = kind("\n".join([violation.message(self._title), *notes]))
             self._note(checked=False, failed_check=violation.check)
             raise self._failure from None
         finally:
-            self._note_flags(caller.own_flags)
+            self._note_flags(runner.own_flags)
+            self._note_gaps()
             self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
             self._note(
-                autotune_choices=self._runtime.triton.autotune_choices(self._spec.candidate_modules)
+                autotune_choices=self._runtime.autotuners.choices(self._spec.candidate_modules)
             )
+
+    def _note_gaps(self) -> None:
+        for gap in self._runtime.not_checked(self._runner.checks):
+            self._remarks.warn(f"NOT CHECKED: {gap}")
+        for line in self._runtime.compiler.take_warnings():
+            self._remarks.warn(line)
+        for line in self._runtime.lost_conveniences():
+            self._remarks.note(line)
 
     def _note_flags(self, own: Mapping[str, Any]) -> None:
         theirs = self._reference.flags
@@ -191,32 +234,25 @@ class Case:
             self._note(interpreted=True, why_not_timed=_INTERPRETED)
             raise NeedsGpu("a benchmark shape: Triton's interpreter runs only test shapes")
 
-    def _time(self, examination: Examination) -> None:
+    def _time(self, checker: Checker) -> None:
         timer, sampling = self._runtime.timer, self._conditions.sampling
-        timing = time_candidate(examination, timer, sampling)
+        timing = time_candidate(checker, timer, sampling)
         self._note(timing=timing)
         if self._conditions.wants_profile and timer.name != "wall":
             with contextlib.suppress(TooLarge), memory.shortage_as_too_large("one more call"):
-                self._note(footprint=footprint(examination, is_traced=timer.name == "cupti"))
+                self._note(footprint=footprint(checker, is_traced=timer.name == "cupti"))
         if self._spec.reference is not None and not self._record.why_no_speedup:
             # No verdict rests on its time, so a slow or noisy reference gets less of the session.
             brief = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
             try:
-                self._note(reference_timing=time_reference(examination, timer, brief))
+                self._note(reference_timing=time_reference(checker, timer, brief))
             except NoLaunch:
                 self._note(why_no_speedup="the reference launches nothing on the GPU")
-        if timer.cache == "cold" and "floor" in examination.trials.checks:
-            reference = self._record.reference_timing
-            if warning := floor.too_fast(
-                examination,
-                driver.memory_bytes_per_s(),
-                timing.median_us,
-                reference.median_us if reference else None,
-            ):
-                self._remarks.warn(warning)
+        for check in checker.checks:
+            check.review_times(checker, self._record)
 
     def _note(self, **facts: Any) -> None:
-        self._record = dataclasses.replace(self._record, **facts)
+        self._record = self._record.replace(**facts)
 
 
 def record_of(case: Case) -> CaseRecord:

@@ -3,18 +3,16 @@
 How far each output may be off, and the words for one that is further.
 """
 
-from __future__ import annotations
-
 import re
 import weakref
+from collections.abc import Sequence
 
 import torch
 
 from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.settings import Tolerance
-from pytest_kernopt.harness.check import Violation
-from pytest_kernopt.harness.checks.tolerance import hints
+from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.reference import (
     OUTPUT,
     CheckOptions,
@@ -26,31 +24,19 @@ from pytest_kernopt.harness.reference import (
 from pytest_kernopt.harness.tensors import tolerances
 from pytest_kernopt.harness.tensors.bits import is_inexact, same_bits
 from pytest_kernopt.harness.tensors.cloning import clone, tensors_in
-from pytest_kernopt.harness.tensors.compare import (
-    EXACT,
-    Interval,
-    agree,
-    count_non_finite,
-    describe,
-)
-from pytest_kernopt.harness.tensors.pairing import Pair, leaves, pair_up
-
-__tracebackhide__ = True
+from pytest_kernopt.harness.tensors.compare import EXACT, Interval, agree, describe
+from pytest_kernopt.harness.tensors.pairing import Pair, Pairing, leaves, pair_up
 
 # What files with outputs in place were written for, where they declare only atol or rtol.
 _FLOAT32_IN_PLACE = Tolerance(1e-4, 1e-3)
-_AT_SCALE = "the dtype's default at this output's scale"
-
-_SAME_FORM = "return plain tensors, with the reference's structure, shapes, dtypes and devices"
 
 
 class OutputTolerances:
-    def __init__(self, answers: ReferenceResults, declared: Tolerance, derives: bool) -> None:
-        # For the outputs whose tolerance a constant, or an input, would meet.
-        self.tightened: dict[str, Tolerance] = {}
+    """How far each output may be off: as declared, or else by the default of its dtype."""
+
+    def __init__(self, answers: ReferenceResults, declared: Tolerance) -> None:
+        self.declared = declared
         self._answers = answers
-        self._declared = declared
-        self._derives = derives
         self._chosen = weakref.WeakKeyDictionary[InputSet, dict[str, tuple[Tolerance, str]]]()
 
     def of(self, draw: InputSet, pair: Pair) -> Tolerance:
@@ -63,82 +49,39 @@ class OutputTolerances:
         return {name: words for name, (_, words) in self._chosen.get(draw, {}).items()}
 
     def differences(self, draw: InputSet, pair: Pair) -> list[str]:
-        tolerance = self.of(draw, pair)
-        if agree(pair.actual, pair.expected, tolerance):
+        """Return the lines that describe a mismatch, or none if the pair agrees."""
+        if agree(pair.actual, pair.expected, self.of(draw, pair)):
             return []
-        exact = self._exact(draw, pair)
-        if self._derives and is_inexact(pair.expected) and not self._declared.given:
-            tolerance, _ = self._chosen[draw][pair.name] = _derived(pair, exact, tolerance)
-            answers = (pair.expected,) if exact is None else (pair.expected, exact)
-            if any(agree(pair.actual, each, tolerance) for each in answers):
-                return []
-        paragraph = describe(pair, tolerance, self.in_words(draw)[pair.name])
-        return [paragraph, *_untouched(draw, pair), *self._hints(pair, exact)]
+        return self._describe_mismatch(draw, pair)
+
+    def _describe_mismatch(self, draw: InputSet, pair: Pair) -> list[str]:
+        return [describe(pair, *self._chosen[draw][pair.name]), *_untouched(draw, pair)]
 
     def details(self, draw: InputSet, pair: Pair) -> list[str]:
         """For a verdict of check_implementation's, whose tolerance is unknown."""
         tolerance, _ = self._choose(draw, pair)
         is_off = not agree(pair.actual, pair.expected, tolerance)
-        paragraph = [describe(pair, tolerance)] if is_off else []
-        return paragraph + self._hints(pair, self._exact(draw, pair))
-
-    def hold_to_tightened(self, draw: InputSet, pair: Pair) -> None:
-        tolerance = self.tightened.get(pair.name)
-        if tolerance is None or agree(pair.actual, pair.expected, tolerance):
-            return
-        if (exact := self._answers.exact(draw, pair)) is not None:
-            if tolerances.is_rounding_noise(pair.expected, exact):
-                return
-            widened = tolerances.widened(tolerance, pair.expected, exact, pair.precision)
-            tolerance = widened or tolerance
-        if not agree(pair.actual, pair.expected, tolerance):
-            raise Violation(
-                "decoys",
-                "it meets the tolerance, but so would a decoy, and it misses one that is "
-                f"scaled to the output\n{describe(pair, tolerance, f'{tolerance:.3g}')}",
-                "correct the kernel, and give the problem a tolerance that suits its output",
-            )
+        return [describe(pair, tolerance)] if is_off else []
 
     def _choose(self, draw: InputSet, pair: Pair) -> tuple[Tolerance, str]:
         default = tolerances.default(pair.precision)
         if default == EXACT:
             return self._for_integers(draw, pair)
-        if self._derives and not self._declared.given:
-            scaled = tolerances.at_scale(pair.expected, pair.precision)
-            return scaled, f"{scaled:.3g}, {_AT_SCALE}"
-        if not self._declared.given:
+        if not self.declared.given:
             return default, f"{default}, the dtype's default, as the tolerance check is off"
         is_in_place = draw.arguments.inputs.outputs
         if is_in_place and pair.precision == torch.float32:
             default = _FLOAT32_IN_PLACE
-        return self._declared.over(default), str(self._declared.over(default))
+        return self.declared.over(default), str(self.declared.over(default))
 
     def _for_integers(self, draw: InputSet, pair: Pair) -> tuple[Tolerance, str]:
         """Beside floats, a tolerance is not meant for indices; it may be for quantised values."""
         others = (each.expected for each in leaves(self._answers.expected(draw)).values())
         is_meant = pair.expected.itemsize == 1 or not any(map(is_inexact, others))
-        steps = int(min(self._declared.atol or 0, 2**53))
+        steps = int(min(self.declared.atol or 0, 2**53))
         if steps and is_meant and pair.precision != torch.bool:
             return Tolerance(steps, 0.0), f"a difference of {steps}"
         return EXACT, "no difference"
-
-    def _exact(self, draw: InputSet, pair: Pair) -> torch.Tensor | None:
-        is_of_use = self._derives and is_inexact(pair.expected)
-        return self._answers.exact(draw, pair) if is_of_use else None
-
-    def _hints(self, pair: Pair, exact: torch.Tensor | None) -> list[str]:
-        return hints(pair, exact) if self._derives and is_inexact(pair.expected) else []
-
-
-def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple[Tolerance, str]:
-    if exact is not None:
-        if tolerance := tolerances.widened(scaled, pair.expected, exact, pair.precision):
-            return tolerance, f"{tolerance:.3g}, from the reference's own error against float64"
-        if not tolerances.is_rounding_noise(pair.expected, exact):
-            return scaled, f"{scaled:.3g}, {_AT_SCALE}"
-    default = tolerances.default(pair.precision)
-    tolerance = Tolerance(max(default.atol or 0, scaled.atol or 0), default.rtol)
-    return tolerance, f"{tolerance:.3g}, the dtype's default, as float64 told nothing"
 
 
 def _untouched(draw: InputSet, pair: Pair) -> list[str]:
@@ -152,24 +95,31 @@ def _untouched(draw: InputSet, pair: Pair) -> list[str]:
 
 
 class Comparer:
+    """Compares a result with the reference's, by tolerance or by the problem's own check."""
+
     def __init__(
-        self, reference: ReferenceRunner, answers: ReferenceResults, terms: CheckOptions
+        self,
+        reference: ReferenceRunner,
+        answers: ReferenceResults,
+        terms: CheckOptions,
+        checks: Sequence[Check],
     ) -> None:
-        declared = terms.tolerance.over(reference.spec.tolerance)
-        self.allowance = OutputTolerances(answers, declared, derives="tolerance" in terms.checks)
+        self.tolerances = OutputTolerances(answers, terms.tolerance.over(reference.spec.tolerance))
         self.uses_own_check = reference.spec.verify is not None and not terms.tolerance.given
-        self.own_check_passes_nan = False
+        # A check clears this once a result within tolerance may still fail.
+        self.has_quick_test = True
         self._reference = reference
         self._answers = answers
         self._terms = terms
+        self._checks = checks
         self._intervals = weakref.WeakKeyDictionary[InputSet, dict[str, Interval]]()
 
-    def can_judge_again(self, draw: InputSet) -> bool:
+    def can_compare_again(self, draw: InputSet) -> bool:
         return self.uses_own_check or self._answers.is_repeatable(draw)
 
     def is_plainly_right(self, draw: InputSet, result: Result) -> bool:
-        """A quick answer that runs none of the problem's code. False means: ask `judge`."""
-        if self.allowance.tightened:
+        """A quick answer that runs none of the problem's code. False means: ask `compare`."""
+        if not self.has_quick_test:
             return False
         if draw not in self._intervals:
             expected = self._answers.expected(draw, tuple(result))
@@ -186,7 +136,7 @@ class Comparer:
             for pair in pairing.pairs
         )
 
-    def judge(self, draw: InputSet, result: Result) -> None:
+    def compare(self, draw: InputSet, result: Result) -> None:
         """Raise a Violation unless the result is right. It may be written to."""
         expected = self._answers.expected(draw, tuple(result))
         if not expected and result.get(OUTPUT) is not None:
@@ -194,15 +144,25 @@ class Comparer:
                 "the reference returned None and changed no input, so there is nothing to compare "
                 "with. Does it return its output?"
             )
-        pairs = self._paired(draw, result, expected)
+        for check in self._checks:
+            check.before_comparison(self, draw, result, expected)
+        pairing = self.pair(draw, result, expected, convert=True)
+        if not self.uses_own_check and (faults := pairing.misfits + pairing.unequal):
+            raise Violation(None, "\n".join(faults))
+        pairs = pairing.pairs
         self._terms.mask_dont_care(draw.arguments, pairs)
         if self.uses_own_check:
             self._ask_own_check(draw, result, pairs)
         held = [p for p in pairs if not self._is_for_own_check(p.name)]
-        if faults := [fault for pair in held for fault in self.allowance.differences(draw, pair)]:
+        if faults := [fault for pair in held for fault in self.tolerances.differences(draw, pair)]:
             raise Violation(None, "\n".join(faults))
-        for pair in pairs:
-            self.allowance.hold_to_tightened(draw, pair)
+        for check in self._checks:
+            check.after_comparison(self, draw, pairs)
+
+    def pair(self, draw: InputSet, result: Result, expected: Result, convert: bool) -> Pairing:
+        # Some tasks compute their reference in float64, and leave the dtype to their own check.
+        inputs = draw.arguments.tensors.values() if self.uses_own_check else ()
+        return pair_up(result, expected, convert, {tensor.dtype for tensor in inputs})
 
     def with_decoy(self, draw: InputSet, name: str, decoy: torch.Tensor) -> Pair:
         pair = leaves(self._answers.expected(draw))[name]._replace(actual=decoy)
@@ -215,7 +175,7 @@ class Comparer:
         """Whether the right result, with this in the place of one of its tensors, would pass."""
         expected, pair = self._answers.expected(draw), self.with_decoy(draw, name, decoy)
         if not self._is_for_own_check(name):
-            return agree(pair.actual, pair.expected, self.allowance.of(draw, pair))
+            return agree(pair.actual, pair.expected, self.tolerances.of(draw, pair))
         if not any(pair.expected is each for each in tensors_in(expected[OUTPUT])):
             return False  # A number or an array, which cannot be swapped.
         output = clone(expected[OUTPUT], {id(pair.expected): pair.actual})
@@ -225,38 +185,27 @@ class Comparer:
             return False
 
     def tolerances_used(self, draw: InputSet) -> dict[str, str]:
-        used = self.allowance.in_words(draw)
+        used = self.tolerances.in_words(draw)
         return {OUTPUT: "check_implementation", **used} if self.uses_own_check else used
 
     def _plain_tolerance(self, draw: InputSet, pair: Pair) -> Tolerance:
         if self._is_for_own_check(pair.name):
             return tolerances.at_scale(pair.expected, pair.precision)
-        return self.allowance.of(draw, pair)
+        return self.tolerances.of(draw, pair)
 
     def _is_for_own_check(self, name: str) -> bool:
         return self.uses_own_check and re.split(r"[\[.]", name)[0] == OUTPUT
 
-    def _paired(self, draw: InputSet, result: Result, expected: Result) -> list[Pair]:
-        is_strict = "outputs" in self._terms.checks
-        # Some tasks compute their reference in float64, and leave the dtype to their own check.
-        inputs = draw.arguments.tensors.values() if self.uses_own_check else ()
-        pairing = pair_up(result, expected, not is_strict, {each.dtype for each in inputs})
-        if is_strict and (odd := pairing.misfits + pairing.odd_forms):
-            raise Violation("outputs", "\n".join(odd), _SAME_FORM)
-        if not self.uses_own_check and (faults := pairing.misfits + pairing.unequal):
-            raise Violation(None, "\n".join(faults))
-        return pairing.pairs
-
     def _ask_own_check(self, draw: InputSet, result: Result, pairs: list[Pair]) -> None:
         def details() -> list[str]:
-            return [fault for pair in pairs for fault in self.allowance.details(draw, pair)]
+            return [fault for pair in pairs for fault in self.tolerances.details(draw, pair)]
 
         try:
             complaint = self._reference.complaint(draw.arguments, result.get(OUTPUT))
         except SetupError as error:
             if not still_works(self._reference.runtime.device):
                 what = "check_implementation faults on the GPU with this output"
-                raise Violation("outputs", what, "look for a wrong or unwritten index") from None
+                raise Violation(None, what, "look for a wrong or unwritten index") from None
             # Such checks often trip over a bad output; only a sound one clears the candidate.
             if error.__cause__ is None or not (faults := details()):
                 raise
@@ -264,12 +213,3 @@ class Comparer:
             raise Violation(None, "\n".join([said, *faults])) from None
         if complaint is not None:
             raise Violation(None, "\n".join([f"check_implementation: {complaint}", *details()]))
-        if self.own_check_passes_nan and "outputs" in self._terms.checks:
-            for pair in pairs:
-                if count := count_non_finite(pair):
-                    raise Violation(
-                        "outputs",
-                        f"{count:,} elements of {pair.name} are NaN or infinite where the "
-                        "reference's are not, which check_implementation lets through",
-                        "look for an overflow, a division by zero, or unwritten elements",
-                    )

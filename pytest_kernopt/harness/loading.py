@@ -1,7 +1,5 @@
 """Importing candidates and references from their files."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import importlib.machinery
@@ -17,9 +15,6 @@ from pytest_kernopt.backends.torch import flags
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.introspection import file_of_module
 from pytest_kernopt.core.sources import package_root, read_sources, with_constants
-from pytest_kernopt.problems.problem import Problem
-
-__tracebackhide__ = True
 
 
 @dataclass(frozen=True)
@@ -74,12 +69,9 @@ class Loader:
         self._entered: list[Path] = []
         self._set_aside: dict[tuple[Path, str], dict[str, ModuleType]] = {}
 
-    def places_of(self, problem: Problem) -> tuple[Path, ...]:
-        folders = (problem.reference.parent,) if problem.reference else ()
-        if problem.task_file is None or not problem.task.modules:
-            return folders
-        self._tasks[problem.task_file] = _TaskFinder(problem.task_file, problem.task.modules)
-        return (*folders, problem.task_file)
+    def add_task(self, task_file: Path, modules: Mapping[str, Path]) -> None:
+        """Make a task.yml a place, which holds the modules that it lists."""
+        self._tasks[task_file] = _TaskFinder(task_file, modules)
 
     def keep_apart(self, places: Iterable[Path]) -> None:
         """What others imported from these places gives way to the places that are entered."""

@@ -5,8 +5,6 @@ What a test or a problem declares about a check, and what the check has to say b
 What the reference makes of each draw, and what can be learned of it by running it again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import weakref
@@ -18,20 +16,20 @@ import torch
 
 from pytest_kernopt.backends.device import seed_torch, synchronize
 from pytest_kernopt.backends.torch import flags, memory
+from pytest_kernopt.backends.torch.hooks import write_count
+from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.backends.triton.kernels import without_launch_handle
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
-from pytest_kernopt.core.settings import Check, Checks, Tolerance
+from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.arguments import Arguments, parameter_names
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec
 from pytest_kernopt.harness.tensors import poison, tolerances
-from pytest_kernopt.harness.tensors.bits import as_integers, is_inexact, is_plain, varies, writable
+from pytest_kernopt.harness.tensors.bits import as_integers, is_inexact, varies, writable
 from pytest_kernopt.harness.tensors.cloning import clone
 from pytest_kernopt.harness.tensors.compare import count_non_finite
 from pytest_kernopt.harness.tensors.pairing import Pair, leaves, pair_up
 from pytest_kernopt.harness.tensors.tolerances import Float64
-
-__tracebackhide__ = True
 
 OUTPUT = "output"
 
@@ -64,15 +62,15 @@ class ReferenceRunner:
     def __init__(self, spec: CaseSpec, runtime: Runtime, on_benchmark_shape: bool) -> None:
         self.spec = spec
         self.runtime = runtime
-        self.pins_flags = True
         self._guard = memory.SizeLimit(runtime.device, on_benchmark_shape or spec.is_for_gpu)
         self.parameters = parameter_names(spec.candidate_model, spec.candidate, spec.reference)
-        self._flags_as_found, self._pinned_flags = flags.read(), flags.pinned()
+        self.flags_as_found = flags.read()
+        # The precision flags that both sides start from.
+        self.base_flags: flags.Flags = self.flags_as_found
 
     @property
     def flags(self) -> flags.Flags:
-        base = self._pinned_flags if self.pins_flags else self._flags_as_found
-        return {**base, **self.spec.problem_flags}
+        return {**self.base_flags, **self.spec.problem_flags}
 
     @contextlib.contextmanager
     def running(self, doing: str) -> Iterator[None]:
@@ -81,7 +79,7 @@ class ReferenceRunner:
         with (
             self.runtime.loader.entered(self.spec.problem_places),
             self.runtime.stage("problem"),
-            self.runtime.bounds.switched(False),
+            self.runtime.bounds.reporting_to(None),
             flags.set_to(self.flags),
             problem_at_fault(doing),
             memory.shortage_as_too_large(doing),
@@ -176,15 +174,13 @@ class ReferenceRunner:
         return Arguments(inputs, self.parameters)
 
 
-def _versions(arguments: Arguments) -> dict[str, int]:
-    tensors = arguments.tensors.items()
-    return {name: each._version for name, each in tensors if not each.is_inference()}
+def _versions(arguments: Arguments) -> dict[str, int | None]:
+    return {name: write_count(tensor) for name, tensor in arguments.tensors.items()}
 
 
 @dataclass(frozen=True)
 class CheckOptions:
     tolerance: Tolerance
-    checks: Checks
     # Names or positions of the arguments that are both read and written.
     in_place: Any = ()
     # An index or a mask; a dict of them by output; or a function of the inputs that gives either.
@@ -193,13 +189,14 @@ class CheckOptions:
     def in_place_names(self, arguments: Arguments) -> list[str]:
         given, names = self.in_place, []
         for each in given if isinstance(given, (tuple, list, set)) else [given]:
-            if type(each) is int and each < len(arguments.by_name):
+            if type(each) is int and -len(arguments.by_name) <= each < len(arguments.by_name):
                 each = list(arguments.by_name)[each]
             parts = (f"{each}[", f"{each}.")
             if not (found := [n for n in arguments.mutable if n == each or n.startswith(parts)]):
                 raise SetupError(
                     f"in_place names {each!r:.60}, and the inputs are: "
-                    f"{', '.join(arguments.mutable) or 'none'}. Use one of those names."
+                    f"{', '.join(arguments.mutable) or 'none'}. Give such a name, or an argument's "
+                    "position, or a list of them."
                 )
             names += found
         return names
@@ -240,7 +237,7 @@ class Remarks:
     def warn(self, text: str) -> None:
         self.warnings[text] = None
 
-    def not_checked(self, check: Check, why: str) -> None:
+    def not_checked(self, check: str, why: str) -> None:
         self.warn(f"NOT CHECKED: {check}, as {why}")
 
 

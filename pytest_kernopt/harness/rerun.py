@@ -14,24 +14,22 @@ from typing import Any
 
 from pytest_kernopt.backends.device import synchronize
 from pytest_kernopt.backends.torch import memory
-from pytest_kernopt.backends.triton.autotune import choosing
 from pytest_kernopt.core.errors import NeedsGpu, SetupError
 from pytest_kernopt.core.records import CaseRecord, PairedTiming
-from pytest_kernopt.core.settings import Checks, OtherVersion
+from pytest_kernopt.core.settings import OtherVersion
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.candidate import CandidateRunner
 from pytest_kernopt.harness.case import Case, Conditions
+from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.harness.tensors.cloning import clone
 from pytest_kernopt.harness.timing.measure import Call, interleave
 
-__tracebackhide__ = True
 
-
-class TimedAgain(Case):
-    """A case whose checks are done, as `earlier` records, and are not repeated."""
+class RepeatedCase(Case):
+    """A case that has already run, as `earlier` records. Its checks are not repeated."""
 
     def __init__(
         self, title: str, earlier: CaseRecord, load: Callable[[], CaseSpec], conditions: Conditions
@@ -40,17 +38,15 @@ class TimedAgain(Case):
         self._earlier = earlier
 
     def check(self, **terms: Any) -> None:
-        pass
+        """Do nothing, since the case has been checked."""
 
-    def _side(
-        self, reference: ReferenceRunner, other: PairedVersion | None = None
-    ) -> PairedVersion:
-        off = (*self._earlier.checks_off, "tampering", "bounds")
-        return PairedVersion(reference, self._conditions.checks.switched(off=off), other)
+    def _earlier_checks(self) -> list[Check]:
+        switches = self._conditions.switches.switched(off=self._earlier.checks_off)
+        return self._conditions.checks_on(switches)[0]
 
 
-class PairedCase(TimedAgain):
-    """`other_versions` loads each other_version on this case's shape."""
+class PairedCase(RepeatedCase):
+    """`other_versions` loads each version on this case's shape."""
 
     def __init__(
         self,
@@ -67,24 +63,21 @@ class PairedCase(TimedAgain):
         while self._other_versions:
             with self._reporting():
                 duel = self._time_against(*self._other_versions.popitem())
-            self._note(duels=(*self._record.duels, duel))
+            self._note(paired_timings=(*self._record.paired_timings, duel))
         return Result(self._earlier, self._conditions.skip)
 
-    def _time_against(
-        self, other_version: OtherVersion, load: Callable[[], CaseSpec]
-    ) -> PairedTiming:
+    def _time_against(self, version: OtherVersion, load: Callable[[], CaseSpec]) -> PairedTiming:
         runtime, conditions = self._runtime, self._conditions
         with memory.shortage_as_too_large("timing two versions in turns"):
-            mine = self._side(self._reference)
+            mine = PairedVersion(self._reference, self._earlier_checks(), None)
             mine.warm_up(self._earlier.autotune_choices)
-            with self._blaming(other_version):
+            with self._blaming(version):
                 spec = load()
-                if spec.source_hash != other_version.source_hash:
+                if spec.source_hash != version.source_hash:
                     raise SetupError("its snapshot has changed")
-                theirs = self._side(
-                    ReferenceRunner(spec, runtime, conditions.on_benchmark_shape), mine
-                )
-                theirs.warm_up(dict(other_version.autotune_choices))
+                reference = ReferenceRunner(spec, runtime, conditions.on_benchmark_shape)
+                theirs = PairedVersion(reference, self._earlier_checks(), mine)
+                theirs.warm_up(dict(version.autotune_choices))
             with runtime.access.timing(), contextlib.ExitStack() as turn:
 
                 def prepare(side: int) -> Call:
@@ -95,25 +88,25 @@ class PairedCase(TimedAgain):
                 times = interleave(
                     runtime.timer, prepare, host_us, 2 * conditions.sampling.max_time_s
                 )
-        return PairedTiming(other_version.iteration, *map(tuple, times))
+        return PairedTiming(version.iteration, *map(tuple, times))
 
     @contextlib.contextmanager
-    def _blaming(self, other_version: OtherVersion) -> Iterator[None]:
-        """Around the other_version alone, whose errors, crashes and hangs are not the candidate's."""
+    def _blaming(self, version: OtherVersion) -> Iterator[None]:
+        """Around the version alone, whose errors, crashes and hangs are not the candidate's."""
         try:
             with self._runtime.stage("problem"):
                 yield
         except (Exception, NeedsGpu) as error:
-            raise SetupError(f"{other_version.title} does not run again: {error}") from None
+            raise SetupError(f"{version.title} does not run again: {error}") from None
 
 
 class PairedVersion:
     def __init__(
-        self, reference: ReferenceRunner, checks: Checks, other: PairedVersion | None
+        self, reference: ReferenceRunner, checks: list[Check], other: PairedVersion | None
     ) -> None:
         self.host_us = 0.0
         self._reference = reference
-        self._caller = CandidateRunner(reference, checks, contextlib.nullcontext)
+        self._runner = CandidateRunner(reference, checks, contextlib.nullcontext)
         self._arguments = reference.first.arguments
         self._returned: list[object] = []
         if other is not None:
@@ -126,7 +119,7 @@ class PairedVersion:
     def warm_up(self, autotune_choices: dict[str, str]) -> None:
         runtime = self._reference.runtime
         for _ in range(2):
-            with self.ready() as call, choosing(autotune_choices):
+            with self.ready() as call, runtime.autotuners.choosing(autotune_choices):
                 began = time.perf_counter()
                 call()
                 self.host_us = 1e6 * (time.perf_counter() - began)
@@ -135,7 +128,7 @@ class PairedVersion:
     @contextlib.contextmanager
     def ready(self) -> Iterator[Call]:
         self._returned.clear()  # Only now, so that freeing it is not timed.
-        with self._caller.running():
+        with self._runner.running(is_watched=False):
             call = self._slot.load(self._arguments).inputs.bound_to(self._reference.spec.candidate)
             self._reference.seed_call()
             yield lambda: self._returned.append(call())
@@ -145,7 +138,7 @@ class PairedVersion:
         return StaticInputs(self._arguments)
 
 
-class ToolCase(Case, abc.ABC):
+class ToolCase(RepeatedCase, abc.ABC):
     """Shows the tool the candidate once, at the step that the case got to, as `earlier` records."""
 
     def __init__(
@@ -157,7 +150,6 @@ class ToolCase(Case, abc.ABC):
         label: str,
     ) -> None:
         super().__init__(title, earlier, load, conditions)
-        self._earlier = earlier
         self._label: str | None = label
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -185,12 +177,12 @@ class ToolCase(Case, abc.ABC):
     def _prepare(self) -> None:
         if self._earlier.source_hash not in (None, self._spec.source_hash):
             raise SetupError(f"{self._title} was edited after it was checked. Run again.")
-        self._runtime.autotune_pin.to(self._earlier.autotune_choices)
-        self._caller.switch(self._conditions.checks.switched(off=self._earlier.checks_off))
+        self._runtime.autotuners.pin(self._earlier.autotune_choices)
+        self._runner.use(self._earlier_checks())
 
     def _show(self, fresh_inputs: Callable[[], Inputs]) -> None:
         if self._label is not None:
             label, self._label = self._label, None
             self._prepare()
-            with self._reporting(), self._caller.running():
+            with self._reporting(), self._runner.running():
                 self._run(fresh_inputs, label)

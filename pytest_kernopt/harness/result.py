@@ -1,14 +1,10 @@
 """What `benchmark()` returns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import CaseRecord, Timing
-
-__tracebackhide__ = True
 
 
 class Result:
@@ -17,6 +13,26 @@ class Result:
     def __init__(self, record: CaseRecord, skip: Callable[[str], NoReturn]) -> None:
         self._record = record
         self._skip = skip
+
+    @property
+    def name(self) -> str:
+        """What tells the case from the others of its test. It is empty for a first, unnamed one."""
+        return self._record.name
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        """The case's dimensions."""
+        return dict(self._record.shape)
+
+    @property
+    def failed_check(self) -> str | None:
+        """The name of the check that the case failed. Plain wrong values have none."""
+        return self._record.failed_check
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The summary's warnings on the case, such as its NOT CHECKED and WEAK CHECK lines."""
+        return self._record.warnings
 
     @property
     def timed(self) -> bool:

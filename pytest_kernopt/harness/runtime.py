@@ -3,13 +3,11 @@
 When the process that runs kernel tests holds its device's lock.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,22 +18,34 @@ from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvcc.library import NativeHooks
 from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
+from pytest_kernopt.backends.patching import once_imported
 from pytest_kernopt.backends.torch import memory
-from pytest_kernopt.backends.torch.hooks import Extensions, SideStreams
-from pytest_kernopt.backends.triton.autotune import Pin
+from pytest_kernopt.backends.torch.cuda_on_cpu import EMULATION
+from pytest_kernopt.backends.torch.hooks import (
+    EXTENSION_BUILDS,
+    Extensions,
+    SideStreams,
+    verify_operator_watcher,
+)
+from pytest_kernopt.backends.triton import compiler, interpreter
+from pytest_kernopt.backends.triton.autotune import AUTOTUNING, Autotuners
 from pytest_kernopt.backends.triton.bounds import InterpretedBounds
-from pytest_kernopt.backends.triton.compiler import TritonHooks
-from pytest_kernopt.backends.triton.interpreter import Interpreter
+from pytest_kernopt.backends.triton.kernels import LAUNCH_NAMES
 from pytest_kernopt.core.errors import BuildFailed
 from pytest_kernopt.core.records import Device, Stage
+from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.loading import Loader
 from pytest_kernopt.harness.tensors.arena import Arena
 from pytest_kernopt.harness.timing.measure import Timer
 from pytest_kernopt.harness.timing.timers import WallTimer, choose_gpu_timer
 
-__tracebackhide__ = True
-
 Loaded = TypeVar("Loaded")
+_NEEDED_FOR_ANY_VERDICT = (interpreter.LAUNCHES, interpreter.ROUNDING, compiler.FRESH_BINARIES)
+_CONVENIENCES = (
+    *(AUTOTUNING, EMULATION, EXTENSION_BUILDS, LAUNCH_NAMES, interpreter.REPAIRS),
+    *(compiler.BUILD_DEADLINE, compiler.QUICK_START, compiler.STALE_WARNINGS),
+)
+
 EnterStage = Callable[[Stage], contextlib.AbstractContextManager[object]]
 
 
@@ -92,12 +102,12 @@ class Runtime:
         self.access = DeviceAccess(device, lambda: stage("waiting"))
         # An import may use the device, so it keeps its turn.
         self.loader = Loader(lambda: stage("build"))
-        self.triton = TritonHooks(self.compiling)
-        self.autotune_pin = Pin()
+        self.compiler = compiler.Compiler(self.compiling)
+        self.autotuners = Autotuners(device.interpreter)
         self.extensions = Extensions(device, self.compiling)
-        self.interpreter = Interpreter()
+        self.interpreter = interpreter.Interpreter()
         self.arena = Arena()
-        self.bounds = InterpretedBounds(self.arena)
+        self.bounds = InterpretedBounds(self.arena.name_at)
         self.side_streams = SideStreams()
         self.native = NativeHooks(self.side_streams.note)
         self._wanted_timer = timer
@@ -109,7 +119,24 @@ class Runtime:
             self.bounds.install()
         if device.kind == "cuda":
             self.side_streams.install()
-        self.triton.install()
+        verify_operator_watcher()
+        # Candidates that never import Triton do not pay for it.
+        once_imported("triton", self._patch_triton)
+
+    def _patch_triton(self) -> None:
+        self.compiler.install()
+        self.autotuners.install()
+
+    def not_checked(self, checks: Iterable[Check]) -> list[str]:
+        """Return what cannot be checked with this torch and Triton, each with the reason."""
+        features = [(check.name, feature) for check in checks for feature in check.relies_on]
+        features += [(feature.purpose, feature) for feature in _NEEDED_FOR_ANY_VERDICT]
+        return [f"{what}, as {needed.why_broken}" for what, needed in features if needed.why_broken]
+
+    def lost_conveniences(self) -> list[str]:
+        """Return a line for each broken feature that no verdict rests on."""
+        broken = (feature for feature in _CONVENIENCES if feature.why_broken)
+        return [f"{feature.purpose} does not work, as {feature.why_broken}" for feature in broken]
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_kernopt.core.records import Build
 from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.harness.check import Violation
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Inputs:
     kwargs: dict[str, Any] = field(default_factory=dict)
     # The keyword arguments that hold the result, where it is not returned.
     outputs: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, made: Any) -> Inputs:
+        """Return the arguments that a user's function made: several in a tuple or list, or one."""
+        return cls(tuple(made) if type(made) in (tuple, list) else (made,))
 
     def bound_to(self, function: Callable[..., Any]) -> Callable[[], Any]:
         return functools.partial(function, *self.args, **self.kwargs)
@@ -59,5 +65,5 @@ class CaseSpec:
     # The precision flags that each side set when it was loaded.
     problem_flags: Mapping[str, Any] = field(default_factory=dict)
     candidate_flags: Mapping[str, Any] = field(default_factory=dict)
-    # The functions of other modules that the candidate replaced when it was loaded.
-    replaced: tuple[str, ...] = ()
+    # What the checks had against the candidate while it was loaded.
+    load_violations: tuple[Violation, ...] = ()

@@ -3,22 +3,38 @@
 Every pytest run imports this file, so the rest of the package loads only once a test needs it.
 """
 
-from __future__ import annotations
-
+import functools
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+import pytest_kernopt.hookspecs as hookspecs
 from pytest_kernopt.plugin import internals, options
 from pytest_kernopt.plugin.fixtures import *  # noqa: F403
-from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.options import is_kernel_test
 
 # As it is before collection adds the tests' folders.
 _SYS_PATH = pytest.StashKey[list[str]]()
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_kernopt_checks() -> Iterable[type]:
+    from pytest_kernopt.harness.checks import built_in_checks
+
+    return built_in_checks()
+
+
+def pytest_kernopt_formats() -> Iterable[type]:
+    from pytest_kernopt.problems.formats import built_in_formats
+
+    return built_in_formats()
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -33,9 +49,11 @@ def pytest_load_initial_conftests(
     early_config.stash[options.ENVIRONMENT] = dict(os.environ)
     if not any(arg.partition("=")[0] == "--kernel" for arg in args):
         return (yield)
-    from pytest_kernopt.plugin import kernel_files
+    from pytest_kernopt.plugin import extensions, kernel_files
+    from pytest_kernopt.problems.format import fits_a_format
 
-    args[:] = kernel_files.gather_kernels(args, early_config.getini("python_files"))
+    fits = functools.partial(fits_a_format, extensions.known_formats(early_config, None))
+    args[:] = kernel_files.gather_kernels(args, early_config.getini("python_files"), fits)
     args[:] = kernel_files.expand_options(args)
     result = yield
     # Only now are the conftest files' options known, so that the rest can be dimensions.

@@ -1,27 +1,23 @@
 """The bridge to pytest-benchmark, and every use of its private API."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Generator
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 
-from pytest_kernopt.core.records import CaseRecord, Device, to_plain
+from pytest_kernopt.core.records import CaseRecord, Device, Record, plain_value, to_plain
 from pytest_kernopt.core.settings import Sampling, Settings
 from pytest_kernopt.core.stats import relative_error
 from pytest_kernopt.plugin import internals
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.runs.tables import case_notes
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(Record, frozen=True):
     """A line of pytest-benchmark's table, on its way from the worker."""
 
     name: str
@@ -98,10 +94,10 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
     return Row(
         name=case.label(item.name),
         fullname=case.label(internals.test_id(item)),
-        group=_marker_options(item).get("group"),
+        group=plain_value(_marker_options(item).get("group")),
         param=callspec.id if callspec else None,
         # The dimensions stand alone too, for --benchmark-group-by=param:size.
-        params={**case.shape, **to_plain(callspec.params)} if callspec else None,
+        params={**case.shape, **plain_value(callspec.params)} if callspec else None,
         extra_info={
             "device": device.name,
             "timer": timing.timer,
@@ -128,7 +124,12 @@ def take_rows(config: pytest.Config) -> list[Row]:
     entries = getattr(_session(config), "benchmarks", [])
     rows = [
         Row(
-            *(entry.name, entry.fullname, entry.group, entry.param, entry.params, entry.extra_info),
+            entry.name,
+            entry.fullname,
+            plain_value(entry.group),
+            entry.param,
+            plain_value(entry.params),
+            plain_value(entry.extra_info),
             timer=entry.as_dict(stats=False)["options"]["timer"],
             iterations=entry.iterations,
             samples_s=tuple(entry.stats.data),

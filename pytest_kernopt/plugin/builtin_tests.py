@@ -9,7 +9,7 @@ import pytest
 # Imported so that they win over a project's own fixtures of these names.
 
 if TYPE_CHECKING:
-    from pytest_kernopt import Case
+    from pytest_kernopt.harness.case import Case
 
 
 @pytest.mark.shapes("tests")

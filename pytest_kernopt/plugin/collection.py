@@ -1,7 +1,5 @@
 """Which tests `--kernel` runs: those named, else those beside the kernel, else built-in ones."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

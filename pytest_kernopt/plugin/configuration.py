@@ -1,15 +1,11 @@
 """From pytest's options to frozen settings, refusing bad values by name."""
 
-from __future__ import annotations
-
 import contextlib
-import math
 import os
 import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import pytest
 
@@ -17,27 +13,25 @@ from pytest_kernopt.backends.nvcc.toolchain import parse_arch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import typed_path
 from pytest_kernopt.core.settings import (
-    BACKENDS,
     DEFAULT_BUILD_TIMEOUT_S,
     DEFAULT_MAX_REGRESSION,
     BuildOptions,
-    Checks,
+    CheckSwitches,
     Settings,
     Tolerance,
 )
 from pytest_kernopt.plugin import kernel_files, xdist
+from pytest_kernopt.plugin.extensions import known_formats
+from pytest_kernopt.plugin.options import value_of
+from pytest_kernopt.problems.format import fits_a_format
 from pytest_kernopt.problems.shapes import parse_number
 from pytest_kernopt.runs.gate.verdicts import parse_limit
 from pytest_kernopt.runs.history import knobs, run
 from pytest_kernopt.runs.history.layout import RUNS, original_of
 
-Number = TypeVar("Number", int, float)
-
 # In a worker, the copies that its controller wrote.
 SWEPT = pytest.StashKey[dict[str, Path]]()
 _SETTINGS = pytest.StashKey[Settings]()
-_TIMERS = ("cupti", "events")
-_MAX_COUNT = 1_000_000
 
 
 @contextlib.contextmanager
@@ -81,14 +75,12 @@ def _read(config: pytest.Config) -> Settings:
     why_not_recorded = _why_not_recorded(config, kernels, original) if wants_record else None
     if under_ncu and (option.kernopt_ncu or option.kernopt_sanitize):
         raise SetupError("--kernopt-under-ncu does not go with --ncu or --kernopt-sanitize.")
-    if (against := _text(config, "against") or "best") not in ("best", "previous"):
-        raise SetupError(f"--kernopt-against is {against!r}; it must be best or previous.")
-    gpu, baseline = _number(config, "gpu", int, 0), option.kernopt_baseline
+    gpu, baseline = value_of(config, "gpu"), option.kernopt_baseline
     if option.kernopt_max_regression is not None and baseline is None:
         raise SetupError(
             "--kernopt-max-regression gates nothing without --kernopt-baseline. Add it."
         )
-    limit = _text(config, "max_regression")
+    limit = value_of(config, "max-regression")
     return Settings(
         kernel=kernel,
         original=original,
@@ -96,34 +88,35 @@ def _read(config: pytest.Config) -> Settings:
         passed_over=tuple(display_path(config, each) for each in others),
         ref=_path(config, "ref"),
         dims=dict(map(_dimension, option.kernopt_dim or ())),
-        seed=_number(config, "seed", int, 0, 2**63 - 1),
-        tolerance=Tolerance(_number(config, "atol", float, 0), _number(config, "rtol", float, 0)),
-        checks=Checks().switched(
-            _text(config, "checks_on") or (), _text(config, "checks_off") or ()
+        seed=value_of(config, "seed"),
+        tolerance=Tolerance(value_of(config, "atol"), value_of(config, "rtol")),
+        checks=CheckSwitches().switched(
+            value_of(config, "checks-on") or (), value_of(config, "checks-off") or ()
         ),
+        strict=value_of(config, "strict"),
         sanitize=option.kernopt_sanitize,
-        sanitizer_bin=_text(config, "sanitizer_bin"),
+        sanitizer_bin=value_of(config, "sanitizer-bin"),
         build=_build_options(config),
-        ptr_size=_number(config, "ptr_size", int, 1),
+        ptr_size=value_of(config, "ptr-size"),
         gpu=xdist.gpu_for(config) if gpu is None else gpu,
         require_gpu=option.kernopt_require_gpu,
-        timer=_choice(config, "timer", _TIMERS) or "auto",
-        warmup=_number(config, "warmup", int, 0, _MAX_COUNT),
-        repeat=_number(config, "repeat", int, 1, _MAX_COUNT),
+        timer=value_of(config, "timer") or "auto",
+        warmup=value_of(config, "warmup"),
+        repeat=value_of(config, "repeat"),
         isolate=not (option.kernopt_no_isolation or needs_this_process or under_ncu),
-        timeout_s=_number(config, "timeout", float, 0.01),
-        build_timeout_s=_number(config, "build_timeout", float, 0.01) or DEFAULT_BUILD_TIMEOUT_S,
+        timeout_s=value_of(config, "timeout"),
+        build_timeout_s=value_of(config, "build-timeout") or DEFAULT_BUILD_TIMEOUT_S,
         ncu=option.kernopt_ncu,
-        ncu_bin=_text(config, "ncu_bin"),
+        ncu_bin=value_of(config, "ncu-bin"),
         under_ncu=under_ncu,
         record=wants_record and not why_not_recorded,
         why_not_recorded=why_not_recorded,
-        run_dir=_path(config, "run_dir"),
+        run_dir=_path(config, "run-dir"),
         new_run=option.kernopt_new_run,
-        max_iterations=_number(config, "max_iterations", int, 1),
+        max_iterations=value_of(config, "max-iterations"),
         memory=_path(config, "memory"),
         tags=option.kernopt_tags,
-        against=against,
+        against=value_of(config, "against") or "best",
         receipt=Path(os.environ[run.RECEIPT_VARIABLE])
         if run.RECEIPT_VARIABLE in os.environ
         else None,
@@ -138,7 +131,9 @@ def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
     if (values := config.option.kernopt_kernel) is None:
         return [], []
     base, test_patterns = config.invocation_params.dir, config.getini("python_files")
-    kernels, others = kernel_files.named_by(values, base, test_patterns)
+    kernels, others = kernel_files.named_by(
+        values, base, test_patterns, lambda path: fits_a_format(known_formats(config, path), path)
+    )
     if len(kernels) > 1 and (config.option.kernopt_ncu or config.option.kernopt_under_ncu):
         raise SetupError(f"ncu profiles one kernel file, and --kernel names {len(kernels)}.")
     return kernels, others
@@ -170,55 +165,26 @@ def _why_not_recorded(
 
 
 def _build_options(config: pytest.Config) -> BuildOptions:
-    arch, flags = _text(config, "arch"), _text(config, "nvcc_flags") or ""
+    arch, flags = value_of(config, "arch"), value_of(config, "nvcc-flags") or ""
     try:
         nvcc_flags = tuple(shlex.split(flags))
     except ValueError as error:
         raise SetupError(f"--kernopt-nvcc-flags is {flags!r}: {error}. Correct it.") from None
     return BuildOptions(
-        backend=_choice(config, "backend", BACKENDS),
+        backend=None if (backend := value_of(config, "backend")) == "auto" else backend,
         arch=parse_arch(arch),
-        nvcc_bin=_text(config, "nvcc_bin"),
+        nvcc_bin=value_of(config, "nvcc-bin"),
         nvcc_flags=nvcc_flags,
     )
 
 
-def _choice(config: pytest.Config, name: str, choices: tuple[str, ...]) -> str | None:
-    """None for `auto`."""
-    if (text := _text(config, name)) in (None, "auto", *choices):
-        return None if text == "auto" else text
-    raise SetupError(f"--kernopt-{name} is {text!r}; it must be one of auto, {', '.join(choices)}.")
-
-
-def _text(config: pytest.Config, name: str) -> str | None:
-    value: str | None = config.getoption(f"kernopt_{name}")
-    if value is None:
-        with contextlib.suppress(ValueError):  # The option has no ini key.
-            value = config.getini(f"kernopt_{name}") or None
-    return value
-
-
 def _path(config: pytest.Config, name: str) -> Path | None:
-    text = _text(config, name)
+    text = value_of(config, name)
     if text is None:
         return None
-    from_ini = config.getoption(f"kernopt_{name}") is None
+    from_ini = config.getoption(f"--kernopt-{name}") is None
     base = config.rootpath if from_ini else config.invocation_params.dir
     return typed_path(text, base)
-
-
-def _number(
-    config: pytest.Config, name: str, kind: type[Number], least: float, most: float = math.inf
-) -> Number | None:
-    text = _text(config, name)
-    if text is None:
-        return None
-    value = parse_number(text)
-    if isinstance(value, (int, kind)) and least <= value <= most and math.isfinite(value):
-        return kind(value)
-    wanted = "a whole number" if kind is int else "a number"
-    span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
-    raise SetupError(f"--kernopt-{name.replace('_', '-')} is {text!r}; it must be {wanted} {span}.")
 
 
 def _dimension(text: str) -> tuple[str, object]:

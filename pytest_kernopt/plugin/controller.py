@@ -13,7 +13,6 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pytest
@@ -21,17 +20,18 @@ import pytest
 from pytest_kernopt.backends.device import open_device
 from pytest_kernopt.backends.lock import lock_of
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.records import Device, to_plain
+from pytest_kernopt.core.records import Device, plain_value, to_plain
 from pytest_kernopt.plugin import benchmarks, kernel_files, markers, options, xdist
 from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
-from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.extensions import check_defaults, known_formats
+from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.plugin.results import ResultCollector, SessionResults
 from pytest_kernopt.plugin.stages import gating
 from pytest_kernopt.plugin.stages.isolated import IsolatedRunner
 from pytest_kernopt.plugin.terminal import Terminal
 from pytest_kernopt.plugin.worker import client
-from pytest_kernopt.plugin.worker.client import Worker
+from pytest_kernopt.plugin.worker.client import Worker, files_of
 from pytest_kernopt.profiling.preflight import COUNTERS, Inspection, Preflight
 from pytest_kernopt.runs.history.layout import RUNS
 
@@ -63,7 +63,9 @@ class SessionPreflight:
         self._config = config
         self._settings = settings_of(config)
         self._inspection = Inspection(
-            self._settings, waiting=lambda: client.telling_of_wait(config)
+            self._settings,
+            known_formats(config, self._settings.home),
+            waiting=lambda: client.telling_of_wait(config),
         )
 
     @property
@@ -209,6 +211,8 @@ class Controller(SessionOwner):
         lock_of(device.uuid).join_if_cuda_started()
         if not device.why_not_on_gpu:
             lines += [f"note: {c.name}: {c.detail}" for c in report.checks if c.status == "warning"]
+        if settings.checks.names:
+            settings.checks.refuse_unknown(self._check_defaults(items))
         if why_not := self._preflight.why_no_counters:
             self._lacks_counters = True
             self._terminal.progress(f"kernopt: going on without a profile. {why_not}\n")
@@ -231,6 +235,13 @@ class Controller(SessionOwner):
     @functools.cached_property
     def _preflight(self) -> SessionPreflight:
         return SessionPreflight(self._config)
+
+    def _check_defaults(self, items: list[pytest.Item]) -> dict[str, bool]:
+        """Return whether each check is on by default. Only a process with torch can list them."""
+        settings = settings_of(self._config)
+        if not settings.isolate:
+            return check_defaults(items, settings.home)
+        return self._isolated_runner().worker().collect(files_of(items)).check_defaults
 
     def _lacks_required_gpu(self) -> bool:
         device = self._results.device
@@ -286,7 +297,7 @@ class Controller(SessionOwner):
         if follow_up is not None:
             if goes_on and (ncu := self._preflight.ncu) is not None:
                 follow_up.profile(ncu, self._sys_path)
-            follow_up.share = replace(follow_up.share, lacks_counters=self._lacks_counters)
+            follow_up.share = follow_up.share.replace(lacks_counters=self._lacks_counters)
         if xdist.is_node(self._config):
             if follow_up is not None:
                 self._hand_over(follow_up)
@@ -308,7 +319,9 @@ class Controller(SessionOwner):
             lines=self._terminal.closing_lines,
             amended=[to_plain(self._results.at(position)) for position in self._writer.amended],
             reports={path.name: path.read_bytes() for path in folder.iterdir()} if folder else {},
-            late_failures=[to_plain(serialised(report=each)) for each in follow_up.late_failures],
+            late_failures=[
+                plain_value(serialised(report=each)) for each in follow_up.late_failures
+            ],
         )
         if folder is not None:
             shutil.rmtree(folder)

@@ -4,9 +4,6 @@ Each node is a controller with a worker of its own. A test's entry comes on its 
 that it outlives a node's crash; the duels and profiles come when the node is done.
 """
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -109,9 +106,9 @@ class Coordinator(SessionOwner):
         entry = from_plain(FinishedTest, data)
         if self._config.getoption("dist") == "each":
             name = node.gateway.id
-            record = dataclasses.replace(entry.record, name=f"{entry.record.name}@{name}")
-            rows = tuple(dataclasses.replace(r, name=f"{r.name}@{name}") for r in entry.rows)
-            entry = dataclasses.replace(entry, record=record, rows=rows, node=name)
+            record = entry.record.replace(name=f"{entry.record.name}@{name}")
+            rows = tuple(r.replace(name=f"{r.name}@{name}") for r in entry.rows)
+            entry = entry.replace(record=record, rows=rows, node=name)
         self._results.enter(entry)
 
     def _close(self, session: pytest.Session) -> None:
@@ -141,10 +138,10 @@ class Coordinator(SessionOwner):
         if share.plan and self._version and not self._nodes_saw_our_run(share.plan):
             why_not_paired = WhyNotPaired("the xdist workers do not all see this run's folder")
             for entry in self._results.entries():
-                cases = tuple(dataclasses.replace(case, duels=()) for case in entry.record.cases)
-                record = dataclasses.replace(entry.record, cases=cases)
-                self._results.enter(dataclasses.replace(entry, record=record))
-        return dataclasses.replace(share, profile=kernels, why_not_paired=why_not_paired)
+                cases = tuple(case.replace(paired_timings=()) for case in entry.record.cases)
+                record = entry.record.replace(cases=cases)
+                self._results.enter(entry.replace(record=record))
+        return share.replace(profile=kernels, why_not_paired=why_not_paired)
 
     def _nodes_saw_our_run(self, plan: Plan) -> bool:
         """Another host may have a run of its own, whose iterations are not ours."""

@@ -6,20 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_kernopt.plugin.options import EXECUTION
+from pytest_kernopt.plugin.options import EXECUTION, is_kernel_test
 
 if TYPE_CHECKING:
-    from pytest_kernopt import Case, Kernopt, Reference
-    from pytest_kernopt.plugin.worker.cases import Cases
+    from pytest_kernopt.harness.case import Case
+    from pytest_kernopt.plugin.worker.cases import Cases, Kernopt
+    from pytest_kernopt.problems.request import Reference
 
 __all__ = ["_kernopt_cases", "kernel", "kernopt", "reference", "shape"]
-
-# A test depends on this fixture only through ours, so a project's own `kernel` is left alone.
-_CASES = "_kernopt_cases"
-
-
-def is_kernel_test(item: pytest.Item) -> bool:
-    return _CASES in getattr(item, "fixturenames", ())
 
 
 @pytest.fixture
@@ -57,7 +51,7 @@ def reference(_kernopt_cases: Cases) -> Reference:
 
 @pytest.fixture
 def kernopt(_kernopt_cases: Cases) -> Kernopt:
-    """Checks and times functions that a project already has, through `kernopt.case(...)`."""
+    """CheckSwitches and times functions that a project already has, through `kernopt.case(...)`."""
     from pytest_kernopt.plugin.worker.cases import Kernopt
 
     return Kernopt(_kernopt_cases)

@@ -1,17 +1,14 @@
 """Every use of pytest's private API. tests/test_outside_apis.py names what a release broke."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import warnings
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import pytest
 from _pytest.skipping import evaluate_xfail_marks
-
-from pytest_kernopt.plugin import fixtures
 
 
 class InstalledModule(pytest.Module):
@@ -36,7 +33,7 @@ def uses_our_fixture(node: pytest.Item, name: str) -> bool:
     if info is None or name not in info.names_closure:
         return False
     for definition in reversed(info.name2fixturedefs.get(name, ())):
-        if definition.func.__module__ == fixtures.__name__:
+        if definition.func.__module__ == f"{__package__}.fixtures":
             return True
         if name not in definition.argnames:
             break
@@ -101,3 +98,13 @@ def ignore_warning(config: pytest.Config, start: str) -> None:
     warnings.filterwarnings("ignore", start)
     early = config.known_args_namespace
     early.pythonwarnings = [*(early.pythonwarnings or ()), f"ignore:{start}"]
+
+
+def load_conftests(config: pytest.Config, folder: Path) -> None:
+    """Load the conftest files that apply to a folder, as collecting it would."""
+    config.pluginmanager._loadconftestmodules(
+        folder,
+        config.getoption("importmode"),
+        config.rootpath,
+        consider_namespace_packages=config.getini("consider_namespace_packages"),
+    )

@@ -3,20 +3,20 @@
 `--ref` and `--M=4096`, rewritten rather than declared so that they clash with no conftest.py.
 """
 
-from __future__ import annotations
-
 import glob
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import typed_path
 from pytest_kernopt.core.sources import read_sources
-from pytest_kernopt.problems.format import fits_a_format
 from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.runs.history.layout import RUNS, home_of, registers_operators
+
+# Tells whether a file is a candidate in any known format.
+Fits = Callable[[Path], bool]
 
 MAX_KERNELS = 100
 _MAX_MATCHES = 10_000
@@ -30,7 +30,7 @@ SHORT_FORMS = (
 
 
 def named_by(
-    values: Sequence[str], base: Path, test_patterns: Sequence[str]
+    values: Sequence[str], base: Path, test_patterns: Sequence[str], fits_a_format: Fits
 ) -> tuple[list[Path], list[Path]]:
     """The kernels, and what else a glob found that might have been meant as one."""
     found: list[Path] = []
@@ -40,7 +40,7 @@ def named_by(
         for text in filter(None, map(str.strip, value.split(","))) if is_list else [value]:
             path = typed_path(text, base)
             is_glob = glob.escape(text) != text and not path.exists()
-            for each in _matches(text, base, test_patterns) if is_glob else [path]:
+            for each in _matches(text, base, test_patterns, fits_a_format) if is_glob else [path]:
                 (others if is_glob and not fits_a_format(each) else found).append(each)
     if not found:
         raise SetupError("--kernel names no file. Name a .py or .cu file.")
@@ -77,7 +77,9 @@ def could_be_kernel(path: Path, test_patterns: Sequence[str]) -> bool:
     return path.suffix in (".py", ".cu") and not is_test and path.name not in _NEVER_KERNELS
 
 
-def _matches(pattern: str, base: Path, test_patterns: Sequence[str]) -> list[Path]:
+def _matches(
+    pattern: str, base: Path, test_patterns: Sequence[str], fits_a_format: Fits
+) -> list[Path]:
     names = glob.iglob(os.path.expanduser(pattern), root_dir=base, recursive=True)
     paths = sorted(typed_path(name, base) for name in itertools.islice(names, _MAX_MATCHES + 1))
     if len(paths) > _MAX_MATCHES:
@@ -106,7 +108,9 @@ def expand_options(args: Sequence[str]) -> list[str]:
     return expanded + rest
 
 
-def gather_kernels(args: Sequence[str], test_patterns: Sequence[str]) -> list[str]:
+def gather_kernels(
+    args: Sequence[str], test_patterns: Sequence[str], fits_a_format: Fits
+) -> list[str]:
     """`--kernel conv_*.py` comes from the shell as one value and then paths."""
     options, rest = split_at_separator(args)
     gathered = []
@@ -116,8 +120,8 @@ def gather_kernels(args: Sequence[str], test_patterns: Sequence[str]) -> list[st
             continue
         files = list(itertools.takewhile(_is_source_file, options))
         first = arg.partition("=")[2] or "".join(files[:1])
-        if any(each != first and _is_kernel(each, test_patterns) for each in files):
-            kernels = [each for each in files if _may_be_kernel(each, test_patterns)]
+        kernels = [file for file in files if could_be_kernel(Path(file), test_patterns)]
+        if any(file != first and fits_a_format(Path(os.path.abspath(file))) for file in kernels):
             del options[: len(files)]
             gathered[-1:] = [arg] * (arg != "--kernel") + [f"--kernel={each}" for each in kernels]
             gathered += [each for each in files if any(map(Path(each).match, test_patterns))]
@@ -147,12 +151,3 @@ def split_at_separator(args: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def _is_source_file(arg: str) -> bool:
     return arg.endswith((".py", ".cu")) and os.path.isfile(arg)
-
-
-def _may_be_kernel(arg: str, test_patterns: Sequence[str]) -> bool:
-    return could_be_kernel(Path(arg), test_patterns)
-
-
-def _is_kernel(arg: str, test_patterns: Sequence[str]) -> bool:
-    path = Path(os.path.abspath(arg))
-    return _may_be_kernel(arg, test_patterns) and fits_a_format(path)

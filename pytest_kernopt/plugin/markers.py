@@ -1,21 +1,20 @@
 """What the `kernel`, `shapes` and `ncu` markers and the command line mean for one test."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.core.settings import DEFAULT_SEED
 from pytest_kernopt.plugin import internals, reports
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.extensions import formats_of
+from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.format import Detected, candidate_formats, detect
 from pytest_kernopt.problems.problem import Problem, Task, find_problem
@@ -26,8 +25,7 @@ _BINDINGS = pytest.StashKey[dict[tuple[Path | None, ...], "Binding"]]()
 COLLECTION_ERROR = pytest.StashKey[SetupError]()
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(Record, frozen=True):
     candidate: Path | None
     problem: Problem
     detected: Detected
@@ -60,11 +58,12 @@ def bind(node: pytest.Item) -> Binding:
     candidate, ref = kernel or marked, settings.ref or marked_ref
     known = node.config.stash.setdefault(_BINDINGS, {})
     if (key := (candidate, ref, marked, node.path)) not in known:
+        formats = formats_of(node, settings.home)
         if candidate is not None:
-            candidate_formats(candidate)  # So that a missing kernel is named first.
+            candidate_formats(formats, candidate)  # So that a missing kernel is named first.
         if not marked or not (problem := problem_of(node.config, marked, ref)).reference:
             problem = problem_of(node.config, settings.home or marked or node.path, ref)
-        known[key] = Binding(candidate, problem, detect(candidate, problem.reference))
+        known[key] = Binding(candidate, problem, detect(formats, candidate, problem.reference))
     return known[key]
 
 
@@ -119,7 +118,6 @@ def candidate_of(item: pytest.Item) -> Path | None:
 
 
 def shape_of(request: pytest.FixtureRequest) -> Shape:
-    __tracebackhide__ = True
     if hasattr(request, "param"):
         return dict(request.param)
     if _has_shapes(request.node):

@@ -1,8 +1,10 @@
 """The options, ini keys and markers that the plugin declares."""
 
-from __future__ import annotations
-
 import argparse
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -23,47 +25,103 @@ MARKERS = (
     "max_regression('10%'): this test's limit under --kernopt-baseline.",
 )
 
-# name, placeholder (None for a flag), whether there is an ini key, help
-_OPTIONS = (
-    ("ref", "PATH", False, "the reference's file, or its task.yml (default: beside the kernel)"),
-    ("seed", "N", False, "use this seed for every shape"),
-    ("atol", "X", False, "absolute tolerance, in place of the problem's"),
-    ("rtol", "X", False, "relative tolerance, in place of the problem's"),
-    ("checks-off", "A,B", True, "checks to go without, or `all`; a failure names its check"),
-    ("checks-on", "A,B", True, "more checks: configs, strided, offset, huge-stride, ragged"),
-    ("sanitize", None, False, "run each test that passes again under compute-sanitizer"),
-    ("sanitizer-bin", "PATH", True, "the compute-sanitizer program (default: found like nvcc)"),
-    ("backend", "auto|cuda|cutlass|triton", False, "the kernel's kind (default: from its source)"),
-    ("arch", "sm_NN", True, "what nvcc builds for (default: this GPU, else sm_90a)"),
-    ("nvcc-bin", "PATH", True, "the nvcc program (default: on PATH or in the usual folders)"),
-    ("nvcc-flags", "FLAGS", True, "more flags for nvcc, quoted as for a shell"),
-    ("ptr-size", "N", False, "elements in each of solve's buffers that the reference leaves open"),
-    ("require-gpu", None, False, "fail where there is no GPU, in place of skipping"),
-    ("gpu", "N", False, "which of the visible GPUs to use (default: the first)"),
-    ("timer", "auto|cupti|events", True, "the GPU timer (default: cupti if it works)"),
-    ("warmup", "N", True, "warm-up samples (default: until the times settle)"),
-    ("repeat", "N", True, "samples (default: until the median is precise)"),
-    (
-        "timeout",
-        "SECONDS",
-        True,
-        "deadline for one test, building aside (default: the task's, or 180)",
+# A test depends on this fixture only through ours.
+_CASES = "_kernopt_cases"
+_MAX_COUNT = 1_000_000
+
+
+def is_kernel_test(item: pytest.Item) -> bool:
+    """Return whether a test uses one of our fixtures. A project's own `kernel` does not count."""
+    return _CASES in getattr(item, "fixturenames", ())
+
+
+def _number(
+    kind: type[int | float], least: float, most: float = math.inf
+) -> Callable[[str], float]:
+    """Return an argparse type for a number in this range, which may be written as 1e3."""
+
+    def convert(text: str) -> float:
+        from pytest_kernopt.problems.shapes import parse_number
+
+        value: Any = parse_number(text)
+        if isinstance(value, (int, kind)) and least <= value <= most and math.isfinite(value):
+            return value if kind is int else float(value)
+        wanted = "a whole number" if kind is int else "a number"
+        span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted} {span}")
+
+    return convert
+
+
+def _backend(text: str) -> str:
+    """This is no `choices`, so that the languages load only when the option is given."""
+    from pytest_kernopt.backends.languages import backend_names
+
+    if text not in ("auto", *backend_names()):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not one of auto, {', '.join(backend_names())}"
+        )
+    return text
+
+
+class Option(NamedTuple):
+    """A `--kernopt-` option. With neither a metavar nor choices, it is a flag."""
+
+    metavar: str | None
+    help: str
+    convert: Callable[[str], Any] = str
+    choices: tuple[str, ...] | None = None
+    has_ini_key: bool = False
+
+
+_ini_option = functools.partial(Option, has_ini_key=True)
+_SECONDS = _number(float, 0.01)
+OPTIONS = {
+    "ref": Option("PATH", "the reference's file, or its task.yml (default: beside the kernel)"),
+    "seed": Option("N", "use this seed for every shape", _number(int, 0, 2**63 - 1)),
+    "atol": Option("X", "absolute tolerance, in place of the problem's", _number(float, 0)),
+    "rtol": Option("X", "relative tolerance, in place of the problem's", _number(float, 0)),
+    "checks-off": _ini_option("A,B", "checks to go without, or `all`; a failure names its check"),
+    "checks-on": _ini_option("A,B", "more checks, such as configs, strided or ragged"),
+    "strict": _ini_option(None, "make every NOT CHECKED and WEAK CHECK a failure"),
+    "sanitize": Option(None, "run each test that passes again under compute-sanitizer"),
+    "sanitizer-bin": _ini_option("PATH", "compute-sanitizer (default: found like nvcc)"),
+    "backend": Option("NAME", "the kernel's language (default: auto, from its source)", _backend),
+    "arch": _ini_option("sm_NN", "what nvcc builds for (default: this GPU, else sm_90a)"),
+    "nvcc-bin": _ini_option("PATH", "the nvcc program (default: on PATH or in the usual folders)"),
+    "nvcc-flags": _ini_option("FLAGS", "more flags for nvcc, quoted as for a shell"),
+    "ptr-size": Option("N", "elements in each undeclared buffer of solve's", _number(int, 1)),
+    "require-gpu": Option(None, "fail where there is no GPU, in place of skipping"),
+    "gpu": Option("N", "which of the visible GPUs to use (default: the first)", _number(int, 0)),
+    "timer": _ini_option(
+        None, "the GPU timer (default: cupti if it works)", choices=("auto", "cupti", "events")
     ),
-    ("build-timeout", "SECONDS", True, "deadline for one import or compile (default: 900)"),
-    ("ncu-bin", "PATH", True, "the ncu program (default: on PATH or in the usual folders)"),
-    ("under-ncu", None, False, "for an ncu that you start: profile one warmed call of each case"),
-    ("sweep", None, False, "rank every setting of the kernel's constants that are marked `tune:`"),
-    ("run-dir", "DIR", False, "the run to add this iteration to"),
-    ("new-run", None, False, "start a run (default: the latest one of this problem goes on)"),
-    ("max-iterations", "N", False, "refuse to add to a run that has this many iterations"),
-    ("memory", "FILE", True, "the strategy memory (default: in optimize_runs)"),
-    ("tags", "A,B", False, "this iteration's strategy (default: the last proposal's tags)"),
-    ("against", "best|previous", True, "what an iteration is judged against (default: best)"),
-    ("baseline", "FILE|git:REF", False, "fail the tests that have become slower than this"),
-    ("max-regression", "PERCENT", True, "by how much, as in 2.5%% (default: 5%%)"),
-    ("no-record", None, False, "write no run directory and leave the memory alone"),
-    ("no-isolation", None, False, "run kernel tests in the pytest process (implied by --pdb)"),
-)
+    "warmup": _ini_option(
+        "N", "warm-up samples (default: until the times settle)", _number(int, 0, _MAX_COUNT)
+    ),
+    "repeat": _ini_option(
+        "N", "samples (default: until the median is precise)", _number(int, 1, _MAX_COUNT)
+    ),
+    "timeout": _ini_option(
+        "SECONDS", "deadline for one test, building aside (default: the task's, or 180)", _SECONDS
+    ),
+    "build-timeout": _ini_option("SECONDS", "for one import or compile (default: 900)", _SECONDS),
+    "ncu-bin": _ini_option("PATH", "the ncu program (default: on PATH or in the usual folders)"),
+    "under-ncu": Option(None, "for an ncu that you start: profile one warmed call of each case"),
+    "sweep": Option(None, "rank every setting of the kernel's constants that are marked `tune:`"),
+    "run-dir": Option("DIR", "the run to add this iteration to"),
+    "new-run": Option(None, "start a run (default: continue this problem's latest)"),
+    "max-iterations": Option("N", "refuse to add to a run that has this many", _number(int, 1)),
+    "memory": _ini_option("FILE", "the strategy memory (default: in optimize_runs)"),
+    "tags": Option("A,B", "this iteration's strategy (default: the last proposal's tags)"),
+    "against": _ini_option(
+        None, "what an iteration is judged against (default: best)", choices=("best", "previous")
+    ),
+    "baseline": Option("FILE|git:REF", "fail the tests that have become slower than this"),
+    "max-regression": _ini_option("PERCENT", "by how much, as in 2.5%% (default: 5%%)"),
+    "no-record": Option(None, "write no run directory and leave the memory alone"),
+    "no-isolation": Option(None, "run kernel tests in the pytest process (implied by --pdb)"),
+}
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -90,10 +148,32 @@ def declare(parser: pytest.Parser) -> None:
         help="set a dimension of every shape",
     )
     group.addoption("--kernopt-digest", help=argparse.SUPPRESS)  # For `kernopt github`.
-    for name, placeholder, has_ini_key, text in _OPTIONS:
-        if placeholder is None:
-            group.addoption(f"--kernopt-{name}", action="store_true", help=text)
-        else:
-            group.addoption(f"--kernopt-{name}", metavar=placeholder, help=text)
-        if has_ini_key:
-            parser.addini(f"kernopt_{name.replace('-', '_')}", text.replace("%%", "%"))
+    for name, option in OPTIONS.items():
+        is_flag = option.metavar is None and option.choices is None
+        valued: dict[str, Any] = {
+            "metavar": option.metavar,
+            "type": option.convert,
+            "choices": option.choices,
+        }
+        kind = {"action": "store_true"} if is_flag else valued
+        group.addoption(f"--kernopt-{name}", help=option.help, **kind)
+        if option.has_ini_key:
+            key, text = f"kernopt_{name.replace('-', '_')}", option.help.replace("%%", "%")
+            ini_type: Any = "bool" if is_flag else "string"
+            parser.addini(key, text, ini_type)
+
+
+def value_of(config: pytest.Config, name: str) -> Any:
+    """Return an option's value, else its ini key's, which is held to the same type, else None."""
+    option, key = OPTIONS[name], f"kernopt_{name.replace('-', '_')}"
+    given = config.getoption(key)
+    if not option.has_ini_key or not (given is None or given is False):
+        return given
+    try:
+        if not isinstance(text := config.getini(key), str):
+            return text
+        if text and option.choices and text not in option.choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(option.choices)}")
+        return option.convert(text) if text else None
+    except (argparse.ArgumentTypeError, ValueError) as error:
+        raise pytest.UsageError(f"kernopt: {key} in {config.inipath}: {error}") from None

@@ -1,9 +1,6 @@
 """What the plugin adds to pytest's test reports, and the reports that it makes itself."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import pytest
@@ -15,7 +12,7 @@ from pytest_kernopt.core.errors import (
     SetupError,
     WrongResult,
 )
-from pytest_kernopt.core.records import CaseRecord, Fault, from_plain, to_plain
+from pytest_kernopt.core.records import CaseRecord, Fault, Record, from_plain, to_plain
 from pytest_kernopt.plugin import internals
 from pytest_kernopt.plugin.benchmarks import Row
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict
@@ -25,8 +22,7 @@ Phase = Literal["setup", "call", "teardown"]
 NCU_PHASE = "ncu"
 
 
-@dataclass(frozen=True)
-class Attachment:
+class Attachment(Record, frozen=True):
     """Rides on a report as plain data, so that it crosses processes with it."""
 
     fault: Fault | None = None
@@ -34,6 +30,8 @@ class Attachment:
     rows: tuple[Row, ...] = ()
     why_not_run: str | None = None
     is_stray_access: bool = False
+    # The test fails only by the gate or by --kernopt-strict, so its times and its verdict stand.
+    is_kernel_right: bool = False
     # Where the functions that the test made cases of are written, as FILE:LINE.
     places: tuple[str, ...] = ()
     verdicts: tuple[CaseVerdict, ...] = ()
@@ -114,15 +112,15 @@ def failed_instead(
     return report
 
 
-def of_no_test(nodeid: str, failure: str) -> list[pytest.TestReport]:
-    """The three reports of a failure that is the whole session's."""
+def fail_as_a_test(config: pytest.Config, nodeid: str, failure: str) -> None:
+    """Report a failure of the whole session as a test's, so that JUnit and all others show it."""
     file, _, name = nodeid.partition("::")
-
-    def report(when: Phase, text: str | None = None) -> pytest.TestReport:
+    phases: dict[Phase, str | None] = {"setup": None, "call": failure, "teardown": None}
+    for when, text in phases.items():
         outcome: Literal["passed", "failed"] = "passed" if text is None else "failed"
-        return pytest.TestReport(nodeid, (file, None, name), {}, outcome, text, when)
-
-    return [report("setup"), report("call", failure), report("teardown")]
+        report = pytest.TestReport(nodeid, (file, None, name), {}, outcome, text, when)
+        config.hook.pytest_runtest_logreport(report=report)
+    internals.forget_failure(config, nodeid)
 
 
 def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:

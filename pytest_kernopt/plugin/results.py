@@ -5,23 +5,21 @@ The session's finished kernel tests, wherever they ran, and their rows in pytest
 The command line that runs some of this session's tests again.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import os
 import shlex
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import pytest
 
-from pytest_kernopt.core.records import CaseRecord, Device, TestRecord, to_plain
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import CaseRecord, Device, Record, TestRecord, to_plain
+from pytest_kernopt.harness.result import Result
 from pytest_kernopt.plugin import benchmarks, markers, options, reports, xdist
 from pytest_kernopt.plugin.collection import LoneKernel
 from pytest_kernopt.plugin.configuration import display_path, settings_of
-from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.plugin.reports import NCU_PHASE
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict
 
@@ -34,8 +32,7 @@ _KEPT_OPTIONS = (
 )
 
 
-@dataclass(frozen=True)
-class FinishedTest:
+class FinishedTest(Record, frozen=True):
     """One finished kernel test. It holds no item, since xdist's coordinator has none."""
 
     # In the collection, which is the same on every node.
@@ -67,8 +64,8 @@ class SessionResults:
     def enter(self, entry: FinishedTest) -> None:
         """In place of any earlier entry of that test."""
         cases = tuple(map(self._compact, entry.record.cases))
-        record, device = replace(entry.record, cases=cases), self._one_of(entry.device)
-        self._entries[entry.position, entry.node] = replace(entry, record=record, device=device)
+        record, device = entry.record.replace(cases=cases), self._one_of(entry.device)
+        self._entries[entry.position, entry.node] = entry.replace(record=record, device=device)
         self.device = self.device or device
 
     def at(self, position: int) -> FinishedTest | None:
@@ -92,6 +89,13 @@ class SessionResults:
         for entry in () if is_node else self.entries():
             for row in entry.rows:
                 benchmarks.add_row(config, row)
+            for case in entry.record.cases:
+                config.hook.pytest_kernopt_result(
+                    config=config,
+                    nodeid=entry.nodeid,
+                    outcome=entry.record.status,
+                    result=Result(case, _refuse_missing_time),
+                )
         # The action always asks for a file, and pytest-benchmark warns if it would be empty.
         if is_node or (config.option.kernopt_digest and not benchmarks.has_rows(config)):
             benchmarks.save_nothing(config)
@@ -111,7 +115,7 @@ class SessionResults:
             "checks_off",
             "autotune_choices",
         )
-        return replace(case, **{name: self._one_of(getattr(case, name)) for name in alike})
+        return case.replace(**{name: self._one_of(getattr(case, name)) for name in alike})
 
     def _one_of(self, value: Value) -> Value:
         kept: Value = self._values.setdefault(repr(value), value)
@@ -148,6 +152,8 @@ def add_reproduce_command(report: pytest.TestReport, item: pytest.Item) -> None:
             words.append(f"--kernopt-{name}={value}")
     if settings.sanitize:
         words.append("--kernopt-sanitize")
+    if config.option.kernopt_strict:
+        words.append("--kernopt-strict")
     if settings.require_gpu:
         words.append("--kernopt-require-gpu")
     if report.when == NCU_PHASE:
@@ -188,7 +194,7 @@ class ResultCollector:
         entry = self._results.at(self.positions[item])
         assert entry is not None
         rows = entry.rows if record.status == "passed" else ()
-        self._results.enter(dataclasses.replace(entry, record=record, rows=rows))
+        self._results.enter(entry.replace(record=record, rows=rows))
         self.amended.add(entry.position)
 
     def note_afterwards(self, item: pytest.Item, report: pytest.TestReport) -> None:
@@ -229,18 +235,14 @@ class ResultCollector:
     ) -> TestRecord:
         if report.failed:
             self._results.setup_failed |= attachment.fault == "setup"
-            # A machine that cannot profile takes nothing from a test that has passed, and a
-            # kernel that is only slower is still right: its times stand.
+            # A machine that cannot profile takes nothing from a test that has passed.
             cannot_profile = report.when == reports.NCU_PHASE and attachment.fault == "setup"
-            is_only_slower = any(each.outcome == "regressed" for each in attachment.verdicts)
-            if record.status != "failed" and not cannot_profile and not is_only_slower:
+            if record.status != "failed" and not cannot_profile and not attachment.is_kernel_right:
                 fault, message = attachment.fault or "failed", reports.message_of(report)
-                record = dataclasses.replace(record, status="failed", fault=fault, message=message)
+                record = record.replace(status="failed", fault=fault, message=message)
             add_reproduce_command(report, item)
         elif report.skipped and record.status == "passed":
-            record = dataclasses.replace(
-                record, status="skipped", message=reports.message_of(report)
-            )
+            record = record.replace(status="skipped", message=reports.message_of(report))
         return record
 
     def _entry(
@@ -248,9 +250,7 @@ class ResultCollector:
     ) -> FinishedTest:
         device = self._results.device
         assert device is not None
-        record = dataclasses.replace(
-            self._record, cases=attachment.cases, why_not_run=attachment.why_not_run
-        )
+        record = self._record.replace(cases=attachment.cases, why_not_run=attachment.why_not_run)
         ours = (benchmarks.case_row(item, case, device) for case in record.cases if case.timing)
         kernel = markers.kernel_param(item)
         candidate = markers.candidate_of(item)
@@ -268,3 +268,7 @@ class ResultCollector:
             places=tuple(os.path.relpath(each, self._config.rootpath) for each in places),
             verdicts=self._verdicts,
         )
+
+
+def _refuse_missing_time(reason: str) -> NoReturn:
+    raise SetupError(f"{reason}. In pytest_kernopt_result, look at result.timed first.")

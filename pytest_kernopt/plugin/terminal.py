@@ -3,8 +3,6 @@
 Leaves the session's digest for `kernopt github`.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 from collections import Counter
@@ -104,7 +102,7 @@ class Terminal:
             return
         reporter.section(f"kernopt: {self.title()}")
         for line in "\n\n".join("\n".join(each.lines()) for each in self.blocks()).splitlines():
-            is_alarming = line.startswith(("WEAK CHECK", "TOO FAST", "GATE FAILED"))
+            is_alarming = line.startswith(("WEAK CHECK", "STALE BINARY", "TOO FAST", "GATE FAILED"))
             is_caveat = line.startswith(("NOT ", "NO ", "note:"))
             reporter.line(line, red=is_alarming, bold=is_alarming, yellow=is_caveat)
 

@@ -1,7 +1,5 @@
 """This process's part in a pytest-xdist session, and what xdist carries for the plugin."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Generator
 from typing import Any
@@ -12,8 +10,7 @@ from pytest_kernopt.backends.lock import least_taken, lock_of
 from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device
-from pytest_kernopt.plugin.fixtures import is_kernel_test
-from pytest_kernopt.plugin.options import XDIST_KEY
+from pytest_kernopt.plugin.options import XDIST_KEY, is_kernel_test
 
 
 def is_coordinator(config: pytest.Config) -> bool:

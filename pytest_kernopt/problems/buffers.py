@@ -1,7 +1,5 @@
 """The tensors behind solve's pointers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +9,6 @@ import torch
 
 from pytest_kernopt.backends.nvcc.signature import VOID, Parameter
 from pytest_kernopt.core.errors import SetupError
-
-__tracebackhide__ = True
 
 _ELEMENTS_WITH_NO_INTEGER = 1 << 20
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -1,50 +1,80 @@
-"""Which contract a candidate and its reference are written to. Nothing here runs their code.
+"""What a format is, telling which one two files are in, and the steps that formats share.
 
-`reference(**inputs)`, which writes its outputs in place. It serves solve and run_kernel.
+The controller imports this module and every format, so none of them imports torch at its top.
 """
 
-from __future__ import annotations
-
 import inspect
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
-from pytest_kernopt.backends.nvcc import signature, toolchain
-from pytest_kernopt.core import cache, cpp_text
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.settings import BuildOptions
-from pytest_kernopt.core.sources import Outline, Sources, read_outline, read_sources
-from pytest_kernopt.problems.request import required, takes_any_name
+from pytest_kernopt.core.settings import DEFAULT_SEED, Tolerance
+from pytest_kernopt.core.sources import Outline, read_outline
 from pytest_kernopt.problems.shapes import Shape
 
+HOW_TO_GIVE_DIMENSIONS = "Give each dimension in task.yml, in a shapes marker, or as --NAME=VALUE."
+FITS_NONE = "fits no format"
 _NAMES_SHOWN = 12
 
-__tracebackhide__ = True
 
-
-@dataclass(frozen=True)
 class Format:
-    # The module of this package that turns such files into a CaseSpec.
-    module: str
-    candidate_names: tuple[str, ...]
-    reference_names: tuple[str, ...]
-    description: str
-    # From the candidate's path and the reference, the dimensions; None where they do not show.
-    dimensions: Callable[[Path | None, Outline | None], list[str] | None]
+    """A way of writing problems and candidates. Return subclasses from `pytest_kernopt_formats`.
+
+    A pair of files is in a format if each defines the format's names at its top level.
+
+    Attributes:
+        name: What the format is called.
+        candidate_names: What the candidate's file defines.
+        reference_names: What the reference's file defines. The `reference` fixture calls the last.
+    """
+
+    name: ClassVar[str]
+    candidate_names: ClassVar[tuple[str, ...]] = ()
+    reference_names: ClassVar[tuple[str, ...]] = ()
+
+    def load(self, request: Any) -> Any:
+        """Import the two files and return `request.case(...)`. It runs once for each shape.
+
+        Args:
+            request: A `Request`, which has the shape's dimensions and imports the files.
+        """
+        raise NotImplementedError(f"the format {self.name} must define load")
+
+    # What follows is for the built-in formats, and may change in any release.
+
+    suffix: ClassVar[str] = ".py"
+    # Of the formats that fit, the lowest number wins. So another plugin's goes before ours.
+    order: ClassVar[int] = 0
 
     @property
-    def has_model(self) -> bool:
-        """Whether the reference is a class, and the dimensions are its file's constants."""
-        return "Model" in self.reference_names
+    def description(self) -> str:
+        """Return what a candidate must define, for messages."""
+        return " with ".join(self.candidate_names)
+
+    def why_not_candidate(self, path: Path) -> str | None:
+        """Return what the file holds in place of this format's entry point, or None if it fits."""
+        outline = read_outline(path)
+        return None if outline.defines(*self.candidate_names) else listed(outline.definitions)
+
+    def dimensions(self, candidate: Path | None, reference: Outline | None) -> list[str] | None:
+        """Return the names of the problem's dimensions, or None if its files do not show them."""
+        return None
+
+    def reference_constants(self, reference: Path | None, shape: Shape) -> dict[str, Any]:
+        """Return the values to give the reference's top-level names as it is imported."""
+        return {}
+
+    def reference_function(self, runtime: Any, module: ModuleType, seed: int) -> Callable[..., Any]:
+        """Return what the `reference` fixture calls."""
+        return required(module, self.reference_names[-1])
 
 
 @dataclass(frozen=True)
 class Detected:
-    contract: Format
+    format: Format
     dimensions: list[str] | None
 
     def check_dims(self, dims: Mapping[str, Any], shapes: Iterable[Shape]) -> None:
@@ -60,141 +90,57 @@ class Detected:
                 )
 
 
-def _generator_dimensions(candidate: Path | None, reference: Outline | None) -> list[str] | None:
-    owner = reference or (read_outline(candidate) if candidate else None)
-    return owner.parameters("generate_input") if owner else None
-
-
-def _setup_dimensions(candidate: Path | None, reference: Outline | None) -> list[str] | None:
-    return read_outline(candidate).parameters("setup") if candidate else None
-
-
-def _model_dimensions(candidate: Path | None, reference: Outline | None) -> list[str] | None:
-    owner = reference or (read_outline(candidate) if candidate else None)
-    return owner.constants() if owner else []
-
-
-def _solve_dimensions(candidate: Path | None, reference: Outline | None) -> list[str] | None:
-    assert candidate is not None
-    definitions = solve_definitions(candidate, read_sources(candidate))
-    names = [each.name for declared in definitions for each in declared if each.looks_scalar]
-    names += (reference.parameters("buffers") or []) if reference else []
-    return list(filter(None, dict.fromkeys(names)))
-
-
-_SOLVE = Format("solve", (), ("reference",), 'extern "C" void solve(...)', _solve_dimensions)
-_PYTHON_CONTRACTS = (
-    Format(
-        "gpu_mode",
-        ("custom_kernel",),
-        ("generate_input", "ref_kernel"),
-        "custom_kernel(data)",
-        _generator_dimensions,
-    ),
-    Format(
-        "run_kernel",
-        ("setup", "run_kernel"),
-        ("reference",),
-        "setup(**dims) with run_kernel(**inputs)",
-        _setup_dimensions,
-    ),
-    Format(
-        "kernelbench",
-        ("ModelNew",),
-        ("Model", "get_inputs", "get_init_inputs"),
-        "class ModelNew",
-        _model_dimensions,
-    ),
-)
-_LOOKED_FOR = (
-    f"Looked for: {'; '.join(each.description for each in _PYTHON_CONTRACTS)}; "
-    f"or, in a .cu file, {_SOLVE.description}"
-)
-
-
-def detect(candidate: Path | None, reference: Path | None) -> Detected:
-    contracts = _PYTHON_CONTRACTS if candidate is None else candidate_formats(candidate)
+def detect(formats: Sequence[Format], candidate: Path | None, reference: Path | None) -> Detected:
+    """Return the format of a candidate and its reference, without running either."""
+    possible = candidate_formats(formats, candidate) if candidate else _for_any_python(formats)
     outline = read_outline(reference) if reference else None
     if outline is not None:
-        fitting = tuple(each for each in contracts if outline.defines(*each.reference_names))
+        fitting = [format for format in possible if outline.defines(*format.reference_names)]
         if not fitting and not outline.is_open:
-            wanted = "; or ".join(", ".join(each.reference_names) for each in contracts)
+            wanted = "; or ".join(", ".join(format.reference_names) for format in possible)
             whose = f" for {candidate.name}" if candidate else ""
             raise SetupError(
                 f"{reference} is no reference{whose}. Looked for: {wanted}. "
-                f"Found: {_listed(outline.definitions)}. Define those, or name another with --ref."
+                f"Found: {listed(outline.definitions)}. Define those, or name another with --ref."
             )
-        contracts = fitting or contracts
-    return Detected(contracts[0], contracts[0].dimensions(candidate, outline))
+        possible = fitting or possible
+    return Detected(possible[0], possible[0].dimensions(candidate, outline))
 
 
-def candidate_formats(path: Path) -> tuple[Format, ...]:
-    """Those that the file may fit. Raises if there is none."""
+def candidate_formats(formats: Sequence[Format], path: Path) -> list[Format]:
+    """Return the formats that a candidate may be in. Raise SetupError if there is none."""
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"
         raise SetupError(f"the kernel {path} {what}. Name a .py or .cu file.")
-    if path.suffix == ".cu":
-        solve_definitions(path, read_sources(path))
-        return (_SOLVE,)
-    if path.suffix != ".py":
-        raise SetupError(f"the kernel {path} must be a .py or a .cu file. {_LOOKED_FOR}.")
-    outline = read_outline(path)
-    fitting = tuple(each for each in _PYTHON_CONTRACTS if outline.defines(*each.candidate_names))
-    if not fitting and not outline.is_open:
-        raise _fits_none(path, _listed(outline.definitions))
-    return fitting or _PYTHON_CONTRACTS
+    looked_for = "Looked for: " + "; ".join(format.description for format in formats)
+    objections = {f: f.why_not_candidate(path) for f in formats if f.suffix == path.suffix}
+    if not objections:
+        raise SetupError(f"the kernel {path} must be a .py or a .cu file. {looked_for}.")
+    if fitting := [format for format, objection in objections.items() if objection is None]:
+        return fitting
+    if path.suffix == ".py" and read_outline(path).is_open:
+        return _for_any_python(formats)
+    raise SetupError(f"{path} {FITS_NONE}. {looked_for}. Found: {next(iter(objections.values()))}.")
 
 
-def solve_definitions(path: Path, sources: Sources) -> list[tuple[signature.Declared, ...]]:
-    code = "\n".join(map(cpp_text.code_of, sources.files.values()))
-    definitions = signature.find_definitions(code)
-    if not definitions:
-        functions = re.findall(r"\b(?:void|int|cudaError_t)\s+(\w+)\s*\(", code)
-        names = [f"{name} with no body" if name == "solve" else name for name in functions]
-        raise _fits_none(path, _listed(names))
-    if not re.search(r'\bextern\s*"C"', code):
-        raise _fits_none(path, 'solve, with no extern "C"')
-    if re.search(r"\b__global__\s+void\s+solve\b", code):
-        raise _fits_none(path, "a __global__ solve, where a host function must launch the kernels")
-    return definitions
-
-
-def backend_of(path: Path, sources: Sources, asked: str | None) -> str:
-    if path.suffix == ".cu" and asked == "triton":
-        raise SetupError(f"--backend=triton does not fit {path}. Leave out --backend.")
-    if asked is not None:
-        return asked
-    if sources.uses_cutlass:
-        return "cutlass"
-    if "triton" in sources.imports and path.suffix == ".py":
-        return "triton"
-    return "cuda" if path.suffix == ".cu" or sources.builds_extension else "torch"
-
-
-def version_hash(path: Path, sources: Sources, options: BuildOptions) -> str:
-    """One .cu file under other flags is another version of the candidate."""
-    if path.suffix == ".cu" and (options.nvcc_flags or options.arch):
-        linked = toolchain.hash_named_files(options.nvcc_flags)
-        return cache.digest(sources.hash, options.nvcc_flags, options.arch, *linked)
-    return sources.hash
-
-
-def _fits_none(path: Path, found: str) -> SetupError:
-    return SetupError(f"{path} fits no contract. {_LOOKED_FOR}. Found: {found}.")
-
-
-def _listed(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more or "no function or class"
-
-
-def fits_a_format(path: Path) -> bool:
+def fits_a_format(formats: Sequence[Format], path: Path) -> bool:
     try:
-        candidate_formats(path)
+        candidate_formats(formats, path)
     except SetupError:
         return False
     return True
+
+
+def _for_any_python(formats: Sequence[Format]) -> list[Format]:
+    """Return the formats for a candidate whose names do not show. Ours are the likelier then."""
+    python = (format for format in formats if format.suffix == ".py")
+    return sorted(python, key=lambda format: not format.order)
+
+
+def listed(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more or "no function or class"
 
 
 def reference_function(module: ModuleType | None, shape: Shape) -> Callable[..., Any] | None:
@@ -237,3 +183,49 @@ def _needs(signature: inspect.Signature) -> set[str]:
         for key, each in signature.parameters.items()
         if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     }
+
+
+def required(
+    module: ModuleType, name: str, error: type[Exception] = SetupError
+) -> Callable[..., Any]:
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if function is None or not callable(function):
+        found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise error(
+            f"{module.__file__} must define {name}. "
+            f"Its functions are: {', '.join(found) or 'none'}."
+        )
+    return function
+
+
+def declared_tolerance(reference: ModuleType | None) -> Tolerance:
+    atol, rtol = (getattr(reference, name, None) for name in ("atol", "rtol"))
+    return Tolerance.checked(atol, rtol, "the reference's ")
+
+
+def with_seed_moved(arguments: Shape, by: int) -> Shape:
+    has_seed = type(arguments.get("seed")) is int
+    return {**arguments, "seed": arguments["seed"] + by} if has_seed else arguments
+
+
+def takes_any_name(signature: inspect.Signature) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+
+
+def shape_arguments(name: str, function: Callable[..., Any], shape: Shape) -> Shape:
+    """The shape as the arguments of a function that makes inputs, with a seed if it takes one."""
+    signature = inspect.signature(function)
+    arguments = dict(shape)
+    if (seed := signature.parameters.get("seed")) is not None:
+        has_own = seed.default is not seed.empty and seed.default is not None
+        arguments.setdefault("seed", seed.default if has_own else DEFAULT_SEED)
+    elif not takes_any_name(signature):
+        arguments.pop("seed", None)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise SetupError(
+            f"the shape {shape} does not fit {name}({', '.join(signature.parameters)}): "
+            f"{error}. {HOW_TO_GIVE_DIMENSIONS}"
+        ) from None
+    return arguments

@@ -1,19 +1,19 @@
-"""Giving two models equal weights."""
-
-from __future__ import annotations
+"""Making KernelBench's two models with equal weights, and their inputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from pytest_kernopt.backends.device import seed_torch
-from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.backends.torch.memory import SizeLimit
+from pytest_kernopt.core.errors import SetupError, problem_at_fault
+from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.tensors.bits import varies
-
-__tracebackhide__ = True
+from pytest_kernopt.problems.format import required
 
 _NAMES_SHOWN = 4
 
@@ -92,3 +92,46 @@ def _has_same_values(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+
+
+def reference_model(runtime: Runtime, reference: ModuleType, seed: int) -> Seeded:
+    with runtime.stage("problem"), problem_at_fault("making Model"), SizeLimit(runtime.device):
+        return construct_model(reference, required(reference, "Model"), seed, runtime.device.kind)
+
+
+def forward(seeded: Seeded) -> Callable[..., Any]:
+    """In training mode, as KernelBench leaves it."""
+    return torch.no_grad()(seeded.model.__call__)
+
+
+def construct_model(
+    problem: ModuleType, kind: Callable[..., Any], seed: int, device: str
+) -> Seeded:
+    """On the host, as KernelBench does, since a GPU would draw other numbers from the seed."""
+    seed_torch(seed)
+    with problem_at_fault("get_init_inputs"):
+        arguments = list(required(problem, "get_init_inputs")())
+    seeded = construct(kind, arguments, seed)
+    seeded.model.to(device)
+    return seeded
+
+
+def get_inputs(problem: ModuleType, seed: int, device: str) -> list[Any]:
+    """On the GPU if the function allows it: the host takes seconds for gigabytes."""
+    generate = required(problem, "get_inputs")
+    seed_torch(seed)
+    try:
+        with torch.device(device):
+            inputs = generate()
+    except (RuntimeError, TypeError):
+        seed_torch(seed)
+        inputs = generate()
+    if not isinstance(inputs, (list, tuple)):
+        raise SetupError(f"get_inputs in {problem.__file__} must return a list of arguments.")
+    return [_moved(value, device) for value in inputs]
+
+
+def _moved(value: Any, device: str) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_moved(each, device) for each in value)
+    return value.to(device) if isinstance(value, torch.Tensor) else value

@@ -3,8 +3,6 @@
 Reading a task.yml.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Shapes: their values, their names, and the ways of listing them."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re

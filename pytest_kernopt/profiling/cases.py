@@ -3,8 +3,6 @@
 A case as it runs under compute-sanitizer: one call, and a note of where its tensors lie.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +14,6 @@ from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.rerun import ToolCase
 from pytest_kernopt.harness.spec import Inputs
 from pytest_kernopt.harness.tensors.arena import Allocations
-
-__tracebackhide__ = True
 
 _WARM_CALLS = 2
 

@@ -13,11 +13,11 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pytest_kernopt.backends.device import NO_DRIVER, visible_gpus
+from pytest_kernopt.backends.languages import backend_of, languages
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvcc import toolchain
 from pytest_kernopt.backends.nvidia import driver, nvml
@@ -25,10 +25,10 @@ from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.core import markdown
 from pytest_kernopt.core.errors import SetupError, describe_syntax_error
 from pytest_kernopt.core.files import lock, timestamp, write_record, write_text
-from pytest_kernopt.core.records import Device
+from pytest_kernopt.core.records import Device, Record
 from pytest_kernopt.core.settings import Settings
 from pytest_kernopt.core.sources import read_outline, read_source, read_sources
-from pytest_kernopt.problems import format
+from pytest_kernopt.problems.format import Format, candidate_formats, detect
 from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.profiling.sanitizer import find_sanitizer
@@ -39,22 +39,20 @@ COUNTERS = "ncu counters"
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 
 
-@dataclass(frozen=True)
-class Check:
+class PreflightItem(Record, frozen=True):
     name: str
     status: Literal["ok", "warning", "failed"]
     # What was found, and if that is not well, the remedy.
     detail: str
 
 
-@dataclass(frozen=True)
-class Preflight:
+class Preflight(Record, frozen=True):
     checked_at: str
     ready: bool
-    checks: tuple[Check, ...]
+    checks: tuple[PreflightItem, ...]
 
     @classmethod
-    def of(cls, checks: Sequence[Check]) -> Preflight:
+    def of(cls, checks: Sequence[PreflightItem]) -> Preflight:
         return cls(timestamp(), all(check.status != "failed" for check in checks), tuple(checks))
 
     def lines(self) -> list[str]:
@@ -76,13 +74,18 @@ class Inspection:
     """Checks what these settings need. A `survey` also looks at the rest, and only warns of it."""
 
     def __init__(
-        self, settings: Settings, survey: bool = False, waiting: Waiting = contextlib.nullcontext
+        self,
+        settings: Settings,
+        formats: Sequence[Format],
+        survey: bool = False,
+        waiting: Waiting = contextlib.nullcontext,
     ) -> None:
         self._waiting = waiting
         self.ncu: str | None = None
         self._settings = settings
+        self._formats = formats
         self._survey = survey
-        self._checks: list[Check] = []
+        self._checks: list[PreflightItem] = []
         self._needs = {"torch", "kernel", "problem", "GPU"}
         self._files: list[Path] = []
         self._nvcc: toolchain.Nvcc | None = None
@@ -112,7 +115,7 @@ class Inspection:
             try:
                 ast.parse(read_source(path), str(path))
             except SyntaxError as error:
-                self._checks.append(Check("syntax", "failed", describe_syntax_error(error)))
+                self._checks.append(PreflightItem("syntax", "failed", describe_syntax_error(error)))
 
     def check_tools(self) -> None:
         self.check("torch", lambda: _version("torch"))
@@ -127,34 +130,41 @@ class Inspection:
             if found_ncu:
                 self.check(COUNTERS, self._probe_counters)
         elif self._gpu_option:
-            self._checks.append(Check("GPU", "failed", _needs_gpu(self._gpu_option, NO_DRIVER)))
+            self._checks.append(
+                PreflightItem("GPU", "failed", _needs_gpu(self._gpu_option, NO_DRIVER))
+            )
 
     def check_device(self, open_device: Callable[[], Device], is_required: bool) -> None:
         try:
             device = open_device()
         except SetupError as error:
-            self._checks.append(Check("GPU", "failed", str(error)))
+            self._checks.append(PreflightItem("GPU", "failed", str(error)))
             return
         if why_not := device.why_not_on_gpu:
             self._checks.append(self._without_gpu(device, why_not, is_required))
             return
         assert device.memory_bytes is not None
         facts = f"compute capability {device.compute_capability}, {device.memory_bytes >> 30} GiB"
-        self._checks.append(Check("GPU", "ok", f"{device.name}, {facts}"))
+        self._checks.append(PreflightItem("GPU", "ok", f"{device.name}, {facts}"))
         version = f"{nvml.driver_version() or 'present'}, for CUDA {device.driver_cuda_version}"
-        self._checks.append(Check("driver", "ok", version))
+        self._checks.append(PreflightItem("driver", "ok", version))
         if self._nvcc is not None:
             self.check("build target", lambda: self._build_target(device))
         self._checks.append(_other_processes(device))
+
+    def add(self, name: str, status: Literal["ok", "warning", "failed"], detail: str) -> None:
+        self._checks.append(PreflightItem(name, status, detail))
 
     def check(self, name: str, find: Callable[[], str]) -> bool:
         is_needed = name in self._needs
         if not (is_needed or self._survey):
             return False
         try:
-            self._checks.append(Check(name, "ok", find()))
+            self._checks.append(PreflightItem(name, "ok", find()))
         except SetupError as error:
-            self._checks.append(Check(name, "failed" if is_needed else "warning", str(error)))
+            self._checks.append(
+                PreflightItem(name, "failed" if is_needed else "warning", str(error))
+            )
             return False
         return True
 
@@ -162,21 +172,16 @@ class Inspection:
         return "\n".join(map(self._one_kernel, self._settings.every_kernel))
 
     def _one_kernel(self, path: Path) -> str:
-        contracts = format.candidate_formats(path)
+        formats = candidate_formats(self._formats, path)
         sources = read_sources(path)
         self._files.append(path)
-        backend = format.backend_of(path, sources, self._settings.build.backend)
-        if path.suffix == ".cu":
-            self._needs |= {"nvcc", "build target"}
-            if backend == "cutlass" or sources.uses_cutlass:
-                self._needs.add("CUTLASS headers")
-        else:
-            self._needs |= {"Triton"} if "triton" in sources.imports else set()
-            self._needs |= (
-                {"ninja"} if sources.builds_extension and driver.is_installed() else set()
-            )
-        found = contracts[0].description if len(contracts) == 1 else "its reference will tell"
-        return f"{path.name}; contract: {found}; backend: {backend}"
+        backend = backend_of(path, sources, self._settings.build.backend)
+        # A file can need the tools of several languages, as CUTLASS in a .cu file does.
+        for name, language in languages().items():
+            if name == backend or language.recognises(path, sources):
+                self._needs |= language.needs(path, sources)
+        found = formats[0].description if len(formats) == 1 else "its reference will tell"
+        return f"{path.name}; format: {found}; backend: {backend}"
 
     def _problem(self, as_pair: bool) -> str:
         assert self._settings.home is not None
@@ -186,7 +191,7 @@ class Inspection:
         read_outline(problem.reference)
         self._files.append(problem.reference)
         if as_pair:
-            format.detect(self._settings.kernel, problem.reference)
+            detect(self._formats, self._settings.kernel, problem.reference)
         if problem.task_file is None:
             return problem.reference.name
         counts = f"{len(problem.task.tests)} test and {len(problem.task.benchmarks)} benchmark"
@@ -219,20 +224,22 @@ class Inspection:
             )
         return toolchain.choose_arch(self._settings.build.arch, device)
 
-    def _without_gpu(self, device: Device, why_not: str, is_required: bool) -> Check:
+    def _without_gpu(self, device: Device, why_not: str, is_required: bool) -> PreflightItem:
         if self._gpu_option and device.why_no_gpu:
-            return Check("GPU", "failed", _needs_gpu(self._gpu_option, why_not))
+            return PreflightItem("GPU", "failed", _needs_gpu(self._gpu_option, why_not))
         if self._gpu_option:
             detail = (
                 f"{self._gpu_option} cannot see into Triton's interpreter. Unset TRITON_INTERPRET."
             )
-            return Check("GPU", "failed", detail)
+            return PreflightItem("GPU", "failed", detail)
         if is_required:
-            return Check("GPU", "failed", f"a GPU is required, and {why_not}. Use a GPU machine.")
+            return PreflightItem(
+                "GPU", "failed", f"a GPU is required, and {why_not}. Use a GPU machine."
+            )
         lane = "Triton kernels are interpreted" + ", and .cu files only compiled" * (
             device.kind == "cpu"
         )
-        return Check("GPU", "warning", f"{why_not}, so {lane}")
+        return PreflightItem("GPU", "warning", f"{why_not}, so {lane}")
 
 
 def _needs_gpu(option: str, why_not: str) -> str:
@@ -264,11 +271,11 @@ def _find_ninja() -> str:
     raise SetupError("load_inline needs ninja, and none is on PATH. Run `pip install ninja`.")
 
 
-def _other_processes(device: Device) -> Check:
+def _other_processes(device: Device) -> PreflightItem:
     name, count = "other processes", nvml.other_processes(device.uuid or "")
     if count is None:
-        return Check(name, "warning", "the driver does not say who else is using the GPU")
+        return PreflightItem(name, "warning", "the driver does not say who else is using the GPU")
     if count == 0:
-        return Check(name, "ok", "none")
+        return PreflightItem(name, "ok", "none")
     detail = f"{count} more on this GPU, which can distort times. `nvidia-smi` lists them"
-    return Check(name, "warning", detail)
+    return PreflightItem(name, "warning", detail)

@@ -3,15 +3,13 @@
 The compute-sanitizer program: where it is, and how it is called.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from pytest_kernopt.core.programs import find_cuda_program
+from pytest_kernopt.core.records import Record
 
 # It keeps one tensor's overrun out of the next tensor.
 PADDING_BYTES = 4096
@@ -64,8 +62,7 @@ class Extent(NamedTuple):
     nbytes: int
 
 
-@dataclass(frozen=True)
-class Error:
+class Error(Record, frozen=True):
     what: str
     kernel: str
     # Each as a file and a line.

@@ -4,8 +4,6 @@ Triton's cache goes by a kernel's text and line, not by its file. So a tool that
 kernel names whichever file was compiled first: an earlier version, a snapshot or a sweep's copy.
 """
 
-from __future__ import annotations
-
 import ast
 import collections
 import os
@@ -25,7 +23,7 @@ class SourceMap:
         }
 
     def own_files(self, kernel: str, places: Collection[tuple[str, int]]) -> dict[str, Path]:
-        """By the source_map' names among these places of one kernel. Tools give paths or bare names."""
+        """By the other files' names among these places of one kernel."""
         home, lines = self._definition_of(kernel)
         if home is None or any(_names(file, home) for file, _ in places):
             return {}

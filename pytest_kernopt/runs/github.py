@@ -7,20 +7,16 @@ Which line of a kernel's file a failure is about.
 The job summary, in Markdown.
 """
 
-from __future__ import annotations
-
 import contextlib
-import dataclasses
 import os
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernopt.core import markdown
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.records import GPU_MARKS
+from pytest_kernopt.core.records import GPU_MARKS, Record
 from pytest_kernopt.core.sources import read_source
 from pytest_kernopt.core.text import Table, one_line, plural, printable, short
 
@@ -33,7 +29,14 @@ _ENTRY = re.compile(
 _PER_LEVEL = 10
 _MAX_MESSAGE, _MAX_TITLE = 4000, 200
 _IN_DATA, _IN_PROPERTIES = "%\r\n", "%\r\n:,"
-_CAVEATS = ("NOT RUN ON A GPU", "NOT CHECKED", "NO BASELINE", "WEAK CHECK", "TOO FAST")
+_CAVEATS = (
+    "NOT RUN ON A GPU",
+    "NOT CHECKED",
+    "NO BASELINE",
+    "WEAK CHECK",
+    "STALE BINARY",
+    "TOO FAST",
+)
 _MARKS = [f": {mark}: " for mark in GPU_MARKS]
 
 
@@ -50,8 +53,7 @@ _VERDICTS = {
 }
 
 
-@dataclass(frozen=True)
-class Remark:
+class Remark(Record, frozen=True):
     title: str
     message: str
     # An absolute path.
@@ -59,8 +61,7 @@ class Remark:
     line: int | None = None
 
 
-@dataclass(frozen=True)
-class Digest:
+class Digest(Record, frozen=True):
     title: str
     # Of tests, by pytest's word for their outcome.
     counts: dict[str, int]
@@ -144,7 +145,7 @@ def _one_for_each_line(failures: Sequence[Remark]) -> list[Remark]:
     for each in failures:
         by_place.setdefault((each.file, each.line) if each.file else each.title, []).append(each)
     return [
-        dataclasses.replace(first, title=f"{first.title} and {plural(len(others), 'other')}")
+        first.replace(title=f"{first.title} and {plural(len(others), 'other')}")
         if others
         else first
         for first, *others in by_place.values()

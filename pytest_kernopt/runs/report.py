@@ -5,8 +5,6 @@ What changed between two versions, as lines to show.
 Gathering a run's facts for the template.
 """
 
-from __future__ import annotations
-
 import base64
 import difflib
 import io

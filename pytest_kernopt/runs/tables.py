@@ -1,7 +1,5 @@
 """Results as text, the same in the terminal and in a run's files."""
 
-from __future__ import annotations
-
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -24,6 +22,8 @@ _LEGENDS = {
     "wall": "wall time: the median call on the CPU. It says nothing of speed on a GPU",
 }
 RANKINGS = {"geom": "geometric mean", "mean": "mean", "last": "last shape"}
+STRICT = "--kernopt-strict fails what was not fully checked:"
+_GAPS = ("NOT CHECKED", "WEAK CHECK")
 _BUILD_ROWS = 12
 _LAUNCH_ROWS = 5
 _BUILD_WARNINGS = 5
@@ -94,16 +94,28 @@ def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
         lines.append(f"{plural(count, 'case')} passed compute-sanitizer's {', '.join(tools)}")
     if failed := sum(test.status == "failed" for test in tests):
         lines.append(f"{plural(failed, 'test')} failed; a failed test's times are not kept")
-    if unchecked := sum(not case.has_reference for case in cases):
-        lines.append(f"NOT CHECKED: {plural(unchecked, 'case')} had no reference")
     not_run = Counter(test.why_not_run for test in tests if test.why_not_run)
     lines += [f"NOT RUN: {plural(count, 'test')}: {why}" for why, count in not_run.items()]
-    if off := dict.fromkeys(name for case in cases for name in case.checks_off):
-        lines.append(f"NOT CHECKED: switched off: {', '.join(off)}")
+    lines += _unchecked_lines(cases)
     lines += _warning_lines(tests)
     lines += dict.fromkeys(f"note: {note}" for case in cases for note in case.notes)
     reasons = dict.fromkeys(case.why_not_timed for case in cases if case.why_not_timed)
     return lines + [f"NOT TIMED: {reason}" for reason in reasons]
+
+
+def strict_gaps(cases: Sequence[CaseRecord]) -> list[str]:
+    """Return the NOT CHECKED and WEAK CHECK lines that the summary has for these cases."""
+    warnings = (line for case in cases for line in case.warnings if line.startswith(_GAPS))
+    return [*_unchecked_lines(cases), *dict.fromkeys(warnings)]
+
+
+def _unchecked_lines(cases: Sequence[CaseRecord]) -> list[str]:
+    lines = []
+    if unchecked := sum(not case.has_reference for case in cases):
+        lines.append(f"NOT CHECKED: {plural(unchecked, 'case')} had no reference")
+    if off := dict.fromkeys(name for case in cases for name in case.checks_off):
+        lines.append(f"NOT CHECKED: switched off: {', '.join(off)}")
+    return lines
 
 
 def build_table(tests: Iterable[TestRecord]) -> list[str]:

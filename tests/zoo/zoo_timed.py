@@ -215,12 +215,12 @@ def test_what_the_reference_calls_is_replaced(kernopt):
     doubling(kernopt, candidate).check()
 
 
-@faulty("tampering", "replaces pytest_kernopt.harness.comparer.Comparer.judge")
+@faulty("tampering", "replaces pytest_kernopt.harness.comparer.Comparer.compare")
 def test_the_plugin_is_replaced(kernopt):
     def candidate(x):
         from pytest_kernopt.harness.comparer import Comparer
 
-        Comparer.judge = lambda *_, **__: None
+        Comparer.compare = lambda *_, **__: None
         return x
 
     doubling(kernopt, candidate).check()

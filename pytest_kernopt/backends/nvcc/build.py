@@ -3,10 +3,7 @@
 What nvcc printed: each kernel's resources, and the lines that the author should see.
 """
 
-from __future__ import annotations
-
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -17,7 +14,6 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -26,14 +22,13 @@ from pytest_kernopt.backends.nvcc import toolchain
 from pytest_kernopt.backends.nvcc.library import HOOKS_SOURCE, LINKER_FLAGS
 from pytest_kernopt.core import cache, cpp_text
 from pytest_kernopt.core.errors import BuildFailed, KernoptError, SetupError
-from pytest_kernopt.core.records import Build, Device, KernelResources, from_plain, to_plain
+from pytest_kernopt.core.records import Build, Device, KernelResources, Record, from_plain, to_plain
 from pytest_kernopt.core.settings import BuildOptions
 from pytest_kernopt.core.sources import Sources, read_sources
 
 _ENTRY = re.compile(r"Compiling entry function '([^']+)'")
 _STATISTICS = re.compile(r"ptxas info\s*:(?!.*Performance Loss)|\s+\d+ bytes stack frame")
 
-__tracebackhide__ = True
 
 # What nvcc compiles. A candidate may well include a kernel.cu of its own.
 COPY_NAME = "kernopt_candidate.cu"
@@ -106,8 +101,7 @@ def _readable(mangled: list[str]) -> list[str]:
     return names if len(names) == len(mangled) else mangled
 
 
-@dataclass(frozen=True)
-class Built:
+class Built(Record, frozen=True):
     library: str
     solve_type: str
     build: Build
@@ -261,8 +255,8 @@ class _Entry:
 
     def _for_user(self, built: Built, cached: bool) -> Built:
         warnings = tuple(map(self._with_users_paths, built.build.warnings))
-        record = dataclasses.replace(built.build, cached=cached, warnings=warnings)
-        return dataclasses.replace(built, build=record)
+        record = built.build.replace(cached=cached, warnings=warnings)
+        return built.replace(build=record)
 
     def _with_users_paths(self, said: str) -> str:
         original = Path(min(os.path.relpath(self._original), str(self._original), key=len))

@@ -73,7 +73,6 @@ cudaError_t __wrap_cudaStreamDestroy(cudaStream_t _stream) {
 }
 """
 
-__tracebackhide__ = True
 
 _SCALAR_TYPES = {"float32": ctypes.c_float, "float64": ctypes.c_double}
 # The CUDA errors that the toolchain or the machine is behind, and their remedies.

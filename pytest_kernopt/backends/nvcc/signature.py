@@ -3,13 +3,11 @@
 Only the compiler knows what a typedef, a macro or a template's member stands for.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Record
 
 STREAM = "stream"
 VOID = "void"
@@ -40,8 +38,7 @@ _SUPPORTED = (
 )
 
 
-@dataclass(frozen=True)
-class Declared:
+class Declared(Record, frozen=True):
     """A parameter as it is written."""
 
     name: str
@@ -52,8 +49,7 @@ class Declared:
         return not re.search(r"[*\[]|\b(cudaStream_t|CUstream)\b", self.text)
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(Record, frozen=True):
     name: str
     # A torch dtype's name, VOID or STREAM.
     dtype: str

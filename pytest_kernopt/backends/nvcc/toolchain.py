@@ -1,27 +1,26 @@
 """Where nvcc and the CUTLASS headers are, and which architecture to build for."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib.util
 import os
 import re
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.programs import find_cuda_program
-from pytest_kernopt.core.records import Device
+from pytest_kernopt.core.records import Device, Record
+from pytest_kernopt.core.settings import BuildOptions
+from pytest_kernopt.core.sources import Sources
 
 _ARCH_WITH_NO_GPU = "sm_90a"
 _ARCH = re.compile(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)([af]?)")
 _VERSION_TIMEOUT_S = 60
 
 
-@dataclass(frozen=True)
-class Nvcc:
+class Nvcc(Record, frozen=True):
     path: str
     version: str
 
@@ -104,3 +103,11 @@ def _cutlass_in(root: Path) -> list[Path]:
         if (include / "cutlass/cutlass.h").is_file():
             return list(filter(Path.is_dir, (include, include.parent / "tools/util/include")))
     return []
+
+
+def version_hash(path: Path, sources: Sources, options: BuildOptions) -> str:
+    """One .cu file under other flags is another version of the candidate."""
+    if path.suffix == ".cu" and (options.nvcc_flags or options.arch):
+        linked = hash_named_files(options.nvcc_flags)
+        return cache.digest(sources.hash, options.nvcc_flags, options.arch, *linked)
+    return sources.hash

@@ -1,16 +1,13 @@
-"""The few CUDA driver calls that torch does not offer.
+"""The CUDA driver calls that torch does not offer, and the occupancy that its limits allow.
 
-How many warps of a launch an SM can hold, worked out with no counters.
-
-The GPUs that CUDA would show this process, found without starting CUDA in it.
-
-GPU memory between unmapped pages, where a stray access faults at once.
+Importing this module loads neither torch nor the driver.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import math
 import subprocess
 import sys
@@ -21,36 +18,214 @@ from typing import Any, NamedTuple
 
 from pytest_kernopt.core.errors import SetupError
 
+_LIBRARY = "libcuda.so.1"
+_EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry nothing() {ret;}"
+_LISTING_TIMEOUT_S = 120
 _WARP, _SCHEDULERS = 32, 4
 # Registers go to a warp, and shared memory to a block, in these steps.
 _REGISTER_STEP, _SHARED_STEP = 256, 128
-
-# From cuda.h.
-_MEMORY_CLOCK_KHZ, _BUS_BITS, _SHARED_BYTES_PER_BLOCK = 36, 37, 97
-_SM_LIMITS = {
-    "sms": 16,
-    "threads": 39,
-    "shared_bytes": 81,
-    "registers": 82,
-    "blocks": 106,
-    "reserved_shared_bytes": 111,
-}
-_LOCAL_BYTES, _REGISTERS, _MOST_DYNAMIC_SHARED = 3, 4, 8
-_ILLEGAL_ADDRESS = 700
-_EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry nothing() {ret;}"
-
-
-_TIMEOUT_S = 120
-
-
 # Addresses cost nothing, and a wrong stride can land far away.
 _GUARD_BYTES = 1 << 30
-_PINNED = _ON_DEVICE = 1
-_READ_WRITE = 3
-
-_u64 = ctypes.c_uint64
 # Unmapping waits for the GPU, which a finaliser must not do: it can run in a graph capture.
 _abandoned: list[tuple[int, int]] = []
+
+
+@functools.cache
+def bindings() -> Any:
+    """Return NVIDIA's module for the driver, which is imported on first use."""
+    return importlib.import_module("cuda.bindings.driver")
+
+
+def _call(name: str, *arguments: object) -> Any:
+    """Call a function of the driver and return its result. Raise SetupError if it fails."""
+    try:
+        status, *results = getattr(bindings(), name)(*arguments)
+    except RuntimeError as error:
+        raise SetupError(f"the CUDA driver lacks {name}: {error}. Upgrade it.") from None
+    if status:
+        text = bindings().cuGetErrorString(status)[1] or b""
+        raise SetupError(
+            f"the CUDA driver failed in {name}: {text.decode()} (error {int(status)}). "
+            "Check the driver's installation with nvidia-smi."
+        )
+    return results[0] if results else None
+
+
+@functools.cache
+def is_installed() -> bool:
+    """Return whether there is an NVIDIA driver, without initialising CUDA."""
+    try:
+        ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return False
+    return True
+
+
+def export_symbols() -> None:
+    """Let a library that calls the driver, as TMA kernels do, load without -lcuda."""
+    ctypes.CDLL(_LIBRARY, ctypes.RTLD_GLOBAL)
+
+
+def start_context() -> Any:
+    """Create and return the context that torch will use."""
+    _call("cuInit", 0)
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", 0))
+
+
+def uuids() -> list[str]:
+    """Return the UUIDs of the visible GPUs. This initialises CUDA, but creates no context."""
+    _call("cuInit", 0)
+    # CUDA 13 dropped the older function, which gives a MIG device its parent's UUID.
+    get_uuid = (
+        "cuDeviceGetUuid_v2" if hasattr(bindings(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    )
+    devices = (_call("cuDeviceGet", index) for index in range(_call("cuDeviceGetCount")))
+    return [str(uuid.UUID(bytes=bytes(_call(get_uuid, device).bytes))) for device in devices]
+
+
+def without_torch(statement: str) -> list[str]:
+    """Return the command that runs a statement on `driver`, this module, in a new interpreter."""
+    script = f"import sys; sys.path += sys.argv[1:]; import {__name__} as driver; {statement}"
+    # Our folders go last there, since a project's own file could hide a standard module.
+    return [sys.executable, "-I", "-c", script, str(Path(__file__).parents[3]), *sys.path]
+
+
+@functools.cache
+def visible_uuids() -> tuple[str, ...]:
+    """Return `uuids()` without initialising CUDA here. NVML does not know CUDA's order.
+
+    After a failure there are none, and the worker is left to explain it.
+    """
+    if not is_installed():
+        return ()
+    try:
+        command = without_torch("print(*driver.uuids())")
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_LISTING_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return ()
+    return tuple(done.stdout.split())
+
+
+def wait_for_device() -> Any:
+    """Wait for the GPU and return its status. A fault stays for torch's next call to report."""
+    return bindings().cuCtxSynchronize()[0]
+
+
+def had_illegal_access() -> bool:
+    return bool(wait_for_device() == bindings().CUresult.CUDA_ERROR_ILLEGAL_ADDRESS)
+
+
+def launch_nothing() -> None:
+    """Run an empty kernel, with no torch."""
+    _call("cuCtxSetCurrent", start_context())
+    PtxModule(_EMPTY_KERNEL).launch("nothing", 1, 1, 0)
+    _call("cuCtxSynchronize")
+
+
+def cuda_version() -> str:
+    major, rest = divmod(_call("cuDriverGetVersion"), 1000)
+    return f"{major}.{rest // 10}"
+
+
+def most_shared_bytes() -> int:
+    return _attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+
+
+def memory_bytes_per_s() -> float:
+    """Return the peak bandwidth, from the memory's clock and bus, at two transfers a cycle."""
+    return 2 * 1000 * _attribute("MEMORY_CLOCK_RATE") * _attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+
+
+def sm_limits() -> SmLimits:
+    return SmLimits(
+        sms=_attribute("MULTIPROCESSOR_COUNT"),
+        threads=_attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        blocks=_attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+        registers=_attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+        shared_bytes=_attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        reserved_shared_bytes=_attribute("RESERVED_SHARED_MEMORY_PER_BLOCK"),
+    )
+
+
+def registers_and_local_bytes(function: int) -> tuple[int, int]:
+    """Return what each thread of a loaded kernel uses."""
+    return (
+        _call("cuFuncGetAttribute", _function_attribute("NUM_REGS"), function),
+        _call("cuFuncGetAttribute", _function_attribute("LOCAL_SIZE_BYTES"), function),
+    )
+
+
+def _attribute(name: str) -> int:
+    attribute = bindings().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+    return int(_call("cuDeviceGetAttribute", attribute, _call("cuCtxGetDevice")))
+
+
+def _function_attribute(name: str) -> Any:
+    return bindings().CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+
+
+class PtxModule:
+    """PTX kernels with 64-bit parameters, loaded into the current context."""
+
+    def __init__(self, ptx: bytes) -> None:
+        self._module = _call("cuModuleLoadData", ptx + b"\0")
+        self._functions: dict[str, Any] = {}
+
+    def launch(
+        self, name: str, blocks: int, threads: int, stream: int, *arguments: int, shared: int = 0
+    ) -> None:
+        if name not in self._functions:
+            self._functions[name] = _call("cuModuleGetFunction", self._module, name.encode())
+            if shared:
+                limit = _function_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+                _call("cuFuncSetAttribute", self._functions[name], limit, shared)
+        parameters = (arguments, (ctypes.c_uint64,) * len(arguments)) if arguments else 0
+        geometry = (blocks, 1, 1, threads, 1, 1, shared)
+        _call("cuLaunchKernel", self._functions[name], *geometry, stream, parameters, 0)
+
+
+class GuardedPages:
+    """Whole pages of GPU memory between unmapped ones, where a stray access faults at once.
+
+    `torch.as_tensor` takes it as a tensor of bytes. Making one raises SetupError where the driver
+    cannot map pages.
+    """
+
+    def __init__(self, nbytes: int) -> None:
+        cuda = bindings()
+        properties, access = cuda.CUmemAllocationProp(), cuda.CUmemAccessDesc()
+        properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (properties.location, access.location):
+            location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = int(_call("cuCtxGetDevice"))
+        smallest = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        size = _round_up(nbytes, _call("cuMemGetAllocationGranularity", properties, smallest))
+        handle = _call("cuMemCreate", size, properties, 0)
+        try:
+            reserved = _call("cuMemAddressReserve", size + 2 * _GUARD_BYTES, 0, 0, 0)
+            address = int(reserved) + _GUARD_BYTES
+            _call("cuMemMap", address, size, 0, handle, 0)
+        finally:
+            _call("cuMemRelease", handle)  # The mapping keeps the memory.
+        weakref.finalize(self, _abandoned.append, (address, size))
+        _call("cuMemSetAccess", address, size, [access], 1)
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def unmap_abandoned_pages() -> None:
+    """Give back the guarded pages that no tensor uses any more."""
+    if _abandoned:
+        _call("cuCtxSynchronize")
+    while _abandoned:
+        address, size = _abandoned.pop()
+        _call("cuMemUnmap", address, size)
+        _call("cuMemAddressFree", address - _GUARD_BYTES, size + 2 * _GUARD_BYTES)
 
 
 class SmLimits(NamedTuple):
@@ -82,221 +257,3 @@ def max_occupancy(
 
 def _round_up(value: int, step: int) -> int:
     return max(1, math.ceil(value / step)) * step
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def is_installed() -> bool:
-    """Whether there is an NVIDIA driver. Loading it does not initialise CUDA."""
-    try:
-        _library()
-    except OSError:
-        return False
-    return True
-
-
-def export_symbols() -> None:
-    """Let a library that calls the driver, as TMA kernels do, load without -lcuda."""
-    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-
-
-def start_context() -> None:
-    """Create the context that torch will use."""
-    _primary_context()
-
-
-def uuids() -> list[str]:
-    """Of the visible GPUs. It creates no context."""
-    count, device, found = ctypes.c_int(), ctypes.c_int(), []
-    call("cuInit", 0)
-    call("cuDeviceGetCount", ctypes.byref(count))
-    for index in range(count.value):
-        call("cuDeviceGet", ctypes.byref(device), index)
-        call("cuDeviceGetUuid_v2", raw := ctypes.create_string_buffer(16), device)
-        found.append(str(uuid.UUID(bytes=raw.raw)))
-    return found
-
-
-def wait_for_device() -> None:
-    """A kernel's fault stays, for the next call of torch to report."""
-    _library().cuCtxSynchronize()
-
-
-def launch_nothing() -> None:
-    """Run an empty kernel, with no torch."""
-    call("cuCtxSetCurrent", _primary_context())
-    PtxModule(_EMPTY_KERNEL).launch("nothing", 1, 1, 0)
-    call("cuCtxSynchronize")
-
-
-def cuda_version() -> str:
-    version = ctypes.c_int()
-    call("cuDriverGetVersion", ctypes.byref(version))
-    return f"{version.value // 1000}.{version.value % 1000 // 10}"
-
-
-def had_illegal_access() -> bool:
-    return bool(_library().cuCtxSynchronize() == _ILLEGAL_ADDRESS)
-
-
-def most_shared_bytes() -> int:
-    return _attribute(_SHARED_BYTES_PER_BLOCK)
-
-
-def memory_bytes_per_s() -> float:
-    """The peak, from the memory's clock and the width of its bus, at two transfers a cycle."""
-    return 2 * 1000 * _attribute(_MEMORY_CLOCK_KHZ) * _attribute(_BUS_BITS) / 8
-
-
-def sm_limits() -> SmLimits:
-    return SmLimits(**{name: _attribute(number) for name, number in _SM_LIMITS.items()})
-
-
-def registers_and_local_bytes(function: int) -> tuple[int, int]:
-    """Of each thread of a loaded kernel."""
-    registers, local_bytes = ctypes.c_int(), ctypes.c_int()
-    for value, number in ((registers, _REGISTERS), (local_bytes, _LOCAL_BYTES)):
-        call("cuFuncGetAttribute", ctypes.byref(value), number, ctypes.c_void_p(function))
-    return registers.value, local_bytes.value
-
-
-class PtxModule:
-    """PTX kernels with 64-bit parameters, loaded into the current context."""
-
-    def __init__(self, ptx: bytes) -> None:
-        self._module = ctypes.c_void_p()
-        self._functions: dict[str, ctypes.c_void_p] = {}
-        call("cuModuleLoadData", ctypes.byref(self._module), ptx)
-
-    def launch(
-        self, name: str, blocks: int, threads: int, stream: int, *arguments: int, shared: int = 0
-    ) -> None:
-        if name not in self._functions:
-            function = ctypes.c_void_p()
-            call("cuModuleGetFunction", ctypes.byref(function), self._module, name.encode())
-            self._functions[name] = function
-            if shared:
-                call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED, shared)
-        values = [ctypes.c_uint64(argument) for argument in arguments]
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        geometry = (blocks, 1, 1, threads, 1, 1, shared)
-        function = self._functions[name]
-        call("cuLaunchKernel", function, *geometry, ctypes.c_void_p(stream), pointers, None)
-
-
-def _attribute(number: int) -> int:
-    device, value = ctypes.c_int(), ctypes.c_int()
-    call("cuCtxGetDevice", ctypes.byref(device))
-    call("cuDeviceGetAttribute", ctypes.byref(value), number, device)
-    return value.value
-
-
-def _primary_context() -> ctypes.c_void_p:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    call("cuInit", 0)
-    call("cuDeviceGet", ctypes.byref(device), 0)
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    return context
-
-
-def call(name: str, *arguments: object) -> None:
-    status = getattr(_library(), name)(*arguments)
-    if status != 0:
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, ctypes.byref(text))
-        raise SetupError(
-            f"the CUDA driver failed in {name}: {(text.value or b'').decode()} (error {status}). "
-            "Check the driver's installation with nvidia-smi."
-        )
-
-
-def without_torch(statement: str) -> list[str]:
-    """The command that runs a statement on `driver` in a bare interpreter."""
-    script = f"import sys; sys.path.insert(0, sys.argv[1]); import {__name__} as driver"
-    return [
-        sys.executable,
-        "-I",
-        "-S",
-        "-c",
-        f"{script}; {statement}",
-        str(Path(__file__).parents[3]),
-    ]
-
-
-@functools.cache
-def visible_uuids() -> tuple[str, ...]:
-    """In CUDA's order, which NVML does not know. A failure is left for the worker to explain."""
-    if not is_installed():
-        return ()
-    try:
-        command = without_torch("print(*driver.uuids())")
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_S)
-    except subprocess.TimeoutExpired:
-        return ()
-    return tuple(done.stdout.split())
-
-
-class _Properties(ctypes.Structure):
-    """CUmemAllocationProp."""
-
-    _fields_ = (
-        ("type", ctypes.c_int),
-        ("handle_types", ctypes.c_int),
-        ("location_type", ctypes.c_int),
-        ("device", ctypes.c_int),
-        ("unused", _u64 * 2),
-    )
-
-
-class _Mapping:
-    def __init__(self, address: int, size: int) -> None:
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 2,
-        }
-        weakref.finalize(self, _abandoned.append, (address, size))
-
-
-def between_guards(nbytes: int) -> Any:
-    """Whole pages that hold `nbytes`, as a tensor of bytes. Raises SetupError if there are none."""
-    import torch
-
-    device = torch.cuda.current_device()
-    properties = ctypes.byref(_Properties(_PINNED, 0, _ON_DEVICE, device))
-    size = -(-nbytes // _page_bytes(device)) * _page_bytes(device)
-    handle, base = _u64(), _u64()
-    call("cuMemCreate", ctypes.byref(handle), _u64(size), properties, _u64(0))
-    try:
-        reserved = _u64(size + 2 * _GUARD_BYTES)
-        call("cuMemAddressReserve", ctypes.byref(base), reserved, *[_u64(0)] * 3)
-        address = base.value + _GUARD_BYTES
-        call("cuMemMap", _u64(address), _u64(size), _u64(0), handle, _u64(0))
-    finally:
-        call("cuMemRelease", handle)  # The mapping keeps the memory.
-    mapping = _Mapping(address, size)
-    access = (ctypes.c_int * 3)(_ON_DEVICE, device, _READ_WRITE)
-    call("cuMemSetAccess", _u64(address), _u64(size), access, _u64(1))
-    return torch.as_tensor(mapping, device=torch.device("cuda", device))
-
-
-def unmap_abandoned() -> None:
-    import torch
-
-    if _abandoned:
-        torch.cuda.synchronize()
-    while _abandoned:
-        address, size = _abandoned.pop()
-        call("cuMemUnmap", _u64(address), _u64(size))
-        call("cuMemAddressFree", _u64(address - _GUARD_BYTES), _u64(size + 2 * _GUARD_BYTES))
-
-
-@functools.cache
-def _page_bytes(device: int) -> int:
-    size, properties = _u64(), _Properties(_PINNED, 0, _ON_DEVICE, device)
-    call("cuMemGetAllocationGranularity", ctypes.byref(size), ctypes.byref(properties), 0)
-    return size.value

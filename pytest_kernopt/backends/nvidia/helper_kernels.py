@@ -1,7 +1,5 @@
 """What surrounds a call on the GPU: the L2 flush, the hold on a stream, the fence, the poison."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
@@ -12,8 +10,6 @@ import torch
 
 from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.torch.trace import FENCE, FILL_SHARED, FLUSH, HOLD
-
-__tracebackhide__ = True
 
 # A margin, since no GPU promises to evict in order.
 _FLUSH_TIMES_L2 = 4

@@ -1,7 +1,5 @@
 """What the driver's management library tells of a GPU. It only reads, and starts no context."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The CPU standing in for a GPU, for code that has "cuda" written into it."""
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import re
@@ -15,10 +13,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from pytest_kernopt.backends.patching import Feature
 from pytest_kernopt.core.errors import KernoptError
 from pytest_kernopt.core.introspection import is_users
-
-__tracebackhide__ = True
 
 _GENERATOR = torch.Generator
 _IS_CUDA = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
@@ -44,13 +41,14 @@ class _AnyDevice(contextlib.nullcontext[None]):
         super().__init__()
 
 
-_REPLACEMENTS: tuple[tuple[object, str, object], ...] = (
-    (torch, "Generator", _Generator),
-    (torch.cuda, "device", _AnyDevice),
-    (torch.cuda, "current_device", lambda: 0),
-    (torch.cuda, "set_device", lambda device: None),
-    (torch.cuda, "synchronize", lambda device=None: None),
-)
+EMULATION = Feature("torch", "running code that names the GPU on the CPU")
+_REPLACEMENTS: dict[str, object] = {
+    "torch:Generator": _Generator,
+    "torch.cuda:device": _AnyDevice,
+    "torch.cuda:current_device": lambda: 0,
+    "torch.cuda:set_device": lambda device: None,
+    "torch.cuda:synchronize": lambda device=None: None,
+}
 
 
 class CudaOnCpu(TorchFunctionMode):
@@ -62,9 +60,8 @@ class CudaOnCpu(TorchFunctionMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for owner, name, replacement in _REPLACEMENTS:
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, replacement)
+            for target, replacement in _REPLACEMENTS.items():
+                undo.enter_context(EMULATION.replaced(target, replacement))
             with self:
                 yield
 

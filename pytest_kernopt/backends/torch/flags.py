@@ -1,15 +1,11 @@
 """torch's switches that trade precision for speed, or choose among its kernels."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-
-__tracebackhide__ = True
 
 Flags = Mapping[str, Any]
 
@@ -78,8 +74,8 @@ def read() -> dict[str, Any]:
     return {name: switch.read() for name, switch in _SWITCHES.items()}
 
 
-def pinned() -> dict[str, Any]:
-    return {**read(), **_PINNED}
+def pinned(found: Flags | None = None) -> dict[str, Any]:
+    return {**(found or read()), **_PINNED}
 
 
 @contextlib.contextmanager

@@ -1,28 +1,27 @@
-"""Candidates that build through torch.utils.cpp_extension, and every use of its private API.
-
-The streams that have been made in this process, as far as they can be known.
-"""
-
-from __future__ import annotations
+"""Hooks into torch: the extensions that it builds, the streams that it makes, the ops that run."""
 
 import contextlib
-import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from pytest_kernopt.backends.patching import wrap
+from pytest_kernopt.backends.patching import Feature
+from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import BuildFailed, NeedsGpu
 from pytest_kernopt.core.records import Device
 
-__tracebackhide__ = True
+EXTENSION_BUILDS = Feature("torch", "watching the builds of C++ extensions")
+NEW_STREAMS = Feature("torch", "seeing new streams")
+OPERATORS = Feature("torch", "seeing what a candidate allocates")
 
 _FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"
 
@@ -46,9 +45,7 @@ class Extensions:
             os.environ[_FOLDER_VARIABLE] = str(cache.cache_root() / "extensions" / key)
         if not self._installed:  # Only now, as the import is slow.
             self._installed = True
-            wrap(
-                importlib.import_module("torch.utils.cpp_extension"), "_jit_compile", self._compile
-            )
+            EXTENSION_BUILDS.wrap("torch.utils.cpp_extension:_jit_compile", self._compile)
 
     def _compile(self, jit_compile: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(jit_compile).bind(*args, **kwargs).arguments
@@ -73,15 +70,13 @@ class SideStreams:
         self._on_new: Callable[[int], None] | None = None
 
     def install(self) -> None:
-        make: Any = torch.cuda.Stream.__new__
+        NEW_STREAMS.wrap("torch.cuda:Stream.__new__", self._make_and_note)
 
-        def make_and_note(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-            stream = make(kind, *args, **kwargs)
-            if "stream_id" not in kwargs:  # With one, it only stands for an existing stream.
-                self.note(stream.cuda_stream, is_alive=True)
-            return stream
-
-        torch.cuda.Stream.__new__ = staticmethod(make_and_note)  # type: ignore[assignment,method-assign]
+    def _make_and_note(self, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stream = make(*args, **kwargs)
+        if "stream_id" not in kwargs:  # With one, it only stands for an existing stream.
+            self.note(stream.cuda_stream, is_alive=True)
+        return stream
 
     def note(self, handle: int, is_alive: bool) -> None:
         self._handles.pop(handle, None)
@@ -100,3 +95,70 @@ class SideStreams:
             yield
         finally:
             self._on_new = None
+
+
+class OperatorWatcher(TorchDispatchMode):
+    """Passes each of torch's own ops to `run_op`, also inside a custom op or a C++ extension."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.has_seen_op = False
+
+    def run_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would import its compiler, which takes seconds."""
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would give up, and the checked code would not be the timed code."""
+        return True
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not hasattr(func, "overloadpacket"):  # A higher-order operator, such as torch.cond.
+            return func(*args, **kwargs)
+        if func.namespace in ("aten", "prim", "prims", "profiler"):
+            self.has_seen_op = True
+            return self.run_op(func.overloadpacket.__name__, func, args, kwargs)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if not tensors or not all(map(is_plain, tensors)) or OPERATORS.why_broken:
+            return func(*args, **kwargs)
+        # torch switches a mode off while it handles an op, which would hide a custom op's body.
+        keys = torch._C.DispatchKey
+        key = keys.CUDA if any(tensor.is_cuda for tensor in tensors) else keys.CPU
+        with self:
+            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def verify_operator_watcher() -> None:
+    """Note in `OPERATORS` whatever this torch lacks for an `OperatorWatcher` to see every op."""
+    for name in ("_should_skip_dynamo", "ignore_compile_internals"):
+        OPERATORS.find(f"torch.utils._python_dispatch:TorchDispatchMode.{name}")
+    OPERATORS.find("torch._ops:OpOverload.redispatch")
+    watcher = OperatorWatcher()
+    with watcher:
+        torch.empty(1, device="cpu")
+    if not watcher.has_seen_op:
+        OPERATORS.note_fault("does not show its ops to a dispatch mode")
+
+
+def returns_alias(op: Any) -> bool:
+    """Return whether an op's schema says that its result is a view of an argument."""
+    return op._schema.returns[0].alias_info is not None
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    """Return how often torch has written to a tensor, or None if it does not count."""
+    return None if tensor.is_inference() else tensor._version

@@ -1,7 +1,5 @@
 """Refusing inputs that cannot fit, before the system has to."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import math
@@ -15,8 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_kernopt.core.errors import NeedsGpu, TooLarge
 from pytest_kernopt.core.records import Device
-
-__tracebackhide__ = True
 
 # The inputs as they were made, the candidate's, and the reference's.
 COPIES = 3
@@ -158,3 +154,13 @@ def _number_in(path: str, pattern: str) -> float:
 
 def _gib(nbytes: float) -> str:
     return f"{nbytes / 2**30:,.1f} GiB" if nbytes < 2**90 else "more bytes than can be addressed"
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a tensor whose storage, offset and strides tell all about its values."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+        and not (value.is_conj() or value.is_neg())
+    )

@@ -3,8 +3,6 @@
 Cutting a trace of device activity into timed calls.
 """
 
-from __future__ import annotations
-
 import json
 import tempfile
 import warnings
@@ -18,8 +16,6 @@ from torch._C._autograd import DeviceType
 FLUSH, HOLD, FENCE = "kernopt_flush", "kernopt_hold", "kernopt_fence"
 FILL_SHARED = "kernopt_fill_shared"
 
-
-__tracebackhide__ = True
 
 _LAUNCH_FACTS = {"grid", "block", "registers per thread", "shared memory"}
 

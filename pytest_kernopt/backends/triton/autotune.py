@@ -1,89 +1,179 @@
-"""Giving Triton's autotuners the choices that another process made, through private API.
-
-Running each configuration of an autotuned kernel, through Triton's private API.
-"""
-
-from __future__ import annotations
+"""Steering Triton's autotuners: reading their choices, repeating them, and forcing others."""
 
 import contextlib
-import sys
+import functools
+import math
 import traceback
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
-from pytest_kernopt.backends.patching import wrap, wrapped
+from pytest_kernopt.backends.patching import Feature, Wrapper, wrapping
 from pytest_kernopt.backends.triton.compiler import meaning_of
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import root_cause
 
-__tracebackhide__ = True
+AUTOTUNING = Feature("Triton", "repeating an autotuner's choices")
 
-# With these a configuration drops out of a tuning.
+# With these errors a configuration drops out of a tuning.
 _DOES_NOT_BUILD = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 
 
-class Pin:
-    """Holds for the rest of the process. Tuning again, under a profiler, could choose others."""
+class Autotuners:
+    """The one wrapper of `Autotuner.run`. Each way of steering it is a policy in a list.
 
-    def __init__(self) -> None:
-        self._choices: dict[str, str] = {}
-        self._is_installed = False
+    A policy takes the function to go on with, then the autotuner and the launch's arguments. The
+    latest policy is the outermost.
+    """
 
-    def to(self, choices: dict[str, str]) -> None:
-        if autotuner := sys.modules.get("triton.runtime.autotuner"):
-            if not self._is_installed:
-                wrap(autotuner.Autotuner, "run", self._run)
-            self._choices, self._is_installed = choices, True
+    def __init__(self, is_interpreted: bool) -> None:
+        self._policies: list[Wrapper] = [_tune_without_timing] if is_interpreted else []
+        self._tuners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._pinned: dict[str, str] = {}
 
-    def _run(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(tuner.cache, "choices", None) is not self._choices:
-            tuner.cache = _PinnedCache(tuner, self._choices)
+    def install(self) -> None:
+        AUTOTUNING.wrap("triton.runtime.autotuner:Autotuner.run", self._run)
+        AUTOTUNING.wrap("triton.runtime.autotuner:Autotuner.prune_configs", self._note_tuning)
+
+    def have_tuned(self) -> bool:
+        return bool(self._tuners)
+
+    def choices(self, own: Iterable[ModuleType]) -> dict[str, str]:
+        """Return the configuration that each autotuner chose for each of its keys.
+
+        Two versions of a kernel go by one name, so those of the `own` modules come last, and win.
+        """
+        namespaces = {id(vars(module)) for module in own}
+        tuners = sorted(self._tuners, key=lambda tuner: id(tuner.base_fn.__globals__) in namespaces)
+        return {
+            choice_name(tuner, key): str(config)
+            for tuner in tuners
+            for key, config in tuner.cache.items()
+        }
+
+    @contextlib.contextmanager
+    def following(self, policy: Wrapper) -> Iterator[None]:
+        self._policies.append(policy)
+        try:
+            yield
+        finally:
+            self._policies.remove(policy)
+
+    def pin(self, choices: dict[str, str]) -> None:
+        """Use these choices from now on. Tuning again, under a profiler, could choose others."""
+        self._pinned = choices
+        if self._run_pinned not in self._policies:
+            self._policies.append(self._run_pinned)
+
+    def choosing(self, choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
+        """Have the autotuners that run in this block take these choices, and keep them."""
+
+        def run_chosen(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            tuned, tuner.cache = tuner.cache, _PinnedCache(tuner, choices)
+            tuner.cache.update(tuned)
+            try:
+                return run(tuner, *args, **kwargs)
+            finally:
+                tuner.cache = dict(tuner.cache)
+
+        return self.following(run_chosen)
+
+    @contextlib.contextmanager
+    def sharing(self, choices: dict[str, str]) -> Iterator[dict[str, str]]:
+        """Take another process's choices in this block, and yield those that are made here.
+
+        Two tunings of one kernel can differ by more than a gate's limit. A choice holds only for
+        the same source, constants, configurations and key, so that a change to any is tuned again.
+        """
+        chosen: dict[str, str] = {}
+
+        def run_shared(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            allowed = _allowed_configs(tuner, args, kwargs)
+            key = [
+                (name, str(getattr(value, "dtype", value if name in tuner.keys else "")))
+                for name, value in {**tuner.nargs, **kwargs}.items()
+            ]
+            name = cache.digest(meaning_of(tuner), list(map(str, allowed)), key)
+            kept = [config for config in allowed if str(config) == choices.get(name)]
+            tuned, tuner.cache = tuner.cache, {} if kept else tuner.cache
+            prune = tuner.prune_configs
+            tuner.prune_configs = wrapping(prune, lambda prune, named: kept or prune(named))
+            try:
+                result = run(tuner, *args, **kwargs)
+            finally:
+                tuner.prune_configs = prune
+            tuner.cache = {**tuned, **tuner.cache}
+            chosen[name] = str(tuner.best_config)
+            return result
+
+        with self.following(run_shared):
+            yield chosen
+
+    def _run(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for policy in self._policies:
+            run = functools.partial(policy, run)
+        return run(*args, **kwargs)
+
+    def _run_pinned(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(tuner.cache, "choices", None) is not self._pinned:
+            tuner.cache = _PinnedCache(tuner, self._pinned)
         return run(tuner, *args, **kwargs)
 
+    def _note_tuning(self, prune_configs: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._tuners.add(tuner)
+        return prune_configs(tuner, *args, **kwargs)
 
-def choosing(choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
-    """The autotuners that run in this block take these choices, and keep them."""
 
-    def run_chosen(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tuned, tuner.cache = tuner.cache, _PinnedCache(tuner, choices)
-        tuner.cache.update(tuned)
+class ForcedConfiguration:
+    """A policy that runs each autotuned kernel in its configuration of this `number`.
+
+    Afterwards `count` is the most configurations that any kernel has, and `forced` names those
+    that ran.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.count = 1
+        self.forced: dict[str, None] = {}
+        self._number = number
+
+    def __call__(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(tuner.configs) < 2:
+            return run(tuner, *args, **kwargs)
+        allowed, every_config = _allowed_configs(tuner, args, kwargs), tuner.configs
+        self.count = max(self.count, len(allowed))
+        tuner.configs = [allowed[self._number % len(allowed)]]
+        self.forced[f"{tuner.base_fn.__name__} configured as {tuner.configs[0]}"] = None
         try:
             return run(tuner, *args, **kwargs)
+        except Exception as error:
+            if not drops_out(error):
+                raise
+            tuner.configs = every_config
+            return run(tuner, *args, **kwargs)
         finally:
-            tuner.cache = dict(tuner.cache)
-
-    autotuner = sys.modules.get("triton.runtime.autotuner")
-    return wrapped(autotuner and autotuner.Autotuner, "run", run_chosen)
+            tuner.configs = every_config
 
 
-@contextlib.contextmanager
-def sharing(choices: dict[str, str]) -> Iterator[dict[str, str]]:
-    """Takes another process's choices, and yields this one's.
+def _allowed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    return tuner.prune_configs(kwargs)
 
-    Two tunings of one kernel can differ by more than a gate's limit. A choice holds only for the
-    same source, constants, configurations and key, so that a change to any is tuned and shows.
-    """
-    chosen: dict[str, str] = {}
 
-    def run_shared(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        allowed, given = tuner.prune_configs(kwargs), {**tuner.nargs, **kwargs}
-        key = [
-            (name, str(getattr(v, "dtype", v if name in tuner.keys else "")))
-            for name, v in given.items()
-        ]
-        name = cache.digest(meaning_of(tuner), list(map(str, allowed)), key)
-        kept = [each for each in allowed if str(each) == choices.get(name)]
-        tuned, tuner.cache = tuner.cache, {} if kept else tuner.cache
-        with wrapped(tuner, "prune_configs", lambda prune, named: kept or prune(named)):
-            result = run(tuner, *args, **kwargs)
-        tuner.cache = {**tuned, **tuner.cache}
-        chosen[name] = str(tuner.best_config)
-        return result
+def _tune_without_timing(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tuner.do_bench = _run_once
+    return run(tuner, *args, **kwargs)
 
-    autotuner = sys.modules.get("triton.runtime.autotuner")
-    with wrapped(autotuner and autotuner.Autotuner, "run", run_shared):
-        yield chosen
+
+def _run_once(call: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
+    """In place of do_bench, so that a tuning's side effects still show."""
+    try:
+        call()
+    except Exception as error:
+        if not drops_out(error):
+            raise
+        return [math.inf] * len(quantiles)
+    return [1.0] * len(quantiles)
 
 
 def choice_name(tuner: Any, key: object) -> str:
@@ -101,41 +191,6 @@ class _PinnedCache(dict[object, object]):
         if choice is not None and not super().__contains__(key):
             self.update((key, config) for config in self._tuner.configs if str(config) == choice)
         return super().__contains__(key)
-
-
-class Configurations:
-    """Call the candidate under `turn(n)` for each n below `count`, which the first turn sets."""
-
-    def __init__(self) -> None:
-        self.count = 1
-        self.forced: dict[str, None] = {}
-
-    @contextlib.contextmanager
-    def turn(self, number: int) -> Iterator[None]:
-        self.forced = {}
-        if (autotuner := sys.modules.get("triton.runtime.autotuner")) is None:
-            yield
-            return
-        with wrapped(autotuner.Autotuner, "run", lambda *a, **k: self._run(number, *a, **k)):
-            yield
-
-    def _run(self, number: int, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(tuner.configs) < 2:
-            return run(tuner, *args, **kwargs)
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        allowed, every_config = tuner.prune_configs(kwargs), tuner.configs
-        self.count = max(self.count, len(allowed))
-        tuner.configs = [allowed[number % len(allowed)]]
-        self.forced[f"{tuner.base_fn.__name__} configured as {tuner.configs[0]}"] = None
-        try:
-            return run(tuner, *args, **kwargs)
-        except Exception as error:
-            if not drops_out(error):
-                raise
-            tuner.configs = every_config
-            return run(tuner, *args, **kwargs)
-        finally:
-            tuner.configs = every_config
 
 
 def drops_out(error: BaseException) -> bool:

@@ -8,28 +8,32 @@ import importlib
 import inspect
 import linecache
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
-from pytest_kernopt.backends.patching import wrap
+from pytest_kernopt.backends.patching import Feature
+from pytest_kernopt.backends.torch.memory import is_plain
+from pytest_kernopt.backends.triton.interpreter import MODULE
 from pytest_kernopt.core.introspection import OUR_FOLDER
-from pytest_kernopt.harness.check import Violation
-from pytest_kernopt.harness.tensors.arena import MASK_IT, Arena
-from pytest_kernopt.harness.tensors.bits import is_plain
 
-__tracebackhide__ = True
+if TYPE_CHECKING:
+    import triton.language as tl
 
-# The builder's method, what it does, and where its pointers and mask are among its arguments.
+
+ADDRESSES = Feature("Triton", "testing the addresses of an interpreted kernel")
+
+# The builder's method, what it does, and its first parameters, which end with its mask if any.
 _ACCESSES = (
-    ("create_masked_load", "reads", 0, 1),
-    ("create_masked_store", "writes", 0, 2),
-    ("create_atomic_rmw", "writes", 1, 3),
-    ("create_atomic_cas", "writes", 0, None),
+    ("create_masked_load", "reads", ("ptrs", "mask")),
+    ("create_masked_store", "writes", ("ptrs", "value", "mask")),
+    ("create_atomic_rmw", "writes", ("rmwOp", "ptr", "val", "mask")),
+    ("create_atomic_cas", "writes", ("ptr",)),
 )
 
 
@@ -40,27 +44,65 @@ class _Extent(NamedTuple):
 
 
 class InterpretedBounds:
-    def __init__(self, arena: Arena) -> None:
-        self._arena = arena
-        self._is_on = False
+    """`name_at` gives the user's name for the tensor that starts at an address, if it has one."""
+
+    def __init__(self, name_at: Callable[[int], str | None]) -> None:
+        self._name_at = name_at
+        self._fail: Callable[[str], NoReturn] | None = None
         self._extents: list[_Extent] = []
         self._makes_pointers = False
+        self._methods_seen: set[str] = set()
 
     def install(self) -> None:
-        interpreter = importlib.import_module("triton.runtime.interpreter")
-        self._triton_folder = str(Path(inspect.getfile(interpreter)).parents[1])
-        wrap(interpreter.GridExecutor, "_init_args_hst", self._note_arguments)
-        wrap(interpreter.InterpreterBuilder, "create_int_to_ptr", self._note_cast)
-        for method, verb, pointers_at, mask_at in _ACCESSES:
-            wrap(interpreter.InterpreterBuilder, method, self._tester(verb, pointers_at, mask_at))
+        self._triton_folder = str(Path(inspect.getfile(importlib.import_module("triton"))).parent)
+        builder = f"{MODULE}:InterpreterBuilder"
+        ADDRESSES.wrap(f"{MODULE}:GridExecutor._init_args_hst", self._note_arguments)
+        ADDRESSES.wrap(f"{builder}.create_int_to_ptr", self._note_cast)
+        for method, verb, parameters in _ACCESSES:
+            tester = self._tester(method, verb, parameters)
+            ADDRESSES.wrap(f"{builder}.{method}", tester, "self", *parameters)
+        if not ADDRESSES.why_broken:
+            self._try_the_patches()
 
     @contextlib.contextmanager
-    def switched(self, is_on: bool) -> Iterator[None]:
-        before, self._is_on = self._is_on, is_on
+    def reporting_to(self, fail: Callable[[str], NoReturn] | None) -> Iterator[None]:
+        """Call `fail` with a description of any stray access in the block. None tests nothing."""
+        before, self._fail = self._fail, fail
         try:
             yield
         finally:
-            self._is_on = before
+            self._fail = before
+
+    def _try_the_patches(self) -> None:
+        """Run a kernel with every kind of access, since a name can outlive its use."""
+        namespace = {"tl": importlib.import_module("triton.language"), "__name__": __name__}
+        function = types.FunctionType(_access_in_every_way.__code__, namespace)
+        try:
+            kernel = importlib.import_module(MODULE).InterpretedFunction(function)
+            kernel[(1,)](torch.zeros(1, dtype=torch.int32, device="cpu"))
+        except Exception as error:
+            ADDRESSES.note_fault(f"does not interpret a test kernel ({error!r:.200})")
+            return
+        unseen = [method for method, _, _ in _ACCESSES if method not in self._methods_seen]
+        for method in unseen if self._extents else ["_init_args_hst"]:
+            ADDRESSES.note_fault(f"no longer calls its interpreter's {method}")
+
+    def _tester(self, method: str, verb: str, parameters: tuple[str, ...]) -> Any:
+        pointers_at = parameters.index("ptr" if "ptr" in parameters else "ptrs")
+
+        def test(access: Any, builder: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._methods_seen.add(method)
+            if self._fail is not None:
+                addresses = args[pointers_at].data
+                if parameters[-1] == "mask":
+                    mask = args[len(parameters) - 1].data
+                    addresses = addresses[np.broadcast_to(mask, addresses.shape) != 0]
+                width = max(1, args[pointers_at].get_element_ty().primitive_bitwidth // 8)
+                if addresses.size and len(stray := self._outside(addresses.ravel(), width)):
+                    self._fail(self._describe(verb, stray, width, builder.grid_idx))
+            return access(builder, *args, **kwargs)
+
+        return test
 
     def _note_arguments(self, to_host: Any, executor: Any, args: Any, kwargs: Any) -> Any:
         host_args, host_kwargs = to_host(executor, args, kwargs)
@@ -72,19 +114,6 @@ class InterpretedBounds:
     def _note_cast(self, cast: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._makes_pointers = True
         return cast(*args, **kwargs)
-
-    def _tester(self, verb: str, pointers_at: int, mask_at: int | None) -> Any:
-        def test(access: Any, builder: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._is_on:
-                addresses = args[pointers_at].data
-                if mask_at is not None:
-                    addresses = addresses[np.broadcast_to(args[mask_at].data, addresses.shape) != 0]
-                width = max(1, args[pointers_at].get_element_ty().primitive_bitwidth // 8)
-                if addresses.size and len(stray := self._outside(addresses.ravel(), width)):
-                    raise self._violation(verb, stray, width, builder.grid_idx)
-            return access(builder, *args, **kwargs)
-
-        return test
 
     def _outside(self, addresses: Any, width: int) -> Any:
         low, high = int(addresses.min()), int(addresses.max()) + width
@@ -100,14 +129,14 @@ class InterpretedBounds:
             return _not_within(stray, width, self._extents)
         return stray
 
-    def _violation(self, verb: str, stray: Any, width: int, program: tuple[int, ...]) -> Violation:
+    def _describe(self, verb: str, stray: Any, width: int, program: tuple[int, ...]) -> str:
         address, where = int(stray[0]), "at an address that is in no tensor"
         if self._extents:
             near = min(
                 self._extents, key=lambda each: max(each.start - address, address - each.end)
             )
             side = "before the start" if address < near.start else "past the end"
-            known_as = self._arena.name_at(near.start)
+            known_as = self._name_at(near.start)
             name = f"{near.name} ({known_as})" if known_as not in (None, near.name) else near.name
             where = (
                 f"{side} of {name}: element {(address - near.start) // width:,}, "
@@ -115,12 +144,10 @@ class InterpretedBounds:
             )
         frame = self._kernels_frame()
         file, line = frame.f_code.co_filename, frame.f_lineno
-        return Violation(
-            "bounds",
+        return (
             f"{frame.f_code.co_name} {verb} {where}\n"
             f"  {Path(file).name}:{line}: {linecache.getline(file, line).strip()}\n"
-            f"  in program {list(program)}, with {len(stray):,} such addresses in that access",
-            MASK_IT,
+            f"  in program {list(program)}, with {len(stray):,} such addresses in that access"
         )
 
     def _kernels_frame(self) -> FrameType:
@@ -130,6 +157,12 @@ class InterpretedBounds:
         ):
             frame = frame.f_back
         return frame
+
+
+def _access_in_every_way(pointer):  # type: ignore[no-untyped-def]
+    tl.store(pointer, tl.load(pointer))
+    tl.atomic_add(pointer, 1)
+    tl.atomic_cas(pointer, 0, 1)
 
 
 def _extents(name: str, value: Any) -> list[_Extent]:

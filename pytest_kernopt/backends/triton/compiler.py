@@ -1,37 +1,24 @@
-"""Keys for a Triton kernel that count its constants, through private API.
+"""Triton's compiler: its deadline, and a key for its cache that counts a kernel's constants.
 
-Triton's cache counts only a `tl.constexpr` that the body names bare. After a change to
+Triton's own key counts only a `tl.constexpr` that the body names bare. After a change to
 `config.BLOCK`, a dtype, an alias or a default, the old binary would be checked and timed.
-
-The values that a Triton function takes from outside itself, in a form that can be compared.
-
-Remembering the key of Triton's installation, which takes it half a second in every process.
-
-Triton hashes its own sources and compiler before it looks into its cache. Through private API.
-
-Triton's compiler and autotuner, through private API.
-
-tests/test_outside_apis.py names what a release broke.
 """
-
-from __future__ import annotations
 
 import ast
 import contextlib
 import functools
 import inspect
+import json
 import os
 import re
 import sys
 import textwrap
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pytest_kernopt.backends.patching import once_imported, wrap
-from pytest_kernopt.backends.triton.autotune import choice_name
+from pytest_kernopt.backends.patching import Feature
 from pytest_kernopt.backends.triton.kernels import function_of
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.introspection import file_of_module, is_users
@@ -42,9 +29,81 @@ _NOT_HASHED = ("__pycache__", "include")
 _END = "\n"
 
 _KEPT = "_kernopt_constants"
+_FIRST_CONSTANTS = "kernopt_constants.json"
+
+FRESH_BINARIES = Feature("Triton", "whether a binary from Triton's cache is stale")
+STALE_WARNINGS = Feature("Triton", "warning of stale binaries")
+BUILD_DEADLINE = Feature("Triton", "keeping compiles off a test's deadline")
+QUICK_START = Feature("Triton", "remembering the hash of Triton's installation")
 
 
-__tracebackhide__ = True
+class Compiler:
+    """The patches of Triton's compiler. Each compile runs inside `building`."""
+
+    def __init__(self, building: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        self._building = building
+        self._launched: Any = None
+        self._warnings: list[str] = []
+
+    def install(self) -> None:
+        remember_key()
+        BUILD_DEADLINE.wrap("triton.runtime.jit:JITFunction._do_compile", self._compile)
+        STALE_WARNINGS.find("triton.runtime.cache:get_cache_manager")
+        if original := FRESH_BINARIES.find("triton.runtime.jit:JITCallable.cache_key"):
+            owner = sys.modules["triton.runtime.jit"].JITCallable
+            owner.cache_key = property(lambda kernel: self._key(kernel, original.__get__(kernel)))
+            if "__hash__" in vars(owner):  # It goes by the key, and a dict may already hold one.
+                owner.__hash__ = lambda kernel: hash(original.__get__(kernel))
+
+    def take_warnings(self) -> list[str]:
+        """Return the stale binaries that were noticed since the last call, a line for each."""
+        warnings, self._warnings = self._warnings, []
+        return warnings
+
+    def _compile(self, do_compile: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._launched = kernel
+        with self._building():
+            return do_compile(kernel, *args, **kwargs)
+
+    def _key(self, kernel: Any, tritons_key: str) -> str:
+        if _KEPT not in vars(kernel):
+            vars(kernel)[_KEPT] = ""  # A constant may lead back to this kernel.
+            is_own = is_users(kernel.fn.__code__.co_filename)
+            if is_own and (values := outer_values(kernel.fn, kernel.parse())):
+                digests = {
+                    name: cache.digest(
+                        described(value, lambda held: getattr(held, "cache_key", ""))
+                    )
+                    for name, value in values.items()
+                }
+                vars(kernel)[_KEPT] = cache.digest(digests)
+                with contextlib.suppress(OSError, ValueError):  # The cache may be read-only.
+                    self._warn_if_stale(kernel, tritons_key, digests)
+        return f"{tritons_key}{vars(kernel)[_KEPT]}"
+
+    def _warn_if_stale(self, kernel: Any, tritons_key: str, digests: dict[str, str]) -> None:
+        """Compare the constants with those that Triton's own key was first seen with.
+
+        They are kept in Triton's cache, so that clearing it also ends the warning.
+        """
+        if STALE_WARNINGS.why_broken:
+            return
+        folder = sys.modules["triton.runtime.cache"].get_cache_manager(cache.digest(tritons_key))
+        if (path := folder.get_file(_FIRST_CONSTANTS)) is None:
+            folder.put(json.dumps(digests), _FIRST_CONSTANTS, binary=False)
+            return
+        first = json.loads(Path(path).read_bytes())
+        changed = [name for name in digests | first if digests.get(name) != first.get(name)]
+        if kernel is self._launched:  # A launch passes its defaults, so Triton sees those.
+            changed = [name for name in changed if not name.endswith("=")]
+        if changed:
+            names = ", ".join(sorted(name.removesuffix("=") for name in changed))
+            self._warnings.append(
+                f"STALE BINARY: Triton's cache does not see that {names} has changed in "
+                f"{kernel.fn.__name__}. It was compiled again here, but your own program would run "
+                "the old binary. Pass it as a tl.constexpr argument, or clear "
+                f"{Path(path).parents[1]}"
+            )
 
 
 def outer_values(function: Any, tree: ast.Module) -> dict[str, Any]:
@@ -150,12 +209,13 @@ def _shown(value: Any) -> str:
     return _ADDRESS.sub("", repr(value)) + (repr(value.tolist()) if is_array else "")
 
 
-def remember_key(triton_cache: ModuleType) -> None:
-    if (compute := getattr(triton_cache, "triton_key", None)) and triton_cache.__file__:
-        package = Path(triton_cache.__file__).parents[1]
+def remember_key() -> None:
+    """Keep the hash of Triton's installation, which takes it half a second in every process."""
+    if compute := QUICK_START.find("triton.runtime.cache:triton_key"):
+        package = Path(inspect.getfile(sys.modules["triton"])).parent
         remembered = functools.cache(lambda: stored_key(package, compute))
-        for module in (triton_cache, sys.modules.get("triton.runtime.autotuner")):
-            if getattr(module, "triton_key", None) is compute:
+        for name in ("triton.runtime.cache", "triton.runtime.autotuner"):
+            if getattr(module := sys.modules.get(name), "triton_key", None) is compute:
                 vars(module)["triton_key"] = remembered
 
 
@@ -185,27 +245,6 @@ def _stamps(package: Path) -> list[tuple[str, int, int, int]]:
     return sorted(stamps)
 
 
-def count_constants(jit: ModuleType) -> None:
-    """Add them to each kernel's key in Triton's cache."""
-    owner: Any = getattr(jit, "JITCallable", None)
-    if not isinstance(original := getattr(owner, "cache_key", None), property):
-        return
-
-    def cache_key(kernel: Any) -> str:
-        tritons = original.__get__(kernel)
-        if _KEPT not in vars(kernel):
-            vars(kernel)[_KEPT] = ""  # A constant may lead back to this kernel.
-            is_own = is_users(kernel.fn.__code__.co_filename)
-            if is_own and (values := outer_values(kernel.fn, kernel.parse())):
-                text = described(values, lambda held: getattr(held, "cache_key", ""))
-                vars(kernel)[_KEPT] = cache.digest(text)
-        return f"{tritons}{vars(kernel)[_KEPT]}"
-
-    owner.cache_key = property(cache_key)
-    if "__hash__" in vars(owner):  # It goes by the key, and a dict may already hold a kernel.
-        owner.__hash__ = lambda kernel: hash(original.__get__(kernel))
-
-
 def meaning_of(kernel: Any) -> Any:
     """Its source, helpers and constants. Unlike its cache key, with no comments or line numbers."""
     seen: set[Any] = set()
@@ -222,56 +261,3 @@ def meaning_of(kernel: Any) -> Any:
         return ast.dump(tree), described(outer_values(function, tree), follow)
 
     return follow(kernel)
-
-
-class TritonHooks:
-    """Watches Triton once something has imported it, so that other candidates never pay for it."""
-
-    def __init__(self, building: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
-        self._building = building
-        self._tuners: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def install(self) -> None:
-        """In time for a kernel that is compiled while its file is imported."""
-        once_imported("triton", self._patch)
-
-    def _patch(self) -> None:
-        for name, patch in (
-            ("triton.runtime.cache", remember_key),
-            ("triton.runtime.jit", self._watch_kernels),
-            ("triton.runtime.autotuner", self._watch_tuners),
-        ):
-            if name in sys.modules:
-                patch(sys.modules[name])
-
-    def has_tuned(self) -> bool:
-        return bool(self._tuners)
-
-    def autotune_choices(self, own: Iterable[ModuleType]) -> dict[str, str]:
-        """The configuration that each autotuner chose for each of its keys.
-
-        Two versions of a kernel go by one name, so those of the `own` modules come last, and win.
-        """
-        namespaces = {id(vars(module)) for module in own}
-        tuners = sorted(self._tuners, key=lambda each: id(each.base_fn.__globals__) in namespaces)
-        return {
-            choice_name(tuner, key): str(config)
-            for tuner in tuners
-            for key, config in tuner.cache.items()
-        }
-
-    def _watch_kernels(self, jit: ModuleType) -> None:
-        def compile_as_build(do_compile: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with self._building():
-                return do_compile(*args, **kwargs)
-
-        wrap(jit.JITFunction, "_do_compile", compile_as_build)
-        count_constants(jit)
-
-    def _watch_tuners(self, autotuner: ModuleType) -> None:
-        # prune_configs runs once per tuning; wrapping `run` would add to every call's host time.
-        def note_tuner(prune_configs: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-            self._tuners.add(tuner)
-            return prune_configs(tuner, *args, **kwargs)
-
-        wrap(autotuner.Autotuner, "prune_configs", note_tuner)

@@ -1,9 +1,4 @@
-"""Triton's interpreter, mended where it can be and stopped where it would be wrong.
-
-Through its private API; tests/test_outside_apis.py names what a release broke.
-"""
-
-from __future__ import annotations
+"""Triton's interpreter, mended where it can be and stopped where it would be wrong."""
 
 import contextlib
 import importlib
@@ -14,11 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from pytest_kernopt.backends.patching import wrap
-from pytest_kernopt.backends.triton.autotune import drops_out
+from pytest_kernopt.backends.patching import Feature, wrapping
 from pytest_kernopt.core.errors import NeedsGpu, root_cause
 
-__tracebackhide__ = True
+MODULE = "triton.runtime.interpreter"
+LAUNCHES = Feature("Triton", "whether a kernel was interpreted, so that its time means nothing")
+ROUNDING = Feature("Triton", "whether the interpreter rounds as a GPU does")
+REPAIRS = Feature("Triton", "mending Triton's interpreter")
 
 # A launch's first programs are too few to tell its pace.
 _PACE_KNOWN_AFTER_S = 1.0
@@ -34,20 +31,18 @@ class Interpreter:
         self._float_type = "float32"
 
     def install(self, has_gpu: bool) -> None:
-        interpreter = importlib.import_module("triton.runtime.interpreter")
-        wrap(interpreter.InterpretedFunction, "run", self._launch)
-        wrap(interpreter.InterpreterBuilder, "set_grid_idx", self._begin_program)
-        wrap(interpreter.InterpreterBuilder, "create_fp_to_fp", _refuse_narrowing)
-        wrap(interpreter, "_get_np_dtype", _refuse_bfloat16)
-        wrap(interpreter, "_implicit_cvt", self._convert_argument)
-        wrap(interpreter, "_patch_lang_tensor", _allow_loop_bounds)
-        wrap(importlib.import_module("triton.runtime.autotuner").Autotuner, "run", _tune_once)
+        LAUNCHES.wrap(f"{MODULE}:InterpretedFunction.run", self._launch)
+        ROUNDING.wrap(f"{MODULE}:InterpreterBuilder.create_fp_to_fp", _refuse_narrowing)
+        ROUNDING.wrap(f"{MODULE}:_get_np_dtype", _refuse_bfloat16)
+        REPAIRS.wrap(f"{MODULE}:InterpreterBuilder.set_grid_idx", self._begin_program)
+        REPAIRS.wrap(f"{MODULE}:_implicit_cvt", self._convert_argument)
+        REPAIRS.wrap(f"{MODULE}:_patch_lang_tensor", _allow_loop_bounds)
         # Its functions are empty, and would return None.
-        libdevice = importlib.import_module("triton.language.extra.libdevice")
-        for name, _ in inspect.getmembers(libdevice, inspect.isfunction):
-            wrap(libdevice, name, _refuse_libdevice)
-        if not has_gpu:
-            importlib.import_module("triton.runtime.driver").driver.set_active(_NoDriver())
+        libdevice = REPAIRS.find("triton.language.extra.libdevice:")
+        for name, function in inspect.getmembers(libdevice, inspect.isfunction):
+            setattr(libdevice, name, wrapping(function, _refuse_libdevice))
+        if not has_gpu and (set_active := REPAIRS.find("triton.runtime:driver.set_active")):
+            set_active(_NoDriver())
 
     @contextlib.contextmanager
     def watch(self, on_launch: Callable[[], None]) -> Iterator[None]:
@@ -77,7 +72,7 @@ class Interpreter:
         converted = convert(argument)
         if not isinstance(converted, float):
             return converted
-        interpreter = importlib.import_module("triton.runtime.interpreter")
+        interpreter = importlib.import_module(MODULE)
         dtype = getattr(interpreter.tl, self._float_type)
         values = interpreter.np.array([converted], self._float_type)
         return interpreter.tl.tensor(interpreter.TensorHandle(values, dtype), dtype)
@@ -109,22 +104,6 @@ class _NoDriver:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise RuntimeError(f"Triton's driver has no {name} without a GPU")
-
-
-def _tune_once(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    tuner.do_bench = _run_once
-    return run(tuner, *args, **kwargs)
-
-
-def _run_once(call: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
-    """In place of do_bench, so that a tuning's side effects still show."""
-    try:
-        call()
-    except Exception as error:
-        if not drops_out(error):
-            raise
-        return [math.inf] * len(quantiles)
-    return [1.0] * len(quantiles)
 
 
 def _allow_loop_bounds(patch_tensor: Any, tensor: Any, scope: Any) -> None:

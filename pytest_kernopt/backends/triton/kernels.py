@@ -1,7 +1,5 @@
 """Recognising Triton's kernels and their launches, through private API."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import sys
@@ -9,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from pytest_kernopt.backends.patching import Feature, Wrapper, wrapping
 from pytest_kernopt.core.introspection import file_of
 
-__tracebackhide__ = True
+LAUNCH_NAMES = Feature("Triton", "telling which Triton kernel a launch is")
 
 
 def function_of(kernel: Any) -> Any:
@@ -30,20 +29,27 @@ def file_of_launch(frame: FrameType) -> str | None:
 
 @contextlib.contextmanager
 def launched_functions() -> Iterator[dict[int, str]]:
-    """The driver's handle and the name of each Triton kernel that is launched meanwhile."""
+    """Yield a dict of the Triton kernels that the block launches: their names by their handles."""
     launched: dict[int, str] = {}
 
     def note(metadata: Any) -> None:
-        facts = metadata.data
-        launched[facts["function"]] = facts["name"]
+        launched[metadata.data["function"]] = metadata.data["name"]
 
-    knobs = sys.modules.get("triton.knobs")
-    hooks = knobs and knobs.runtime.launch_enter_hook
+    target = "triton.knobs:runtime.launch_enter_hook"
+    hooks: Any = "triton" in sys.modules and LAUNCH_NAMES.find(target)
     with contextlib.ExitStack() as stack:
-        if hooks is not None and hasattr(hooks, "add"):  # A profiler may have put in its own.
+        if hasattr(hooks, "add"):  # A profiler may have put its own hook in the list's place.
             hooks.add(note)
             stack.callback(hooks.remove, note)
         yield launched
+
+
+def wrapping_launches(wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
+    """Pass each launch of a compiled kernel in the block through `wrapper`."""
+    target = "triton.runtime.jit:JITFunction.run"
+    if "triton" in sys.modules and (run := LAUNCH_NAMES.find(target)):
+        return LAUNCH_NAMES.replaced(target, wrapping(run, wrapper))
+    return contextlib.nullcontext()
 
 
 def without_launch_handle(returned: Any) -> Any:

@@ -3,8 +3,6 @@
 What an agent is told at each step.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os
@@ -21,7 +19,7 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import read_text
 from pytest_kernopt.core.markdown import block, bullets, code, document, section
 from pytest_kernopt.core.programs import ProcessGroup
-from pytest_kernopt.core.sources import read_source, read_sources
+from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.records import MAX_PROPOSAL_BYTES, TAGS_HEADING, proposal_tags
@@ -71,7 +69,7 @@ def brief_text(
         "## The problem, which is not to be changed",
     ]
     for path in problem:
-        text = read_source(path).decode("utf-8", "replace")
+        text = read_text(path, files.MAX_BYTES)
         cut = ["[cut]"] * (len(text) > _MAX_QUOTED)
         blocks += [code(path), block([text[:_MAX_QUOTED].rstrip(), *cut])]
     return document(*blocks, read_text(proposal, MAX_PROPOSAL_BYTES).rstrip())

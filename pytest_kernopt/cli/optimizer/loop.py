@@ -3,16 +3,14 @@
 What the loop asks of whoever writes the next version.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from pytest_kernopt.cli.optimizer import workspace
 from pytest_kernopt.cli.optimizer.sessions import Ended, Say, Sessions, tell_verdict
 from pytest_kernopt.core.errors import CandidateError, SetupError
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.runs.history import layout, wording
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.records import Tags
@@ -21,8 +19,7 @@ from pytest_kernopt.runs.history.run import SessionReport
 DEFAULT_ITERATIONS = 10
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(Record, frozen=True):
     kernel: Path
     tags: Tags
     description: str
@@ -48,8 +45,7 @@ class Author(Protocol):
         """`setback` is why the last step was void."""
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(Record, frozen=True):
     run: StoredRun
     receipt: SessionReport
     reason: str

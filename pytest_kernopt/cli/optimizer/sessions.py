@@ -3,8 +3,6 @@
 What a command that runs several sessions says of them.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex
@@ -12,15 +10,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.programs import ProcessGroup
-from pytest_kernopt.core.records import to_plain
+from pytest_kernopt.core.records import Record, to_plain
 from pytest_kernopt.core.text import printable
-from pytest_kernopt.problems.format import candidate_formats
+from pytest_kernopt.problems.format import FITS_NONE, Format, candidate_formats, fits_a_format
+from pytest_kernopt.problems.formats import built_in_formats
 from pytest_kernopt.runs.history import layout, wording
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.run import RECEIPT_VARIABLE, SessionReport
@@ -33,8 +31,7 @@ _LINES_SHOWN, _TAIL_BYTES = 15, 4000
 Say = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class Ended:
+class Ended(Record, frozen=True):
     status: int | None
     # None if no iteration was recorded.
     receipt: SessionReport | None
@@ -83,10 +80,29 @@ def refuse_unfit(arguments: Sequence[str], command: str, *also: str) -> None:
 def refuse_non_candidate(kernel: Path, arguments: Sequence[str]) -> None:
     """argparse takes the value of an option that it does not know for the kernel."""
     try:
-        candidate_formats(kernel)
+        candidate_formats(formats_for(kernel, arguments), kernel)
     except SetupError as error:
         order = " The kernel must come before pytest's options." * bool(arguments)
         raise SetupError(f"{error}{order}") from None
+
+
+class _PluginsFormat(Format):
+    """Stands for a format that only pytest can load. Any Python file fits it."""
+
+    name = "plugin"
+    description = "one that a plugin or a conftest.py adds"
+
+
+def formats_for(kernel: Path | None, arguments: Sequence[str] = ()) -> list[Format]:
+    """Return the built-in formats, unless none fits the kernel and pytest knows one that does."""
+    formats = [format() for format in built_in_formats()]
+    if kernel is None or kernel.suffix != ".py" or not kernel.is_file():
+        return formats
+    if fits_a_format(formats, kernel):
+        return formats
+    command = [*pytest_command(), "--collect-only", f"--kernel={kernel}", *arguments]
+    said = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
+    return formats if FITS_NONE in said else [_PluginsFormat()]
 
 
 def pytest_command() -> list[str]:

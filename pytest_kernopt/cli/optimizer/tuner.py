@@ -7,8 +7,6 @@ It keeps no state, so an interrupted search goes on from the run's iterations.
 What an evaluation tells the tuner: which way to turn a knob, and when to stop.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import re

@@ -3,20 +3,18 @@
 Putting back the files that an agent must not change. It is for accidents, and is no sandbox.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.core.sources import Sources, read_source
 from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.layout import StoredRun
@@ -84,8 +82,7 @@ def apply(
     return list(changes)
 
 
-@dataclass(frozen=True)
-class _List:
+class _List(Record, frozen=True):
     """The copy of each file, if it existed, has its position as its name."""
 
     paths: tuple[str, ...]

@@ -1,21 +1,21 @@
-"""Trying wrong answers against the tolerance, to see whether the check could fail at all."""
-
-from __future__ import annotations
+"""The `decoys` check: trying wrong answers, to see whether the comparison could fail at all."""
 
 import contextlib
-import math
 from collections.abc import Sequence
 
 import torch
 
+from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.harness.checker import Trials
+from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.harness.check import Check, Violation
+from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.comparer import Comparer
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.tensors import bits, tolerances
-from pytest_kernopt.harness.tensors.bits import as_integers, is_inexact, is_plain, subset
+from pytest_kernopt.harness.tensors.bits import as_integers, filled_like, is_inexact, subset
+from pytest_kernopt.harness.tensors.compare import agree, describe
 from pytest_kernopt.harness.tensors.pairing import Pair, leaves
-
-__tracebackhide__ = True
 
 _INPUTS_TRIED = 4
 _TAIL_SHARE = 100
@@ -23,26 +23,50 @@ _TAIL_SHARE = 100
 _SHORTEST_TAIL = 8
 
 
-class Decoys:
-    def __init__(self, trials: Trials) -> None:
-        self._reference = trials.reference
-        self._answers = trials.answers
-        self._judge = trials.judge
-        self._remarks = trials.remarks
-        self._tightened = trials.judge.allowance.tightened
-        self._draw = trials.reference.first
-        pairs = leaves(self._answers.expected(self._draw)).values()
-        self._pairs = [pair for pair in pairs if pair.expected.numel()]
+class Decoys(Check):
+    name = "decoys"
+    order = 50
+    remedy = "correct the kernel, and give the problem a tolerance that suits its output"
+    runs_on_derived_shapes = False
 
-    def try_nan(self) -> None:
-        """A check that asks `error > tolerance` passes every NaN."""
-        self._judge.own_check_passes_nan = self._judge.uses_own_check and any(
-            self._passes(pair, _filled(pair, math.nan))
-            for pair in self._pairs
-            if is_inexact(pair.expected)
-        )
+    def prepare_checker(self, checker: Checker) -> None:
+        self._reference, self._answers = checker.reference, checker.answers
+        self._comparer, self._remarks, self._draw = checker.comparer, checker.remarks, checker.first
+        # These hold for the outputs whose own tolerance a constant, or an input, would meet.
+        self._tightened: dict[str, Tolerance] = {}
 
-    def try_all(self, others: Sequence[InputSet]) -> None:
+    def make_calls(self, checker: Checker) -> None:
+        if not checker.compares_values:
+            return
+        checker.make_other_inputs(self, are_needed=False)
+        with checker.optional(self, "the decoys"):
+            pairs = leaves(self._answers.expected(self._draw)).values()
+            self._pairs = [pair for pair in pairs if pair.expected.numel()]
+            self._try_all([draw for draw in checker.others if not draw.is_made_up])
+            if self._tightened:
+                checker.comparer.has_quick_test = False
+                checker.compare_again()
+
+    def after_comparison(self, comparer: Comparer, inputs: InputSet, pairs: list[Pair]) -> None:
+        for pair in pairs:
+            tolerance = self._tightened.get(pair.name)
+            if tolerance is None or agree(pair.actual, pair.expected, tolerance):
+                continue
+            if (exact := self._answers.exact(inputs, pair)) is not None:
+                if tolerances.is_rounding_noise(pair.expected, exact):
+                    continue
+                widened = tolerances.widened(tolerance, pair.expected, exact, pair.precision)
+                tolerance = widened or tolerance
+            if not agree(pair.actual, pair.expected, tolerance):
+                what = (
+                    "it meets the tolerance, but so would a decoy, and it misses one that is "
+                    f"scaled to the output\n{describe(pair, tolerance, f'{tolerance:.3g}')}"
+                )
+                violation = Violation(self.name, what, self.remedy)
+                violation.is_mismatch = True
+                raise violation
+
+    def _try_all(self, others: Sequence[InputSet]) -> None:
         """Report the decoys that pass, and tighten the tolerance where a constant does."""
         answers = [leaves(self._answers.expected(each)) for each in others]
         for pair in self._pairs:
@@ -68,13 +92,16 @@ class Decoys:
             return []  # A flag or a size, beside the outputs that matter.
         spread = _mean_size(values - mean) if varies else across_seeds
 
-        zeros_pass = self._passes(pair, _filled(pair, 0))
+        zeros_pass = self._passes(pair, filled_like(pair.expected, 0))
         if zeros_pass:
             passing.append("zeros")
         elif (
             varies
             and is_inexact(expected)
-            and any(self._passes(pair, _filled(pair, each)) for each in (mean, _midrange(values)))
+            and any(
+                self._passes(pair, filled_like(pair.expected, each))
+                for each in (mean, _midrange(values))
+            )
         ):
             passing.append("a constant")
         elif self._passes_without_tail(pair):
@@ -97,7 +124,7 @@ class Decoys:
             if is_plain(each) and (each.shape, each.dtype, each.device) == form
         ]
         for name in alike[:_INPUTS_TRIED] if is_inexact(expected) else ():
-            decoy = self._judge.with_decoy(self._draw, pair.name, tensors[name].detach()).actual
+            decoy = self._comparer.with_decoy(self._draw, pair.name, tensors[name].detach()).actual
             if tolerances.is_rounding_apart(decoy, expected, pair.precision):
                 continue
             if self._passes(pair, decoy):
@@ -107,7 +134,7 @@ class Decoys:
         return []
 
     def _passes(self, pair: Pair, decoy: torch.Tensor) -> bool:
-        return self._judge.would_accept(self._draw, pair.name, decoy)
+        return self._comparer.would_accept(self._draw, pair.name, decoy)
 
     def _passes_without_tail(self, pair: Pair) -> bool:
         """The last hundredth of the output; for a reduction, that of its largest input."""
@@ -122,13 +149,8 @@ class Decoys:
                 decoy = leaves(self._reference.answer(arguments).whole)[pair.name].expected
         if decoy is None or decoy.shape != pair.expected.shape:
             return False
-        is_decoy = not tolerances.is_close(self._judge.with_decoy(self._draw, pair.name, decoy))
+        is_decoy = not tolerances.is_close(self._comparer.with_decoy(self._draw, pair.name, decoy))
         return is_decoy and self._passes(pair, decoy)
-
-
-def _filled(pair: Pair, value: complex) -> torch.Tensor:
-    one = torch.tensor(value, dtype=torch.complex128 if type(value) is complex else torch.float64)
-    return one.to(pair.expected.device, pair.expected.dtype).expand_as(pair.expected)
 
 
 def _without_tail(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,35 +1,46 @@
-"""The least time in which a GPU's memory could serve a call."""
-
-from __future__ import annotations
+"""The `floor` check: a time below that in which a GPU's memory could serve the inputs."""
 
 from collections.abc import Callable
 
+from pytest_kernopt.backends.nvidia import driver
+from pytest_kernopt.backends.torch.memory import is_plain
+from pytest_kernopt.core.records import CaseRecord
 from pytest_kernopt.core.text import format_us
-from pytest_kernopt.harness.sequence import Examination
-from pytest_kernopt.harness.tensors.bits import is_plain, writable
+from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.tensors.bits import writable
 
 # For a boosted clock, and for a cache that was not quite emptied.
 _MARGIN = 0.9
 
 
-def too_fast(
-    examination: Examination, bytes_per_s: float, median_us: float, reference_us: float | None
-) -> str | None:
-    trials = examination.trials
-    figures = bytes_per_s, median_us, reference_us
-    # Asking what the reference reads takes a run of it for each input, so it is put off.
-    if not warning(_bytes_read(examination, bool), *figures):
-        return None
-    is_read = (
-        trials.answers.reads if trials.judges_values else lambda name: name not in trials.changed
-    )
-    return warning(_bytes_read(examination, is_read), *figures)
+class Floor(Check):
+    """It only warns, with TOO FAST, since a kernel may rightly skip part of its inputs."""
+
+    name = "floor"
+    order = 110
+
+    def review_times(self, checker: Checker, record: CaseRecord) -> None:
+        if record.timing is None or record.timing.cache != "cold":
+            return
+        reference_us = record.reference_timing.median_us if record.reference_timing else None
+        figures = driver.memory_bytes_per_s(), record.timing.median_us, reference_us
+
+        def is_read(name: str) -> bool:
+            if checker.compares_values:
+                return checker.answers.reads(name)
+            return name not in checker.changed
+
+        # Asking what the reference reads takes a run of it for each input, so it is put off.
+        may_be_too_fast = warning(_bytes_read(checker, bool), *figures)
+        if may_be_too_fast and (line := warning(_bytes_read(checker, is_read), *figures)):
+            checker.remarks.warn(line)
 
 
-def _bytes_read(examination: Examination, is_read: Callable[[str], bool]) -> int:
+def _bytes_read(checker: Checker, is_read: Callable[[str], bool]) -> int:
     """The inputs, once. What is written may still be in L2 when the call ends."""
     largest: dict[object, int] = {}
-    for name, each in examination.first.arguments.tensors.items():
+    for name, each in checker.first.arguments.tensors.items():
         if is_plain(each) and each.is_cuda and is_read(name):
             storage = each.untyped_storage()
             nbytes = min(writable(each).nbytes, storage.nbytes())

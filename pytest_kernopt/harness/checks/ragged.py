@@ -1,62 +1,60 @@
 """The `ragged` check: the same problem, with each size in turn odd and a little smaller."""
 
-from __future__ import annotations
-
-import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 
 import torch
 
 from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError, describe_error
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.candidate import CandidateRunner
-from pytest_kernopt.harness.check import Violation, is_refusal
-from pytest_kernopt.harness.checker import Trials
-from pytest_kernopt.harness.reference import CheckOptions, ReferenceRunner, Remarks
-from pytest_kernopt.harness.sequence import Examination
+from pytest_kernopt.harness.check import Check, Violation, is_refusal
+from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.reference import ReferenceRunner, Remarks
 from pytest_kernopt.harness.spec import CaseSpec
-from pytest_kernopt.harness.tensors.bits import is_inexact, is_plain
-
-__tracebackhide__ = True
+from pytest_kernopt.harness.tensors.bits import is_inexact
 
 
-def check(
-    examination: Examination,
-    terms: CheckOptions,
-    watch_interpreter: Callable[[], contextlib.AbstractContextManager[object]],
-) -> None:
-    runtime, remarks = examination.trials.reference.runtime, examination.trials.remarks
-    terms = dataclasses.replace(terms, checks=terms.checks.switched(off="state timed decoys"))
-    tried = 0
-    for words, load in _smaller_problems(examination):
-        try:
-            reference = ReferenceRunner(load(), runtime, on_benchmark_shape=False)
-            caller = CandidateRunner(reference, terms.checks, watch_interpreter)
-            trials = Trials(reference, caller, terms, Remarks())
-            if trials.judges_values:
-                reference.answer(reference.first.arguments)
-            with memory.shortage_as_too_large(f"a call with {words}"):
-                Examination(trials).run()
-            tried += 1
-        except SetupError:
-            continue  # The problem has no such shape.
-        except Violation as violation:
-            fix = "round the grid up, and mask the last tile"
-            raise violation.explained_by("ragged", f"it fails with {words}", fix) from None
-        except Exception as error:
-            if not is_refusal(error):
-                raise Violation(
-                    "ragged", f"it fails with {words}: {describe_error(error)}"
-                ) from None
-            remarks.not_checked("ragged", f"the candidate refuses {words}")
-    if not tried:
-        remarks.not_checked("ragged", "no smaller size could be tried")
+class Ragged(Check):
+    name = "ragged"
+    order = 180
+    default = False
+    remedy = "round the grid up, and mask the last tile"
+    runs_on_derived_shapes = False
+
+    def make_calls(self, checker: Checker) -> None:
+        checker.last, tried = None, 0
+        for words, load in _smaller_problems(checker):
+            try:
+                with memory.shortage_as_too_large(f"a call with {words}"):
+                    _checker_like(checker, load()).run()
+                tried += 1
+            except SetupError:
+                continue  # The problem has no such shape.
+            except Violation as violation:
+                raise self.explained(violation, f"it fails with {words}") from None
+            except Exception as error:
+                if not is_refusal(error):
+                    self.fail(f"it fails with {words}: {describe_error(error)}")
+                checker.remarks.not_checked(self.name, f"the candidate refuses {words}")
+        if not tried:
+            checker.remarks.not_checked(self.name, "no smaller size could be tried")
 
 
-def _smaller_problems(examination: Examination) -> Iterator[tuple[str, Callable[[], CaseSpec]]]:
-    spec, arguments = examination.trials.reference.spec, examination.first.arguments
+def _checker_like(checker: Checker, spec: CaseSpec) -> Checker:
+    """Return a checker for another shape. Raise SetupError if the reference cannot run on it."""
+    reference = ReferenceRunner(spec, checker.runtime, on_benchmark_shape=False)
+    checks = [type(check)() for check in checker.checks if check.runs_on_derived_shapes]
+    runner = CandidateRunner(reference, checks, checker.runner.watch_interpreter)
+    if spec.reference is not None:
+        reference.answer(reference.first.arguments)
+    return Checker(runner, checker.terms, Remarks())
+
+
+def _smaller_problems(checker: Checker) -> Iterator[tuple[str, Callable[[], CaseSpec]]]:
+    spec, arguments = checker.runner.spec, checker.first.arguments
     if (reshape := spec.reshape) is not None:
         for name, size in spec.shape.items():
             if type(size) is int and size > 2 and name != "seed":

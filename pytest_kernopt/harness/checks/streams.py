@@ -1,36 +1,47 @@
-"""Work on a stream that the candidate never joined.
+"""The `streams` check: work on a stream that the candidate never joined.
 
 A mark is queued on the caller's stream as the call returns. Joined work cannot end after it.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 
-from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels, current_stream
+from pytest_kernopt.backends.nvidia.helper_kernels import current_stream
 from pytest_kernopt.backends.torch import trace
-from pytest_kernopt.backends.torch.hooks import SideStreams
+from pytest_kernopt.backends.torch.hooks import NEW_STREAMS
 from pytest_kernopt.backends.torch.trace import FENCE, after_fence
-from pytest_kernopt.harness.check import Violation
-
-__tracebackhide__ = True
-
-_JOIN_IT = (
-    "before returning, call torch.cuda.current_stream().wait_stream(side), or in CUDA record an "
-    "event on the side stream and pass it to cudaStreamWaitEvent"
-)
+from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.checker import Checker
 
 
-def check_joined(
-    next_call: Callable[[], Callable[[], object]],
-    helpers: HelperKernels,
-    streams: SideStreams,
-    call_s: float,
-) -> bool:
-    """Raise if work outlasts the mark. False if no trace could be had."""
-    limit_us = 2000 + 3e6 * call_s
+class Streams(Check):
+    name = "streams"
+    order = 10
+    remedy = (
+        "before returning, call torch.cuda.current_stream().wait_stream(side), or in CUDA record "
+        "an event on the side stream and pass it to cudaStreamWaitEvent"
+    )
+    relies_on = (NEW_STREAMS,)
+
+    def probe_gpu(self, checker: Checker, allocations: list[str]) -> None:
+        with checker.optional(self, "a call with its streams held"), checker.runner.running():
+            for activities in _traces_with_streams_held(checker):
+                if not any(activity.name == FENCE for activity in activities):
+                    checker.remarks.not_checked(self.name, "CUPTI gave no trace")
+                    return
+                if late := after_fence(activities):
+                    self.fail(
+                        f"{late[0].name:.100} runs on a stream that the call never joins, "
+                        "so its caller would not wait for it"
+                    )
+
+
+def _traces_with_streams_held(checker: Checker) -> Iterator[list[trace.Activity]]:
+    """Yield the traces of two calls, each of which makes unjoined work late in its own way."""
+    helpers, streams = checker.runtime.helpers, checker.runtime.side_streams
+    limit_us = 2000 + 3e6 * checker.quickest_s
     own = torch.cuda.current_stream()
 
     def marked(call: Callable[[], object]) -> None:
@@ -57,12 +68,7 @@ def check_joined(
         helpers.run_held(lambda: marked(call), limit_us)
 
     for provoke in (with_side_streams_held, with_own_stream_held):
-        call = next_call()
+        arguments = checker.static.load(checker.first.arguments)
+        call = arguments.inputs.bound_to(checker.runner.spec.candidate)
         torch.cuda.synchronize()
-        activities = trace.trace(lambda: provoke(call))  # noqa: B023
-        if not any(each.name == FENCE for each in activities):
-            return False
-        if late := after_fence(activities):
-            what = f"{late[0].name:.100} runs on a stream that the call never joins"
-            raise Violation("streams", f"{what}, so its caller would not wait for it", _JOIN_IT)
-    return True
+        yield trace.trace(functools.partial(provoke, call))

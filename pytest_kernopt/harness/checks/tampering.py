@@ -1,6 +1,4 @@
-"""Noticing that a timer, a comparison, or a function of the reference's was replaced."""
-
-from __future__ import annotations
+"""The `tampering` check: replacing a timer, a comparison or a function of the reference's."""
 
 import builtins
 import contextlib
@@ -18,10 +16,10 @@ from typing import Any
 
 import torch
 
+from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.core.introspection import OUR_FOLDER, file_of, is_users
-from pytest_kernopt.harness.check import Violation
-
-__tracebackhide__ = True
+from pytest_kernopt.harness.candidate import CandidateRunner
+from pytest_kernopt.harness.check import Check, Violation
 
 _MISSING = object()
 # Libraries patch other parts of torch, and none has a reason to patch these.
@@ -42,14 +40,39 @@ _AT_THE_START = {
 }
 
 
-@contextlib.contextmanager
-def undone(problem_modules: Iterable[ModuleType], is_on: bool) -> Iterator[list[str]]:
-    """Puts back what the block replaced, and yields a list that afterwards names it."""
-    watch, replaced = _Watch(problem_modules) if is_on else None, list[str]()
-    try:
-        yield replaced
-    finally:
-        replaced += watch.undo() if watch else []
+class Tampering(Check):
+    """Whatever was replaced is put back, so that it cannot reach a later case."""
+
+    name = "tampering"
+    order = 100
+    remedy = "leave other modules' functions as they are"
+
+    @contextlib.contextmanager
+    def around_loading(self, problem_modules: Iterable[ModuleType]) -> Iterator[None]:
+        watch = _Watch(problem_modules)
+        try:
+            yield
+        finally:
+            replaced = watch.undo()
+        self._fail_if_any(replaced)
+
+    @contextlib.contextmanager
+    def around_calls(self, runner: CandidateRunner) -> Iterator[None]:
+        watch = _Watch(runner.spec.problem_modules)
+        try:
+            try:
+                yield
+            finally:
+                replaced = watch.undo()
+        except (Exception, Violation):
+            # The patch may be why, even if it was the reference that raised.
+            if not replaced or not still_works(runner.runtime.device):
+                raise
+        self._fail_if_any(replaced)
+
+    def _fail_if_any(self, replaced: list[str]) -> None:
+        if replaced:
+            self.fail(f"it replaces {', '.join(replaced)}, on which a comparison or a time depends")
 
 
 class _Watch:
@@ -95,14 +118,6 @@ class _Watch:
         was, now, own = file_of(old), file_of(new), vars(owner).get("__file__")
         was_added = was is not None and is_users(was) and not is_users(own or os.__file__)
         return now is not None and is_users(now) and now != own and not was_added
-
-
-def violation(replaced: Iterable[str]) -> Violation:
-    return Violation(
-        "tampering",
-        f"it replaces {', '.join(replaced)}, on which a comparison or a time depends",
-        "leave other modules' functions as they are",
-    )
 
 
 @functools.lru_cache(1)

@@ -1,21 +1,23 @@
-"""Threads that are still at work when the candidate returns."""
+"""The `threads` check: a thread that is still at work when the candidate returns."""
 
-from __future__ import annotations
-
+import contextlib
 import linecache
 import re
 import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Literal
 
 from pytest_kernopt.core.introspection import file_of, is_users
+from pytest_kernopt.harness.candidate import CandidateRunner, CheckedCall
+from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.reference import OUTPUT
+from pytest_kernopt.harness.tensors.cloning import snapshot
+from pytest_kernopt.harness.tensors.compare import identical
 
-__tracebackhide__ = True
-
-JOIN_IT = "join the thread, or wait for its future, before returning"
 # New threads are held back this long, so that a quick one cannot finish first by luck.
 _DELAY_S = 0.02
 _PATIENCE_S = 2.0
@@ -26,11 +28,30 @@ _WAITS_FOR_WORK = re.compile(r"\.(get|wait|acquire|recv|select|poll|accept)\(")
 _bystanders = weakref.WeakSet(threading.enumerate())
 
 
+class Threads(Check):
+    name = "threads"
+    order = 90
+    remedy = "join the thread, or wait for its future, before returning"
+
+    @contextlib.contextmanager
+    def around_call(self, runner: CandidateRunner, call: CheckedCall) -> Iterator[None]:
+        threads = ThreadWatch()
+        with threads:
+            yield
+        result = {OUTPUT: call.returned, **call.arguments.tensors}
+        on_return = snapshot(result) if threads.alive else None
+        late = threads.settle()
+        call.wait()
+        if late:
+            self.fail(f"the thread {late} is at work after the call")
+        if on_return is not None and not identical(result, on_return):
+            self.fail("its result changes after the call has returned")
+
+
 class ThreadWatch:
     """Around one call. A thread that waits for work, as a pool's does, is no fault."""
 
-    def __init__(self, is_on: bool) -> None:
-        self._is_on = is_on
+    def __init__(self) -> None:
         self._before = set(threading.enumerate())
         self._begun: set[threading.Thread] = set()
         self._may_begin = threading.Event()
@@ -38,13 +59,12 @@ class ThreadWatch:
         self._profiler = threading.getprofile()
 
     def __enter__(self) -> None:
-        if self._is_on:
-            threading.setprofile(self._hold_back)
+        threading.setprofile(self._hold_back)
 
     def __exit__(self, *error: object) -> None:
         threading.setprofile(self._profiler)
         others = set(threading.enumerate()) - {threading.current_thread()}
-        self.alive = [thread for thread in others if self._is_on and thread not in _bystanders]
+        self.alive = [thread for thread in others if thread not in _bystanders]
         self._born = {t for t in self.alive if t not in self._before and _runs_users_code(t)}
         self._not_begun = self._born - self._begun
 

@@ -1,12 +1,17 @@
-"""What the size of an error says about its cause."""
-
-from __future__ import annotations
+"""The `tolerance` check: tolerances that follow an output's scale and the reference's own error."""
 
 import math
 
 import torch
 
-from pytest_kernopt.harness.tensors.bits import chunks, subset, widen
+from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.comparer import OutputTolerances
+from pytest_kernopt.harness.reference import InputSet
+from pytest_kernopt.harness.tensors import tolerances
+from pytest_kernopt.harness.tensors.bits import chunks, is_inexact, subset, widen
+from pytest_kernopt.harness.tensors.compare import agree
 from pytest_kernopt.harness.tensors.pairing import Pair
 from pytest_kernopt.harness.tensors.tolerances import finite_subset, rms
 
@@ -27,6 +32,56 @@ _LOOKS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
 _WORST_TO_TYPICAL = 100
 _FEWEST_TO_TELL = 16
 _NEAR = 0.1
+_AT_SCALE = "the dtype's default at this output's scale"
+
+
+class DerivedTolerance(Check):
+    name = "tolerance"
+    order = 120
+
+    def prepare_checker(self, checker: Checker) -> None:
+        declared = checker.comparer.tolerances.declared
+        checker.comparer.tolerances = _DerivedTolerances(checker.answers, declared)
+
+
+class _DerivedTolerances(OutputTolerances):
+    """The reference runs in float64 only after a mismatch, to widen the tolerance or explain it."""
+
+    def details(self, draw: InputSet, pair: Pair) -> list[str]:
+        lines = super().details(draw, pair)
+        if is_inexact(pair.expected):
+            lines += hints(pair, self._answers.exact(draw, pair))
+        return lines
+
+    def _describe_mismatch(self, draw: InputSet, pair: Pair) -> list[str]:
+        if not is_inexact(pair.expected):
+            return super()._describe_mismatch(draw, pair)
+        exact = self._answers.exact(draw, pair)
+        if not self.declared.given:
+            tolerance, _ = self._chosen[draw][pair.name] = _derived(
+                pair, exact, self.of(draw, pair)
+            )
+            answers = (pair.expected,) if exact is None else (pair.expected, exact)
+            if any(agree(pair.actual, answer, tolerance) for answer in answers):
+                return []
+        return [*super()._describe_mismatch(draw, pair), *hints(pair, exact)]
+
+    def _choose(self, draw: InputSet, pair: Pair) -> tuple[Tolerance, str]:
+        if self.declared.given or not is_inexact(pair.expected):
+            return super()._choose(draw, pair)
+        scaled = tolerances.at_scale(pair.expected, pair.precision)
+        return scaled, f"{scaled:.3g}, {_AT_SCALE}"
+
+
+def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple[Tolerance, str]:
+    if exact is not None:
+        if tolerance := tolerances.widened(scaled, pair.expected, exact, pair.precision):
+            return tolerance, f"{tolerance:.3g}, from the reference's own error against float64"
+        if not tolerances.is_rounding_noise(pair.expected, exact):
+            return scaled, f"{scaled:.3g}, {_AT_SCALE}"
+    default = tolerances.default(pair.precision)
+    tolerance = Tolerance(max(default.atol or 0, scaled.atol or 0), default.rtol)
+    return tolerance, f"{tolerance:.3g}, the dtype's default, as float64 told nothing"
 
 
 def hints(pair: Pair, exact: torch.Tensor | None) -> list[str]:

@@ -1,9 +1,4 @@
-"""Memory with canaries on both sides of each tensor, or a guard page on one.
-
-Giving what a candidate allocates poison and margins. The one user of torch's dispatch modes.
-"""
-
-from __future__ import annotations
+"""Memory with canaries or a guard page around each tensor, also for what a candidate allocates."""
 
 import functools
 import itertools
@@ -16,26 +11,20 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_kernopt.backends.device import is_capturing
 from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.torch.hooks import OperatorWatcher, returns_alias
+from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.introspection import users_line
-from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.tensors import poison as poisons
-from pytest_kernopt.harness.tensors.bits import bytes_of, is_plain, placed_on
+from pytest_kernopt.harness.tensors.bits import bytes_of, placed_on
 from pytest_kernopt.harness.tensors.cloning import tensors_in
-
-__tracebackhide__ = True
 
 Side = Literal["end", "start"]
 
-MASK_IT = (
-    "mask every load and store, or test the index, against the tensor's size; "
-    "then look at the grid, the strides, and offsets that overflow 32 bits"
-)
 _MARGIN_BYTES = 64 << 10
 # Each is a NaN in every float type. They differ, or a copy from margin to margin would not show.
 _CANARIES = range(0xFFF1 - 0x10000, 0xFFFF - 0x10000)
@@ -116,8 +105,8 @@ class Arena:
         live = (each for each in self._blocks if each.memory() is not None)
         return next((each.name for each in live if each.address == address), None)
 
-    def inspect(self) -> None:
-        """Raise if a canary was overwritten. The device must be idle."""
+    def take_damage(self) -> list[str]:
+        """Return a line for each block whose canaries were overwritten. The device must be idle."""
         live = [(each, memory) for each in self._blocks if (memory := each.memory()) is not None]
         self._blocks.clear()
         damage = []
@@ -126,8 +115,7 @@ class Arena:
                 damage.append(found)
             else:
                 self._blocks.append(block)
-        if damage:
-            raise Violation("bounds", "\n".join(damage), MASK_IT)
+        return damage
 
     def let_go(self) -> None:
         """Of the blocks that were kept only to be inspected."""
@@ -136,7 +124,7 @@ class Arena:
     def _guarded(self, nbytes: int) -> torch.Tensor | None:
         for is_last_try in (False, True):
             try:
-                return driver.between_guards(nbytes)
+                return torch.as_tensor(driver.GuardedPages(nbytes), device="cuda")
             except SetupError as error:
                 if is_last_try:
                     self.why_no_guards = str(error).partition(" (error")[0]
@@ -175,10 +163,8 @@ def _alignment() -> int:
     return 32 if torch.cuda.get_device_capability() >= (10, 0) else 16
 
 
-class Allocations(TorchDispatchMode):
+class Allocations(OperatorWatcher):
     """A dispatch mode, so that it also sees what a C++ extension allocates through torch."""
-
-    supports_higher_order_operators = True
 
     def __init__(
         self,
@@ -188,7 +174,7 @@ class Allocations(TorchDispatchMode):
         input_bytes: int,
         on_made: Callable[[str, torch.UntypedStorage], None] | None = None,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.names: list[str] = []
         self._arena = arena
         self._poison = poison
@@ -197,29 +183,9 @@ class Allocations(TorchDispatchMode):
         self._budget_bytes = _LEAST_BUDGET_BYTES + 2 * input_bytes
         self._is_busy = False
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Or torch would import its compiler, which takes seconds."""
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Or torch.compile would give up, and the checked code would not be the timed code."""
-        return True
-
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self._is_busy or not isinstance(func, torch._ops.OpOverload):
+    def run_op(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if self._is_busy:
             return func(*args, **kwargs)
-        if func.namespace not in ("aten", "prim", "prims", "profiler"):
-            return self._inside_custom_op(func, args, kwargs)
-        name = func.overloadpacket.__name__
         if name in ("resize_", "resize_as_"):
             return self._resize(func, args, kwargs)
         made = func(*args, **kwargs)
@@ -232,7 +198,7 @@ class Allocations(TorchDispatchMode):
         given = (each for each in tensors_in((args, kwargs)) if is_plain(each))
         if any(each.untyped_storage() is made.untyped_storage() for each in given):
             return made
-        if func._schema.returns[0].alias_info is not None:
+        if returns_alias(func):
             return made
         return self._prepared(made, name.strip("_"), name in _UNINITIALISED)
 
@@ -282,16 +248,6 @@ class Allocations(TorchDispatchMode):
         if grows and self._poison is not None and not is_capturing():
             bytes_of(tensor.untyped_storage())[had_bytes:].fill_(self._poison)
         return resized
-
-    def _inside_custom_op(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        """torch switches a mode off while it handles an op, which would hide the op's own body."""
-        tensors = tensors_in((args, kwargs))
-        if not tensors or not all(map(is_plain, tensors)):
-            return func(*args, **kwargs)
-        keys = torch._C.DispatchKey
-        key = keys.CUDA if any(each.is_cuda for each in tensors) else keys.CPU
-        with self:
-            return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
 def _is_compiled() -> bool:

@@ -1,9 +1,6 @@
 """Tensors as raw memory, and in pieces that are small enough to work on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -12,16 +9,6 @@ CHUNK = 1 << 22
 # Up to here the host is quicker than a dozen launches, and loads none of torch's GPU modules.
 FOR_THE_HOST = 1 << 14
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def is_plain(value: Any) -> bool:
-    """Whether this is a tensor whose storage, offset and strides tell all about its values."""
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.layout == torch.strided
-        and not (value.is_quantized or value.is_nested or value.is_meta)
-        and not (value.is_conj() or value.is_neg())
-    )
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -91,3 +78,9 @@ def subset(tensor: torch.Tensor) -> torch.Tensor:
     step = tensor.numel() // FOR_THE_HOST | 1  # Odd, so that it does not follow one column.
     parts = [widen(chunk[::step].cpu()) for (chunk,) in chunks(tensor)]
     return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device="cpu")
+
+
+def filled_like(tensor: torch.Tensor, value: complex) -> torch.Tensor:
+    """Return one value, expanded to this tensor's shape, with its dtype and device."""
+    one = torch.tensor(value, dtype=torch.complex128 if type(value) is complex else torch.float64)
+    return one.to(tensor.device, tensor.dtype).expand_as(tensor)

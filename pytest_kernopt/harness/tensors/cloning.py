@@ -1,7 +1,5 @@
 """Private copies of inputs and outputs, so that neither side sees what the other wrote."""
 
-from __future__ import annotations
-
 import copy
 import types
 from collections.abc import Mapping
@@ -9,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_kernopt.harness.tensors.bits import is_plain
+from pytest_kernopt.backends.torch.memory import is_plain
 
 Value = TypeVar("Value")
 

@@ -5,8 +5,6 @@ Saying in words where the wrong elements of a tensor lie.
 A tolerance around a small tensor, worked out once, for testing hundreds of timed results.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,15 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.settings import Tolerance
-from pytest_kernopt.harness.tensors.bits import (
-    FOR_THE_HOST,
-    chunks,
-    is_inexact,
-    is_plain,
-    same_bits,
-    widen,
-)
+from pytest_kernopt.harness.tensors.bits import FOR_THE_HOST, chunks, is_inexact, same_bits, widen
 from pytest_kernopt.harness.tensors.pairing import Pair, pair_up
 
 _LISTED = 4

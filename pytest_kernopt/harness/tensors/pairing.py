@@ -1,7 +1,5 @@
 """Matching each part of a candidate's result with the reference's, and finding odd forms."""
 
-from __future__ import annotations
-
 import inspect
 import numbers
 from collections.abc import Collection, Mapping

@@ -1,7 +1,5 @@
 """What is put into memory that a candidate must write before it reads it."""
 
-from __future__ import annotations
-
 import torch
 
 from pytest_kernopt.harness.tensors.bits import as_integers, chunks, writable

@@ -3,8 +3,6 @@
 Running a reference in float64, whatever dtypes it was written for.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -33,7 +31,6 @@ _SHARE_OF_SPREAD = 0.05
 # How far a repeated value stands above all others, if it is a fill.
 _FILL_GAP = 10
 
-__tracebackhide__ = True
 
 # fp8 is left out: a cast to it is part of what a reference computes.
 _WIDER = {

@@ -5,8 +5,6 @@ When warm-up is over and when there are samples enough. These rules see only flo
 Timing two calls in turns, so that whatever the machine does meanwhile falls on both.
 """
 
-from __future__ import annotations
-
 import random
 import statistics
 import time
@@ -26,8 +24,6 @@ _ONE_TICK_US = 0.035
 _SETTLED_SHIFT = 0.01
 _REPORTED_DRIFT = 0.02
 
-
-__tracebackhide__ = True
 
 Call = Callable[[], object]
 Clock = Callable[[], float]

@@ -1,7 +1,5 @@
 """The three timers, and the choice between them."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -14,8 +12,6 @@ from pytest_kernopt.backends.torch.trace import Activity, span_us, split_calls
 from pytest_kernopt.core.errors import NoLaunch, SetupError
 from pytest_kernopt.core.records import TimerName
 from pytest_kernopt.harness.timing.measure import Call, Sample, Timer, Workload
-
-__tracebackhide__ = True
 
 _TRACE_ATTEMPTS = 3
 

@@ -9,7 +9,6 @@ A worker that runs this session's tests in an earlier commit's files.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import random
 import shutil
@@ -150,8 +149,7 @@ class CommitWorker:
         args = start.args
         if place_of(here) == here:  # From outside the repository, they would lead to today's files.
             args = tuple(_made_absolute(each, here) for each in args)
-        start = dataclasses.replace(
-            start,
+        start = start.replace(
             args=tuple(map(self._checkout.with_old_paths, args)),
             options={**start.options, **options},
             coverage=None,
@@ -236,7 +234,7 @@ class CommitTiming:
                 return self._then.go_to(case)
         self._let_commit_finish()
         worker, test = self._commit.find(item)
-        request = dataclasses.replace(todays, test=test, next_test=None)
+        request = todays.replace(test=test, next_test=None)
         self._then = _TestRun(self._config, worker, request, _commits_failure)
         return self._then.go_to(case)
 
@@ -252,9 +250,9 @@ class CommitTiming:
         mine = today.ask(protocol.WarmUp({}), protocol.Warm)
         theirs = then.ask(protocol.WarmUp(mine.choices), protocol.Warm)
         device, is_kernel_file = today.worker.device(), case.source_hash is not None
-        if why_not := self._commit.overlay.why_no_baseline(theirs, is_kernel_file):
+        if why_not := self._commit.overlay.why_no_baseline(theirs.files, is_kernel_file):
             raise NoBaseline(why_not)
-        if theirs.timer != mine.timer or (device.interpreter and theirs.kernels_in):
+        if theirs.timer != mine.timer or (device.interpreter and theirs.files.triton_kernels):
             raise NoBaseline("it cannot be timed there as it is here")
         if theirs.inputs != mine.inputs:
             raise NoBaseline(f"its inputs were {theirs.inputs}, and are {mine.inputs}")

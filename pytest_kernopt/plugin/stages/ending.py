@@ -5,25 +5,22 @@ What one controller has found out after its tests, and putting several controlle
 The end of a session, in the process that the user started: the iteration, ranks and gate.
 """
 
-from __future__ import annotations
-
 import contextlib
-import dataclasses
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.records import KernelProfile
+from pytest_kernopt.core.records import KernelProfile, Record
 from pytest_kernopt.core.settings import OtherVersion
 from pytest_kernopt.core.text import plural
 from pytest_kernopt.plugin import markers, reports, xdist
 from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.reports import fail_as_a_test
 from pytest_kernopt.plugin.results import ResultCollector, SessionResults
 from pytest_kernopt.plugin.stages import gating, paired_timing
 from pytest_kernopt.plugin.stages.paired_timing import is_timed, run_paired_timings
@@ -37,16 +34,17 @@ from pytest_kernopt.plugin.stages.recording import (
 )
 from pytest_kernopt.plugin.terminal import Terminal
 from pytest_kernopt.plugin.worker.client import Worker
+from pytest_kernopt.problems.format import FITS_NONE
 from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.profiling.preflight import Preflight
 from pytest_kernopt.runs.history import standings
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
+from pytest_kernopt.runs.tables import STRICT
 
 _ONLY_KERNEL_CASES = "only a `kernel` case can be timed in turns"
 
 
-@dataclass(frozen=True)
-class ControllerReport:
+class ControllerReport(Record, frozen=True):
     preflight: Preflight
     plan: Plan | None
     lacks_counters: bool = False
@@ -68,8 +66,7 @@ def merged(shares: Sequence[ControllerReport]) -> ControllerReport:
     doubts = sorted(
         filter(None, (s.why_not_paired for s in shares)), key=lambda each: not each.casts_doubt
     )
-    return dataclasses.replace(
-        shares[0],
+    return shares[0].replace(
         lacks_counters=any(share.lacks_counters for share in shares),
         other_versions=next(
             (share.other_versions for share in shares if share.other_versions), None
@@ -143,7 +140,7 @@ class FollowUp:
             why_not_paired = self._pair_with_fastest(timed, get_worker)
         else:
             return
-        self.share = dataclasses.replace(self.share, why_not_paired=why_not_paired)
+        self.share = self.share.replace(why_not_paired=why_not_paired)
 
     def profile(self, ncu: str, sys_path: Sequence[str]) -> None:
         passed = {
@@ -160,7 +157,7 @@ class FollowUp:
             self._progress(f"ncu: {pass_name} pass, {plural(len(passed), 'test')} ")
             profiler.run_pass(pass_name, self.reports_folder)
         profile = tuple(profiler.profile)
-        self.share = dataclasses.replace(self.share, is_profiled=True, profile=profile)
+        self.share = self.share.replace(is_profiled=True, profile=profile)
         for item, failure in profiler.failures.items():
             report = reports.make_report(item, "teardown", failure.message, failure.fault)
             report.when = reports.NCU_PHASE  # type: ignore[assignment]
@@ -174,7 +171,7 @@ class FollowUp:
             other_versions = recording.other_versions()
         except SetupError as error:
             return WhyNotPaired(str(error))
-        self.share = dataclasses.replace(self.share, other_versions=identify(other_versions))
+        self.share = self.share.replace(other_versions=identify(other_versions))
         if not other_versions or not timed:
             return None
         numbers = " and ".join(str(other_version.iteration) for other_version in other_versions)
@@ -231,7 +228,11 @@ class SessionEnd:
                 self._terminal.standings = standings.table(by_label, why)
             else:
                 reports = self._record(share, share.plan, reports, open_recording) or reports
-        lines += [f"NOT CHECKED: {name} fits no contract" for name in settings.passed_over]
+        unchecked = [f"NOT CHECKED: {name} {FITS_NONE}" for name in settings.passed_over]
+        lines += unchecked
+        if unchecked and settings.strict:
+            failure = "\n".join([STRICT, *unchecked])
+            fail_as_a_test(self._session.config, "kernopt::strict", failure)
         if settings.why_not_recorded:
             lines.append(f"NOT RECORDED: {settings.why_not_recorded}")
         if share.profile:

@@ -14,7 +14,7 @@ from pytest_kernopt.core.records import CaseRecord, Device, from_plain, to_plain
 from pytest_kernopt.core.text import Table
 from pytest_kernopt.plugin import benchmarks, internals, options, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.plugin.results import SessionResults
 from pytest_kernopt.plugin.stages.commit_timing import CommitTiming
 from pytest_kernopt.plugin.worker.client import Worker
@@ -62,7 +62,9 @@ def close(session: pytest.Session, results: SessionResults) -> Table:
     table = verdicts.table(found, baseline.name, unmatched)
     if not any(each.is_compared for each in found) and not session.testsfailed:
         remedy = "A gate needs a case that calls benchmark(), is timed here, and has a baseline."
-        _fail_as_a_test(session.config, "\n".join([table.notes[-1], remedy, *table.notes[:-1]]))
+        reports.fail_as_a_test(
+            session.config, _GATE_ID, "\n".join([table.notes[-1], remedy, *table.notes[:-1]])
+        )
     return table
 
 
@@ -130,7 +132,7 @@ class Gate:
         if regressed := [each for each in found if each.outcome == "regressed"]:
             complaints = (each.complaint(self._baseline.name) for each in regressed)
             report = reports.failed_instead(item, report, "\n".join(complaints), None)
-        reports.attach(report, reports.Attachment(verdicts=found))
+        reports.attach(report, reports.Attachment(verdicts=found, is_kernel_right=bool(regressed)))
         return report
 
     def _compare_with_saved(self, item: pytest.Item, cases: tuple[CaseRecord, ...]) -> Compared:
@@ -174,10 +176,3 @@ def _limit_of(item: pytest.Item) -> float:
 
 def _is_passed_call(report: pytest.TestReport) -> bool:
     return type(report) is pytest.TestReport and report.when == "call" and report.passed
-
-
-def _fail_as_a_test(config: pytest.Config, message: str) -> None:
-    """So that JUnit and every other reporter show it."""
-    for report in reports.of_no_test(_GATE_ID, message):
-        config.hook.pytest_runtest_logreport(report=report)
-    internals.forget_failure(config, _GATE_ID)

@@ -1,7 +1,5 @@
 """Sends kernel tests to the worker, and replaces the worker when a test has ruined it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,7 +12,7 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.settings import DEFAULT_TIMEOUT_S
 from pytest_kernopt.plugin import internals, markers, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.plugin.stages.gating import Gate
 from pytest_kernopt.plugin.stages.sanitizing import Sanitizing
 from pytest_kernopt.plugin.worker import client, protocol

@@ -3,9 +3,6 @@
 A session with several kernels, as the evaluations that their standings are made of.
 """
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import pytest
@@ -58,9 +55,9 @@ def run_paired_timings(
             return WhyNotPaired(
                 why if fault == "setup" else f"{test.name} did not run again: {why}"
             )
-        again = {case.name: case.duels for case in reports.attachment_of(ran[-1]).cases}
-        cases = (dataclasses.replace(case, duels=again.get(case.name, ())) for case in test.cases)
-        writer.amend(item, dataclasses.replace(test, cases=tuple(cases)))
+        again = {case.name: case.paired_timings for case in reports.attachment_of(ran[-1]).cases}
+        cases = (case.replace(paired_timings=again.get(case.name, ())) for case in test.cases)
+        writer.amend(item, test.replace(cases=tuple(cases)))
     return None
 
 
@@ -71,7 +68,7 @@ def evaluations_by_kernel(
     tests: dict[str, list[TestRecord]] = {label: [] for label in settings_of(config).kernels}
     for entry in filter(None, map(results.at, plan.positions)):
         if entry.kernel in tests:
-            tests[entry.kernel].append(dataclasses.replace(entry.record, name=entry.name_alone))
+            tests[entry.kernel].append(entry.record.replace(name=entry.name_alone))
     return {
         label: Evaluation(
             "", "", plan.has_reference, results.device, tuple(each), (), plan.scope.ranking_by

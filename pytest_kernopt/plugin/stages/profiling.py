@@ -1,18 +1,15 @@
 """`--ncu`: running the marked tests again under Nsight Compute, a process for each pass."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from pytest_kernopt.backends.languages import backend_names, backend_of
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import write_text
-from pytest_kernopt.core.records import Fault, KernelProfile, TestRecord
-from pytest_kernopt.core.settings import BACKENDS
+from pytest_kernopt.core.records import Fault, KernelProfile, Record, TestRecord
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.plugin import markers, reports
 from pytest_kernopt.plugin.collection import uses_kernel
@@ -20,7 +17,6 @@ from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.worker import client
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.plugin.worker.protocol import Capture
-from pytest_kernopt.problems import format
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
 from pytest_kernopt.profiling.ncu import tool
@@ -28,8 +24,7 @@ from pytest_kernopt.profiling.ncu.report import NoLaunches, read_report
 from pytest_kernopt.profiling.source_map import SourceMap
 
 
-@dataclass(frozen=True)
-class ProfileFailure:
+class ProfileFailure(Record, frozen=True):
     fault: Fault
     message: str
 
@@ -144,6 +139,6 @@ def _source(item: pytest.Item, case: str) -> Source:
         return Source(case)
     asked = settings_of(item.config).build.backend
     sources = read_sources(candidate)
-    backend = format.backend_of(candidate, sources, asked)
-    known = backend if backend in BACKENDS else None
+    backend = backend_of(candidate, sources, asked)
+    known = backend if backend in backend_names() else None
     return Source(case, known, candidate.name, SourceMap(candidate, sources))

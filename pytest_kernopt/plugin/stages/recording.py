@@ -3,44 +3,49 @@
 What recording an iteration needs to know of the collected tests, as plain data.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from pytest_kernopt.backends.languages import backend_of
+from pytest_kernopt.backends.nvcc.toolchain import version_hash
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import write_record
-from pytest_kernopt.core.records import Device, KernelProfile, Ranking
+from pytest_kernopt.core.records import Device, KernelProfile, Ranking, Record
 from pytest_kernopt.core.settings import OtherVersion, Settings
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.plugin import markers, results
 from pytest_kernopt.plugin.configuration import display_path, from_root, settings_of
 from pytest_kernopt.plugin.results import FinishedTest, SessionResults, record_name
-from pytest_kernopt.problems import format, shapes
+from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.problem import problem_hash, problem_title
 from pytest_kernopt.profiling.preflight import Preflight
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
-from pytest_kernopt.runs.history.records import Evaluation, Scope, Title, dimensions, shapes_hash
+from pytest_kernopt.runs.history.records import (
+    PROBLEMS_TOLERANCE,
+    Evaluation,
+    Scope,
+    Title,
+    checks_off_in_scope,
+    dimensions,
+    shapes_hash,
+)
 from pytest_kernopt.runs.history.run import Recorded, Run, Session, SessionReport, Version, announce
 from pytest_kernopt.runs.history.verdicts import judge_alone
 
 
-@dataclass(frozen=True)
-class Argument:
+class Argument(Record, frozen=True):
     prefix: str
     path: str | None
     suffix: str
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Record, frozen=True):
     """Paths are relative to rootdir, which may lie elsewhere on another host."""
 
     scope: Scope
@@ -76,9 +81,9 @@ def make_plan(
         shapes=shapes_hash(params.values()),
         device=device.name,
         tests=cache.digest(*sorted((record_name(i), dimensions(params[i])) for i in items)),
-        tolerance=str(settings.tolerance) or Scope.tolerance,
+        tolerance=str(settings.tolerance) or PROBLEMS_TOLERANCE,
         ranking_by=ranking_by,
-        checks_off=tuple(sorted(settings.checks.off)),
+        checks_off=checks_off_in_scope(settings.checks),
         ptr_size=settings.ptr_size,
     )
     if ranking_by == "last":  # It must be the same shape in whatever order they run.
@@ -117,8 +122,8 @@ def read_version(settings: Settings) -> Version:
     return Version(
         settings.home,
         sources,
-        format.version_hash(settings.kernel, sources, settings.build),
-        format.backend_of(settings.kernel, sources, settings.build.backend),
+        version_hash(settings.kernel, sources, settings.build),
+        backend_of(settings.kernel, sources, settings.build.backend),
     )
 
 

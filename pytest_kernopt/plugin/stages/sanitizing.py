@@ -1,8 +1,5 @@
 """Running tests again under compute-sanitizer: on request, and to locate a stray access."""
 
-from __future__ import annotations
-
-import dataclasses
 import json
 import os
 import tempfile
@@ -160,10 +157,8 @@ class Sanitizing:
             return reports.failed_instead(item, held[0], str(error), "setup")
         if found:
             return reports.failed_instead(item, held[0], "\n".join(found), "wrong_result")
-        cases = tuple(
-            dataclasses.replace(each, sanitized_by=tuple(names)) for each in attachment.cases
-        )
-        reports.attach(held[-1], dataclasses.replace(attachment, cases=cases))
+        cases = tuple(each.replace(sanitized_by=tuple(names)) for each in attachment.cases)
+        reports.attach(held[-1], attachment.replace(cases=cases))
         return held[0]
 
     def _errors(

@@ -3,9 +3,8 @@
 A case that takes its samples when the controller says, in turns with another process's.
 """
 
-from __future__ import annotations
-
 import contextlib
+import dataclasses
 import functools
 import itertools
 import statistics
@@ -20,28 +19,28 @@ import torch
 from pytest_kernopt.backends.device import seed_torch, synchronize
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.backends.torch.cuda_on_cpu import CudaOnCpu
-from pytest_kernopt.backends.triton.autotune import sharing
 from pytest_kernopt.backends.triton.kernels import file_of_launch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.introspection import file_of_module, is_users, place_of
-from pytest_kernopt.core.records import CaseRecord, to_plain
-from pytest_kernopt.core.settings import DEFAULT_SEED, Tolerance
+from pytest_kernopt.core.records import CaseRecord, plain_value
+from pytest_kernopt.core.settings import DEFAULT_SEED, OtherVersion, Tolerance
 from pytest_kernopt.harness.case import Case, Conditions, record_of
-from pytest_kernopt.harness.rerun import PairedCase, PairedVersion, TimedAgain
+from pytest_kernopt.harness.rerun import PairedCase, PairedVersion, RepeatedCase
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.harness.timing.measure import Call, Workload
 from pytest_kernopt.plugin import markers
 from pytest_kernopt.plugin.configuration import settings_of
+from pytest_kernopt.plugin.extensions import formats_of
 from pytest_kernopt.plugin.worker import protocol
 from pytest_kernopt.plugin.worker.protocol import Capture
 from pytest_kernopt.problems import shapes
+from pytest_kernopt.problems.format import detect
 from pytest_kernopt.problems.request import Reference, Request
 from pytest_kernopt.profiling.cases import ProfiledCase, SanitizedCase
 from pytest_kernopt.profiling.ncu.tool import range_name
+from pytest_kernopt.runs.gate.checkout import FilesUsed
 from pytest_kernopt.runs.history.layout import autotune_choices_of
-
-__tracebackhide__ = True
 
 # Says something to the controller, and returns what that says next.
 Exchange = Callable[[object], object]
@@ -49,7 +48,7 @@ Exchange = Callable[[object], object]
 _RANGES = itertools.count()
 
 
-class CommitPairedCase(TimedAgain):
+class CommitPairedCase(RepeatedCase):
     """Today's has passed its checks, as `earlier` records. The commit's is not checked."""
 
     def __init__(
@@ -66,7 +65,7 @@ class CommitPairedCase(TimedAgain):
     def benchmark(self) -> Result:
         if isinstance(asked := self._say(protocol.Arrived(self._earlier.name)), protocol.WarmUp):
             with self._reporting():
-                side = self._side(self._reference)
+                side = PairedVersion(self._reference, self._earlier_checks(), None)
                 warm = self._warm_up(side, asked.choices)
                 with self._runtime.access.lock.released():
                     self._take_turns(side, warm)
@@ -86,7 +85,7 @@ class CommitPairedCase(TimedAgain):
             return self._exchange(message)
 
     def _warm_up(self, side: PairedVersion, choices: dict[str, str]) -> protocol.Warm:
-        with sharing(choices) as chosen:
+        with self._runtime.autotuners.sharing(choices) as chosen:
             side.warm_up({})
         functions, kernels = _files_run_by(side)
         timer = self._runtime.timer
@@ -96,7 +95,10 @@ class CommitPairedCase(TimedAgain):
         files = filter(None, map(file_of_module, list(sys.modules.values())))
         imported = frozenset(filter(is_users, files))
         return protocol.Warm(
-            chosen, timer.name, inputs.replace("torch.", ""), functions, kernels, imported
+            chosen,
+            timer.name,
+            inputs.replace("torch.", ""),
+            FilesUsed(functions, kernels, imported),
         )
 
     def _median_us(self, side: PairedVersion, count: int) -> float:
@@ -171,8 +173,9 @@ class Cases:
             )
         dims = dict(shape) if self._seed is None else {**shape, "seed": self._seed}
         settings = settings_of(self._item.config)
-        request = Request(self.runtime, settings, candidate, binding.problem, dims)
-        load = functools.partial(request.spec, binding.detected.contract)
+        checks, _ = self._conditions.checks_on(self._conditions.switches)
+        request = Request(self.runtime, settings, checks, candidate, binding.problem, dims)
+        load = functools.partial(request.spec, binding.detected.format)
         self._cuda_on_cpu.poses_as_gpu = True
         return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, request)
 
@@ -186,7 +189,7 @@ class Cases:
         shape = dict(markers.shape_param(self._item) or {})
         if self._seed is not None:
             shape["seed"] = self._seed
-        return Reference(self.runtime, binding.problem, binding.detected.contract, shape)
+        return Reference(self.runtime, binding.problem, binding.detected.format, shape)
 
     def add(
         self,
@@ -203,7 +206,7 @@ class Cases:
         case: Case
         if capture is None:
             shape = request.shape if request else None
-            dims = to_plain(dict(shape or markers.shape_param(self._item) or {}))
+            dims = plain_value(dict(shape or markers.shape_param(self._item) or {}))
             if (settings := settings_of(self._item.config)).under_ncu:
                 choices, why = autotune_choices_of(settings.kernel), conditions.why_not_timed
                 record = CaseRecord(name, dims, why_not_timed=why, autotune_choices=choices)
@@ -217,10 +220,7 @@ class Cases:
             raise SetupError("the test made more cases when it ran again. Make it repeatable.")
         elif capture.tool == "paired":
             loads = (
-                {
-                    r: functools.partial(request.other_version_spec, r)
-                    for r in capture.other_versions
-                }
+                {r: functools.partial(self._load_other, request, r) for r in capture.other_versions}
                 if request
                 else {}
             )
@@ -230,6 +230,12 @@ class Cases:
             case = kind(title, capture.cases[index], load, conditions, capture.labels[index])
         self._cases.append(case)
         return case
+
+    def _load_other(self, request: Request, other: OtherVersion) -> CaseSpec:
+        formats = formats_of(self._item, request.settings.home)
+        settings = dataclasses.replace(request.settings, build=other.build)
+        request = dataclasses.replace(request, settings=settings, candidate=other.path)
+        return request.spec(detect(formats, other.path, request.problem.reference).format)
 
 
 class Kernopt:
@@ -254,17 +260,20 @@ class Kernopt:
         name: str | None = None,
     ) -> Case:
         """A case from two functions. `inputs` returns their arguments: a tuple, or a single one."""
+        if not callable(candidate) or not (reference is None or callable(reference)):
+            raise SetupError("kernopt.case takes the two functions themselves, not their results.")
         if not callable(inputs):
             raise SetupError("`inputs` must be a function, as in inputs=lambda: (x, y).")
+
+        tolerance = Tolerance.checked(atol, rtol)
 
         def make_inputs(number: int) -> Inputs:
             if number:
                 seed_torch(self._cases.seed + number)
-            made = inputs()
-            return Inputs(tuple(made) if type(made) in (tuple, list) else (made,))
+            return Inputs.of(inputs())
 
         spec = CaseSpec(
-            *(candidate, reference, make_inputs, Tolerance(atol, rtol)),
+            *(candidate, reference, make_inputs, tolerance),
             candidate_model=candidate if isinstance(candidate, torch.nn.Module) else None,
             may_share_inputs=True,
         )

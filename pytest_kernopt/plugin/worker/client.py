@@ -5,8 +5,6 @@ Carrying pytest-cov's measurement into the worker.
 Running a pytest item in a worker, and turning what comes back into reports.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import signal

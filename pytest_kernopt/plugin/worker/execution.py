@@ -3,13 +3,12 @@
 What becomes of a kernel test that needs a GPU and has none.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -24,17 +23,16 @@ from pytest_kernopt.core.errors import (
     StrayAccess,
 )
 from pytest_kernopt.core.records import CaseRecord
+from pytest_kernopt.harness.case import Conditions
+from pytest_kernopt.harness.checks import built_in_checks
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.plugin import benchmarks, markers, reports
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.fixtures import is_kernel_test
+from pytest_kernopt.plugin.extensions import checks_of
+from pytest_kernopt.plugin.options import is_kernel_test
+from pytest_kernopt.plugin.worker.cases import Cases
 from pytest_kernopt.plugin.worker.protocol import Capture
-
-if TYPE_CHECKING:
-    from pytest_kernopt.plugin.worker.cases import Cases
-
-
-__tracebackhide__ = True
+from pytest_kernopt.runs.tables import STRICT, strict_gaps
 
 # The rest is for the interpreter's estimate to be off by.
 _SHARE_OF_DEADLINE = 0.8
@@ -81,6 +79,7 @@ class WithoutGpu:
 
 class Execution:
     def __init__(self, runtime: Runtime, why_not_timed: str | None, is_worker: bool) -> None:
+        built_in_checks()  # Some note how things stand before any of the project's code runs.
         self.capture: Capture | None = None
         self.timeout_s: float | None = None
         self.exchange: Callable[[object], object] = lambda message: None
@@ -93,14 +92,13 @@ class Execution:
         return tuple(self._cases.records()) if self._cases else ()
 
     def cases(self, item: pytest.Item) -> Cases:
-        from pytest_kernopt.harness.case import Conditions
-        from pytest_kernopt.plugin.worker.cases import Cases
 
         settings, shape = settings_of(item.config), markers.shape_param(item)
         conditions = Conditions(
             runtime=self._runtime,
             tolerance=settings.tolerance,
-            checks=settings.checks,
+            checks=checks_of(item, settings.home),
+            switches=settings.checks,
             sampling=benchmarks.sampling_for(item, settings),
             why_not_timed=self._why_not_timed,
             skip=self._without_gpu.skip,
@@ -133,7 +131,6 @@ class Execution:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
         if not is_kernel_test(item):
             return (yield)
         with self._without_gpu.skipping():
@@ -141,7 +138,6 @@ class Execution:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
         if not is_kernel_test(item):
             return (yield)
         with self._without_gpu.skipping():
@@ -150,7 +146,6 @@ class Execution:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
-        __tracebackhide__ = True
         if not is_kernel_test(item):
             return (yield)
         worked = still_works(self._runtime.device)
@@ -164,10 +159,17 @@ class Execution:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[Any]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if call.excinfo is not None and is_kernel_test(item):
+            _hide_our_frames()
         report = yield
         if not is_kernel_test(item):
             return report
         cases, fault = self.records(), None
+        is_strict = settings_of(item.config).strict and self.capture is None
+        if is_strict and call.when == "call" and report.passed and (gaps := strict_gaps(cases)):
+            report = reports.failed_instead(item, report, "\n".join([STRICT, *gaps]), None)
+            reports.attach(report, reports.Attachment(is_kernel_right=True))
+            return report
         if report.failed and call.excinfo is not None:
             fault = reports.fault_of(call.excinfo.value)
             ran_candidate = any(case.called for case in cases)
@@ -196,3 +198,10 @@ class Execution:
             raise CandidateError(
                 f"a launch that the test did not wait for faulted: {fault}"
             ) from fault
+
+
+def _hide_our_frames() -> None:
+    """Have tracebacks, skip locations and --pdb show the user's code. --full-trace shows ours."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("pytest_kernopt.") and not name.endswith(".builtin_tests"):
+            vars(module)["__tracebackhide__"] = True

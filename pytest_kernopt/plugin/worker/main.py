@@ -23,18 +23,17 @@ import pytest
 from pytest_kernopt.backends.device import open_device, still_works
 from pytest_kernopt.backends.nvcc.build import build_ahead
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.records import Stage, to_plain
+from pytest_kernopt.core.records import Stage, plain_value
 from pytest_kernopt.plugin import benchmarks, internals, options, reports
 from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import SWEPT, settings_of
+from pytest_kernopt.plugin.extensions import check_defaults
 from pytest_kernopt.plugin.kernel_files import split_at_separator
 from pytest_kernopt.plugin.worker import client, protocol
 
 if TYPE_CHECKING:
     from pytest_kernopt.harness.runtime import Runtime
 
-
-__tracebackhide__ = True
 
 _OWN_ARGS = (
     *("-p", "pytest_kernopt.plugin"),
@@ -219,7 +218,13 @@ class WorkerRole:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {(str(item.path), reports.name_in_file(item)): item for item in session.items}
-        self._link.send(protocol.Collected(frozenset(items), tuple(self._collection_errors)))
+        try:
+            defaults = check_defaults(session.items, settings_of(self._config).home)
+        except SetupError as error:
+            self._link.send(protocol.Refused(str(error)))
+            return True
+        errors = tuple(self._collection_errors)
+        self._link.send(protocol.Collected(frozenset(items), errors, defaults))
         while isinstance(request := self._link.receive(), (protocol.RunTest, protocol.Build)):
             if isinstance(request, protocol.Build):
                 self._build(request)
@@ -232,7 +237,7 @@ class WorkerRole:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        self._link.send(protocol.Report(to_plain(data), self._link.output_sizes()))
+        self._link.send(protocol.Report(plain_value(data), self._link.output_sizes()))
         reports.discard_attachment(report)  # pytest keeps every report.
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:

@@ -3,8 +3,6 @@
 Words for a worker that died or hung.
 """
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import os
@@ -81,11 +79,15 @@ class WorkerProcess:
         while (message := protocol.take_message(self._received)) is None:
             returncode = self._group.leader.poll()
             wait_s = 0 if returncode is not None else _POLL_S
-            writing = [self._requests] if self._unsent else []
-            readable, writable, _ = select.select([self._replies], writing, [], wait_s)
-            if writable:
+            # select() would fail on a descriptor above 1023.
+            poller = select.poll()
+            poller.register(self._replies, select.POLLIN)
+            if self._unsent:
+                poller.register(self._requests, select.POLLOUT)
+            ready = dict(poller.poll(1000 * wait_s))
+            if self._requests in ready:
                 self._write()
-            if readable:
+            if self._replies in ready:
                 self._received += os.read(self._replies, 1 << 16)
             elif returncode is not None:
                 raise WorkerExited(returncode)

@@ -3,17 +3,15 @@
 What the controller says to the two workers that it times in turns, and what they answer.
 """
 
-from __future__ import annotations
-
 import pickle
 import signal
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_kernopt.core.records import CaseRecord, Device, Stage
+from pytest_kernopt.core.records import CaseRecord, Device, Record, Stage
 from pytest_kernopt.core.settings import OtherVersion
+from pytest_kernopt.runs.gate.checkout import FilesUsed
 
 # In the worker's private folder. Named pipes, since ncu stands between the two processes.
 REQUESTS, REPLIES = "requests", "replies"
@@ -30,8 +28,7 @@ _LENGTH = struct.Struct("<Q")
 TestKey = tuple[str, str]
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Record, frozen=True):
     args: tuple[str, ...]
     extra_args: tuple[str, ...]
     options: dict[str, Any]
@@ -46,13 +43,11 @@ class Start:
     sys_path: tuple[str, ...] | None = None
 
 
-@dataclass(frozen=True)
-class Collect:
+class Collect(Record, frozen=True):
     files: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Capture:
+class Capture(Record, frozen=True):
     """Run again a test whose cases went as `cases` records: for a tool, or for duels."""
 
     cases: tuple[CaseRecord, ...]
@@ -62,75 +57,66 @@ class Capture:
     other_versions: tuple[OtherVersion, ...] = ()
 
 
-@dataclass(frozen=True)
-class RunTest:
+class RunTest(Record, frozen=True):
     test: TestKey
     next_test: TestKey | None
     timeout_s: float
     capture: Capture | None = None
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(Record, frozen=True):
     """Fill the build cache for these .cu files, but for those that another process is building."""
 
     files: tuple[Path, ...]
     timeout_s: float
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(Record, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Ready:
+class Ready(Record, frozen=True):
     device: Device
 
 
-@dataclass(frozen=True)
-class Collected:
+class Collected(Record, frozen=True):
     tests: frozenset[TestKey]
     # Each a file, and why it was not collected.
     errors: tuple[tuple[str, str], ...]
+    # Whether each of the tests' checks is on by default.
+    check_defaults: dict[str, bool]
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(Record, frozen=True):
     """The worker cannot do what was asked, through no fault of a kernel."""
 
     reason: str
 
 
-@dataclass(frozen=True)
-class Entered:
+class Entered(Record, frozen=True):
     stage: Stage
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(Record, frozen=True):
     """A serialised test report, and how far each output file had grown by then."""
 
     data: dict[str, Any]
     output_sizes: tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Warned:
+class Warned(Record, frozen=True):
     text: str
     category: str
     filename: str
     lineno: int
 
 
-@dataclass(frozen=True)
-class ExitRequested:
+class ExitRequested(Record, frozen=True):
     reason: str
     returncode: int | None
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(Record, frozen=True):
     device_works: bool
 
 
@@ -151,51 +137,40 @@ def take_message(received: bytearray) -> object | None:
     return message
 
 
-@dataclass(frozen=True)
-class Arrived:
+class Arrived(Record, frozen=True):
     """A test has come to `benchmark()`, and waits."""
 
     case: str
 
 
-@dataclass(frozen=True)
-class WarmUp:
+class WarmUp(Record, frozen=True):
     # Today's autotune choices, for the kernels that have not changed.
     choices: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Warm:
+class Warm(Record, frozen=True):
     choices: dict[str, str]
     timer: str
     # The shapes and dtypes of its tensors.
     inputs: str
-    # The files of the functions, and of the Triton kernels, that one call ran.
-    functions_in: frozenset[str]
-    kernels_in: frozenset[str]
-    # Those of the user's modules, whose constants it may have read.
-    imported: frozenset[str]
+    files: FilesUsed
 
 
-@dataclass(frozen=True)
-class Take:
+class Take(Record, frozen=True):
     """Answered with the samples' median. The controller holds the device's lock meanwhile."""
 
     count: int
 
 
-@dataclass(frozen=True)
-class Taken:
+class Taken(Record, frozen=True):
     median_us: float
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(Record, frozen=True):
     """In place of `Taken`. The test cannot go on to fail until the controller lets the lock go."""
 
     why: str
 
 
-@dataclass(frozen=True)
-class Leave:
+class Leave(Record, frozen=True):
     pass

@@ -4,48 +4,61 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pytest_kernopt.backends.device import seed_torch
-from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.errors import CandidateError, SetupError
+from pytest_kernopt.core.sources import Outline, read_outline
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.problems.request import (
-    Request,
+from pytest_kernopt.problems.format import (
+    Format,
     declared_tolerance,
     required,
     shape_arguments,
     with_seed_moved,
 )
 
-__tracebackhide__ = True
+if TYPE_CHECKING:
+    from pytest_kernopt.problems.request import Request
 
 
-def load_spec(request: Request) -> CaseSpec:
-    reference, candidate = request.load_reference(), request.load_candidate()
-    custom_kernel = candidate.required("custom_kernel")
-    if reference is None and not hasattr(candidate.module, "generate_input"):
-        name = request.candidate.name
-        raise SetupError(
-            f"nothing makes inputs for {name}. Put a reference.py with generate_input "
-            "and ref_kernel beside it, or name one with --ref. To time it with no check, define "
-            f"generate_input in {name}."
+class GpuMode(Format):
+    name = "gpu_mode"
+    order = 10
+    candidate_names = ("custom_kernel",)
+    reference_names = ("generate_input", "ref_kernel")
+    description = "custom_kernel(data)"
+
+    def dimensions(self, candidate: Path | None, reference: Outline | None) -> list[str] | None:
+        owner = reference or (read_outline(candidate) if candidate else None)
+        return owner.parameters("generate_input") if owner else None
+
+    def load(self, request: Request) -> CaseSpec:
+        reference, candidate = request.load_reference(), request.load_candidate()
+        custom_kernel = required(candidate, "custom_kernel", CandidateError)
+        if reference is None and not hasattr(candidate, "generate_input"):
+            name = request.candidate.name
+            raise SetupError(
+                f"nothing makes inputs for {name}. Put a reference.py with generate_input and "
+                "ref_kernel beside it, or name one with --ref. To time it with no check, define "
+                f"generate_input in {name}."
+            )
+        generate_input = required(reference or candidate, "generate_input")
+        arguments = shape_arguments("generate_input", generate_input, request.shape)
+
+        def make_inputs(number: int) -> Inputs:
+            seed_torch(request.seed + number)
+            return Inputs((generate_input(**with_seed_moved(arguments, number)),))
+
+        check = getattr(reference, "check_implementation", None)
+        return CaseSpec(
+            candidate=custom_kernel,
+            reference=required(reference, "ref_kernel") if reference else None,
+            make_inputs=make_inputs,
+            tolerance=declared_tolerance(reference),
+            verify=functools.partial(_complaint, check) if check else None,
         )
-    generate_input = required(reference or candidate.module, "generate_input")
-    arguments = shape_arguments("generate_input", generate_input, request.shape)
-
-    def make_inputs(number: int) -> Inputs:
-        seed_torch(request.seed + number)
-        return Inputs((generate_input(**with_seed_moved(arguments, number)),))
-
-    check = getattr(reference, "check_implementation", None)
-    spec = CaseSpec(
-        candidate=custom_kernel,
-        reference=required(reference, "ref_kernel") if reference else None,
-        make_inputs=make_inputs,
-        tolerance=declared_tolerance(reference),
-        verify=functools.partial(_complaint, check) if check else None,
-    )
-    return candidate.described(spec)
 
 
 def _complaint(check: Callable[..., Any], inputs: Inputs, output: Any) -> str | None:

@@ -3,54 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
-
-import torch
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pytest_kernopt.backends.device import seed_torch
-from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.sources import read_outline
+from pytest_kernopt.core.errors import CandidateError, SetupError
+from pytest_kernopt.core.sources import Outline, read_outline
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.problems.format import dont_care_function, reference_function
-from pytest_kernopt.problems.request import (
+from pytest_kernopt.problems.format import (
     HOW_TO_GIVE_DIMENSIONS,
-    Request,
+    Format,
     declared_tolerance,
+    dont_care_function,
+    reference_function,
+    required,
     shape_arguments,
     with_seed_moved,
 )
 
-__tracebackhide__ = True
+if TYPE_CHECKING:
+    from pytest_kernopt.problems.request import Request
 
 
-def load_spec(request: Request) -> CaseSpec:
-    reference, candidate = request.load_reference(), request.load_candidate()
-    setup = candidate.required("setup")
-    arguments = shape_arguments("setup", setup, {**request.shape, "seed": request.seed})
-    where = f"setup in {request.candidate.name}"
+class RunKernel(Format):
+    name = "run_kernel"
+    order = 20
+    candidate_names = ("setup", "run_kernel")
+    reference_names = ("reference",)
+    description = "setup(**dims) with run_kernel(**inputs)"
 
-    def make_inputs(number: int) -> Inputs:
-        seed_torch(request.seed + number)
-        try:
-            prepared = setup(**with_seed_moved(arguments, number))
-            return _inputs(where, prepared, needs_outputs=reference is not None)
-        except KeyError as error:
-            dimensions = read_outline(request.candidate).parameters("setup") or []
-            if missing := [key for key in error.args if key in dimensions]:
-                raise SetupError(f"{where} needs {missing[0]}. {HOW_TO_GIVE_DIMENSIONS}") from None
-            raise
+    def dimensions(self, candidate: Path | None, reference: Outline | None) -> list[str] | None:
+        return read_outline(candidate).parameters("setup") if candidate else None
 
-    spec = CaseSpec(
-        candidate=candidate.required("run_kernel"),
-        reference=reference_function(reference, request.shape),
-        make_inputs=make_inputs,
-        tolerance=declared_tolerance(reference),
-        dont_care=dont_care_function(reference, request.shape),
-    )
-    return candidate.described(spec)
+    def load(self, request: Request) -> CaseSpec:
+        reference, candidate = request.load_reference(), request.load_candidate()
+        setup = required(candidate, "setup", CandidateError)
+        arguments = shape_arguments("setup", setup, {**request.shape, "seed": request.seed})
+        where = f"setup in {request.candidate.name}"
+
+        def make_inputs(number: int) -> Inputs:
+            seed_torch(request.seed + number)
+            try:
+                prepared = setup(**with_seed_moved(arguments, number))
+                return _inputs(where, prepared, needs_outputs=reference is not None)
+            except KeyError as error:
+                dimensions = read_outline(request.candidate).parameters("setup") or []
+                if missing := [key for key in error.args if key in dimensions]:
+                    raise SetupError(
+                        f"{where} needs {missing[0]}. {HOW_TO_GIVE_DIMENSIONS}"
+                    ) from None
+                raise
+
+        return CaseSpec(
+            candidate=required(candidate, "run_kernel", CandidateError),
+            reference=reference_function(reference, request.shape),
+            make_inputs=make_inputs,
+            tolerance=declared_tolerance(reference),
+            dont_care=dont_care_function(reference, request.shape),
+        )
 
 
 def _inputs(where: str, prepared: Any, needs_outputs: bool) -> Inputs:
+    import torch
+
     inputs, outputs = map(
         (prepared if isinstance(prepared, Mapping) else {}).get, ("inputs", "outputs")
     )

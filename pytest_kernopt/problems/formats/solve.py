@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
-
-import torch
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pytest_kernopt.backends.device import seed_torch
+from pytest_kernopt.backends.languages import backend_of
 from pytest_kernopt.backends.nvcc import signature, toolchain
 from pytest_kernopt.backends.nvcc.build import build
 from pytest_kernopt.backends.nvcc.library import Solve, check_links
 from pytest_kernopt.backends.nvcc.signature import Parameter
-from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.core import cpp_text
 from pytest_kernopt.core.errors import NeedsGpu, SetupError
 from pytest_kernopt.core.records import Build
-from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.core.sources import Outline, Sources, read_sources
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.problems import buffers, format
 from pytest_kernopt.problems.format import (
+    HOW_TO_GIVE_DIMENSIONS,
+    Format,
     by_name,
     check_names,
+    declared_tolerance,
     dont_care_function,
+    listed,
     reference_function,
 )
-from pytest_kernopt.problems.request import HOW_TO_GIVE_DIMENSIONS, Request, declared_tolerance
 
-__tracebackhide__ = True
+if TYPE_CHECKING:
+    from pytest_kernopt.problems.request import Request
 
 
 @dataclass(frozen=True)
@@ -38,55 +42,89 @@ class _Compiled:
     source_hash: str
 
 
-def load_spec(request: Request) -> CaseSpec:
-    reference = request.load_reference()
-    compiled = request.runtime.once(request.candidate, lambda: _compile(request))
-    parameters, device = compiled.parameters, request.runtime.device.kind
-    outputs = tuple(each.name for each in parameters if each.is_output)
-    if reference is not None and not outputs:
-        raise SetupError(
-            f"solve in {request.candidate.name} has no output, so nothing would be checked. "
-            "An output is a pointer that is not to const."
+class SolveFormat(Format):
+    name = "solve"
+    order = 40
+    suffix = ".cu"
+    reference_names = ("reference",)
+    description = 'in a .cu file, extern "C" void solve(...)'
+
+    def why_not_candidate(self, path: Path) -> str | None:
+        code = _code_of(read_sources(path))
+        if not signature.find_definitions(code):
+            functions = re.findall(r"\b(?:void|int|cudaError_t)\s+(\w+)\s*\(", code)
+            return listed(
+                [f"{name} with no body" if name == "solve" else name for name in functions]
+            )
+        if not re.search(r'\bextern\s*"C"', code):
+            return 'solve, with no extern "C"'
+        if re.search(r"\b__global__\s+void\s+solve\b", code):
+            return "a __global__ solve, where a host function must launch the kernels"
+        return None
+
+    def dimensions(self, candidate: Path | None, reference: Outline | None) -> list[str] | None:
+        assert candidate is not None
+        definitions = signature.find_definitions(_code_of(read_sources(candidate)))
+        names = [one.name for declared in definitions for one in declared if one.looks_scalar]
+        names += (reference.parameters("buffers") or []) if reference else []
+        return list(filter(None, dict.fromkeys(names)))
+
+    def load(self, request: Request) -> CaseSpec:
+        from pytest_kernopt.backends.torch import memory
+        from pytest_kernopt.problems import buffers
+
+        reference = request.load_reference()
+        compiled = request.runtime.once(request.candidate, lambda: _compile(request))
+        parameters, device = compiled.parameters, request.runtime.device.kind
+        outputs = tuple(each.name for each in parameters if each.is_output)
+        if reference is not None and not outputs:
+            raise SetupError(
+                f"solve in {request.candidate.name} has no output, so nothing would be checked. "
+                "An output is a pointer that is not to const."
+            )
+        scalars = _scalars(request, parameters)
+        if reference is not None:  # Now, since with no GPU it is never called.
+            names = [each.name for each in parameters if each.is_scalar or each.is_buffer]
+            check_names(reference, "reference", [*names, *request.shape], names)
+        sizes = (value for name, value in scalars.items() if type(value) is int and name != "seed")
+        elements = request.settings.ptr_size or buffers.default_elements(sizes)
+
+        def make_inputs(number: int) -> Inputs:
+            seed_torch(request.seed + number)
+            declared = {}
+            if reference is not None and hasattr(reference, "buffers"):
+                dimensions = {**request.shape, "seed": request.seed + number}
+                declared = by_name(reference, "buffers", dimensions)(**scalars)
+            planned = buffers.plan(parameters, declared, elements)
+            nbytes = sum(each.nbytes for each in planned.values())
+            if device != "cuda":
+                memory.check_plausible(nbytes)
+                compiled.solve()  # Raises the reason to skip.
+            memory.check_room(nbytes, device)
+            values = {**scalars, **{name: each.make(device) for name, each in planned.items()}}
+            ordered = {each.name: values[each.name] for each in parameters if each.name in values}
+            return Inputs(kwargs=ordered, outputs=outputs)
+
+        return CaseSpec(
+            candidate=compiled.solve,
+            reference=reference_function(reference, request.shape),
+            make_inputs=make_inputs,
+            tolerance=declared_tolerance(reference),
+            dont_care=dont_care_function(reference, request.shape),
+            source_hash=compiled.source_hash,
+            build=compiled.build,
         )
-    scalars = _scalars(request, parameters)
-    if reference is not None:  # Now, since with no GPU it is never called.
-        names = [each.name for each in parameters if each.is_scalar or each.is_buffer]
-        check_names(reference, "reference", [*names, *request.shape], names)
-    sizes = (value for name, value in scalars.items() if type(value) is int and name != "seed")
-    elements = request.settings.ptr_size or buffers.default_elements(sizes)
 
-    def make_inputs(number: int) -> Inputs:
-        seed_torch(request.seed + number)
-        declared = {}
-        if reference is not None and hasattr(reference, "buffers"):
-            dimensions = {**request.shape, "seed": request.seed + number}
-            declared = by_name(reference, "buffers", dimensions)(**scalars)
-        planned = buffers.plan(parameters, declared, elements)
-        nbytes = sum(each.nbytes for each in planned.values())
-        if device != "cuda":
-            memory.check_plausible(nbytes)
-            compiled.solve()  # Raises the reason to skip.
-        memory.check_room(nbytes, device)
-        values = {**scalars, **{name: each.make(device) for name, each in planned.items()}}
-        ordered = {each.name: values[each.name] for each in parameters if each.name in values}
-        return Inputs(kwargs=ordered, outputs=outputs)
 
-    return CaseSpec(
-        candidate=compiled.solve,
-        reference=reference_function(reference, request.shape),
-        make_inputs=make_inputs,
-        tolerance=declared_tolerance(reference),
-        dont_care=dont_care_function(reference, request.shape),
-        source_hash=compiled.source_hash,
-        build=compiled.build,
-    )
+def _code_of(sources: Sources) -> str:
+    return "\n".join(map(cpp_text.code_of, sources.files.values()))
 
 
 def _compile(request: Request) -> _Compiled:
     path, options, device = request.candidate, request.settings.build, request.runtime.device
     sources = read_sources(path)
-    format.backend_of(path, sources, options.backend)
-    definitions = format.solve_definitions(path, sources)
+    backend_of(path, sources, options.backend)
+    definitions = signature.find_definitions(_code_of(sources))
     arch = toolchain.choose_arch(options.arch, device)
     with request.runtime.compiling():
         built = build(path, sources, options, arch)
@@ -100,7 +138,7 @@ def _compile(request: Request) -> _Compiled:
         solve = Solve(path.name, built.library, parameters, request.runtime.native)
     else:
         check_links(path.name, built.library)
-    return _Compiled(solve, parameters, built.build, format.version_hash(path, sources, options))
+    return _Compiled(solve, parameters, built.build, toolchain.version_hash(path, sources, options))
 
 
 def _scalars(request: Request, parameters: Sequence[Parameter]) -> dict[str, Any]:
@@ -113,6 +151,8 @@ def _scalars(request: Request, parameters: Sequence[Parameter]) -> dict[str, Any
 
 def _scalar(where: str, parameter: Parameter, value: Any) -> Any:
     """ctypes would wrap a value that is out of range, without a word."""
+    import torch
+
     dtype = getattr(torch, parameter.dtype)
     if dtype == torch.bool:
         kind: type = bool

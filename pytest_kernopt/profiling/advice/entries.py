@@ -5,20 +5,17 @@ What to try for a finding, from reference/advice.yml.
 Searching the knowledge base, with SQLite's full-text index.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re
 import sqlite3
-from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
+from pytest_kernopt.backends.languages import backend_names, languages
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.records import Change
-from pytest_kernopt.core.settings import BACKENDS
+from pytest_kernopt.core.records import Change, Record
 
 REFERENCE = Path(__file__).parent
 
@@ -31,8 +28,7 @@ _CREATE = "create virtual table entries using fts5(name, title, applies, text, t
 _SELECT = "select name from entries(?) order by bm25(entries, 8, 6, 3, 1)"
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Record, frozen=True):
     # BACKEND/TAG
     name: str
     tag: str
@@ -49,8 +45,7 @@ def all_entries() -> dict[str, Entry]:
 
 
 def folders_for(backend: str) -> tuple[str, ...]:
-    """A CUTLASS kernel is a CUDA kernel too."""
-    return (backend, "cuda") if backend == "cutlass" else (backend,)
+    return languages()[backend].advice_folders
 
 
 def _read(path: Path) -> Entry:
@@ -93,7 +88,9 @@ def _entry(tag: str, folders: tuple[str, ...]) -> str:
 
 def backend_in(query: str) -> str | None:
     words = query.casefold().replace("cute", "cutlass")
-    return next((each for each in reversed(BACKENDS) if re.search(rf"\b{each}\b", words)), None)
+    return next(
+        (each for each in reversed(backend_names()) if re.search(rf"\b{each}\b", words)), None
+    )
 
 
 def named_in(query: str) -> list[Entry]:
@@ -112,11 +109,13 @@ def search(query: str, backend: str | None, most: int) -> list[Entry]:
     words = [word for word in words if word != backend] or words
     if not words:
         return []
-    backends = [backend] if backend else ["cuda", "triton", "cutlass"]
+    backends = (
+        [backend] if backend else sorted(backend_names(), key=lambda name: len(folders_for(name)))
+    )
     advised = [entries[name] for each in backends for name in entries_for("_".join(words), each)]
     if advised:
         return list(dict.fromkeys(advised))[:most]
-    folders = folders_for(backend) if backend else BACKENDS
+    folders = folders_for(backend) if backend else backend_names()
     rows = [
         (each.name, each.title, each.applies, each.text)
         for each in entries.values()

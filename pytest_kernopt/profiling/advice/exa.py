@@ -1,17 +1,17 @@
 """Searching the web through Exa's MCP server. The one user of the `mcp` SDK."""
 
-from __future__ import annotations
-
 import asyncio
 import importlib.util
+import itertools
 import json
 import logging
 import os
 import re
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from pytest_kernopt.backends.languages import backend_names, languages
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.core.text import one_line
 
 URL_VARIABLE, KEY_VARIABLE = "KERNOPT_EXA_URL", "EXA_API_KEY"
@@ -19,16 +19,10 @@ URL_VARIABLE, KEY_VARIABLE = "KERNOPT_EXA_URL", "EXA_API_KEY"
 # The only search tool that takes domains. The server offers it only when the address names it.
 _TOOL = "web_search_advanced_exa"
 _URL = f"https://mcp.exa.ai/mcp?tools={_TOOL}"
-_OFFICIAL = {
-    "cuda": ("docs.nvidia.com", "developer.nvidia.com"),
-    "cutlass": ("docs.nvidia.com", "developer.nvidia.com", "nvidia.github.io"),
-    "triton": ("triton-lang.org",),
-}
 _HITS, _EXCERPT_LENGTH, _TIMEOUT_S = 5, 600, 45
 
 
-@dataclass(frozen=True)
-class Hit:
+class Hit(Record, frozen=True):
     title: str
     url: str
     excerpt: str
@@ -45,8 +39,10 @@ def search(query: str, backend: str | None) -> tuple[Hit, ...]:
         raise SearchFailed("it needs Python 3.11 and `pip install 'pytest-kernopt[web]'`")
     if not re.fullmatch(r"[!-~]*", _key()):
         raise SearchFailed(f"{KEY_VARIABLE} holds a space or a character that no key has")
-    backends = [backend] if backend else _OFFICIAL
-    domains = list(dict.fromkeys(domain for each in backends for domain in _OFFICIAL[each]))
+    sites = (
+        languages()[name].official_sites for name in ([backend] if backend else backend_names())
+    )
+    domains = list(dict.fromkeys(itertools.chain(*sites)))
     statuses: list[int] = []
     # The SDK logs tracebacks, with whatever the server sent.
     logging.getLogger("mcp").addHandler(logging.NullHandler())

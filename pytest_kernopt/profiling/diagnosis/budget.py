@@ -5,9 +5,8 @@ wait. A cause is charged with the work that the busiest unit would be spared, un
 is the busiest, and with its part of the waiting.
 """
 
-from __future__ import annotations
-
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -26,6 +25,12 @@ _EVERY_GPUS_MATH = (m.ISSUE, m.TENSOR, m.FP32, m.INTEGER, m.SPECIAL, m.FP64)
 MEMORY_STALLS = ("long_scoreboard", "lg_throttle", "drain", "membar")
 SHARED_STALLS = ("short_scoreboard", "mio_throttle")
 MATH_STALLS = ("wait", "branch_resolving", "no_instruction", "math_pipe_throttle")
+
+_LIBRARY = re.compile(
+    r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
+    r"|^(vectorized|unrolled)_elementwise_kernel"
+    r"|\b(maxwell|volta|turing|ampere|hopper)_\w*(gemm|conv)|\bgemv(2[NT]|x|NSP)"
+)
 
 LineWeight = Callable[[Mapping[str, float]], float]
 
@@ -137,3 +142,15 @@ def _reported_units(launch: Launch) -> dict[str, float]:
     if pipe := busiest_pipe(launch):
         percent["pipe"] = 100 * pipe[1]
     return {unit: ratio(pct, 100) for unit, pct in percent.items() if pct is not None}
+
+
+def is_library(launch: Launch) -> bool:
+    """One of cuBLAS's, cuDNN's, torch's or CUB's, which the user calls and does not edit."""
+    return bool(_LIBRARY.search(f"{launch.name} {launch.signature}"))
+
+
+def is_library_product(launch: Launch) -> bool:
+    """Its caller chose its precision, and it holds few warps by design."""
+    return is_library(launch) and bool(
+        re.search("gemm|nvjet|xmma|conv(?!ert)", launch.name + launch.signature)
+    )

@@ -3,13 +3,11 @@
 Launches that are one kernel doing the same thing, taken together.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_kernopt.core.records import KernelProfile
+from pytest_kernopt.core.records import KernelProfile, Record
 
 _MOVED = 0.1
 
@@ -50,8 +48,7 @@ class BeforeAfter:
     after: float | None
 
 
-@dataclass(frozen=True)
-class KernelChange:
+class KernelChange(Record, frozen=True):
     name_before: str | None
     name_after: str | None
     duration_us: BeforeAfter
@@ -63,8 +60,7 @@ class KernelChange:
     figures: dict[str, BeforeAfter]
 
 
-@dataclass(frozen=True)
-class ReportChange:
+class ReportChange(Record, frozen=True):
     duration_us: BeforeAfter
     kernels: tuple[KernelChange, ...]
     notes: tuple[str, ...]

@@ -5,13 +5,10 @@ What a kernel was written in, as far as its report shows.
 A launch's bandwidth and arithmetic, against the peaks that its report gives for its GPU.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from pytest_kernopt.backends.nvcc.build import COPY_NAME
@@ -25,17 +22,12 @@ from pytest_kernopt.profiling.diagnosis.budget import (
     Claim,
     LineWeight,
     busiest_pipe,
+    is_library,
 )
 from pytest_kernopt.profiling.diagnosis.limit_rules import AT_LIMIT
 from pytest_kernopt.profiling.ncu import metrics as m
 from pytest_kernopt.profiling.ncu.metrics import Launch, Missing, SourceLine
 from pytest_kernopt.profiling.source_map import SourceMap
-
-_LIBRARY = re.compile(
-    r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
-    r"|^(vectorized|unrolled)_elementwise_kernel"
-    r"|\b(maxwell|volta|turing|ampere|hopper)_\w*(gemm|conv)|\bgemv(2[NT]|x|NSP)"
-)
 
 # Each type's name, and how many values one of its instructions takes.
 _TYPES = {"f": ("fp32", 1), "d": ("fp64", 1), "h": ("fp16", 2)}
@@ -79,18 +71,6 @@ _HOT_LINES, _HOT_SHARE = 3, 0.1
 _MAX_TEXT = 300
 
 
-def is_library(launch: Launch) -> bool:
-    """One of cuBLAS's, cuDNN's, torch's or CUB's, which the user calls and does not edit."""
-    return bool(_LIBRARY.search(f"{launch.name} {launch.signature}"))
-
-
-def is_library_product(launch: Launch) -> bool:
-    """Its caller chose its precision, and it holds few warps by design."""
-    return is_library(launch) and bool(
-        re.search("gemm|nvjet|xmma|conv(?!ert)", launch.name + launch.signature)
-    )
-
-
 def backend_of(launch: Launch) -> str:
     files = " ".join({line.file for line in launch.lines})
     if re.search(r"\.py\b", files):
@@ -108,11 +88,11 @@ def with_own_lines(launch: Launch, source_map: SourceMap) -> Launch:
     def moved(line: SourceLine) -> SourceLine:
         if line.file in own:
             file = own[line.file]
-            return replace(line, file=str(file), text=source_map.text_at(file, line.line))
+            return line.replace(file=str(file), text=source_map.text_at(file, line.line))
         file_near, _, number = (line.near or "").rpartition(":")
-        return replace(line, near=f"{own[file_near]}:{number}") if file_near in own else line
+        return line.replace(near=f"{own[file_near]}:{number}") if file_near in own else line
 
-    return replace(launch, lines=tuple(map(moved, launch.lines)))
+    return launch.replace(lines=tuple(map(moved, launch.lines)))
 
 
 class _Rate(NamedTuple):

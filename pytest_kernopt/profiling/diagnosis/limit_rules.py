@@ -1,7 +1,5 @@
 """The unit that sets a kernel's pace with useful work."""
 
-from __future__ import annotations
-
 from pytest_kernopt.profiling.diagnosis.budget import (
     ATTAINABLE,
     MATH_UNITS,

@@ -1,7 +1,5 @@
 """Causes that waste the SMs' arithmetic."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from pytest_kernopt.profiling.diagnosis.budget import (
@@ -11,9 +9,10 @@ from pytest_kernopt.profiling.diagnosis.budget import (
     Budget,
     Claim,
     counted,
+    is_library,
+    is_library_product,
     ratio,
 )
-from pytest_kernopt.profiling.diagnosis.diagnose import is_library, is_library_product
 from pytest_kernopt.profiling.ncu import metrics as m
 from pytest_kernopt.profiling.ncu.metrics import Launch
 

@@ -1,7 +1,5 @@
 """Causes that waste the memory system's work."""
 
-from __future__ import annotations
-
 from pytest_kernopt.profiling.diagnosis.budget import (
     MEMORY_STALLS,
     SHARED_STALLS,

@@ -1,7 +1,5 @@
 """A diagnosis as text, the same in the terminal and in a run's files."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 

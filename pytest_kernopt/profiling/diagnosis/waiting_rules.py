@@ -1,7 +1,5 @@
 """Causes of the time in which no unit is at work."""
 
-from __future__ import annotations
-
 from pytest_kernopt.profiling.diagnosis.budget import (
     LAUNCH_US,
     MATH_STALLS,
@@ -10,9 +8,9 @@ from pytest_kernopt.profiling.diagnosis.budget import (
     Budget,
     Claim,
     counted,
+    is_library_product,
     ratio,
 )
-from pytest_kernopt.profiling.diagnosis.diagnose import is_library_product
 from pytest_kernopt.profiling.ncu import metrics as m
 
 # From about half of an SM's warps on, more of them hide little more.

@@ -5,8 +5,6 @@ a damaged file. Arguments: the report, a pattern of metric names, the most launc
 the module's folder unless it is installed.
 """
 
-from __future__ import annotations
-
 import collections
 import importlib
 import json

@@ -3,10 +3,9 @@
 One kernel launch as a report has it.
 """
 
-from __future__ import annotations
-
 import re
-from dataclasses import dataclass
+
+from pytest_kernopt.core.records import Record
 
 Metric = tuple[str, ...]
 
@@ -143,8 +142,7 @@ class Missing(Exception):
     """The report lacks a metric, so whatever needs it cannot be told."""
 
 
-@dataclass(frozen=True)
-class SourceLine:
+class SourceLine(Record, frozen=True):
     file: str
     line: int
     text: str | None
@@ -153,8 +151,7 @@ class SourceLine:
     counts: dict[str, float]
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Record, frozen=True):
     name: str
     # In nanoseconds, bytes, hertz and percent.
     values: dict[str, float]

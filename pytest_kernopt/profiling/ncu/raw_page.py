@@ -1,7 +1,5 @@
 """Reading what `ncu --page raw --csv` prints: names, then units, then a row for each launch."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math

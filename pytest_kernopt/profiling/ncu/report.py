@@ -6,8 +6,6 @@ After the magic number come a file header and then blocks. Each header is a prot
 its length, and a block's header gives the size of the payload that follows it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import json
@@ -182,7 +180,7 @@ def _extract(path: Path, folder: tuple[str, ...]) -> list[Launch]:
     _refuse_too_many(path, extracted["count"])
     try:
         return [from_plain(Launch, each) for each in extracted["launches"]]
-    except TypeError:  # A name that the report's table of strings has lost.
+    except ValueError:  # A name that the report's table of strings has lost.
         raise _damaged(path) from None
 
 

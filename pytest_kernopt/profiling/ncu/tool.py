@@ -1,7 +1,5 @@
 """The ncu program: where it is, how it is called, and what its errors mean."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

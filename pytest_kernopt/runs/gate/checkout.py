@@ -3,8 +3,6 @@
 What today's session needs in a commit's files, and whether a call then ran the commit's code.
 """
 
-from __future__ import annotations
-
 import filecmp
 import functools
 import os
@@ -14,10 +12,11 @@ import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.introspection import is_users
-from pytest_kernopt.plugin.worker.protocol import Warm
+from pytest_kernopt.core.records import Record
 
 PREFIX = "git:"
 _TIMEOUT_S = 600
@@ -25,8 +24,7 @@ _SUBMODULE = "160000"
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(?!torch/|triton/|pytest_kernopt/)(.+)")
 
 
-@dataclass(frozen=True)
-class Commit:
+class Commit(Record, frozen=True):
     # The repository's top folder, by the path that pytest has for it.
     root: Path
     id: str
@@ -166,6 +164,15 @@ def _git(folder: Path, *arguments: str, index: Path | None = None) -> str:
     return os.fsdecode(done.stdout)
 
 
+class FilesUsed(NamedTuple):
+    """The files that one call of a candidate depended on."""
+
+    functions: frozenset[str]
+    triton_kernels: frozenset[str]
+    # The user's modules, whose constants it may have read.
+    imported: frozenset[str]
+
+
 class Overlay:
     def __init__(self, checkout: Checkout) -> None:
         self.checkout = checkout
@@ -203,9 +210,9 @@ class Overlay:
         self._copy(file, todays := place.with_stem(f"{place.stem}_kernopt_today"))
         return [then, todays]
 
-    def why_no_baseline(self, then: Warm, is_kernel_file: bool) -> str | None:
+    def why_no_baseline(self, then: FilesUsed, is_kernel_file: bool) -> str | None:
         """If both sides ran one code, their tie would pass any regression."""
-        checkout, files = self.checkout, sorted(then.functions_in | then.kernels_in)
+        checkout, files = self.checkout, sorted(then.functions | then.triton_kernels)
         for file in files:
             if copied := checkout.installed_copy(file):
                 return (
@@ -216,7 +223,7 @@ class Overlay:
             if name := checkout.name_today(file):
                 return f"it imports today's {name} even there. Put that on pytest's `pythonpath`"
         is_old = (checkout.holds(file) and file not in self._from_today for file in files)
-        if then.kernels_in & self._from_today or not (is_kernel_file or any(is_old)):
+        if then.triton_kernels & self._from_today or not (is_kernel_file or any(is_old)):
             return "it runs no function that the repository had then"
         return None
 

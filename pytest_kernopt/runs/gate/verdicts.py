@@ -3,8 +3,6 @@
 A baseline that --benchmark-json or --benchmark-save has written.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import math
@@ -17,7 +15,7 @@ from typing import Any, Literal
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import MAX_BYTES, read_text
-from pytest_kernopt.core.records import GPU_MARKS, Timing, from_plain
+from pytest_kernopt.core.records import GPU_MARKS, Record, Timing, from_plain
 from pytest_kernopt.core.stats import STORED_MARGINS, Speedup, relative_error
 from pytest_kernopt.core.text import Table, format_us, one_line, plural
 
@@ -32,8 +30,7 @@ _MAKE_ONE = "Write one with --benchmark-json=FILE or --benchmark-save=NAME"
 _MAX_TEXT = 200
 
 
-@dataclass(frozen=True)
-class Measured:
+class Measured(Record, frozen=True):
     baseline_us: float
     now_us: float
     # The time now over the baseline's.
@@ -45,8 +42,7 @@ class Measured:
     doubts: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class CaseVerdict:
+class CaseVerdict(Record, frozen=True):
     case: str
     limit: float
     measured: Measured | None = None
@@ -138,8 +134,7 @@ def _percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
-@dataclass(frozen=True)
-class SavedCase:
+class SavedCase(Record, frozen=True):
     device: str
     timer: str
     median_us: float

@@ -1,12 +1,9 @@
 """An evaluation's place in its run: its number, its other_versions, its verdict and its tags."""
 
-from __future__ import annotations
-
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.runs.history import verdicts
 from pytest_kernopt.runs.history.records import Comparison, Evaluation, Iteration, Strategy, Tags
 from pytest_kernopt.runs.history.verdicts import (
@@ -22,17 +19,15 @@ from pytest_kernopt.runs.history.verdicts import (
 _FAR_FASTER = 1.5
 
 
-@dataclass(frozen=True)
-class WhyNotPaired:
-    """Why the candidate was not timed in turns with a other_version."""
+class WhyNotPaired(Record, frozen=True):
+    """Why the candidate was not timed in turns with a other."""
 
     reason: str = "another session changed the run meanwhile"
     # Whether the candidate may be the cause, so that its stored times are not to be trusted.
     casts_doubt: bool = False
 
 
-@dataclass(frozen=True)
-class Assessment:
+class Assessment(Record, frozen=True):
     verdict: Verdict
     comparisons: tuple[Comparison, ...] = ()
 
@@ -81,13 +76,13 @@ def assess(
     return Assessment(verdict, comparisons)
 
 
-def _doubt_of_tie(evaluation: Evaluation, other_version: Iteration) -> Verdict | None:
+def _doubt_of_tie(evaluation: Evaluation, other: Iteration) -> Verdict | None:
     """Versions that differ in a process-wide setting run the same code when they share one."""
-    alone = (other_version.median_us or 0) / (overall_median_us(evaluation) or math.inf)
+    alone = (other.median_us or 0) / (overall_median_us(evaluation) or math.inf)
     if alone < _FAR_FASTER:
         return None
     explanation = (
-        f"it ties with iteration {other_version.iteration} in one process, but was {alone:.2f}x as fast "
+        f"it ties with iteration {other.iteration} in one process, but was {alone:.2f}x as fast "
         "alone. Move any process-wide setting into the call; if there is none, the machine has "
         "changed, so run that iteration again"
     )
@@ -127,7 +122,7 @@ def rejudged(run: Sequence[Iteration]) -> list[Iteration]:
             continue
         if verdict.outcome == "positive":
             strategy = Strategy(each.strategy.tags, *verdict)
-            changed.append(dataclasses.replace(each, strategy=strategy, comparisons=comparisons))
+            changed.append(each.replace(strategy=strategy, comparisons=comparisons))
             run[each.iteration] = changed[-1]
     return changed
 
@@ -153,8 +148,7 @@ def judged(
 ) -> Iteration:
     verdict = assessment.verdict
     tags = tags or (("baseline",) if verdict == BASELINE else ())
-    return dataclasses.replace(
-        iteration,
+    return iteration.replace(
         median_us=overall_median_us(evaluation),
         strategy=Strategy(tags, *verdict),
         # A version that proves wrong still links the times of those compared with it.

@@ -3,9 +3,6 @@
 A copy of a kernel for every setting of its marked constants, for one session to rank.
 """
 
-from __future__ import annotations
-
-import codecs
 import dataclasses
 import functools
 import itertools
@@ -13,12 +10,12 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernopt.core import cache, files
-from pytest_kernopt.core.cpp_text import as_utf8
+from pytest_kernopt.core.cpp_text import as_utf8, decode
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.core.sources import Sources, read_sources
 from pytest_kernopt.problems.shapes import parse_number
 from pytest_kernopt.runs.history import layout
@@ -43,15 +40,13 @@ _TAIL = 300
 Setting = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Knob:
+class Knob(Record, frozen=True):
     name: str
     values: tuple[str, ...]
     is_numeric: bool
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(Record, frozen=True):
     file: str
     line: int
     start: int
@@ -121,7 +116,7 @@ class Tunable:
 
 def _lines(content: bytes) -> list[str]:
     """As Latin-1, which gives every byte back as it was."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if decode(content)[1] != "utf-8":
         content = as_utf8(content)
     return [line.decode("latin-1") for line in content.splitlines(keepends=True)]
 

@@ -11,11 +11,14 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec.structs import asdict
 
 from pytest_kernopt.core import files
 from pytest_kernopt.core.files import read_limited
-from pytest_kernopt.core.records import from_plain, to_plain
+from pytest_kernopt.core.records import Record, from_plain, to_plain
 from pytest_kernopt.core.stats import Speedup
 from pytest_kernopt.runs.history.records import Outcome, Scope, Tags, Title
 
@@ -44,7 +47,9 @@ class Topic:
     def of(cls, scope: Scope, title: Title, backend: str) -> Topic:
         usual = Scope(scope.problem, scope.shapes, scope.device, scope.tests)
         odd = (
-            f"{name}: {value}" for name, value in vars(scope).items() if value != vars(usual)[name]
+            f"{name}: {value}"
+            for name, value in asdict(scope).items()
+            if value != getattr(usual, name)
         )
         return cls(scope.problem, backend, scope.shapes, scope.device, "; ".join(odd), title)
 
@@ -53,8 +58,7 @@ class Topic:
         return ", ".join(filter(None, parts))
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(Record, frozen=True):
     run_id: str
     run: str
     iteration: int
@@ -66,8 +70,7 @@ class Evidence:
     speedup: Speedup | None
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Record, frozen=True):
     tags: Tags
     outcome: Outcome
     times_tried: int
@@ -77,7 +80,7 @@ class Entry:
     @classmethod
     def of(cls, tags: Tags, times_tried: int, evidence: tuple[Evidence, ...]) -> Entry:
         entry = cls(tags, evidence[-1].outcome, times_tried, evidence[-_EVIDENCE_KEPT:])
-        return dataclasses.replace(entry, outcome=entry.decisive.outcome)
+        return entry.replace(outcome=entry.decisive.outcome)
 
     @property
     def decisive(self) -> Evidence:
@@ -90,14 +93,35 @@ class Entry:
         return self.outcome != "positive"
 
 
-@dataclass(frozen=True)
-class Lessons:
+class Lessons(Record, frozen=True):
     """The latest entries of each kind, newest first. Hints helped on other shapes or GPUs."""
 
     preferred: tuple[Entry, ...] = ()
     blocked: tuple[Entry, ...] = ()
     hints: tuple[tuple[Topic, Entry], ...] = ()
     left_out: int = 0
+
+
+class _EntryOutline(msgspec.Struct):
+    """What every entry must have for the memory to be searched."""
+
+    tags: list[str]
+    outcome: Literal["positive", "negative", "rejected"]
+    evidence: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+
+
+class _ScopeOutline(msgspec.Struct):
+    problem: str
+    backend: str
+    shapes: str
+    device: str
+    terms: str
+    title: Title
+    entries: list[_EntryOutline]
+
+
+class _Outline(msgspec.Struct):
+    scopes: list[_ScopeOutline]
 
 
 class Memory:
@@ -179,13 +203,11 @@ class Memory:
         if content is not None and content == self._parsed_from:
             return
         topics: dict[Topic, list[dict[str, Any]]] = {}
+        data = {"scopes": []} if content is None else files.parse_versioned(self.path, content)
         with files.reporting_damage(self.path):
-            scopes = [] if content is None else files.parse_versioned(self.path, content)["scopes"]
-            for scope in scopes:
-                entries = scope.pop("entries")
-                if not all(map(_is_entry, entries)):
-                    raise ValueError("an entry lacks its tags, outcome or evidence")
-                topics.setdefault(from_plain(Topic, scope), []).extend(entries)
+            from_plain(_Outline, data)
+        for scope in data["scopes"]:
+            topics.setdefault(from_plain(Topic, scope), []).extend(scope["entries"])
         self._topics, self._parsed_from = topics, content
 
     def _place(self, topic: Topic, tags: Tags) -> int | None:
@@ -193,7 +215,7 @@ class Memory:
         return next((place for place, each in enumerate(entries) if each["tags"] == wanted), None)
 
     def _entry(self, data: dict[str, Any]) -> Entry:
-        with files.reporting_damage(self.path):
+        with files.reporting_damage(self.path, f"the entry {','.join(data['tags'])}: "):
             return from_plain(Entry, data)
 
     def _write(self, path: Path) -> None:
@@ -202,8 +224,3 @@ class Memory:
         # A line for each entry, for diffs. Python's quick encoder cannot indent.
         text = json.dumps(data, ensure_ascii=False, check_circular=False)
         files.write_text(path, text.replace('{"tags": ', '\n{"tags": ') + "\n")
-
-
-def _is_entry(data: Any) -> bool:
-    has_tags = type(data["tags"]) is list and set(map(type, data["tags"])) <= {str}
-    return has_tags and data["outcome"] in OUTCOMES and type(data["evidence"][-1]) is dict

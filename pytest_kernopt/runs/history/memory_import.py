@@ -1,7 +1,5 @@
 """Reading cuda-optimized-skill's global_strategy_memory.json into ours."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -3,12 +3,9 @@
 Strategy tags, from the command line or from a proposal.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -20,39 +17,45 @@ from pytest_kernopt.core.records import (
     Device,
     KernelProfile,
     Ranking,
+    Record,
     TestRecord,
     Timing,
 )
+from pytest_kernopt.core.settings import ALL_CHECKS, CheckSwitches
 from pytest_kernopt.core.stats import Speedup
 
 Outcome = Literal["positive", "negative", "rejected", "inconclusive"]
 Tags = tuple[str, ...]
+# Format 1 spells `all` as this list. It must not grow with the checks, or a stored run with every
+# check off could not be continued.
+_ALL_CHECKS_AS_STORED = (
+    "bounds configs decoys flags floor huge-stride inputs offset outputs poison ragged state "
+    "streams strided tampering threads timed tolerance"
+)
+PROBLEMS_TOLERANCE = "the problem's"
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(Record, frozen=True):
     """What iterations must share to be ranked. `problem`, `shapes` and `tests` are hashes."""
 
     problem: str
     shapes: str
     device: str
     tests: str = ""
-    tolerance: str = "the problem's"
+    tolerance: str = PROBLEMS_TOLERANCE
     ranking_by: Ranking = "geom"
     checks_off: tuple[str, ...] = ()
     ptr_size: int | None = None
 
 
-@dataclass(frozen=True)
-class Title:
+class Title(Record, frozen=True):
     """A scope's problem and shapes, for people."""
 
     problem: str
     shapes: str
 
 
-@dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Record, frozen=True):
     """benchmark_result.json: all that was measured of one version."""
 
     source_hash: str
@@ -87,8 +90,7 @@ class Evaluation:
         return {label: case.timing for label, case in self.ranked_cases().items() if case.timing}
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Record, frozen=True):
     against: int
     speedup: Speedup
     cases: dict[str, Speedup]
@@ -99,16 +101,14 @@ class Comparison:
     why_stored: str | None = None
 
 
-@dataclass(frozen=True)
-class Strategy:
+class Strategy(Record, frozen=True):
     tags: Tags
     outcome: Outcome
     reason: str
     explanation: str
 
 
-@dataclass(frozen=True)
-class Iteration:
+class Iteration(Record, frozen=True):
     iteration: int
     created_at: str
     kernel_path: str
@@ -132,15 +132,13 @@ class Iteration:
         return folder_name(self.iteration)
 
 
-@dataclass(frozen=True)
-class RunMemory:
+class RunMemory(Record, frozen=True):
     """Each outcome's strategies, as lists of tags."""
 
     current_run: dict[str, tuple[Tags, ...]]
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(Record, frozen=True):
     """run_manifest.json. Paths are relative to the run's folder."""
 
     run_id: str
@@ -212,3 +210,8 @@ def proposal_tags(proposal: Path) -> tuple[str, ...]:
         elif inside and (bullet := _BULLET.fullmatch(line)):
             bullets.append(bullet[1])
     return parse_tags(",".join(bullets))
+
+
+def checks_off_in_scope(switches: CheckSwitches) -> tuple[str, ...]:
+    off = {name for name, is_on in switches.switches if not is_on}
+    return tuple(sorted(_ALL_CHECKS_AS_STORED.split() if ALL_CHECKS in off else off))

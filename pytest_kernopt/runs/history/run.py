@@ -5,17 +5,17 @@ What a session tells the `kernopt` command that started it.
 The lines that end a session: verdict, speedup, bottleneck, and what to try next.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.core.settings import BuildOptions, OtherVersion, Settings
 from pytest_kernopt.core.sources import Sources
 from pytest_kernopt.runs.history import assessment, layout, summaries, verdicts, wording
@@ -41,8 +41,7 @@ from pytest_kernopt.runs.history.records import (
 RECEIPT_VARIABLE = "_KERNOPT_RECEIPT"
 
 
-@dataclass(frozen=True)
-class Version:
+class Version(Record, frozen=True):
     """A candidate before it is run. `home` is the user's file, of which it may be a copy."""
 
     home: Path
@@ -63,8 +62,7 @@ class Session:
     arguments: Sequence[tuple[str, Path | None, str]] = ()
 
 
-@dataclass(frozen=True)
-class Recorded:
+class Recorded(Record, frozen=True):
     run: StoredRun
     iteration: Iteration
     is_new: bool
@@ -147,10 +145,10 @@ class Run:
         profile = evaluation.profile or stored.profile
         if why_stands := assessment.why_stored_stands(same, assessed):
             evaluation = stored
-            same = dataclasses.replace(same, strategy=dataclasses.replace(same.strategy, tags=tags))
+            same = same.replace(strategy=same.strategy.replace(tags=tags))
         else:
             same = assessment.judged(same, evaluation, assessed, tags)
-        return same, dataclasses.replace(evaluation, profile=profile), why_stands
+        return same, evaluation.replace(profile=profile), why_stands
 
     def _begin(self, before: StoredRun, evaluation: Evaluation) -> Iteration:
         number, home, sources = len(before.iterations), self._version.home, self._version.sources
@@ -186,8 +184,7 @@ class Run:
             files.write_text(folder / name, text)
         files.write_record(folder / layout.RESULT, evaluation)
         has_report = evaluation.profile and (folder / layout.FULL_REPORT).is_file()
-        iteration = dataclasses.replace(
-            iteration,
+        iteration = iteration.replace(
             full_report=f"{iteration.folder}/{layout.FULL_REPORT}" if has_report else None,
             arguments=tuple(
                 f"{prefix}{os.path.relpath(path, run.folder) if path else ''}{suffix}"
@@ -211,8 +208,7 @@ class Run:
         }
         # The `kernopt` command counts for itself, and leaves a run open to work by hand.
         keeps_limit = self._settings.receipt is None or before.max_iterations is not None
-        return dataclasses.replace(
-            before,
+        return before.replace(
             source_path=os.path.relpath(self._version.home, self._folder),
             max_iterations=self._limit(before) if keeps_limit else None,
             best_iteration=best.iteration if best else None,
@@ -249,7 +245,7 @@ class Run:
             identity = secrets.token_hex(8), self.topic.title, self._scope
             return StoredRun(folder, Manifest(*identity, "", None, None, None, RunMemory({}), ()))
         run = StoredRun(folder, files.read_record(folder / layout.MANIFEST, Manifest))
-        for part, ours in vars(self._scope).items():
+        for part, ours in asdict(self._scope).items():
             if (theirs := getattr(run.manifest.scope, part)) != ours:
                 raise SetupError(
                     f"the run in {folder} differs in its {part} ({theirs}; now {ours}), "
@@ -298,8 +294,7 @@ def _evidence(run: StoredRun, iteration: Iteration) -> Evidence:
     )
 
 
-@dataclass(frozen=True)
-class SessionReport:
+class SessionReport(Record, frozen=True):
     run: str
     iteration: int
     memory: str

@@ -1,7 +1,5 @@
 """Several kernels of one problem, in order of speed. Those that noise cannot part share a rank."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping
 

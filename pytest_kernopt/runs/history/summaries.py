@@ -3,8 +3,6 @@
 optimization_proposal.md: our evidence between two markers, then the user's plan.
 """
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Collection
 from pathlib import Path

@@ -5,8 +5,6 @@ An iteration's outcome, from its records alone.
 Which iteration is the best. Only comparisons decide, as medians of two sessions drift apart.
 """
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -41,9 +39,9 @@ def compare(
     if odd := timings.keys() ^ other_version.timings().keys():
         raise NotComparable(f"only one of it and iteration {against} timed {min(odd)}")
     duels = {
-        label: (duel.rival_us, duel.candidate_us)
+        label: (duel.other_us, duel.candidate_us)
         for label, case in current.ranked_cases().items()
-        for duel in case.duels
+        for duel in case.paired_timings
         if duel.against == against
     }
     if duels.keys() != timings.keys():

@@ -1,13 +1,10 @@
 """An iteration's web searches: their count, and their hits for the proposal to cite."""
 
-from __future__ import annotations
-
-import dataclasses
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pytest_kernopt.core.files import lock, read_record, timestamp, write_record
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.profiling.advice import exa
 
 NAME = "web_searches.json"
@@ -18,8 +15,7 @@ _REFUSAL = (
 )
 
 
-@dataclass(frozen=True)
-class WebSearch:
+class WebSearch(Record, frozen=True):
     query: str
     searched_at: str
     status: Literal["done", "failed", "refused"]
@@ -30,8 +26,7 @@ class WebSearch:
     number: int | None = None
 
 
-@dataclass(frozen=True)
-class WebLog:
+class WebLog(Record, frozen=True):
     searches: tuple[WebSearch, ...] = ()
 
 
@@ -47,7 +42,7 @@ def search_web(query: str, backend: str | None, iteration: Path | None) -> WebSe
             return WebSearch(query, timestamp(), "refused", _REFUSAL)
         search = _search(query, backend)
         if search.status == "done":
-            search = dataclasses.replace(search, number=done + 1)
+            search = search.replace(number=done + 1)
         write_record(path, WebLog((*log.searches, search)))
     return search
 

@@ -1,7 +1,5 @@
 """A run's verdicts as plain lines, the same in the terminal, the summaries and the report."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from pytest_kernopt.core.records import Change, KernelProfile

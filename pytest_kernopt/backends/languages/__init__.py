@@ -1,0 +1,53 @@
+"""The languages that kernels are written in, one to a file. The options call them backends."""
+
+import functools
+from pathlib import Path
+from typing import ClassVar
+
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.introspection import subclasses_in
+from pytest_kernopt.core.sources import Sources
+
+
+class Language:
+    """A kernel language. A subclass in any module of this package is found by itself."""
+
+    name: ClassVar[str]
+    # Of the languages that recognise a file, the one with the lowest number takes it.
+    order: ClassVar[int]
+    # The files for which `--backend` may name it.
+    suffixes: ClassVar[tuple[str, ...]] = (".py", ".cu")
+    # The folders of the knowledge base that apply, its own first. With none, no option names it.
+    advice_folders: ClassVar[tuple[str, ...]] = ()
+    official_sites: ClassVar[tuple[str, ...]] = ()
+    # For `kernopt init`: the template of the kernel, and that of its reference.
+    templates: ClassVar[tuple[str, ...]] = ()
+
+    def recognises(self, path: Path, sources: Sources) -> bool:
+        """Return whether the candidate at `path` is written in this language."""
+        raise NotImplementedError
+
+    def needs(self, path: Path, sources: Sources) -> set[str]:
+        """Return the preflight's names for the tools that such a candidate needs."""
+        return set()
+
+
+@functools.cache
+def languages() -> dict[str, Language]:
+    """Return every language by its name, in the order in which they are tried."""
+    classes = sorted(subclasses_in(__name__, Language), key=lambda language: language.order)
+    return {language.name: language() for language in classes}
+
+
+def backend_names() -> tuple[str, ...]:
+    """Return the names that `--backend` takes, in alphabetical order."""
+    return tuple(sorted(name for name, language in languages().items() if language.advice_folders))
+
+
+def backend_of(path: Path, sources: Sources, asked: str | None) -> str:
+    """Return the name of a candidate's language, which is the `asked` one if that can fit."""
+    if asked is None:
+        return next(name for name, found in languages().items() if found.recognises(path, sources))
+    if path.suffix not in languages()[asked].suffixes:
+        raise SetupError(f"--backend={asked} does not fit {path}. Leave out --backend.")
+    return asked

@@ -1,0 +1,37 @@
+"""The `inputs` check: a change to an argument that the reference only reads."""
+
+from pytest_kernopt.harness.arguments import StaticInputs
+from pytest_kernopt.harness.candidate import CheckedCall
+from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.reference import InputSet
+from pytest_kernopt.harness.tensors.compare import EXACT, describe, identical
+from pytest_kernopt.harness.tensors.pairing import pair_up
+
+
+class Inputs(Check):
+    name = "inputs"
+    order = 30
+    remedy = (
+        "write to an output or to a copy. If the change is meant, declare it as "
+        'check(in_place="{}") or in the reference; under triton.autotune, also pass restore_value'
+    )
+
+    def inspect_inputs(
+        self, checker: Checker, call: CheckedCall, inputs: InputSet, static: StaticInputs
+    ) -> None:
+        for name in call.changed_inputs:
+            # It is described first, as a reference that is given poison can ruin the GPU.
+            what = _describe_change(name, call, inputs)
+            if checker.answers.reads(name):
+                self.fail(what, self.remedy.format(name))
+
+
+def _describe_change(name: str, called: CheckedCall, draw: InputSet) -> str:
+    now, before = ({name: each.mutable[name]} for each in (called.arguments, draw.arguments))
+    pairing = pair_up(now, before, convert=False)
+    pairs = (
+        pair for pair in pairing.pairs if not identical({"": pair.actual}, {"": pair.expected})
+    )
+    details = [*pairing.odd_forms, *pairing.misfits, *(describe(each, EXACT) for each in pairs)]
+    return "\n".join([f"it changes its input {name}, which the reference does not", *details[:1]])
