@@ -3,11 +3,12 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
 
-import forked
+import preloaded
 import pytest
 import torch
 
@@ -125,10 +126,9 @@ class Project:
         return self
 
     def run(self, *args):
-        args = ("--benchmark-max-time=0.05", "-rA", *args)
-        if self.has_worker:
-            return self.pytester.runpytest_subprocess(*args, timeout=500)
-        return forked.run_pytest(self.pytester, ("--kernopt-no-isolation", *args), timeout=500)
+        isolation = () if self.has_worker else ("--kernopt-no-isolation",)
+        args = (*isolation, "--benchmark-max-time=0.05", "-rA", *args)
+        return self.pytester.runpytest_subprocess(*args, timeout=500)
 
     def run_steadily(self, *args):
         return self.run(*STEADY, *args)
@@ -159,6 +159,13 @@ class Project:
         return self.json(self.runs()[-1] / "run_manifest.json")
 
 
+@pytest.fixture(scope="session")
+def preloaded_python():
+    # The folder is not pytest's, since a socket's path must be short.
+    with tempfile.TemporaryDirectory() as folder, preloaded.serving(Path(folder)) as program:
+        yield program
+
+
 @pytest.fixture
 def project(pytester, monkeypatch, request, tmp_path_factory):
     for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "TRITON_INTERPRET"):
@@ -175,4 +182,6 @@ def project(pytester, monkeypatch, request, tmp_path_factory):
         monkeypatch.setenv("KERNOPT_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     marked = {each.name for each in request.node.iter_markers()}
+    if not marked & {"gpu", "cold"}:
+        monkeypatch.setattr(sys, "executable", request.getfixturevalue("preloaded_python"))
     return Project(pytester, "no_worker" not in marked or bool(marked & {"gpu", "needs_worker"}))

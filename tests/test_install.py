@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.cold
+
 ROOT = Path(__file__).parents[1]
 PACKAGED = ("setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 

@@ -192,7 +192,9 @@ class CheckOptions:
             if type(each) is int and -len(arguments.by_name) <= each < len(arguments.by_name):
                 each = list(arguments.by_name)[each]
             parts = (f"{each}[", f"{each}.")
-            if not (found := [n for n in arguments.mutable if n == each or n.startswith(parts)]):
+            if not (
+                found := [n for n in arguments.mutable if n == str(each) or n.startswith(parts)]
+            ):
                 raise SetupError(
                     f"in_place names {each!r:.60}, and the inputs are: "
                     f"{', '.join(arguments.mutable) or 'none'}. Give such a name, or an argument's "

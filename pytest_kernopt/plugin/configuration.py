@@ -89,7 +89,7 @@ def _read(config: pytest.Config) -> Settings:
         ref=_path(config, "ref"),
         dims=dict(map(_dimension, option.kernopt_dim or ())),
         seed=value_of(config, "seed"),
-        tolerance=Tolerance(value_of(config, "atol"), value_of(config, "rtol")),
+        tolerance=Tolerance.checked(value_of(config, "atol"), value_of(config, "rtol")),
         checks=CheckSwitches().switched(
             value_of(config, "checks-on") or (), value_of(config, "checks-off") or ()
         ),

@@ -45,7 +45,7 @@ def _number(
 
         value: Any = parse_number(text)
         if isinstance(value, (int, kind)) and least <= value <= most and math.isfinite(value):
-            return value if kind is int else float(value)
+            return value
         wanted = "a whole number" if kind is int else "a number"
         span = f"from {least} up" if most == math.inf else f"from {least} to {most:,}"
         raise argparse.ArgumentTypeError(f"{text!r} is not {wanted} {span}")
@@ -175,5 +175,5 @@ def value_of(config: pytest.Config, name: str) -> Any:
         if text and option.choices and text not in option.choices:
             raise ValueError(f"{text!r} is not one of {', '.join(option.choices)}")
         return option.convert(text) if text else None
-    except (argparse.ArgumentTypeError, ValueError) as error:
+    except (argparse.ArgumentTypeError, TypeError, ValueError) as error:
         raise pytest.UsageError(f"kernopt: {key} in {config.inipath}: {error}") from None

@@ -186,9 +186,9 @@ def test_files_as_people_save_them(project, source, encoding):
             "",
             "k.cu",
             "void solve(float* y) {}",
-            '*fits no contract*Found: solve, with no extern "C".',
+            '*fits no format*Found: solve, with no extern "C".',
         ),
-        ("", "k.cu", 'extern "C" void run(float* y) {}', "*fits no contract*Found: run."),
+        ("", "k.cu", 'extern "C" void run(float* y) {}', "*fits no format*Found: run."),
         ("--n=1", "reference.py", "ref_kernel = id", "*is no reference for k.cu. Looked for: ref*"),
         (
             "--n=1",

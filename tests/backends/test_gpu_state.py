@@ -9,6 +9,8 @@ import pytest
 from pytest_kernopt.backends.lock import lock_of
 from pytest_kernopt.core.records import GpuState
 
+pytestmark = pytest.mark.cold
+
 NVML = """
 #include <stdlib.h>
 int nvmlInitWithFlags(int flags) { return 0; }

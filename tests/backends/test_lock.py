@@ -12,6 +12,8 @@ from pytest_kernopt.backends import lock
 from pytest_kernopt.backends.lock import lock_of
 from pytest_kernopt.core.errors import SetupError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def other(tmp_path, monkeypatch):

@@ -80,6 +80,7 @@ def test_torchs_profiler_results_still_hold_activities():
     assert callable(profiler.kineto_results.save)
 
 
+@pytest.mark.slow
 def test_the_controller_imports_neither_torch_nor_triton():
     script = "import sys, pytest_kernopt.plugin.{}; print(*sys.modules)"
     script = "\n".join(map(script.format, ("controller", "stages.ending")))

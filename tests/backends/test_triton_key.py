@@ -46,9 +46,10 @@ def test_an_edit_or_a_cut_file_has_it_computed_again(tmp_path, monkeypatch):
 
 KERNELS = """
 import contextlib, dataclasses, json, os, sys
+from pytest_kernopt.backends.patching import once_imported
 from pytest_kernopt.backends.triton.compiler import Compiler
 
-Compiler(contextlib.nullcontext).install()
+once_imported("triton", Compiler(contextlib.nullcontext).install)
 assert "triton" not in sys.modules
 
 import config, numpy, triton, triton.language as tl

@@ -114,6 +114,7 @@ def test_it_goes_on_after_an_interruption(project):
     assert len(project.runs()) == 1
 
 
+@pytest.mark.slow
 def test_after_a_kill_a_changed_reference_is_not_taken_for_the_problem(tmp_path):
     (reference := tmp_path / "reference.py").write_text("right")
     script = f"""

@@ -78,7 +78,7 @@ def test_the_doctor_only_warns_of_what_nothing_needs(project):
     [
         ("--require-gpu", "failed * GPU * a GPU is required, and *"),
         ("double.py --ncu --ncu-bin=/no/ncu", "failed * ncu * --ncu-bin names /no/ncu*"),
-        ("reference.py", "failed * kernel * fits no contract*Found: generate_input, ref_kernel."),
+        ("reference.py", "failed * kernel * fits no format*Found: generate_input, ref_kernel."),
         ("double.py --ref=double.py", "failed * problem * is no reference for double.py*"),
     ],
 )

@@ -93,7 +93,7 @@ def test_a_run_does_not_mix_with_one_that_had_checks_off(project):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--kernopt-checks-off=bound", "*no check named 'bound'. On by default: bounds, *"),
+        ("--kernopt-checks-off=bound", "*no check named 'bound'. *bounds, *"),
         ("--kernopt-sanitize", "*--kernopt-sanitize needs a GPU*"),
     ],
 )

@@ -132,6 +132,7 @@ def test_lost_marks_lose_calls_but_never_merge_them():
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+@pytest.mark.slow
 def test_the_timers_kernels_assemble(tmp_path, arch):
     ptx, cubin = Path(helper_kernels.__file__).with_suffix(".ptx"), tmp_path / "helpers.cubin"
     subprocess.run(["nvcc", "-cubin", f"-arch={arch}", ptx, "-o", cubin], check=True)

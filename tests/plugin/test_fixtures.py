@@ -167,6 +167,7 @@ def test_misuse_fails_its_own_test_with_the_remedy(project):
 
 
 @pytest.mark.needs_worker
+@pytest.mark.cold
 def test_a_project_that_does_not_use_the_plugin_is_left_alone(project):
     project.write(
         "conftest.py",

@@ -9,6 +9,8 @@ from xml.etree import ElementTree
 import pytest
 from processes import is_alive, wait_until
 
+pytestmark = pytest.mark.cold
+
 
 def test_each_fault_fails_exactly_its_own_test(project):
     project.write(

@@ -27,7 +27,7 @@ def test_they_are_ranked_with_ties_and_without_the_wrong_one(project):
         [
             "pytest --kernel=p/wrong.py --kernopt-no-record 'p/*::test_check?rows3-columns5?'",
             "*kernopt: 4 kernels on cpu*",
-            "NOT CHECKED: p/helper.py fits no contract",
+            "NOT CHECKED: p/helper.py fits no format",
             "kernel * rank  geometric mean * time over the first's",
             "quick*.py * 1= *",
             "quick*.py * 1= *",

@@ -70,7 +70,7 @@ def test_bad_arguments_get_a_message_of_ours(project):
 
 
 @pytest.mark.parametrize(
-    "line", ["kernopt_timer = sundial", "kernopt_repeat = 0", "kernopt_strict = 7"]
+    "line", ["kernopt_timer = sundial", "kernopt_repeat = 0", "kernopt_strict = maybe"]
 )
 def test_an_ini_key_is_held_to_its_options_type(project, line):
     project.doubling().write("pytest.ini", f"[pytest]\n{line}")

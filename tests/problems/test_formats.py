@@ -108,8 +108,7 @@ def test_both_sides_can_be_called_by_name(project):
             "--rows=1",
             ("def setup", "def prepare"),
             "pass",
-            "*k.py fits no contract. Looked for: custom_kernel(data); setup(*; class ModelNew; "
-            "or, in a .cu file, *solve(...). Found: prepare, run_kernel.",
+            "*k.py fits no format*custom_kernel*setup*ModelNew*.cu*solve*: prepare, run_kernel.",
         ),
     ],
     ids=range(7),

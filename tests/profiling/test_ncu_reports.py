@@ -49,6 +49,7 @@ def test_a_whole_export(path):
     assert first.time_share + kernels[1].time_share == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_whole_report_has_its_launches_in_order_and_their_lines(tmp_path):
     (path := tmp_path / "no suffix").write_bytes(REPORT)
     padded, on_a_side_stream, unpadded = diagnose_all(read_report(path))
@@ -160,6 +161,7 @@ def test_a_cut_at_any_place_is_noticed():
             report._count_launches(io.BytesIO(REPORT[: rng.randrange(len(REPORT))]))
 
 
+@pytest.mark.slow
 def test_a_report_with_a_hole_is_refused_or_gives_every_launch(tmp_path):
     rng, outcomes = random.Random(0), set()
     for _ in range(8):

@@ -53,6 +53,7 @@ def finishes_afterwards(folder, add_second):
     assert [entry.times_tried for _, entry in Memory(folder / MEMORY).entries()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_step_of_recording(tmp_path):
     def killed_at(step, work):
         steps = itertools.count()
@@ -82,6 +83,7 @@ def test_a_kill_at_every_step_of_recording(tmp_path):
 
 
 @pytest.mark.parametrize("room", [0, 100, 1500, 3000, 60000])
+@pytest.mark.slow
 def test_a_disk_that_fills_up(tmp_path, room):
     add_second = started(folder := tmp_path / "a")
 
@@ -98,6 +100,7 @@ def test_a_disk_that_fills_up(tmp_path, room):
     finishes_afterwards(folder, add_second)
 
 
+@pytest.mark.slow
 def test_eight_processes_that_record_at_once(tmp_path):
     def record(writer):
         (folder := tmp_path / str(writer)).mkdir()

@@ -17,7 +17,7 @@ from pytest_kernopt.backends.patching import Feature
 from pytest_kernopt.core.errors import KernoptError
 from pytest_kernopt.core.introspection import is_users
 
-_GENERATOR = torch.Generator
+_GENERATOR = type(torch.default_generator)
 _IS_CUDA = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
 _NO_CUDA = re.compile("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs are|driver has no ")
@@ -25,7 +25,7 @@ _ASKS_FOR_GPU = re.compile(r"cuda\.(is_available|device_count)|\.(type|device)\b
 
 
 class _MakesCpuGenerators(type):
-    def __call__(cls, device: object = "cpu") -> torch.Generator:
+    def __call__(cls, device: object = "cpu") -> object:
         return _GENERATOR("cpu")
 
     def __instancecheck__(cls, instance: object) -> bool:
