@@ -175,5 +175,5 @@ def value_of(config: pytest.Config, name: str) -> Any:
         if text and option.choices and text not in option.choices:
             raise ValueError(f"{text!r} is not one of {', '.join(option.choices)}")
         return option.convert(text) if text else None
-    except (argparse.ArgumentTypeError, TypeError, ValueError) as error:
+    except (argparse.ArgumentTypeError, pytest.UsageError, ValueError) as error:
         raise pytest.UsageError(f"kernopt: {key} in {config.inipath}: {error}") from None

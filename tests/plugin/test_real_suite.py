@@ -65,6 +65,7 @@ def test_a_kernel_under_xdist_with_warnings_as_errors(project):
     project.doubling().run("--kernel=double.py", "-n1", "-W", "error").assert_outcomes(passed=3)
 
 
+@pytest.mark.cold
 def test_a_read_only_checkout(project):
     command = [sys.executable, "-m", "pytest", "--kernel=double.py", "--kernopt-baseline=git:HEAD"]
     if os.geteuid() == 0:
