@@ -16,7 +16,7 @@ pytestmark = pytest.mark.no_worker
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [*MANUAL, *ROOT.glob("examples/*/README.md")]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", *ROOT.glob("examples/*/README.md")]
 # They need a network, another host, a person or a profiled run, or would run these tests again.
 NOT_RUN = re.compile(r"^scripts/|^\$EDITOR|ssh=| --web| --agent |docs --run-dir")
 # These take a GPU.
@@ -146,7 +146,7 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda each: str(each.relative_to(ROOT)))
 def test_links_and_scripts_are_there(page):
     text = page.read_text()
-    for link in re.findall(r"\]\((?!http)([^)]+)\)", text):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", re.sub(r"(?s)```.*?```", "", text)):
         file, _, anchor = link.partition("#")
         target = page.parent / file if file else page
         assert target.exists(), link

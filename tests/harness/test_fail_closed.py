@@ -115,6 +115,8 @@ def run_specimens(project, change, *options):
     project.write("moved_names.py", (Path(__file__).parents[1] / "moved_names.py").read_text())
     project.write("conftest.py", CONFTEST.format(change=change))
     project.write("test_specimens.py", SPECIMENS)
+    # A worker would patch torch and Triton before a conftest.py could change them.
+    project.has_worker = False
     result = project.run("--kernopt-checks-off=state,timed,decoys", *options)
     lines = (project.path / "results.jsonl").read_text().splitlines()
     return result, [json.loads(line) for line in lines]

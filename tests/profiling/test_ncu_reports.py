@@ -146,6 +146,7 @@ def test_a_signature_gives_the_functions_name(signature, name):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_a_bad_report_is_an_error(tmp_path, content, words):
     if content is not None:
         (tmp_path / "report").write_bytes(content)
