@@ -1,10 +1,7 @@
-"""Workflow commands. Users' text in them is escaped, so that it cannot begin another.
+"""Shows a session on GitHub Actions, as annotations on the source and a job summary in Markdown.
 
-What a session leaves for `kernopt github` to show.
-
-Which line of a kernel's file a failure is about.
-
-The job summary, in Markdown.
+Annotations are workflow commands. Users' text in them is escaped, so that it cannot begin another
+command.
 """
 
 import contextlib
@@ -20,15 +17,14 @@ from pytest_kernopt.core.records import GPU_MARKS, Record
 from pytest_kernopt.core.sources import read_source
 from pytest_kernopt.core.text import Table, one_line, plural, printable, short
 
-_ENTRY = re.compile(
+_ENTRY_POINT = re.compile(
     rb"^(?:def (?:custom_kernel|run_kernel)\b|class ModelNew\b|[^/\n]*\bvoid\s+solve\s*\()", re.M
 )
 
-
-# GitHub drops a step's others.
+# GitHub shows only this many of a step's annotations of each level.
 _PER_LEVEL = 10
 _MAX_MESSAGE, _MAX_TITLE = 4000, 200
-_IN_DATA, _IN_PROPERTIES = "%\r\n", "%\r\n:,"
+_ESCAPED_IN_MESSAGE, _ESCAPED_IN_PROPERTY = "%\r\n", "%\r\n:,"
 _CAVEATS = (
     "NOT RUN ON A GPU",
     "NOT CHECKED",
@@ -37,14 +33,12 @@ _CAVEATS = (
     "STALE BINARY",
     "TOO FAST",
 )
-_MARKS = [f": {mark}: " for mark in GPU_MARKS]
-
 
 # GitHub shows nothing of a summary over 1 MiB.
-MAX_BYTES = 1_000_000
+_MAX_SUMMARY_BYTES = 1_000_000
 _MAX_ROWS, _MAX_FAILURES = 200, 20
 _MAX_CELL, _MAX_LINE, _MAX_FAILURE_TEXT = 150, 400, 4000
-_VERDICTS = {
+_EXIT_STATUSES = {
     0: "passed",
     1: "failed",
     2: "was interrupted",
@@ -54,16 +48,20 @@ _VERDICTS = {
 
 
 class Remark(Record, frozen=True):
+    """A failure, warning or bottleneck, with the line that it is about if that is known."""
+
     title: str
     message: str
-    # An absolute path.
+    # The path is absolute.
     file: str | None = None
     line: int | None = None
 
 
 class Digest(Record, frozen=True):
+    """What a session leaves for `kernopt github` to show."""
+
     title: str
-    # Of tests, by pytest's word for their outcome.
+    # The tests are counted by pytest's word for their outcome.
     counts: dict[str, int]
     blocks: tuple[Table, ...]
     failures: tuple[Remark, ...]
@@ -72,12 +70,17 @@ class Digest(Record, frozen=True):
 
 
 def split_place(place: str) -> tuple[Path, int | None]:
+    """Split `FILE:LINE` or `FILE` into the file and its line, if it has one."""
     file, _, line = place.rpartition(":")
     return (Path(file), int(line)) if line.isdecimal() else (Path(place), None)
 
 
 def locate(places: Sequence[str], message: str, traceback: str) -> tuple[Path, int]:
-    """The line that the message names, else the traceback's innermost, else the first of all."""
+    """Return the file and line that a failure is about, given the places of the kernel's files.
+
+    That is the first line that the message names, or else the traceback's innermost. Where neither
+    names one, it is the first place, which defaults to the kernel's entry point.
+    """
     files = list(map(split_place, places))
     for text, which in ((message, 0), (traceback, -1)):
         for file, _ in files:
@@ -88,7 +91,10 @@ def locate(places: Sequence[str], message: str, traceback: str) -> tuple[Path, i
 
 
 def _lines_named(file: Path, text: str) -> list[int]:
-    """As pytest, Python, nvcc and the checks write them. nvcc's warnings come before its errors."""
+    """Return the file's lines that the text names, as pytest, Python, nvcc and the checks do.
+
+    nvcc's warnings are passed over, since they come before its errors.
+    """
     named = rf'(?<![\w.-]){re.escape(file.name)}(?::|\(|"?, line )([0-9]{{1,9}})(?![0-9]|\): warn)'
     return [int(line) for line in re.findall(named, text) if int(line)]
 
@@ -98,12 +104,16 @@ def _entry_line(file: Path) -> int:
         source = read_source(file)
     except SetupError:
         return 1
-    return source.count(b"\n", 0, found.start()) + 1 if (found := _ENTRY.search(source)) else 1
+    found = _ENTRY_POINT.search(source)
+    return source.count(b"\n", 0, found.start()) + 1 if found else 1
 
 
 @contextlib.contextmanager
 def commands_stopped() -> Iterator[None]:
-    """The runner obeys any line of a step's output that looks like a command, a test's too."""
+    """Have the runner ignore workflow commands within the block.
+
+    It otherwise obeys any line of a step's output that looks like one, even if a test printed it.
+    """
     token = secrets.token_hex(16)
     print(f"::stop-commands::{token}", flush=True)
     try:
@@ -113,11 +123,11 @@ def commands_stopped() -> Iterator[None]:
 
 
 def annotations_of(digest: Digest, workspace: Path) -> list[str]:
+    """Return the workflow commands for a session's failures, caveats and bottlenecks."""
     notes = (note for block in digest.blocks for note in block.notes)
-    caveats = [n for n in notes if n.startswith(_CAVEATS) or any(mark in n for mark in _MARKS)]
     levels = {
         "error": _one_for_each_line(digest.failures),
-        "warning": [Remark("kernopt", caveat) for caveat in caveats],
+        "warning": [Remark("kernopt", note) for note in notes if _is_caveat(note)],
         "notice": digest.bottlenecks,
     }
     return [
@@ -128,71 +138,82 @@ def annotations_of(digest: Digest, workspace: Path) -> list[str]:
 
 
 def annotation(level: str, remark: Remark, workspace: Path) -> str:
+    """Return the workflow command for a remark. It names the file only if the workspace has it."""
     properties = {"title": one_line(remark.title, _MAX_TITLE)}
     file = Path(os.path.realpath(remark.file)) if remark.file else None
     if file is not None and file.is_relative_to(workspace := workspace.resolve()):
         properties.update(file=str(file.relative_to(workspace)), line=str(remark.line or 1))
-    listed = ",".join(
-        f"{name}={_escape(text, _IN_PROPERTIES)}" for name, text in properties.items()
-    )
+    pairs = (f"{name}={_escape(text, _ESCAPED_IN_PROPERTY)}" for name, text in properties.items())
     message = "\n".join(map(printable, short(remark.message, _MAX_MESSAGE).splitlines()))
-    return f"::{level} {listed}::{_escape(message, _IN_DATA)}"
+    return f"::{level} {','.join(pairs)}::{_escape(message, _ESCAPED_IN_MESSAGE)}"
+
+
+def _is_caveat(note: str) -> bool:
+    return note.startswith(_CAVEATS) or any(f": {mark}: " in note for mark in GPU_MARKS)
 
 
 def _one_for_each_line(failures: Sequence[Remark]) -> list[Remark]:
-    """A wrong kernel fails on every shape, and would leave no room for the next."""
+    """Merge the failures that are about the same line.
+
+    A wrong kernel fails on every shape, and would otherwise leave no room for the next kernel.
+    """
     by_place: dict[object, list[Remark]] = {}
-    for each in failures:
-        by_place.setdefault((each.file, each.line) if each.file else each.title, []).append(each)
-    return [
-        first.replace(title=f"{first.title} and {plural(len(others), 'other')}")
-        if others
-        else first
-        for first, *others in by_place.values()
-    ]
+    for failure in failures:
+        place = (failure.file, failure.line) if failure.file else failure.title
+        by_place.setdefault(place, []).append(failure)
+    merged = []
+    for first, *others in by_place.values():
+        more = f" and {plural(len(others), 'other')}" if others else ""
+        merged.append(first.replace(title=first.title + more))
+    return merged
 
 
 def _escape(text: str, characters: str) -> str:
-    return "".join(f"%{ord(each):02X}" if each in characters else each for each in text)
+    return "".join(f"%{ord(char):02X}" if char in characters else char for char in text)
 
 
 def describe_status(status: int) -> str:
-    return _VERDICTS.get(status, f"ended with status {status}")
+    """Return pytest's exit status in words that can follow "kernopt"."""
+    return _EXIT_STATUSES.get(status, f"ended with status {status}")
 
 
 def render_summary(status: int, digest: Digest | None, last_output: str) -> str:
-    kept, left = [], MAX_BYTES
-    for block in _blocks(status, digest, last_output):
+    """Return the job summary. It shows `last_output` if no test's failure explains the status."""
+    kept, left = [], _MAX_SUMMARY_BYTES
+    for block in _summary_blocks(status, digest, last_output):
         size = len(block.encode("utf-8", "backslashreplace"))
-        kept.append(block if size <= left else "A part that is too long is in the job's log.")
-        left -= size * (size <= left)
+        if size <= left:
+            kept.append(block)
+            left -= size
+        else:
+            kept.append("A part that is too long is in the job's log.")
     return markdown.document(*kept)
 
 
-def _blocks(status: int, digest: Digest | None, last_output: str) -> Iterator[str]:
-    caveat = ", with no GPU" if digest and digest.blocks and not digest.ran_on_gpu else ""
-    yield f"## kernopt {describe_status(status)}{caveat * (status == 0)}"
+def _summary_blocks(status: int, digest: Digest | None, last_output: str) -> Iterator[str]:
+    passed_without_gpu = status == 0 and digest and digest.blocks and not digest.ran_on_gpu
+    yield f"## kernopt {describe_status(status)}{', with no GPU' if passed_without_gpu else ''}"
     if digest is not None and digest.counts:
         counts = ", ".join(f"{count} {outcome}" for outcome, count in digest.counts.items())
         yield f"{markdown.code(digest.title)}: {counts}"
     if status != 0 and not (digest and digest.failures):
-        yield _text(last_output)
+        yield _output_block(last_output)
     if digest is None:
         return
     for failure in digest.failures[:_MAX_FAILURES]:
         yield f"### {markdown.code(one_line(failure.title, _MAX_LINE))}"
-        yield _text(failure.message)
+        yield _output_block(failure.message)
     if (more := len(digest.failures) - _MAX_FAILURES) > 0:
         yield f"{more} more failures are in the job's log."
-    for table in reversed(digest.blocks):  # The verdicts first: a page is read from its top.
-        yield from _table(table)
+    for table in reversed(digest.blocks):  # The verdicts are last, and belong at the page's top.
+        yield from _table_blocks(table)
 
 
-def _table(table: Table) -> Iterator[str]:
+def _table_blocks(table: Table) -> Iterator[str]:
     rows = [[markdown.code(short(cell, _MAX_CELL)) for cell in row] for row in table.rows]
     if rows:
         header, *body = rows
-        # What is cut should not be what failed.
+        # Regressions go first, so that they are not among the rows that are cut.
         body.sort(key=lambda row: row[-1] != markdown.code("REGRESSED"))
         yield markdown.table(header, body[:_MAX_ROWS])
         if len(body) > _MAX_ROWS:
@@ -204,5 +225,5 @@ def _table(table: Table) -> Iterator[str]:
         yield markdown.block(printable(short(note, _MAX_LINE)) for note in notes)
 
 
-def _text(text: str) -> str:
+def _output_block(text: str) -> str:
     return markdown.block(map(printable, short(text, _MAX_FAILURE_TEXT).splitlines()))

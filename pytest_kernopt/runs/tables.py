@@ -1,20 +1,12 @@
-"""Results as text, the same in the terminal and in a run's files."""
+"""A session's results as text, the same in the terminal and in a run's files."""
 
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from pytest_kernopt.core import stats, text
 from pytest_kernopt.core.records import Build, CaseRecord, Device, Footprint, TestRecord
-from pytest_kernopt.core.stats import MIN_SAMPLES_FOR_INTERVAL, relative_error
-from pytest_kernopt.core.text import (
-    Table,
-    align,
-    format_rate,
-    format_us,
-    plural,
-    short,
-    short_apart,
-)
+from pytest_kernopt.core.text import Table, format_us, plural
 
 _LEGENDS = {
     "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",
@@ -35,14 +27,14 @@ def describe_device(device: Device) -> str:
             f"device cpu, as {device.why_no_gpu}. Triton kernels are interpreted and not timed; "
             ".cu files are only compiled; other candidates are timed by the wall clock"
         )
-    mode = "; TRITON_INTERPRET is set, so Triton kernels are not timed" * device.interpreter
-    return (
-        f"device {device.name}, torch {device.torch_version}, Triton {device.triton_version}{mode}"
-    )
+    line = f"device {device.name}, torch {device.torch_version}, Triton {device.triton_version}"
+    if device.interpreter:
+        line += "; TRITON_INTERPRET is set, so Triton kernels are not timed"
+    return line
 
 
 def timing_table(tests: Iterable[TestRecord]) -> Table:
-    """A row for each timed case of the tests that passed, then the legend and any doubts."""
+    """Return a row for each timed case of the tests that passed, then the legend and any doubts."""
     timed = [
         (case.label(test.name_in_file), case, case.timing)
         for test in tests
@@ -54,20 +46,15 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
         return Table()
     timers = dict.fromkeys(timing.timer for _, _, timing in timed)
     on_gpu = "wall" not in timers
-    rows = [["case", *(["device time", "host time"] if on_gpu else ["wall time"])]]
-    rows[0] += ["reference", "speedup"]
+    time_columns = ["device time", "host time"] if on_gpu else ["wall time"]
+    rows = [["case", *time_columns, "reference", "speedup"]]
     for label, case, timing in timed:
-        host = _with_error(timing.host_samples_us, digits=0)
-        reference = case.reference_timing
-        rows.append(
-            [
-                label,
-                _with_error(timing.samples_us),
-                *([host] if on_gpu else []),
-                _with_error(reference.samples_us) if reference else "-",
-                _format_speedup(case.speedup) if case.speedup else "-",
-            ]
-        )
+        row = [label, _with_error(timing.samples_us)]
+        if on_gpu:
+            row.append(_with_error(timing.host_samples_us, digits=0))
+        row.append(_with_error(case.reference_timing.samples_us) if case.reference_timing else "-")
+        row.append(_format_speedup(case.speedup) if case.speedup else "-")
+        rows.append(row)
     legend = [_LEGENDS[timer] for timer in timers]
     if on_gpu:
         legend.append("host time: until the call returns to Python")
@@ -76,6 +63,7 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
 
 
 def case_notes(case: CaseRecord) -> list[str]:
+    """Return the doubts about a case's times and its reference's, and why it has no speedup."""
     own = case.timing.notes if case.timing else ()
     reference = case.reference_timing.notes if case.reference_timing else ()
     missing = [f"no speedup, as {case.why_no_speedup}"] if case.why_no_speedup else []
@@ -83,12 +71,12 @@ def case_notes(case: CaseRecord) -> list[str]:
 
 
 def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
-    """What was checked, and plainly what was not."""
+    """Return the lines that say what was checked, and what was not."""
     cases = [case for test in tests for case in test.cases]
     checked = [case for case in cases if case.checked]
     lines = []
     if checked:
-        where = ", in Triton's interpreter" * all(case.interpreted for case in checked)
+        where = ", in Triton's interpreter" if all(case.interpreted for case in checked) else ""
         lines.append(f"{plural(len(checked), 'case')} matched the reference{where}")
     for tools, count in Counter(case.sanitized_by for case in cases if case.sanitized_by).items():
         lines.append(f"{plural(count, 'case')} passed compute-sanitizer's {', '.join(tools)}")
@@ -119,7 +107,7 @@ def _unchecked_lines(cases: Sequence[CaseRecord]) -> list[str]:
 
 
 def build_table(tests: Iterable[TestRecord]) -> list[str]:
-    """What nvcc made of each .cu candidate."""
+    """Return the lines that show what nvcc made of each .cu candidate."""
     builds: dict[str | None, tuple[Build, str]] = {}
     for test in tests:
         for case in test.cases:
@@ -128,16 +116,16 @@ def build_table(tests: Iterable[TestRecord]) -> list[str]:
     lines = []
     for build, first_test in builds.values():
         heading, *rows = _build_lines(build)
-        lines += [heading + f", in {first_test}" * (len(builds) > 1), *rows]
+        lines += [f"{heading}, in {first_test}" if len(builds) > 1 else heading, *rows]
     return lines
 
 
 def footprint_table(tests: Iterable[TestRecord]) -> list[str]:
-    """What stands in for a profile where there is none."""
+    """Return each timed case's launches and bandwidth, which stand in for a missing profile."""
     lines = []
     for test in tests:
-        for case in test.cases if test.status == "passed" else ():
-            if case.footprint and case.timing:
+        for case in test.cases:
+            if test.status == "passed" and case.footprint and case.timing:
                 body = _footprint_lines(case.footprint, case.timing.median_us)
                 label = case.label(test.name_in_file)
                 lines += [f"{label}, with no counters", *(f"  {line}" for line in body)]
@@ -149,28 +137,32 @@ def _footprint_lines(footprint: Footprint, median_us: float) -> list[str]:
     rows[0] += ["max occupancy", "limited by"]
     rows += [
         [
-            short(each.name),
-            format_us(each.duration_us),
-            *(f"{count:,}" for count in (each.blocks, each.threads, each.registers)),
-            "-" if each.local_bytes is None else f"{each.local_bytes:,} B",
-            f"{each.shared_bytes:,} B",
-            f"{each.max_occupancy_pct:.0f}%",
-            each.occupancy_limit,
+            text.short(launch.name),
+            format_us(launch.duration_us),
+            f"{launch.blocks:,}",
+            f"{launch.threads:,}",
+            f"{launch.registers:,}",
+            "-" if launch.local_bytes is None else f"{launch.local_bytes:,} B",
+            f"{launch.shared_bytes:,} B",
+            f"{launch.max_occupancy_pct:.0f}%",
+            launch.occupancy_limit,
         ]
-        for each in footprint.launches[:_LAUNCH_ROWS]
+        for launch in footprint.launches[:_LAUNCH_ROWS]
     ]
-    lines = align(rows) if footprint.launches else []
-    lines += ["and shorter ones"] * (len(footprint.launches) > _LAUNCH_ROWS)
+    lines = text.align(rows) if footprint.launches else []
+    if len(footprint.launches) > _LAUNCH_ROWS:
+        lines.append("and shorter ones")
     if footprint.bytes and footprint.peak_bytes_per_s:
         bytes_per_s, peak = 1e6 * footprint.bytes / median_us, footprint.peak_bytes_per_s
         lines.append(
-            f"bandwidth: {format_rate(bytes_per_s, peak, 'B/s')} ({bytes_per_s / peak:.0%}), "
+            f"bandwidth: {text.format_rate(bytes_per_s, peak, 'B/s')} ({bytes_per_s / peak:.0%}), "
             f"if it moves its {footprint.bytes / 1e6:,.2f} MB of tensors once"
         )
     return lines
 
 
 def _warning_lines(tests: Sequence[TestRecord]) -> list[str]:
+    """Return each warning once, with the first case that has it and the number of others."""
     where: dict[str, list[str]] = {}
     for test in tests:
         for case in test.cases:
@@ -188,22 +180,21 @@ def _format_speedup(speedup: float) -> str:
 
 def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:
     median = format_us(statistics.median(samples_us))
-    if len(samples_us) < MIN_SAMPLES_FOR_INTERVAL:
+    if len(samples_us) < stats.MIN_SAMPLES_FOR_INTERVAL:
         return f"{median} (n={len(samples_us)})"
-    return f"{median} +-{relative_error(samples_us):.{digits}%}"
+    return f"{median} +-{stats.relative_error(samples_us):.{digits}%}"
 
 
 def _build_lines(build: Build) -> list[str]:
     rows = [["kernel", "registers", "spill stores", "spill loads", "stack", "static shared"]]
     shown = build.kernels[:_BUILD_ROWS]
-    for kernel, name in zip(shown, short_apart([each.name for each in shown]), strict=True):
-        spills = (kernel.spill_store_bytes, kernel.spill_load_bytes)
-        sizes = (
-            f"{size:,} B" for size in (*spills, kernel.stack_bytes, kernel.static_shared_bytes)
-        )
-        rows.append([name, str(kernel.registers), *sizes])
+    names = text.short_apart([kernel.name for kernel in shown])
+    for kernel, name in zip(shown, names, strict=True):
+        spills = [f"{kernel.spill_store_bytes:,} B", f"{kernel.spill_load_bytes:,} B"]
+        memory = [f"{kernel.stack_bytes:,} B", f"{kernel.static_shared_bytes:,} B"]
+        rows.append([name, str(kernel.registers), *spills, *memory])
     how = "from the cache" if build.cached else f"in {build.seconds:.1f} s"
-    lines = [f"built for {build.arch}, {how}", *(f"  {line}" for line in align(rows))]
+    lines = [f"built for {build.arch}, {how}", *(f"  {line}" for line in text.align(rows))]
     if (hidden := len(build.kernels) - _BUILD_ROWS) > 0:
         lines.append(f"  and {hidden} more")
     return lines + [f"note: {warning:.300}" for warning in build.warnings[:_BUILD_WARNINGS]]

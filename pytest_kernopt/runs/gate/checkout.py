@@ -1,6 +1,6 @@
-"""A commit's files, laid out in a folder of their own. The repository is only read.
+"""A commit as the gate's baseline: its files in a folder of their own, ready for today's tests.
 
-What today's session needs in a commit's files, and whether a call then ran the commit's code.
+The repository is only read. "Then" is the time of the commit, and "today" is the working tree.
 """
 
 import filecmp
@@ -20,12 +20,14 @@ from pytest_kernopt.core.records import Record
 
 PREFIX = "git:"
 _TIMEOUT_S = 600
-_SUBMODULE = "160000"
+_SUBMODULE_MODE = "160000"
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(?!torch/|triton/|pytest_kernopt/)(.+)")
 
 
 class Commit(Record, frozen=True):
-    # The repository's top folder, by the path that pytest has for it.
+    """A commit of the user's repository. `name` is what messages call it."""
+
+    # This is the repository's top folder, by the path that pytest has for it.
     root: Path
     id: str
     name: str
@@ -33,17 +35,20 @@ class Commit(Record, frozen=True):
 
 @dataclass(frozen=True)
 class Checkout:
+    """A commit's files, laid out in `folder`, and the way from today's paths to theirs."""
+
     commit: Commit
     folder: Path
-    # From the top folder: what a file was called then, by what it is called now.
+    # This maps a file's name today to its name then. Both start from the top folder.
     renamed: dict[str, str]
     python_files: tuple[str, ...]
 
     def holds(self, file: str) -> bool:
+        """Return whether the file lies in the checkout."""
         return file.startswith(f"{self.folder}/")
 
     def name_today(self, file: str) -> str | None:
-        """Its path from the top folder, if it is one of today's own files."""
+        """Return a file's path from the top folder, if it is one of today's own files."""
         if not self.holds(file) and is_users(file):
             for root in self._roots:
                 if file.startswith(root):
@@ -51,33 +56,36 @@ class Checkout:
         return None
 
     def then(self, today: Path) -> Path | None:
-        """The same file or folder as of the commit, if it was there."""
+        """Return the same file or folder as of the commit, if it was there."""
         name = self.name_today(f"{today}/")
         if name is None:
             return None
         name = name.rstrip("/")
-        paths = (self.folder / each for each in (name, self.renamed.get(name, name)))
+        paths = (self.folder / name, self.folder / self.renamed.get(name, name))
         return next(filter(Path.exists, paths), None)
 
     def place_of(self, today: Path) -> Path:
-        """Where it would lie among the commit's files. What is not the repository's stays."""
+        """Return where a path would lie in the checkout. One outside the repository stays as is."""
         name = self.name_today(f"{os.path.normpath(today)}/")
         return today if name is None else self.folder / name
 
     def with_old_paths(self, argument: str) -> str:
-        """A command line's argument, with its paths into the repository led to the commit."""
+        """Return a command-line argument with its repository paths pointing into the checkout."""
 
-        def lead(found: re.Match[str]) -> str:
+        def redirect(found: re.Match[str]) -> str:
             place = self.place_of(Path(found[0]))
             return str(place) if os.path.exists(place) else found[0]
 
-        return re.sub(rf"{re.escape(str(self.commit.root))}(/[^\s:,]*)?(?![^\s:,])", lead, argument)
+        return re.sub(
+            rf"{re.escape(str(self.commit.root))}(/[^\s:,]*)?(?![^\s:,])", redirect, argument
+        )
 
     def installed_copy(self, file: str) -> str | None:
-        """The name of the repository's file of which this is a copy that pip has installed."""
+        """If pip installed this file as a copy of one in the repository, return its name."""
         found = _INSTALLED.search(file)
-        names = (f"/{name}" for name in self.python_files) if found else ()
-        return found[1] if found and any(n.endswith(f"/{found[1]}") for n in names) else None
+        if found and any(f"/{name}".endswith(f"/{found[1]}") for name in self.python_files):
+            return found[1]
+        return None
 
     @functools.cached_property
     def _roots(self) -> tuple[str, str]:
@@ -85,7 +93,10 @@ class Checkout:
 
 
 def find_commit(inside: Path, ref: str, known_id: str | None = None) -> Commit:
-    """`known_id` is what another host found `ref` to be."""
+    """Return the commit that `ref` names in the repository around `inside`.
+
+    `known_id` is what another host found `ref` to be.
+    """
     if not ref:
         raise SetupError("--kernopt-baseline=git: names no commit. Write it as git:origin/main.")
     root = Path(os.path.normpath(inside / _git(inside, "rev-parse", "--show-cdup").strip()))
@@ -104,29 +115,34 @@ def find_commit(inside: Path, ref: str, known_id: str | None = None) -> Commit:
 
 
 def lay_out(commit: Commit, scratch: Path) -> Checkout:
-    """Through an index of its own. `git archive` would leave out what is marked export-ignore."""
+    """Write a commit's files under `scratch`.
+
+    It goes through an index of its own, as `git archive` leaves out what is marked export-ignore.
+    """
     root, folder, index = commit.root, scratch / "files", scratch / "index"
     folder.mkdir()
     _git(root, "-c", "core.splitIndex=false", "read-tree", commit.id, index=index)
     _git(root, "checkout-index", "--all", f"--prefix={folder}/", index=index)
-    listed = _listed(root, "ls-files", "--stage", index=index)
-    entries = [(*facts.split()[:2], name) for facts, name in (e.split("\t", 1) for e in listed)]
-    for mode, pinned, name in entries:
-        if mode == _SUBMODULE and _is_checked_out_at(root / name, pinned):
+    python_files = []
+    for entry in _git_list(root, "ls-files", "--stage", index=index):
+        facts, name = entry.split("\t", 1)
+        mode, pinned, _ = facts.split()
+        if name.endswith(".py"):
+            python_files.append(name)
+        if mode == _SUBMODULE_MODE and _is_checked_out_at(root / name, pinned):
             (folder / name).rmdir()
             (folder / name).symlink_to(root / name)
     # What an install generates, such as _version.py, is in no commit.
-    for name in _listed(
-        root, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
-    ):
+    ignored = ("--others", "--ignored", "--exclude-standard", "--directory")
+    for name in _git_list(root, "ls-files", *ignored):
         is_in_package = (folder / name).with_name("__init__.py").exists()
         if name.endswith(".py") and is_in_package and not (folder / name).exists():
             shutil.copyfile(root / name, folder / name)
-    moves = _listed(
+    moves = _git_list(
         root, "diff-index", "--find-renames", "--diff-filter=R", "--name-status", commit.id, "--"
     )
-    python_files = tuple(name for _, _, name in entries if name.endswith(".py"))
-    return Checkout(commit, folder, dict(zip(moves[2::3], moves[1::3], strict=True)), python_files)
+    renamed = dict(zip(moves[2::3], moves[1::3], strict=True))
+    return Checkout(commit, folder, renamed, tuple(python_files))
 
 
 def _is_checked_out_at(submodule: Path, commit_id: str) -> bool:
@@ -137,7 +153,7 @@ def _is_checked_out_at(submodule: Path, commit_id: str) -> bool:
     )
 
 
-def _listed(folder: Path, command: str, *arguments: str, index: Path | None = None) -> list[str]:
+def _git_list(folder: Path, command: str, *arguments: str, index: Path | None = None) -> list[str]:
     return _git(folder, command, "-z", *arguments, index=index).split("\0")[:-1]
 
 
@@ -169,27 +185,34 @@ class FilesUsed(NamedTuple):
 
     functions: frozenset[str]
     triton_kernels: frozenset[str]
-    # The user's modules, whose constants it may have read.
+    # These are the user's modules, whose constants it may have read.
     imported: frozenset[str]
 
 
 class Overlay:
+    """Adds to a checkout what today's session needs, and remembers which files are today's."""
+
     def __init__(self, checkout: Checkout) -> None:
         self.checkout = checkout
         self._from_today: set[str] = set()
 
     def add_missing(self, files: Iterable[Path]) -> None:
+        """Copy those of today's files that the checkout lacks."""
         for file in filter(Path.is_file, files):
-            if not self.checkout.place_of(file).exists():
-                self._copy(file, self.checkout.place_of(file))
+            if not (place := self.checkout.place_of(file)).exists():
+                self._copy(file, place)
 
     def replace(self, files: Iterable[Path]) -> None:
+        """Copy today's files over the commit's."""
         for file in files:
             if (place := self.checkout.place_of(file)) != file:
                 self._copy(file, place)
 
     def add_kernel(self, file: Path) -> bool:
-        """Under today's name. False if it is new, and only stands there to be collected."""
+        """Put the commit's version of a kernel under today's name, and return whether it had one.
+
+        A new kernel is copied from today, only so that its tests can be collected.
+        """
         place, then = self.checkout.place_of(file), self.checkout.then(file)
         if then is None or str(then) in self._from_today:
             self.add_missing([file])
@@ -200,18 +223,26 @@ class Overlay:
         return True
 
     def add_test(self, file: Path) -> list[Path]:
-        """The file as it was, if it was; then today's, for the tests that are new in it."""
+        """Return the files to look for a test file's tests in.
+
+        The commit's version comes first, if it had one. Today's follows, for the tests that are
+        new.
+        """
         place, then = self.checkout.place_of(file), self.checkout.then(file)
         if then is None:
             self.add_missing([file])
             return [place]
         if filecmp.cmp(file, then, shallow=False):
             return [then]
-        self._copy(file, todays := place.with_stem(f"{place.stem}_kernopt_today"))
+        todays = place.with_stem(f"{place.stem}_kernopt_today")
+        self._copy(file, todays)
         return [then, todays]
 
     def why_no_baseline(self, then: FilesUsed, is_kernel_file: bool) -> str | None:
-        """If both sides ran one code, their tie would pass any regression."""
+        """Return why a call in the checkout did not run the commit's code, or None if it did.
+
+        If both sides ran the same code, their tie would let any regression pass.
+        """
         checkout, files = self.checkout, sorted(then.functions | then.triton_kernels)
         for file in files:
             if copied := checkout.installed_copy(file):
@@ -229,7 +260,7 @@ class Overlay:
 
     def _copy(self, file: Path, place: Path) -> None:
         place.parent.mkdir(parents=True, exist_ok=True)
-        if place.parent.resolve().is_relative_to(self.checkout.folder):  # Not through a link.
+        if place.parent.resolve().is_relative_to(self.checkout.folder):  # No link leads out of it.
             place.unlink(missing_ok=True)
             shutil.copyfile(file, place)
             self._from_today.add(str(place))

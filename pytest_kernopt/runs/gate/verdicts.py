@@ -1,6 +1,7 @@
-"""Whether a case has regressed, and what the gate as a whole found. It sees only records.
+"""Decides whether each case has regressed, and what the gate as a whole found.
 
-A baseline that --benchmark-json or --benchmark-save has written.
+The verdicts are functions of records. A saved baseline, which --benchmark-json or --benchmark-save
+has written, is read here too.
 """
 
 import functools
@@ -24,25 +25,29 @@ Outcome = Literal["ok", "within noise", "regressed", "too noisy"]
 # An interval this wide could not have shown a kernel that takes twice as long.
 _USELESS_ERROR = math.log(2) / 2
 _NAMES_SHOWN, _MAX_NAME = 20, 300
-
-
-_MAKE_ONE = "Write one with --benchmark-json=FILE or --benchmark-save=NAME"
+_HOW_TO_SAVE = "Write one with --benchmark-json=FILE or --benchmark-save=NAME"
 _MAX_TEXT = 200
+_PERCENTAGE = re.compile(r"\s*([0-9]{1,6}(?:\.[0-9]+)?)\s*%\s*")
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
 
 
 class Measured(Record, frozen=True):
+    """A case's time now, beside its time in the baseline."""
+
     baseline_us: float
     now_us: float
-    # The time now over the baseline's.
+    # This is the time now over the baseline's, so a ratio above 1 is a slowdown.
     ratio: Speedup
-    # What two measurements of one kernel can differ by, beyond their intervals.
+    # Two measurements of one kernel can differ by this much, beyond their intervals.
     margin: float
-    # The baseline's own name for the case.
+    # This is the baseline's own name for the case.
     matched: str = ""
     doubts: tuple[str, ...] = ()
 
 
 class CaseVerdict(Record, frozen=True):
+    """The gate's verdict on one case. `limit` is the share by which it may be slower."""
+
     case: str
     limit: float
     measured: Measured | None = None
@@ -50,6 +55,7 @@ class CaseVerdict(Record, frozen=True):
 
     @property
     def outcome(self) -> Outcome | None:
+        """The outcome, or None if the case has no baseline."""
         if self.measured is None:
             return None
         ratio, margin = self.measured.ratio, self.measured.margin
@@ -64,6 +70,7 @@ class CaseVerdict(Record, frozen=True):
         return self.outcome not in (None, "too noisy")
 
     def complaint(self, baseline: str) -> str:
+        """Return the failure message for a case that has regressed."""
         assert self.measured is not None
         now, then = map(format_us, (self.measured.now_us, self.measured.baseline_us))
         lines = [
@@ -77,56 +84,47 @@ class CaseVerdict(Record, frozen=True):
 
 
 def parse_limit(text: object, where: str) -> float:
-    found = (
-        re.fullmatch(r"\s*([0-9]{1,6}(?:\.[0-9]+)?)\s*%\s*", text)
-        if isinstance(text, str)
-        else None
-    )
+    """Return a percentage such as "5%" as a share. `where` names its source in the error."""
+    found = _PERCENTAGE.fullmatch(text) if isinstance(text, str) else None
     if found is None:
         raise SetupError(f"{where} is {text!r:.60}; it must be a percentage, as in 5% or 2.5%.")
     return float(found[1]) / 100
 
 
 def table(verdicts: Sequence[CaseVerdict], baseline: str, unmatched: Collection[str]) -> Table:
-    """`unmatched` names the baseline's cases that nothing was compared with."""
-    rows = [
-        (
-            each.case,
-            *map(format_us, (each.measured.baseline_us, each.measured.now_us)),
-            *(str(each.measured.ratio), f"+{_percent(each.limit)}"),
-            "REGRESSED" if each.outcome == "regressed" else each.outcome or "",
-        )
-        for each in verdicts
-        if each.measured
-    ]
-    notes = [
-        *(f"NO BASELINE: {v.case}: {v.why_no_baseline}" for v in verdicts if v.measured is None),
-        *(
-            f"NOT TIMED NOW: {one_line(name, _MAX_NAME)}"
-            for name in sorted(unmatched)[:_NAMES_SHOWN]
-        ),
-    ]
+    """Return the gate's table. `unmatched` names the baseline's cases that were not compared."""
+    rows, notes, margins = [], [], []
+    for verdict in verdicts:
+        if (measured := verdict.measured) is None:
+            notes.append(f"NO BASELINE: {verdict.case}: {verdict.why_no_baseline}")
+            continue
+        then, now = format_us(measured.baseline_us), format_us(measured.now_us)
+        limit = f"+{_percent(verdict.limit)}"
+        outcome = "REGRESSED" if verdict.outcome == "regressed" else verdict.outcome or ""
+        rows.append((verdict.case, then, now, str(measured.ratio), limit, outcome))
+        if verdict.outcome == "within noise":
+            margins.append(measured.margin)
+    for name in sorted(unmatched)[:_NAMES_SHOWN]:
+        notes.append(f"NOT TIMED NOW: {one_line(name, _MAX_NAME)}")
     if len(unmatched) > _NAMES_SHOWN:
         notes.append(f"NOT TIMED NOW: {len(unmatched) - _NAMES_SHOWN} more of the baseline's cases")
-    if margins := [
-        v.measured.margin for v in verdicts if v.measured and v.outcome == "within noise"
-    ]:
+    if margins:
         notes.append(f"note: these two measurements cannot show a change under {max(margins):.0%}")
     header = ("case", "baseline", "now", "time over the baseline's", "limit", "gate")
     return Table((header, *rows) if rows else (), (*notes, summary(verdicts, baseline)))
 
 
 def summary(verdicts: Sequence[CaseVerdict], baseline: str) -> str:
-    counts = Counter(each.outcome for each in verdicts)
-    compared = plural(sum(each.is_compared for each in verdicts), "case")
+    """Return the line that says whether the gate passed. It fails if nothing was compared."""
+    counts = Counter(verdict.outcome for verdict in verdicts)
+    compared = sum(verdict.is_compared for verdict in verdicts)
+    cases = plural(compared, "case")
     gaps = {"with no baseline": counts[None], "too noisy to tell": counts["too noisy"]}
     left_out = "".join(f"; {count} {what}" for what, count in gaps.items() if count)
     if counts["regressed"]:
-        return (
-            f"GATE FAILED: {counts['regressed']} of {compared} regressed from {baseline}{left_out}"
-        )
-    if any(each.is_compared for each in verdicts):
-        return f"gate passed: {compared} compared with {baseline}{left_out}"
+        return f"GATE FAILED: {counts['regressed']} of {cases} regressed from {baseline}{left_out}"
+    if compared:
+        return f"gate passed: {cases} compared with {baseline}{left_out}"
     return f"GATE FAILED: nothing was compared with {baseline}{left_out or '; no case was timed'}"
 
 
@@ -135,10 +133,12 @@ def _percent(share: float) -> str:
 
 
 class SavedCase(Record, frozen=True):
+    """A case's time in a saved baseline. `marks` says if the GPU was busy or throttled."""
+
     device: str
     timer: str
     median_us: float
-    # Half the width of the median's interval, as a share of it.
+    # This is half the width of the median's interval, as a share of the median.
     error: float
     marks: tuple[str, ...]
 
@@ -149,6 +149,8 @@ class SavedCase(Record, frozen=True):
 
 @dataclass(frozen=True)
 class Saved:
+    """A saved baseline, with its cases by their test ids."""
+
     name: str
     cases: dict[str, SavedCase]
 
@@ -157,6 +159,7 @@ class Saved:
             raise self._refusal("on", " and ".join(theirs), device)
 
     def compare(self, case: str, timing: Timing, device: str) -> Measured | None:
+        """Compare a timing with the baseline's, or return None if the baseline lacks the case."""
         if (name := self._find(case)) is None:
             return None
         saved = self.cases[name]
@@ -171,11 +174,13 @@ class Saved:
         return Measured(saved.median_us, timing.median_us, ratio, margin, name, doubts)
 
     def _find(self, name: str) -> str | None:
-        """Under another rootdir an id has more folders in front, or fewer."""
+        """Return the baseline's name for a case, whose folders in front depend on the rootdir."""
         if name in self.cases:
             return name
         alike = self._by_file.get(_without_folders(name), ())
-        found = [each for each in alike if each.endswith(f"/{name}") or name.endswith(f"/{each}")]
+        found = [
+            other for other in alike if other.endswith(f"/{name}") or name.endswith(f"/{other}")
+        ]
         return found[0] if len(found) == 1 else None
 
     @functools.cached_property
@@ -194,36 +199,34 @@ class Saved:
 
 
 def read_saved(path: Path, name: str) -> Saved:
+    """Read a baseline from pytest-benchmark's JSON. `name` is what messages call it."""
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"
-        raise SetupError(f"the baseline {path} {what}. {_MAKE_ONE}, or name a commit as git:REF.")
+        raise SetupError(
+            f"the baseline {path} {what}. {_HOW_TO_SAVE}, or name a commit as git:REF."
+        )
     text = read_text(path, MAX_BYTES)
     try:
         rows = json.loads(text)["benchmarks"]
-        cases = {row["fullname"] + "": _case(row) for row in rows if "timer" in row["extra_info"]}
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        RecursionError,
-        OverflowError,
-    ) as error:
+        timed = (row for row in rows if "timer" in row["extra_info"])
+        cases = {from_plain(str, row["fullname"]): _saved_case(row) for row in timed}
+    except _MALFORMED as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise SetupError(
             f"the baseline {path} is not pytest-benchmark's JSON "
-            f"({cause if text.strip() else 'it is empty'}). {_MAKE_ONE}."
+            f"({cause if text.strip() else 'it is empty'}). {_HOW_TO_SAVE}."
         ) from None
     if not cases:
-        raise SetupError(f"the baseline {path} has no case that kernopt timed. {_MAKE_ONE}.")
+        raise SetupError(f"the baseline {path} has no case that kernopt timed. {_HOW_TO_SAVE}.")
     return Saved(name, cases)
 
 
 def marks_of(notes: tuple[str, ...]) -> tuple[str, ...]:
+    """Return those of a timing's notes that say that the GPU was busy or throttled."""
     return tuple(one_line(note, _MAX_TEXT) for note in notes if note.startswith(GPU_MARKS))
 
 
-def _case(row: dict[str, Any]) -> SavedCase:
+def _saved_case(row: dict[str, Any]) -> SavedCase:
     extra = row["extra_info"]
     fields = {
         "device": extra["device"],

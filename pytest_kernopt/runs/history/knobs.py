@@ -1,6 +1,6 @@
-"""The constants that a source marks as tunable: `BLOCK = 64  # tune: 64, 128, 256`.
+"""Reads a kernel's knobs, and writes copies of it in which they have other values.
 
-A copy of a kernel for every setting of its marked constants, for one session to rank.
+A knob is a constant that the source marks as tunable: `BLOCK = 64  # tune: 64, 128, 256`.
 """
 
 import dataclasses
@@ -12,8 +12,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_kernopt.core import cache, files
-from pytest_kernopt.core.cpp_text import as_utf8, decode
+from pytest_kernopt.core import cache, cpp_text, files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Record
 from pytest_kernopt.core.sources import Sources, read_sources
@@ -27,26 +26,32 @@ EXAMPLE = "`BLOCK = 64  # tune: 64, 128, 256` or `constexpr int kTile = 16;  // 
 _MARK = re.compile(r"(?:#|//)[ \t]*tune:")
 _COMMENTED_OUT = re.compile(r"(?:\xef\xbb\xbf)?\s*(?://|#(?!\s*define\b))")
 _VALUE = r"""[\w.+-]{1,60}|"[\w.+-]{1,60}"|'[\w.+-]{1,60}'"""
-_NAMED = (
+_BEFORE_VALUE = (
     r"#\s*define\s+(\w+)\s+\(?",
     r"\b(\w+)\s*(?::\s*[\w.\[\]]+\s*)?=\s*(?:[\w.]*constexpr\()?",
     r"""["'](\w+)["']\s*:\s*""",
 )
-_ASSIGNMENT = re.compile(rf"(?:{'|'.join(_NAMED)})(?P<value>{_VALUE})[\s,;:)\]}}]*$", re.ASCII)
+_ASSIGNMENT = re.compile(
+    rf"(?:{'|'.join(_BEFORE_VALUE)})(?P<value>{_VALUE})[\s,;:)\]}}]*$", re.ASCII
+)
 # Of a long line, only the end can hold the assignment.
 _TAIL = 300
 
-# Each knob's value, in the order of the source.
+# A setting has a value for each knob, in the order of the source.
 Setting = tuple[str, ...]
 
 
 class Knob(Record, frozen=True):
+    """A tunable constant and the values that it may take, which are sorted if they are numbers."""
+
     name: str
     values: tuple[str, ...]
     is_numeric: bool
 
 
 class _Place(Record, frozen=True):
+    """Where a knob's value stands in the sources."""
+
     file: str
     line: int
     start: int
@@ -54,6 +59,8 @@ class _Place(Record, frozen=True):
 
 
 class Tunable:
+    """A kernel's sources, with the knobs that they mark and the setting that those have now."""
+
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self._lines = {name: _lines(content) for name, content in sources.files.items()}
@@ -62,31 +69,36 @@ class Tunable:
         self.setting: Setting = ()
         for file, lines in self._lines.items():
             for number, line in enumerate(lines):
-                self._read(file, number, line)
+                self._read_knob(file, number, line)
 
     @functools.cached_property
     def own_tag(self) -> str:
-        """The same for versions that differ only in their knobs' values and in comments."""
+        """A tag shared by the versions that differ only in their knobs' values and in comments."""
         blank = self.with_setting(("_",) * len(self.knobs))
-        files = {name: _code(name, content) for name, content in blank.files.items()}
-        return f"tuned_{dataclasses.replace(blank, files=files).hash[:6]}"
+        code = {name: _without_comments(name, content) for name, content in blank.files.items()}
+        return f"tuned_{dataclasses.replace(blank, files=code).hash[:6]}"
 
     def with_setting(self, setting: Setting) -> Sources:
-        files = {place.file: list(self._lines[place.file]) for place in self._places}
+        """Return the sources with these values written into them."""
+        edited = {place.file: list(self._lines[place.file]) for place in self._places}
         for place, value in zip(self._places, setting, strict=True):
-            line = files[place.file][place.line]
-            files[place.file][place.line] = line[: place.start] + value + line[place.end :]
-        changed = {name: "".join(lines).encode("latin-1") for name, lines in files.items()}
+            line = edited[place.file][place.line]
+            edited[place.file][place.line] = line[: place.start] + value + line[place.end :]
+        changed = {name: "".join(lines).encode("latin-1") for name, lines in edited.items()}
         return dataclasses.replace(self._sources, files=self._sources.files | changed)
 
     def assignments(self, setting: Setting) -> Iterator[str]:
+        """Yield `NAME=value` for each knob."""
         return (f"{knob.name}={value}" for knob, value in zip(self.knobs, setting, strict=True))
 
     def tags(self, setting: Setting) -> Tags:
-        """They name the code too, since values that suit one kernel need not suit another."""
+        """Return a setting's strategy tags.
+
+        They name the code too, since values that suit one kernel need not suit another.
+        """
         return parse_tags(",".join([*self.assignments(setting), self.own_tag]))
 
-    def _read(self, file: str, number: int, line: str) -> None:
+    def _read_knob(self, file: str, number: int, line: str) -> None:
         line = line.replace("\xc2\xa0", "  ")  # A no-break space would hide the mark.
         if (mark := _MARK.search(line)) is None or _COMMENTED_OUT.match(line[: mark.start()]):
             return
@@ -102,9 +114,9 @@ class Tunable:
             raise SetupError(
                 f"{where}: the limit is {MAX_KNOBS} constants of {MAX_VALUES} values. Mark fewer."
             )
-        # Without C's suffixes, as in 256u and 0.5f.
+        # C's suffixes, as in 256u and 0.5f, are no part of the number.
         numbers = {value: parse_number(value.rstrip("uUlLfF")) for value in values}
-        if is_numeric := not any(isinstance(each, str) for each in numbers.values()):
+        if is_numeric := not any(isinstance(parsed, str) for parsed in numbers.values()):
             values.sort(key=numbers.__getitem__)
         name = next(filter(None, assignment.groups()))[:100]
         if any(knob.name.casefold() == name.casefold() for knob in self.knobs):
@@ -115,20 +127,23 @@ class Tunable:
 
 
 def _lines(content: bytes) -> list[str]:
-    """As Latin-1, which gives every byte back as it was."""
-    if decode(content)[1] != "utf-8":
-        content = as_utf8(content)
+    """Split a file into lines, decoded as Latin-1 so that every byte can be written back."""
+    if cpp_text.decode(content)[1] != "utf-8":
+        content = cpp_text.as_utf8(content)
     return [line.decode("latin-1") for line in content.splitlines(keepends=True)]
 
 
-def _code(name: str, content: bytes) -> bytes:
+def _without_comments(name: str, content: bytes) -> bytes:
     comment = b"#" if name.endswith(".py") else b"//"
     lines = (line.partition(comment)[0].rstrip() for line in content.splitlines())
     return b"\n".join(filter(None, lines))
 
 
 def write_sweep_copies(kernel: Path, limit: int) -> dict[str, Path]:
-    """By their settings, the kernel's own first."""
+    """Write a copy of the kernel for every setting of its knobs, for one session to rank.
+
+    Return their paths by the settings' labels, with the kernel's own setting first.
+    """
     sources = read_sources(kernel)
     tunable = Tunable(sources)
     values = [knob.values for knob in tunable.knobs]
@@ -148,19 +163,19 @@ def write_sweep_copies(kernel: Path, limit: int) -> dict[str, Path]:
         pairs = zip(tunable.assignments(setting), values, strict=True)
         return ",".join(assignment for assignment, listed in pairs if len(listed) > 1)
 
-    def write(number: int, setting: Setting) -> Path:
-        return layout.write_snapshot(
-            folder / str(number), tunable.with_setting(setting), kernel.name
-        )
-
     folder = cache.cache_root() / layout.SWEEPS / cache.digest(str(kernel), sources.hash)
     settings = dict.fromkeys([tunable.setting, *itertools.product(*values)])
+    copies = {}
     try:
         with files.lock(folder):
             files.write_bytes(folder / layout.SWEPT, os.fsencode(layout.home_of(kernel)))
-            return {label(each): write(number, each) for number, each in enumerate(settings)}
+            for number, setting in enumerate(settings):
+                copy = tunable.with_setting(setting)
+                path = layout.write_snapshot(folder / str(number), copy, kernel.name)
+                copies[label(setting)] = path
     except OSError as error:
         raise SetupError(
             f"the copies cannot be written to {folder}: {error.strerror}. "
             f"Set {cache.VARIABLE} to a folder that can."
         ) from None
+    return copies

@@ -1,8 +1,6 @@
-"""Where a run's files lie.
+"""A run's files on disk: where they lie, reading them, and writing snapshots.
 
-Copying a candidate with its local files, so that the copy runs by itself.
-
-A run as it lies on disk, for reading.
+A snapshot is a copy of a candidate with its local files, which runs by itself.
 """
 
 from __future__ import annotations
@@ -25,113 +23,30 @@ RUNS = "optimize_runs"
 MEMORY = "global_strategy_memory.json"
 MANIFEST = "run_manifest.json"
 FINAL_SUMMARY = "final_summary.md"
-# Where `kernopt optimize` keeps its working copy.
+# `kernopt optimize` keeps its working copy in this folder.
 WORK = "work"
 RESULT = "benchmark_result.json"
 SUMMARY = "iteration_summary.md"
 PROPOSAL = "optimization_proposal.md"
 FULL_REPORT = "full.ncu-rep"
-# In the cache: the folder of the sweeps' copies, and the file in each that names their original.
+# The cache has this folder for the sweeps' copies, and each sweep a file that names the original.
 SWEEPS, SWEPT = "sweeps", "original"
 _MAX_PATH_BYTES = 1 << 20
-
-_TREE = "sources"
+_SOURCE_TREE = "sources"
 _REGISTERS_OPERATORS = re.compile(rb"torch\.library|\b(custom_op|triton_op|TORCH_LIBRARY)")
-
-
-def runs_newest_first(root: Path) -> list[Path]:
-    def age(run: Path) -> list[int]:
-        return list(map(int, re.findall("[0-9]+", run.name)))
-
-    return sorted((path.parent for path in root.glob(f"run_*/{MANIFEST}")), key=age, reverse=True)
-
-
-def nearest_runs_folders() -> list[Path]:
-    """Those in this folder and above it."""
-    return list(filter(Path.is_dir, (each / RUNS for each in (Path.cwd(), *Path.cwd().parents))))
-
-
-def newest_run_here() -> Path | None:
-    return next((run for root in nearest_runs_folders() for run in runs_newest_first(root)), None)
-
-
-def create_run(root: Path) -> Path:
-    root.mkdir(exist_ok=True)
-    name = datetime.now(timezone.utc).strftime("run_%Y%m%d_%H%M%S")
-    while True:
-        with contextlib.suppress(FileExistsError):  # Another session took it first.
-            (folder := unused(root / name)).mkdir()
-            return folder
-
-
-def unused(path: Path) -> Path:
-    others = (path.with_name(f"{path.name}_{copy}") for copy in itertools.count(2))
-    return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
-
-
-def home_of(kernel: Path) -> Path:
-    """The file beside which its problem is: a copy's original, or else the kernel itself."""
-    return original_of(kernel) or kernel
-
-
-def original_of(kernel: Path) -> Path | None:
-    """For a copy that a run or a sweep made, the user's file that it began with, if it is there."""
-    for folder in kernel.parents:
-        if folder.parent.name == SWEEPS:
-            with contextlib.suppress(SetupError):
-                original = Path(os.fsdecode(read_limited(folder / SWEPT, _MAX_PATH_BYTES)))
-                return original if os.path.isfile(original) else None
-        if re.fullmatch(rf"iter_v[0-9]+|{WORK}", folder.name):
-            with contextlib.suppress(SetupError):
-                source = read_record(folder.parent / MANIFEST, Manifest).source_path
-                original = Path(os.path.normpath(folder.parent / source))
-                return original if os.path.isfile(original) else None
-    return None
-
-
-def write_snapshot(folder: Path, sources: Sources, name: str) -> Path:
-    """Returns the file to run: `name` in the folder, unless it needs the folders above it."""
-    main, *helpers = sources.files
-    if sources.folders:
-        home = folder.joinpath(_TREE, *sources.folders)
-        for package in (home, *home.parents)[: sources.package_depth]:
-            _write_if_new(package / "__init__.py", b"")
-        name = main
-    else:
-        home = folder
-    for helper in helpers:
-        _write_if_new(Path(os.path.normpath(home / helper)), sources.files[helper])
-    _write_if_new(home / name, sources.files[main])
-    return home / name
-
-
-def registers_operators(sources: Sources) -> bool:
-    return any(map(_REGISTERS_OPERATORS.search, sources.files.values()))
-
-
-def why_not_together(candidate: Sources, other_version: Sources) -> str | None:
-    """Why, in one process, one of the two might silently run the other's code."""
-    if registers_operators(candidate) and registers_operators(other_version):
-        return "both versions register torch operators, whose names one process cannot keep apart"
-    if other_version.depends_on_current_folder:
-        return "it finds its sources from the current folder, not from __file__"
-    return None
-
-
-def _write_if_new(path: Path, content: bytes) -> None:
-    """Another process may be building from it, and would take a new date for an edit."""
-    if not holds(path, content):
-        write_bytes(path, content)
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as it lies on disk, for reading."""
+
     folder: Path
     manifest: Manifest
     _evaluations: dict[int, Evaluation] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> StoredRun:
+        """Open the run in a folder. Raise SetupError if there is none, or it has no iteration."""
         if not (folder / MANIFEST).is_file():
             raise SetupError(f"{folder} has no {MANIFEST}. Name one of {RUNS}/run_*.")
         manifest = read_record(folder / MANIFEST, Manifest)
@@ -145,11 +60,12 @@ class StoredRun:
 
     @property
     def leader(self) -> Iteration | None:
-        """The fastest. It differs from the best only while it lacks its full report."""
+        """The fastest iteration. It differs from the best only while it lacks its full report."""
         return verdicts.fastest(self.iterations, self.iterations)
 
     @property
     def next_proposal(self) -> Path:
+        """The file in which the next version is planned."""
         return self.folder / self.iterations[-1].folder / PROPOSAL
 
     def evaluation(self, iteration: Iteration) -> Evaluation:
@@ -162,9 +78,108 @@ class StoredRun:
         return read_sources(self.folder / iteration.kernel_path)
 
 
+def runs_newest_first(root: Path) -> list[Path]:
+    def start_time(run: Path) -> list[int]:
+        return list(map(int, re.findall("[0-9]+", run.name)))
+
+    return sorted(
+        (path.parent for path in root.glob(f"run_*/{MANIFEST}")), key=start_time, reverse=True
+    )
+
+
+def nearest_runs_folders() -> list[Path]:
+    """Return the folders of runs in the current folder and above it, the nearest first."""
+    here = Path.cwd()
+    return [folder / RUNS for folder in (here, *here.parents) if (folder / RUNS).is_dir()]
+
+
+def newest_run_here() -> Path | None:
+    """Return the newest run of the nearest folder of runs that has one."""
+    return next((run for root in nearest_runs_folders() for run in runs_newest_first(root)), None)
+
+
+def create_run(root: Path) -> Path:
+    root.mkdir(exist_ok=True)
+    name = datetime.now(timezone.utc).strftime("run_%Y%m%d_%H%M%S")
+    while True:
+        with contextlib.suppress(FileExistsError):  # Another session took it first.
+            folder = unused(root / name)
+            folder.mkdir()
+            return folder
+
+
+def unused(path: Path) -> Path:
+    """Return the path, with a number appended if it is taken."""
+    numbered = (path.with_name(f"{path.name}_{number}") for number in itertools.count(2))
+    return next(itertools.filterfalse(os.path.lexists, itertools.chain([path], numbered)))
+
+
+def home_of(kernel: Path) -> Path:
+    """Return the file beside which a kernel's problem is: a copy's original, or else the kernel."""
+    return original_of(kernel) or kernel
+
+
+def original_of(kernel: Path) -> Path | None:
+    """Return the user's file that a run's or a sweep's copy began with, if it is still there."""
+    for folder in kernel.parents:
+        if folder.parent.name == SWEEPS:
+            with contextlib.suppress(SetupError):
+                original = Path(os.fsdecode(read_limited(folder / SWEPT, _MAX_PATH_BYTES)))
+                return original if os.path.isfile(original) else None
+        if re.fullmatch(rf"iter_v[0-9]+|{WORK}", folder.name):
+            with contextlib.suppress(SetupError):
+                source = read_record(folder.parent / MANIFEST, Manifest).source_path
+                original = Path(os.path.normpath(folder.parent / source))
+                return original if os.path.isfile(original) else None
+    return None
+
+
 def autotune_choices_of(kernel: Path | None) -> dict[str, str]:
-    """Those that a snapshot was timed with. Any other file has none."""
+    """Return the autotune choices that a snapshot was timed with. Any other file has none."""
     for folder in kernel.parents if kernel else ():
         if folder.name.startswith("iter_v") and (folder / RESULT).is_file():
             return read_record(folder / RESULT, Evaluation).autotune_choices()
     return {}
+
+
+def write_snapshot(folder: Path, sources: Sources, name: str) -> Path:
+    """Copy the sources into a folder, and return the file to run.
+
+    That is `name` in the folder, unless the file needs the folders above it. It then keeps its own
+    name, in a copy of those folders.
+    """
+    main, *helpers = sources.files
+    if sources.folders:
+        home = folder.joinpath(_SOURCE_TREE, *sources.folders)
+        for package in (home, *home.parents)[: sources.package_depth]:
+            _write_if_new(package / "__init__.py", b"")
+        name = main
+    else:
+        home = folder
+    for helper in helpers:
+        _write_if_new(Path(os.path.normpath(home / helper)), sources.files[helper])
+    _write_if_new(home / name, sources.files[main])
+    return home / name
+
+
+def registers_operators(sources: Sources) -> bool:
+    """Return whether the sources seem to register torch operators."""
+    return any(map(_REGISTERS_OPERATORS.search, sources.files.values()))
+
+
+def why_not_together(candidate: Sources, other: Sources) -> str | None:
+    """Return why one of two versions might silently run the other's code in a shared process."""
+    if registers_operators(candidate) and registers_operators(other):
+        return "both versions register torch operators, whose names one process cannot keep apart"
+    if other.depends_on_current_folder:
+        return "it finds its sources from the current folder, not from __file__"
+    return None
+
+
+def _write_if_new(path: Path, content: bytes) -> None:
+    """Write a file unless it has this content already.
+
+    Another process may be building from it, and would take a new date for an edit.
+    """
+    if not holds(path, content):
+        write_bytes(path, content)

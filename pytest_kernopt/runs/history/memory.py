@@ -17,41 +17,40 @@ import msgspec
 from msgspec.structs import asdict
 
 from pytest_kernopt.core import files
-from pytest_kernopt.core.files import read_limited
 from pytest_kernopt.core.records import Record, from_plain, to_plain
 from pytest_kernopt.core.stats import Speedup
 from pytest_kernopt.runs.history.records import Outcome, Scope, Tags, Title
 
 _EVIDENCE_KEPT = 5
-# Of each kind, in a proposal.
+# A proposal shows this many entries of each kind.
 _SHOWN = 20
 OUTCOMES = ("positive", "negative", "rejected")
 
 
 @dataclass(frozen=True)
 class Topic:
-    """What a lesson holds for. Which tests were selected is no part of it, unlike in a run.
+    """The conditions under which an entry holds. The user and the file call it the entry's scope.
 
-    To the user, and in the file, it is the entry's scope.
+    Unlike a run's scope, it does not depend on which tests were selected.
     """
 
     problem: str
     backend: str
     shapes: str
     device: str
-    # What else differs from the problem's own terms, such as a tolerance.
+    # This says what else differs from the problem's own terms, such as a tolerance.
     terms: str
     title: Title = dataclasses.field(compare=False)
 
     @classmethod
     def of(cls, scope: Scope, title: Title, backend: str) -> Topic:
         usual = Scope(scope.problem, scope.shapes, scope.device, scope.tests)
-        odd = (
+        unusual = (
             f"{name}: {value}"
             for name, value in asdict(scope).items()
             if value != getattr(usual, name)
         )
-        return cls(scope.problem, backend, scope.shapes, scope.device, "; ".join(odd), title)
+        return cls(scope.problem, backend, scope.shapes, scope.device, "; ".join(unusual), title)
 
     def __str__(self) -> str:
         parts = (self.title.problem, self.backend, self.title.shapes, self.device, self.terms)
@@ -59,6 +58,8 @@ class Topic:
 
 
 class Evidence(Record, frozen=True):
+    """How a strategy fared in one iteration."""
+
     run_id: str
     run: str
     iteration: int
@@ -71,21 +72,27 @@ class Evidence(Record, frozen=True):
 
 
 class Entry(Record, frozen=True):
+    """What is known of one strategy under one topic."""
+
     tags: Tags
     outcome: Outcome
     times_tried: int
-    # The latest few, oldest first.
+    # Only the latest few are kept, oldest first.
     evidence: tuple[Evidence, ...]
 
     @classmethod
     def of(cls, tags: Tags, times_tried: int, evidence: tuple[Evidence, ...]) -> Entry:
+        """Make an entry that keeps the latest evidence, and takes its outcome from that."""
         entry = cls(tags, evidence[-1].outcome, times_tried, evidence[-_EVIDENCE_KEPT:])
         return entry.replace(outcome=entry.decisive.outcome)
 
     @property
     def decisive(self) -> Evidence:
-        """The latest. Being a baseline says nothing of speed, so it leaves a negative standing."""
-        others = [each for each in self.evidence if each.reason != "baseline"]
+        """The evidence that decides the outcome, which is normally the latest.
+
+        Being a baseline says nothing of speed, so it leaves an earlier negative outcome standing.
+        """
+        others = [trial for trial in self.evidence if trial.reason != "baseline"]
         return others[-1] if others and others[-1].outcome == "negative" else self.evidence[-1]
 
     @property
@@ -94,7 +101,10 @@ class Entry(Record, frozen=True):
 
 
 class Lessons(Record, frozen=True):
-    """The latest entries of each kind, newest first. Hints helped on other shapes or GPUs."""
+    """A topic's latest entries of each kind, newest first.
+
+    Hints are strategies that helped on other shapes or GPUs. `left_out` counts the older entries.
+    """
 
     preferred: tuple[Entry, ...] = ()
     blocked: tuple[Entry, ...] = ()
@@ -125,6 +135,8 @@ class _Outline(msgspec.Struct):
 
 
 class Memory:
+    """The strategy memory in one file. Changes are saved only if they are made in `editing`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._topics: dict[Topic, list[dict[str, Any]]] = {}
@@ -133,9 +145,9 @@ class Memory:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Memory]:
-        path = (
-            self.path.resolve()
-        )  # Replacing a link would part it from the file that others share.
+        """Lock the file and read it again, and write it when the block ends."""
+        # Replacing a link would part it from the file that others share.
+        path = self.path.resolve()
         with files.lock(path):
             self._read()
             self._parsed_from = None
@@ -144,7 +156,7 @@ class Memory:
 
     def entries(self) -> Iterator[tuple[Topic, Entry]]:
         for topic, entries in self._topics.items():
-            yield from ((topic, self._entry(each)) for each in entries)
+            yield from ((topic, self._entry(entry)) for entry in entries)
 
     def find(self, topic: Topic, tags: Tags) -> Entry | None:
         place = self._place(topic, tags)
@@ -152,54 +164,61 @@ class Memory:
 
     def blocked_tags(self, topic: Topic) -> set[Tags]:
         entries = self._topics.get(topic, ())
-        return {tuple(each["tags"]) for each in entries if each["outcome"] != "positive"}
+        return {tuple(entry["tags"]) for entry in entries if entry["outcome"] != "positive"}
 
     def lessons(self, topic: Topic) -> Lessons:
         own = self._topics.get(topic, [])[::-1]
-        preferred = [each for each in own if each["outcome"] == "positive"]
-        blocked = [each for each in own if each["outcome"] != "positive"]
+        preferred = [entry for entry in own if entry["outcome"] == "positive"]
+        blocked = [entry for entry in own if entry["outcome"] != "positive"]
         hints = [
-            (other, each)
+            (other, entry)
             for other, entries in reversed(self._topics.items())
             if other != topic and (other.problem, other.backend) == (topic.problem, topic.backend)
-            for each in reversed(entries)
-            if each["outcome"] == "positive" and each["evidence"][-1].get("reason") != "baseline"
+            for entry in reversed(entries)
+            if entry["outcome"] == "positive" and entry["evidence"][-1].get("reason") != "baseline"
         ]
         if hints:
-            tried = {tuple(each["tags"]) for each in own}
-            hints = [(other, each) for other, each in hints if tuple(each["tags"]) not in tried]
+            tried = {tuple(entry["tags"]) for entry in own}
+            hints = [(other, entry) for other, entry in hints if tuple(entry["tags"]) not in tried]
         return Lessons(
             preferred=tuple(map(self._entry, preferred[:_SHOWN])),
             blocked=tuple(map(self._entry, blocked[:_SHOWN])),
-            hints=tuple((other, self._entry(each)) for other, each in hints[:_SHOWN]),
-            left_out=sum(len(each[_SHOWN:]) for each in (preferred, blocked, hints)),
+            hints=tuple((other, self._entry(entry)) for other, entry in hints[:_SHOWN]),
+            left_out=sum(len(kind[_SHOWN:]) for kind in (preferred, blocked, hints)),
         )
 
     def enter(self, topic: Topic, tags: Tags, new: Evidence) -> None:
-        """An iteration that is measured again corrects its evidence, and adds none."""
+        """Add evidence to a strategy's entry, which becomes the topic's newest.
+
+        An iteration that is measured again corrects its evidence, and adds none.
+        """
         old = self.find(topic, tags)
-        known = {(each.run_id, each.iteration): each for each in (old.evidence if old else ())}
-        times_tried = (old.times_tried if old else 0) + ((new.run_id, new.iteration) not in known)
+        earlier, times_tried = (old.evidence, old.times_tried) if old else ((), 0)
+        known = {(trial.run_id, trial.iteration): trial for trial in earlier}
+        if (new.run_id, new.iteration) not in known:
+            times_tried += 1
         known[new.run_id, new.iteration] = new
         if (place := self._place(topic, tags)) is not None:
             del self._topics[topic][place]
         self.append(topic, Entry.of(tags, times_tried, tuple(known.values())))
 
     def append(self, topic: Topic, entry: Entry) -> None:
-        """For a strategy that the topic lacks."""
+        """Add the entry of a strategy that the topic lacks."""
         # Six digits say all that was measured, and are quicker to read and write than seventeen.
-        data = json.loads(json.dumps(to_plain(entry)), parse_float=lambda x: float(f"{float(x):g}"))
+        text = json.dumps(to_plain(entry))
+        data = json.loads(text, parse_float=lambda digits: float(f"{float(digits):g}"))
         self._topics.setdefault(topic, []).append(data)
 
     def forget(self, matches: Callable[[Topic, Entry], bool]) -> list[tuple[Topic, Entry]]:
-        forgotten = [each for each in self.entries() if matches(*each)]
+        """Remove the entries that match, and return them."""
+        forgotten = [(topic, entry) for topic, entry in self.entries() if matches(topic, entry)]
         for topic, entries in self._topics.items():
-            entries[:] = [each for each in entries if not matches(topic, self._entry(each))]
+            entries[:] = [entry for entry in entries if not matches(topic, self._entry(entry))]
         return forgotten
 
     def _read(self) -> None:
-        """Comparing the bytes is far quicker than parsing them again."""
-        content = read_limited(self.path, files.MAX_BYTES) if self.path.exists() else None
+        """Read the file, and parse it only if its bytes have changed, which is far quicker."""
+        content = files.read_limited(self.path, files.MAX_BYTES) if self.path.exists() else None
         if content is not None and content == self._parsed_from:
             return
         topics: dict[Topic, list[dict[str, Any]]] = {}
@@ -212,15 +231,16 @@ class Memory:
 
     def _place(self, topic: Topic, tags: Tags) -> int | None:
         wanted, entries = list(tags), self._topics.get(topic, ())
-        return next((place for place, each in enumerate(entries) if each["tags"] == wanted), None)
+        return next((place for place, entry in enumerate(entries) if entry["tags"] == wanted), None)
 
     def _entry(self, data: dict[str, Any]) -> Entry:
         with files.reporting_damage(self.path, f"the entry {','.join(data['tags'])}: "):
             return from_plain(Entry, data)
 
     def _write(self, path: Path) -> None:
-        scopes = [{**to_plain(t), "entries": each} for t, each in self._topics.items() if each]
+        topics = self._topics.items()
+        scopes = [{**to_plain(topic), "entries": entries} for topic, entries in topics if entries]
         data = {"format_version": files.FORMAT_VERSION, "scopes": scopes}
-        # A line for each entry, for diffs. Python's quick encoder cannot indent.
+        # Each entry gets a line, for the sake of diffs. Python's quick encoder cannot indent.
         text = json.dumps(data, ensure_ascii=False, check_circular=False)
         files.write_text(path, text.replace('{"tags": ', '\n{"tags": ') + "\n")

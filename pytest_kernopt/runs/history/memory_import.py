@@ -1,4 +1,4 @@
-"""Reading cuda-optimized-skill's global_strategy_memory.json into ours."""
+"""Converts cuda-optimized-skill's global_strategy_memory.json to entries of our memory."""
 
 import json
 from collections import Counter
@@ -9,7 +9,6 @@ from typing import Any
 
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.files import read_text
 from pytest_kernopt.core.records import from_plain
 from pytest_kernopt.core.stats import STORED_MARGINS
 from pytest_kernopt.problems import shapes
@@ -24,20 +23,22 @@ _MARGIN = STORED_MARGINS["events"]
 
 @dataclass
 class Imported:
+    """The entries that a file gave, and the reasons why the rest of it gave none."""
+
     entries: dict[tuple[Topic, Tags], Entry] = field(default_factory=dict)
-    # How many of its records were left out, by the reason.
+    # This counts the records that were left out, by the reason.
     left_out: Counter[str] = field(default_factory=Counter)
 
 
 class _LeftOut(Exception):
-    pass
+    """A record cannot be imported. The message says why."""
 
 
 def read(path: Path, references: Sequence[Path], device: str | None) -> Imported:
-    """`references` stand in, by file name, for those that have moved."""
+    """Convert the file at `path`. `references` stand in, by file name, for any that moved."""
     imported = Imported()
     with files.reporting_damage(path):
-        text = read_text(path, files.MAX_BYTES)
+        text = files.read_text(path, files.MAX_BYTES)
         data = json.loads(text) if text.lstrip().startswith("{") else None
         if not isinstance(data, dict) or data.get("version") != 1 or "scopes" not in data:
             raise SetupError(
@@ -69,11 +70,11 @@ def _topic(meta: dict[str, Any], references: Sequence[Path], device: str | None)
     problem = Problem(None, None, Task())
     if written := meta["reference_file"]:
         name = written.replace("\\", "/").rpartition("/")[2]
-        places = (Path(written), *(each for each in references if each.name == name))
+        places = (Path(written), *(path for path in references if path.name == name))
         if (reference := next(filter(Path.is_file, places), None)) is None:
             raise _LeftOut(f"their reference {written} is not there; name it with --ref")
         problem = find_problem(Path(meta["source_file"]), reference.absolute())
-    dims = (each.removeprefix("--").partition("=") for each in meta["dims_args"])
+    dims = (argument.removeprefix("--").partition("=") for argument in meta["dims_args"])
     shape = {name: shapes.parse_number(value) for name, _, value in dims}
     return Topic(
         problem=problem_hash([problem]),
@@ -94,16 +95,13 @@ def _add(imported: Imported, topic: Topic, record: dict[str, Any], at: str) -> N
     verdict = _verdict(record["last_reason"], before / after if before and after else None)
     if tags == ("baseline",) and verdict != BASELINE:
         raise _LeftOut("a baseline that failed says nothing of other baselines")
-    evidence = Evidence(
-        *("imported", "imported", from_plain(int, record["last_iteration"]), at, *verdict),
-        median_us=1000.0 * after if after else None,
-        speedup=None,
-    )
+    number = from_plain(int, record["last_iteration"])
+    median_us = 1000.0 * after if after else None
+    evidence = Evidence("imported", "imported", number, at, *verdict, median_us, speedup=None)
     old = imported.entries.get((topic, tags))
-    times_tried = from_plain(int, record["count"]) + (old.times_tried if old else 0)
-    imported.entries[topic, tags] = Entry.of(
-        tags, times_tried, (*(old.evidence if old else ()), evidence)
-    )
+    earlier, times_tried = (old.evidence, old.times_tried) if old else ((), 0)
+    times_tried += from_plain(int, record["count"])
+    imported.entries[topic, tags] = Entry.of(tags, times_tried, (*earlier, evidence))
 
 
 def _verdict(reason: str, speedup: float | None) -> Verdict:

@@ -1,6 +1,6 @@
-"""What a run stores. docs/runs.md describes the files; a change here is a change of format.
+"""The records that a run stores, and how their scopes and strategy tags are spelled.
 
-Strategy tags, from the command line or from a proposal.
+docs/runs.md describes the files. A change here is a change of their format.
 """
 
 import re
@@ -26,6 +26,7 @@ from pytest_kernopt.core.stats import Speedup
 
 Outcome = Literal["positive", "negative", "rejected", "inconclusive"]
 Tags = tuple[str, ...]
+
 # Format 1 spells `all` as this list. It must not grow with the checks, or a stored run with every
 # check off could not be continued.
 _ALL_CHECKS_AS_STORED = (
@@ -33,6 +34,11 @@ _ALL_CHECKS_AS_STORED = (
     "streams strided tampering threads timed tolerance"
 )
 PROBLEMS_TOLERANCE = "the problem's"
+
+TAGS_HEADING = "## Strategy tags"
+MAX_PROPOSAL_BYTES = 4 << 20
+_MAX_TAGS, _MAX_TAG_LENGTH = 32, 200
+_BULLET = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+(.*)")
 
 
 class Scope(Record, frozen=True):
@@ -49,14 +55,14 @@ class Scope(Record, frozen=True):
 
 
 class Title(Record, frozen=True):
-    """A scope's problem and shapes, for people."""
+    """A scope's problem and shapes, in words for people."""
 
     problem: str
     shapes: str
 
 
 class Evaluation(Record, frozen=True):
-    """benchmark_result.json: all that was measured of one version."""
+    """All that was measured of one version. It is stored as benchmark_result.json."""
 
     source_hash: str
     backend: str
@@ -70,10 +76,11 @@ class Evaluation(Record, frozen=True):
 
     @property
     def failure(self) -> TestRecord | None:
+        """The first test that failed, if any did."""
         return next((test for test in self.tests if test.status == "failed"), None)
 
     def ranked_cases(self) -> dict[str, CaseRecord]:
-        """The timed cases, without those that a test times beside the candidate."""
+        """Return the timed cases by label, without those that a test times beside the candidate."""
         timed = {
             case.label(test.name): case
             for test in self.tests
@@ -87,21 +94,26 @@ class Evaluation(Record, frozen=True):
         return {key: choice for case in cases for key, choice in case.autotune_choices.items()}
 
     def timings(self) -> dict[str, Timing]:
+        """Return the ranked cases' timings by label."""
         return {label: case.timing for label, case in self.ranked_cases().items() if case.timing}
 
 
 class Comparison(Record, frozen=True):
+    """A version's speedup over iteration number `against`, overall and for each case."""
+
     against: int
     speedup: Speedup
     cases: dict[str, Speedup]
     margin: float
-    # Of the means, which settle a tie. None where the two were not timed in turns.
+    # The speedup of the means settles a tie. It is None unless the two were timed in turns.
     mean_speedup: Speedup | None = None
-    # Why the stored times stand in for timing the two in turns.
+    # This says why stored times were compared, if the two were not timed in turns.
     why_stored: str | None = None
 
 
 class Strategy(Record, frozen=True):
+    """The tags of an iteration's idea, and the verdict on it."""
+
     tags: Tags
     outcome: Outcome
     reason: str
@@ -109,6 +121,8 @@ class Strategy(Record, frozen=True):
 
 
 class Iteration(Record, frozen=True):
+    """One evaluated version, as the manifest lists it. `iteration` is its number."""
+
     iteration: int
     created_at: str
     kernel_path: str
@@ -119,7 +133,7 @@ class Iteration(Record, frozen=True):
     # The first is the one that it was judged by.
     comparisons: tuple[Comparison, ...] = ()
     full_report: str | None = None
-    # With --kernel, pytest's arguments that select its profiled tests from the run's folder.
+    # With --kernel, these arguments make pytest select its profiled tests from the run's folder.
     arguments: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -139,12 +153,12 @@ class RunMemory(Record, frozen=True):
 
 
 class Manifest(Record, frozen=True):
-    """run_manifest.json. Paths are relative to the run's folder."""
+    """The contents of run_manifest.json. Its paths are relative to the run's folder."""
 
     run_id: str
     title: Title
     scope: Scope
-    # The user's file, beside which the problem and its tests are.
+    # This is the user's file, beside which the problem and its tests are.
     source_path: str
     max_iterations: int | None
     best_iteration: int | None
@@ -154,10 +168,10 @@ class Manifest(Record, frozen=True):
 
     def __post_init__(self) -> None:
         numbers = range(len(self.iterations))
-        if [each.iteration for each in self.iterations] != list(numbers):
+        if [iteration.iteration for iteration in self.iterations] != list(numbers):
             raise ValueError("its iterations are not numbered from 0 without gaps")
-        named = [other.against for each in self.iterations for other in each.comparisons]
-        if any(each is not None and each not in numbers for each in (self.best_iteration, *named)):
+        named = {step.against for iteration in self.iterations for step in iteration.comparisons}
+        if not {self.best_iteration, *named} <= {None, *numbers}:
             raise ValueError("it names an iteration that it does not have")
 
     @property
@@ -170,7 +184,7 @@ def folder_name(iteration: int) -> str:
 
 
 def dimensions(shape: Mapping[str, Any]) -> str:
-    """Without the seed: another seed is the same work."""
+    """Return a shape as text. The seed is left out, since another seed is the same work."""
     return " ".join(f"{name}={shape[name]!r}" for name in sorted(shape) if name != "seed")
 
 
@@ -178,27 +192,27 @@ def shapes_hash(shapes: Iterable[Mapping[str, Any]]) -> str:
     return cache.digest(*sorted(set(map(dimensions, shapes))))
 
 
-TAGS_HEADING = "## Strategy tags"
-MAX_PROPOSAL_BYTES = 4 << 20
-MAX_TAGS, _MAX_TAG_LENGTH = 32, 200
-_BULLET = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+(.*)")
+def checks_off_in_scope(switches: CheckSwitches) -> tuple[str, ...]:
+    """Return the names of the checks that are switched off, as a scope stores them."""
+    off = {name for name, is_on in switches.switches if not is_on}
+    return tuple(sorted(_ALL_CHECKS_AS_STORED.split() if ALL_CHECKS in off else off))
 
 
-def parse_tags(text: str) -> tuple[str, ...]:
-    """Comma-separated tags, in one spelling and order so that a strategy is known again."""
+def parse_tags(text: str) -> Tags:
+    """Parse comma-separated tags into one spelling and order, so that a strategy is known again."""
     # Control characters would steer a terminal.
     text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", unicodedata.normalize("NFKC", text).casefold())
     tags = {"_".join(part.replace("`", "").split()) for part in re.split("[,、]", text)} - {""}
-    if len(tags) > MAX_TAGS or any(len(tag) > _MAX_TAG_LENGTH for tag in tags):
+    if len(tags) > _MAX_TAGS or any(len(tag) > _MAX_TAG_LENGTH for tag in tags):
         raise SetupError(
-            f"a strategy has at most {MAX_TAGS} tags of {_MAX_TAG_LENGTH} characters. Name each "
+            f"a strategy has at most {_MAX_TAGS} tags of {_MAX_TAG_LENGTH} characters. Name each "
             f"idea in a word or two, in --kernopt-tags or under the proposal's {TAGS_HEADING}."
         )
     return tuple(sorted(tags))
 
 
-def proposal_tags(proposal: Path) -> tuple[str, ...]:
-    """The bullets under the proposal's last `## Strategy tags`."""
+def proposal_tags(proposal: Path) -> Tags:
+    """Return the tags in the bullets under the proposal's last `## Strategy tags`."""
     if not proposal.is_file():
         return ()
     bullets: list[str] = []
@@ -206,12 +220,8 @@ def proposal_tags(proposal: Path) -> tuple[str, ...]:
     for line in read_text(proposal, MAX_PROPOSAL_BYTES).splitlines():
         if re.match(r"##?\s", line):
             inside = line.casefold().rstrip(" \t:").split() == TAGS_HEADING.casefold().split()
-            bullets = [] if inside else bullets
+            if inside:
+                bullets = []
         elif inside and (bullet := _BULLET.fullmatch(line)):
             bullets.append(bullet[1])
     return parse_tags(",".join(bullets))
-
-
-def checks_off_in_scope(switches: CheckSwitches) -> tuple[str, ...]:
-    off = {name for name, is_on in switches.switches if not is_on}
-    return tuple(sorted(_ALL_CHECKS_AS_STORED.split() if ALL_CHECKS in off else off))

@@ -1,9 +1,4 @@
-"""A run on disk: finding it, and recording an evaluation in it.
-
-What a session tells the `kernopt` command that started it.
-
-The lines that end a session: verdict, speedup, bottleneck, and what to try next.
-"""
+"""Finds the run that a session belongs to, records its evaluation there, and words the result."""
 
 import os
 import secrets
@@ -18,26 +13,13 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Record
 from pytest_kernopt.core.settings import BuildOptions, OtherVersion, Settings
 from pytest_kernopt.core.sources import Sources
-from pytest_kernopt.runs.history import assessment, layout, summaries, verdicts, wording
+from pytest_kernopt.runs.history import assessment, layout, records, summaries, verdicts, wording
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.memory import OUTCOMES, Entry, Evidence, Lessons, Memory, Topic
-from pytest_kernopt.runs.history.records import (
-    TAGS_HEADING,
-    Evaluation,
-    Iteration,
-    Manifest,
-    RunMemory,
-    Scope,
-    Strategy,
-    Tags,
-    Title,
-    folder_name,
-    parse_tags,
-    proposal_tags,
-)
+from pytest_kernopt.runs.history.records import Evaluation, Iteration, Manifest, Scope, Tags, Title
 
-# Names the file to write it to.
+# This environment variable names the file to which a session writes its SessionReport.
 RECEIPT_VARIABLE = "_KERNOPT_RECEIPT"
 
 
@@ -58,23 +40,41 @@ class Session:
     texts: Mapping[str, str] = field(default_factory=dict)
     reports: Path | None = None
     why_not_paired: WhyNotPaired = field(default_factory=WhyNotPaired)
-    # Each a prefix, and a path or None; a path is stored relative to the run, before the suffix.
+    # Each is a prefix, a path or None, and a suffix. The path is stored relative to the run.
     arguments: Sequence[tuple[str, Path | None, str]] = ()
 
 
 class Recorded(Record, frozen=True):
+    """A run after a session was added to it, and what `announce` needs to know of that session."""
+
     run: StoredRun
     iteration: Iteration
     is_new: bool
     why_stored_stands: str | None
-    # What the memory held against its strategy before.
+    # This is the memory's entry that blocked the strategy before this session, if one did.
     block: Entry | None
     blocked: set[Tags]
     warnings: list[str]
 
 
+class SessionReport(Record, frozen=True):
+    """What a session tells the `kernopt` command that started it."""
+
+    run: str
+    iteration: int
+    memory: str
+    topic: Topic
+    # These are the reference, task.yml, and the modules that they use.
+    problem_files: tuple[str, ...]
+    test_files: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
 class Run:
-    """Opening a run writes nothing, and refuses at once what would stop it from being recorded."""
+    """The run to which a version will be added.
+
+    Opening it writes nothing, and refuses at once what would stop the version from being recorded.
+    """
 
     def __init__(self, version: Version, scope: Scope, title: Title, settings: Settings) -> None:
         self._warnings: list[str] = []
@@ -82,44 +82,47 @@ class Run:
         self._scope = scope
         self._settings = settings
         self._root = version.home.parent / layout.RUNS
-        self._folder = settings.run_dir or (None if settings.new_run else self._latest())
+        self._folder = settings.run_dir or (None if settings.new_run else self._latest_run())
         self.topic = Topic.of(scope, title, version.backend)
         self._before = self._read()
-        self.tags = self._tags(self._before)
+        self.tags = self._read_tags(self._before)
         self.memory = Memory(settings.memory or self._root / layout.MEMORY)
         self.memory.lessons(self.topic)  # A damaged memory is refused before the tests run.
         known = self.memory.find(self.topic, self.tags)
-        self.block = known if known and known.is_blocked and not self._same(self._before) else None
+        is_new = self._same_source(self._before) is None
+        self.block = known if is_new and known and known.is_blocked else None
 
     def other_versions(self) -> list[OtherVersion]:
-        """The iterations to time it against. Raises if one cannot share its process."""
-        other_versions, run = [], self._before
-        for each in self._iterations_to_compare(run):
-            if why_not := layout.why_not_together(self._version.sources, run.sources(each)):
+        """Return the versions to time the candidate against.
+
+        Raise SetupError if one of them cannot share the candidate's process.
+        """
+        versions, run = [], self._before
+        nvcc_bin = self._settings.build.nvcc_bin
+        for other in self._iterations_to_compare(run):
+            if why_not := layout.why_not_together(self._version.sources, run.sources(other)):
                 raise SetupError(why_not)
-            stored = run.evaluation(each)
+            stored = run.evaluation(other)
             choices = tuple(stored.autotune_choices().items())
-            build = BuildOptions(
-                None, stored.arch, self._settings.build.nvcc_bin, stored.nvcc_flags
-            )
-            path = run.folder / each.kernel_path
-            other_versions.append(
-                OtherVersion(each.iteration, path, each.source_hash, build, choices)
-            )
-        return other_versions
+            build = BuildOptions(None, stored.arch, nvcc_bin, stored.nvcc_flags)
+            path = run.folder / other.kernel_path
+            versions.append(OtherVersion(other.iteration, path, other.source_hash, build, choices))
+        return versions
 
     def add(self, session: Session) -> Recorded:
+        """Judge a session, store it as an iteration, and update the memory and the summaries."""
         self._folder = self._folder or layout.create_run(self._root)
         with files.lock(self._folder / layout.MANIFEST):
             before = self._read()
-            same = self._same(before)
+            same = self._same_source(before)
             iteration, evaluation, why_stands = self._assess(before, same, session)
             iteration = self._write_iteration(before, iteration, evaluation, session, why_stands)
             number = iteration.iteration
             iterations = [*before.iterations[:number], iteration, *before.iterations[number + 1 :]]
-            for each in (rejudged := assessment.rejudged(iterations)):
-                iterations[each.iteration] = each
-            run = StoredRun(before.folder, self._manifest(before.manifest, tuple(iterations)))
+            rejudged = assessment.rejudged(iterations)
+            for changed in rejudged:
+                iterations[changed.iteration] = changed
+            run = StoredRun(before.folder, self._next_manifest(before.manifest, tuple(iterations)))
             lessons, blocked = self._remember(run, [iteration, *rejudged])
             summaries.write_proposal(run.next_proposal, run, lessons, blocked)
             summary = summaries.final_summary(run, lessons)
@@ -134,12 +137,11 @@ class Run:
     def _assess(
         self, before: StoredRun, same: Iteration | None, session: Session
     ) -> tuple[Iteration, Evaluation, str | None]:
-        evaluation, other_versions = session.evaluation, self._iterations_to_compare(before)
-        assessed = assessment.assess(
-            evaluation, other_versions, before.evaluation, session.why_not_paired
-        )
+        """Return the judged iteration, the evaluation to store, and why an old verdict stands."""
+        evaluation, others = session.evaluation, self._iterations_to_compare(before)
+        assessed = assessment.assess(evaluation, others, before.evaluation, session.why_not_paired)
         if same is None:
-            new = self._begin(before, evaluation)
+            new = self._new_iteration(before, evaluation)
             return assessment.judged(new, evaluation, assessed, self.tags), evaluation, None
         stored, tags = before.evaluation(same), same.strategy.tags or self.tags
         profile = evaluation.profile or stored.profile
@@ -150,9 +152,10 @@ class Run:
             same = assessment.judged(same, evaluation, assessed, tags)
         return same, evaluation.replace(profile=profile), why_stands
 
-    def _begin(self, before: StoredRun, evaluation: Evaluation) -> Iteration:
+    def _new_iteration(self, before: StoredRun, evaluation: Evaluation) -> Iteration:
+        """Write the candidate's snapshot, and return its iteration, which is yet to be judged."""
         number, home, sources = len(before.iterations), self._version.home, self._version.sources
-        folder = before.folder / folder_name(number)
+        folder = before.folder / records.folder_name(number)
         if os.path.lexists(folder):  # The manifest lacks it, so its session was killed.
             folder.rename(layout.unused(folder.with_name(f"unfinished_{folder.name}")))
         main, content = next(iter(sources.files.items()))
@@ -166,7 +169,7 @@ class Run:
             source_hash=evaluation.source_hash,
             has_reference=evaluation.has_reference,
             median_us=None,
-            strategy=Strategy((), "inconclusive", "", ""),
+            strategy=records.Strategy((), "inconclusive", "", ""),
         )
 
     def _write_iteration(
@@ -178,10 +181,12 @@ class Run:
         why_stands: str | None,
     ) -> Iteration:
         folder = run.folder / iteration.folder
-        for report in session.reports.iterdir() if session.reports else ():
-            files.copy_file(report, folder / report.name)
-        for name, text in () if why_stands else session.texts.items():
-            files.write_text(folder / name, text)
+        if session.reports:
+            for report in session.reports.iterdir():
+                files.copy_file(report, folder / report.name)
+        if not why_stands:
+            for name, text in session.texts.items():
+                files.write_text(folder / name, text)
         files.write_record(folder / layout.RESULT, evaluation)
         has_report = evaluation.profile and (folder / layout.FULL_REPORT).is_file()
         iteration = iteration.replace(
@@ -191,17 +196,17 @@ class Run:
                 for prefix, path, suffix in session.arguments
             ),
         )
-        files.write_text(
-            folder / layout.SUMMARY, summaries.iteration_summary(iteration, evaluation)
-        )
+        summary = summaries.iteration_summary(iteration, evaluation)
+        files.write_text(folder / layout.SUMMARY, summary)
         return iteration
 
-    def _manifest(self, before: Manifest, iterations: tuple[Iteration, ...]) -> Manifest:
+    def _next_manifest(self, before: Manifest, iterations: tuple[Iteration, ...]) -> Manifest:
         best = verdicts.best(iterations)
-        strategies = (
-            each.strategy for each in iterations if assessment.enters_memory(each, iterations)
-        )
-        latest = {each.tags: each.outcome for each in strategies}
+        latest = {
+            iteration.strategy.tags: iteration.strategy.outcome
+            for iteration in iterations
+            if assessment.enters_memory(iteration, iterations)
+        }
         current_run = {
             outcome: tuple(tags for tags in latest if latest[tags] == outcome)
             for outcome in OUTCOMES
@@ -213,24 +218,25 @@ class Run:
             max_iterations=self._limit(before) if keeps_limit else None,
             best_iteration=best.iteration if best else None,
             best_kernel_path=best.kernel_path if best else None,
-            strategy_memory=RunMemory(current_run),
+            strategy_memory=records.RunMemory(current_run),
             iterations=iterations,
         )
 
-    def _remember(self, run: StoredRun, news: list[Iteration]) -> tuple[Lessons, set[Tags]]:
+    def _remember(self, run: StoredRun, changed: list[Iteration]) -> tuple[Lessons, set[Tags]]:
+        """Enter iterations in the memory, and return the topic's lessons and blocked tags."""
         try:
             with self.memory.editing() as memory:
-                for each in news:
-                    if assessment.enters_memory(each, run.iterations):
-                        memory.enter(self.topic, each.strategy.tags, _evidence(run, each))
+                for iteration in changed:
+                    if assessment.enters_memory(iteration, run.iterations):
+                        memory.enter(self.topic, iteration.strategy.tags, _evidence(run, iteration))
                 return memory.lessons(self.topic), memory.blocked_tags(self.topic)
         except (SetupError, OSError) as error:
-            self._warnings.append(
-                f"NOT REMEMBERED: {error}. Mend that, and run this version again."
-            )
+            warning = f"NOT REMEMBERED: {error}. Mend that, and run this version again."
+            self._warnings.append(warning)
             return Lessons(), set()
 
-    def _latest(self) -> Path | None:
+    def _latest_run(self) -> Path | None:
+        """Return the folder of the newest run that has this scope, if there is one."""
         for run in layout.runs_newest_first(self._root):
             try:
                 if files.read_record(run / layout.MANIFEST, Manifest).scope == self._scope:
@@ -240,10 +246,12 @@ class Run:
         return None
 
     def _read(self) -> StoredRun:
+        """Read the run, or begin an empty one. Raise SetupError if the version cannot join it."""
         folder = self._folder or self._root
         if self._folder is None or not (folder / layout.MANIFEST).exists():
-            identity = secrets.token_hex(8), self.topic.title, self._scope
-            return StoredRun(folder, Manifest(*identity, "", None, None, None, RunMemory({}), ()))
+            run_id, title, memory = secrets.token_hex(8), self.topic.title, records.RunMemory({})
+            empty = Manifest(run_id, title, self._scope, "", None, None, None, memory, ())
+            return StoredRun(folder, empty)
         run = StoredRun(folder, files.read_record(folder / layout.MANIFEST, Manifest))
         for part, ours in asdict(self._scope).items():
             if (theirs := getattr(run.manifest.scope, part)) != ours:
@@ -251,18 +259,19 @@ class Run:
                     f"the run in {folder} differs in its {part} ({theirs}; now {ours}), "
                     "so the two cannot be ranked. Name another --run-dir."
                 )
-        limit, same = self._limit(run.manifest), self._same(run)
+        limit, same = self._limit(run.manifest), self._same_source(run)
         if limit is not None and len(run.iterations) >= limit and same is None:
             raise SetupError(
                 f"{folder} has reached --max-iterations={limit}; {layout.FINAL_SUMMARY} names its "
                 "best version. To go on, pass a higher limit, or --kernopt-new-run."
             )
-        ends = verdicts.baseline(run.iterations), run.leader, run.manifest.best, same
+        # Recording reads these evaluations, so a damaged one is refused before the tests run.
+        needed = [verdicts.baseline(run.iterations), run.leader, run.manifest.best]
+        if same is not None:
+            needed += [same, run.iterations[-1]]
         try:
-            for each in filter(
-                None, (*ends, *run.iterations[-1:] * bool(same), *self._iterations_to_compare(run))
-            ):
-                run.evaluation(each)
+            for iteration in filter(None, needed + self._iterations_to_compare(run)):
+                run.evaluation(iteration)
         except SetupError as error:
             raise SetupError(f"{error} Or start afresh with --kernopt-new-run.") from None
         return run
@@ -270,42 +279,45 @@ class Run:
     def _limit(self, manifest: Manifest) -> int | None:
         return self._settings.max_iterations or manifest.max_iterations
 
-    def _same(self, run: StoredRun) -> Iteration | None:
-        return assessment.with_source(run.iterations, self._version.source_hash)
+    def _same_source(self, run: StoredRun) -> Iteration | None:
+        """Return the iteration that has the candidate's source, if there is one."""
+        wanted = self._version.source_hash
+        return next((stored for stored in run.iterations if stored.source_hash == wanted), None)
 
     def _iterations_to_compare(self, run: StoredRun) -> list[Iteration]:
-        return assessment.other_versions(run.iterations, self._same(run), self._settings.against)
+        same = self._same_source(run)
+        return assessment.iterations_to_compare(run.iterations, same, self._settings.against)
 
-    def _tags(self, run: StoredRun) -> Tags:
-        same = self._same(run)
+    def _read_tags(self, run: StoredRun) -> Tags:
+        """Return the tags from the command line, or else from the proposal before this version."""
+        same = self._same_source(run)
         number = same.iteration if same else len(run.iterations)
         if self._settings.tags is not None or number == 0:
-            return parse_tags(self._settings.tags or "")
-        return proposal_tags(run.folder / folder_name(number - 1) / layout.PROPOSAL)
+            return records.parse_tags(self._settings.tags or "")
+        return records.proposal_tags(run.folder / records.folder_name(number - 1) / layout.PROPOSAL)
 
 
 def _evidence(run: StoredRun, iteration: Iteration) -> Evidence:
     strategy = iteration.strategy
     is_compared = iteration.comparisons and strategy.outcome != "rejected"
     return Evidence(
-        *(run.manifest.run_id, run.folder.name, iteration.iteration, files.timestamp()),
-        *(strategy.outcome, strategy.reason, strategy.explanation, iteration.median_us),
+        run_id=run.manifest.run_id,
+        run=run.folder.name,
+        iteration=iteration.iteration,
+        at=files.timestamp(),
+        outcome=strategy.outcome,
+        reason=strategy.reason,
+        explanation=strategy.explanation,
+        median_us=iteration.median_us,
         speedup=iteration.comparisons[0].speedup if is_compared else None,
     )
 
 
-class SessionReport(Record, frozen=True):
-    run: str
-    iteration: int
-    memory: str
-    topic: Topic
-    # The reference, task.yml, and the modules that they use.
-    problem_files: tuple[str, ...]
-    test_files: tuple[str, ...]
-    warnings: tuple[str, ...]
-
-
 def announce(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
+    """Return the lines that end a session: verdict, speedup, bottleneck, and what to try next.
+
+    `show` formats a path for the user.
+    """
     run, iteration = recorded.run, recorded.iteration
     lines = list(recorded.warnings)
     if not recorded.is_new:
@@ -315,26 +327,21 @@ def announce(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
     if recorded.block is not None:
         strategy = iteration.strategy
         is_lifted = strategy.outcome == "positive" and strategy.tags not in recorded.blocked
-        lifted = "; this result lifts the block" * is_lifted
-        lines.append(
-            f"note: it repeats a blocked strategy{lifted}. {wording.lesson(recorded.block)}"
-        )
+        lifted = "; this result lifts the block" if is_lifted else ""
+        lesson = wording.lesson(recorded.block)
+        lines.append(f"note: it repeats a blocked strategy{lifted}. {lesson}")
     if not iteration.strategy.tags and iteration.iteration > 0:
         lines.append(
             "note: with no tags the memory learns nothing. Run this version again with "
-            f"--kernopt-tags=IDEA, and next time fill in the proposal's {TAGS_HEADING}"
+            f"--kernopt-tags=IDEA, and next time fill in the proposal's {records.TAGS_HEADING}"
         )
-    lines += [
-        *wording.verdict_lines(iteration),
-        *wording.best_lines(run),
-        *_outlook(recorded, show),
-    ]
+    lines += wording.verdict_lines(iteration) + wording.best_lines(run) + _advice(recorded, show)
     if (limit := run.manifest.max_iterations) is not None and len(run.iterations) >= limit:
         return [*lines, f"the run is complete: {show(run.folder / layout.FINAL_SUMMARY)}"]
     return [*lines, f"plan the next version in {show(run.next_proposal)}"]
 
 
-def _outlook(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
+def _advice(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
     run, iteration, leader = recorded.run, recorded.iteration, recorded.run.leader
     steps = []
     if iteration.strategy.outcome == "rejected":
@@ -351,6 +358,7 @@ def _outlook(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
     if (bottleneck := wording.bottleneck(evaluation.profile)) is None:
         remedy = "add --ncu" if evaluation.device.kind == "cuda" else "that takes a GPU and --ncu"
         return [*lines, f"bottleneck{whose}: not profiled; {remedy}"]
-    changes = wording.open_changes(evaluation.profile, recorded.blocked)
-    advice = [f"try [{change.tag}]: {change.text}" for change in changes[:1]]
-    return [*lines, f"bottleneck{whose}: {bottleneck}", *advice]
+    lines.append(f"bottleneck{whose}: {bottleneck}")
+    if changes := wording.open_changes(evaluation.profile, recorded.blocked):
+        lines.append(f"try [{changes[0].tag}]: {changes[0].text}")
+    return lines

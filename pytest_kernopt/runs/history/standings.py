@@ -1,71 +1,69 @@
-"""Several kernels of one problem, in order of speed. Those that noise cannot part share a rank."""
+"""Ranks several kernels of one problem by speed. Those that noise cannot part share a rank."""
 
 import collections
 from collections.abc import Mapping
 
 from pytest_kernopt.core.stats import Speedup
 from pytest_kernopt.core.text import Table, format_us
-from pytest_kernopt.runs.history.records import Comparison, Evaluation
-from pytest_kernopt.runs.history.verdicts import (
-    NotComparable,
-    compare,
-    judge_alone,
-    overall_median_us,
-)
+from pytest_kernopt.runs.history import verdicts
+from pytest_kernopt.runs.history.records import Evaluation
 from pytest_kernopt.runs.tables import RANKINGS
 
-# What the duels call the kernel that all others are timed against.
+# Paired timings give this number to the kernel that all others are timed against.
 ANCHOR = 0
 _SAME = Speedup(1, 1, 1)
-# Of those that go unranked for one reason.
+# If more kernels than this go unranked for one reason, they are counted and not named.
 _MOST_NAMED = 3
 
 
 def by_own_times(evaluations: Mapping[str, Evaluation]) -> list[str]:
-    """Those that passed and timed every case that any of them did, the fastest first."""
-    medians = {label: overall_median_us(each) or 0 for label, each in evaluations.items()}
+    """Return the labels of the kernels that can be ranked, the fastest by its own times first.
+
+    Those are the kernels that passed, and that timed every case that any of them did.
+    """
+    medians = {label: verdicts.overall_median_us(evaluations[label]) or 0 for label in evaluations}
     timed = {label: evaluations[label].timings().keys() for label in medians if medians[label]}
     every_case = set().union(*timed.values())
     return sorted((label for label in timed if timed[label] == every_case), key=medians.__getitem__)
 
 
 def table(evaluations: Mapping[str, Evaluation], why_not_paired: str) -> Table:
-    ranked, comparisons = by_own_times(evaluations), dict[str, Comparison]()
+    """Return the ranking as a table, with the reason for each kernel that is not ranked."""
+    ranked, comparisons = by_own_times(evaluations), []
     unranked = {label: _why_unranked(evaluations[label]) for label in evaluations.keys() - ranked}
+    speedups = dict.fromkeys(ranked[:1], _SAME)
     for label in ranked[1:]:
         try:
             anchor = evaluations[ranked[0]]
-            comparisons[label] = compare(evaluations[label], ANCHOR, anchor, why_not_paired)
-        except NotComparable as error:
+            comparison = verdicts.compare(evaluations[label], ANCHOR, anchor, why_not_paired)
+            comparisons.append(comparison)
+            speedups[label] = comparison.speedup
+        except verdicts.NotComparable as error:
             unranked[label] = str(error)
-    speedups = dict.fromkeys(ranked[:1], _SAME) | {n: c.speedup for n, c in comparisons.items()}
-    margin = max((each.margin for each in comparisons.values()), default=0.0)
+    margin = max((comparison.margin for comparison in comparisons), default=0.0)
     ranks = _ranks(speedups, margin)
-    rows = [
-        (
-            label,
-            f"{rank}{'=' * (list(ranks.values()).count(rank) > 1)}",
-            format_us(overall_median_us(evaluations[label]) or 0),
-            str(speedups[label].inverse()) if label in comparisons else "-",
-        )
-        for label, rank in ranks.items()
-    ]
+    rows = []
+    for label, rank in ranks.items():
+        is_tied = list(ranks.values()).count(rank) > 1
+        median = format_us(verdicts.overall_median_us(evaluations[label]) or 0)
+        ratio = "-" if label == ranked[0] else str(speedups[label].inverse())
+        rows.append((label, f"{rank}=" if is_tied else str(rank), median, ratio))
     rows += [(label, "-", "-", "-") for label in sorted(unranked)]
     notes = [f"NOT RANKED: {who}: {why}" for who, why in _grouped(unranked)]
     if comparisons:
-        is_stored = any(each.why_stored for each in comparisons.values())
+        is_stored = any(comparison.why_stored for comparison in comparisons)
         how = f"timed one after another, as {why_not_paired}" if is_stored else "timed in turns"
         notes.insert(0, f"{how}; = marks a tie: no difference beyond noise and {margin:.0%}")
     ranking_by = next(iter(evaluations.values())).ranking_by
-    heads = ("kernel", "rank", RANKINGS[ranking_by], "time over the first's")
-    return Table((heads, *rows), tuple(notes))
+    header = ("kernel", "rank", RANKINGS[ranking_by], "time over the first's")
+    return Table((header, *rows), tuple(notes))
 
 
 def _ranks(speedups: Mapping[str, Speedup], margin: float) -> dict[str, int]:
-    """Each is held against the first of the rank before it, so that ties do not add up."""
+    """Rank each kernel against the first of the rank before it, so that ties do not add up."""
     ranks: dict[str, int] = {}
     first = ""
-    for place, label in enumerate(sorted(speedups, key=lambda each: -speedups[each].value), 1):
+    for place, label in enumerate(sorted(speedups, key=lambda name: -speedups[name].value), 1):
         if not ranks or speedups[first].then(speedups[label].inverse()).is_gain(margin):
             first, ranks[label] = label, place
         ranks[label] = ranks[first]
@@ -73,6 +71,7 @@ def _ranks(speedups: Mapping[str, Speedup], margin: float) -> dict[str, int]:
 
 
 def _grouped(reasons: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Return pairs of a kernel and its reason, with a count where many kernels share a reason."""
     counts = collections.Counter(reasons.values())
     named = (
         (f"{counts[why]} kernels" if counts[why] > _MOST_NAMED else label, why)
@@ -82,5 +81,5 @@ def _grouped(reasons: Mapping[str, str]) -> list[tuple[str, str]]:
 
 
 def _why_unranked(evaluation: Evaluation) -> str:
-    verdict = judge_alone(evaluation)
+    verdict = verdicts.judge_alone(evaluation)
     return verdict.explanation if verdict else "it was not timed on every shape"

@@ -1,8 +1,7 @@
-"""How one evaluation's times stand to another's, from their records alone.
+"""Compares two versions' times, judges an iteration by that, and finds a run's best iteration.
 
-An iteration's outcome, from its records alone.
-
-Which iteration is the best. Only comparisons decide, as medians of two sessions drift apart.
+All of it works from records alone. Comparisons decide which iteration is the best, since the
+medians of two sessions drift apart.
 """
 
 import statistics
@@ -11,13 +10,7 @@ from typing import NamedTuple
 
 from pytest_kernopt.core import stats
 from pytest_kernopt.core.records import Ranking
-from pytest_kernopt.core.stats import (
-    MARGINS,
-    MIN_SAMPLES_FOR_INTERVAL,
-    STORED_MARGINS,
-    Speedup,
-    median_interval,
-)
+from pytest_kernopt.core.stats import MIN_SAMPLES_FOR_INTERVAL, Speedup
 from pytest_kernopt.runs.history.records import Comparison, Evaluation, Iteration, Outcome
 
 _OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
@@ -28,36 +21,50 @@ _OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
 
 
 class NotComparable(Exception):
-    pass
+    """Two evaluations' times cannot be compared. The message says why."""
+
+
+class Verdict(NamedTuple):
+    """An iteration's outcome, with a reason for programs and an explanation for people."""
+
+    outcome: Outcome
+    reason: str
+    explanation: str
+
+
+BASELINE = Verdict("positive", "baseline", "the baseline")
 
 
 def compare(
-    current: Evaluation, against: int, other_version: Evaluation, why_not_paired: str
+    current: Evaluation, against: int, other: Evaluation, why_not_paired: str
 ) -> Comparison:
-    """By the duels that `current` holds, or, failing that, by the two sets of stored times."""
+    """Compare `current` with `other`, which is iteration number `against`.
+
+    It uses the paired timings that `current` holds, or, failing that, the two sets of stored times.
+    """
     timings = current.timings()
-    if odd := timings.keys() ^ other_version.timings().keys():
-        raise NotComparable(f"only one of it and iteration {against} timed {min(odd)}")
-    duels = {
-        label: (duel.other_us, duel.candidate_us)
+    if unshared := timings.keys() ^ other.timings().keys():
+        raise NotComparable(f"only one of it and iteration {against} timed {min(unshared)}")
+    paired = {
+        label: (pair.other_us, pair.candidate_us)
         for label, case in current.ranked_cases().items()
-        for duel in case.paired_timings
-        if duel.against == against
+        for pair in case.paired_timings
+        if pair.against == against
     }
-    if duels.keys() != timings.keys():
-        return _compare_stored(current, against, other_version, why_not_paired)
-    cases = {label: stats.of_pairs(*times) for label, times in duels.items()}
-    means = [stats.of_means(*times) for times in duels.values()]
+    if paired.keys() != timings.keys():
+        return _compare_stored(current, against, other, why_not_paired)
+    cases = {label: stats.of_pairs(*times) for label, times in paired.items()}
+    means = [stats.of_means(*times) for times in paired.values()]
     return Comparison(
         against=against,
-        speedup=overall_speedup(list(cases.values()), current),
+        speedup=_overall_speedup(list(cases.values()), current),
         cases=cases,
-        margin=max(MARGINS[timing.timer] for timing in timings.values()),
-        mean_speedup=overall_speedup(means, current),
+        margin=max(stats.MARGINS[timing.timer] for timing in timings.values()),
+        mean_speedup=_overall_speedup(means, current),
     )
 
 
-def overall_speedup(cases: Sequence[Speedup], current: Evaluation) -> Speedup:
+def _overall_speedup(cases: Sequence[Speedup], current: Evaluation) -> Speedup:
     if current.ranking_by == "last":
         return cases[-1]
     if current.ranking_by == "geom":
@@ -68,21 +75,21 @@ def overall_speedup(cases: Sequence[Speedup], current: Evaluation) -> Speedup:
 
 
 def overall_median_us(evaluation: Evaluation) -> float | None:
-    """The cases' medians as one figure. A failed evaluation has none."""
+    """Return the cases' medians as one figure. A failed evaluation has none."""
     medians = [timing.median_us for timing in evaluation.timings().values()]
     return _OVERALL[evaluation.ranking_by](medians) if medians and not evaluation.failure else None
 
 
 def overall_interval_us(evaluation: Evaluation) -> tuple[float, float]:
-    intervals = (median_interval(timing.samples_us) for timing in evaluation.timings().values())
+    """Return the low and the high end of the interval around the overall median."""
+    timings = evaluation.timings().values()
+    intervals = (stats.median_interval(timing.samples_us) for timing in timings)
     low, high = map(_OVERALL[evaluation.ranking_by], zip(*intervals, strict=True))
     return low, high
 
 
-def _compare_stored(
-    current: Evaluation, against: int, other_version: Evaluation, why: str
-) -> Comparison:
-    cases, before = {}, other_version.timings()
+def _compare_stored(current: Evaluation, against: int, other: Evaluation, why: str) -> Comparison:
+    cases, before = {}, other.timings()
     for label, new in current.timings().items():
         old = before[label]
         if old.timer != new.timer:
@@ -90,22 +97,16 @@ def _compare_stored(
         if min(len(old.samples_us), len(new.samples_us)) < MIN_SAMPLES_FOR_INTERVAL:
             raise NotComparable(f"{why}, and under {MIN_SAMPLES_FOR_INTERVAL} samples say little")
         cases[label] = stats.of_separate(old.samples_us, new.samples_us)
-    margin = max(STORED_MARGINS[timing.timer] for timing in before.values())
-    overall = overall_speedup(list(cases.values()), current)
+    margin = max(stats.STORED_MARGINS[timing.timer] for timing in before.values())
+    overall = _overall_speedup(list(cases.values()), current)
     return Comparison(against, overall, cases, margin, why_stored=why)
 
 
-class Verdict(NamedTuple):
-    outcome: Outcome
-    reason: str
-    explanation: str
-
-
-BASELINE = Verdict("positive", "baseline", "the baseline")
-
-
 def judge_alone(evaluation: Evaluation) -> Verdict | None:
-    """None if it passed and was timed, so that a comparison must decide."""
+    """Return the verdict on an evaluation that failed or was not timed.
+
+    Return None if it passed and was timed, so that a comparison must decide.
+    """
     if (test := evaluation.failure) is not None:
         fault = test.fault or "failed"
         return Verdict("rejected", fault, f"{fault.replace('_', ' ')} in {test.name}")
@@ -117,6 +118,7 @@ def judge_alone(evaluation: Evaluation) -> Verdict | None:
 
 
 def judge(comparison: Comparison) -> Verdict:
+    """Return the verdict that a comparison gives."""
     speedup, margin, means = comparison.speedup, comparison.margin, comparison.mean_speedup
     figures = f"{speedup} against iteration {comparison.against}"
     if speedup.is_gain(margin):
@@ -133,42 +135,45 @@ def judge(comparison: Comparison) -> Verdict:
 
 
 def _is_tie(speedup: Speedup, margin: float) -> bool:
-    """A gain is ruled out, or the interval is so narrow that any gain is about the margin."""
+    """Return whether a gain is ruled out, or the interval leaves room only for about the margin."""
     return speedup.high <= 1 + margin or speedup.error <= margin
 
 
 def is_ranked(iteration: Iteration) -> bool:
+    """Return whether an iteration passed, and has times by which it can be ranked."""
     strategy = iteration.strategy
     is_undecided = strategy.reason in ("too_noisy", "too_close")
     return is_undecided or strategy.outcome in ("positive", "negative")
 
 
 def fastest(among: Iterable[Iteration], run: Sequence[Iteration]) -> Iteration | None:
-    """A tie goes to the earlier one."""
+    """Return the fastest of some of a run's iterations. A tie goes to the earlier one."""
     leader = None
-    for each in filter(is_ranked, among):
-        if leader is None or _beats(each, leader, run):
-            leader = each
+    for iteration in filter(is_ranked, among):
+        if leader is None or _beats(iteration, leader, run):
+            leader = iteration
     return leader
 
 
 def best(run: Sequence[Iteration]) -> Iteration | None:
-    """The fastest; in a run that profiles, of those with their full report."""
-    profiled = [each for each in run if each.full_report and is_ranked(each)]
+    """Return the fastest iteration. In a run that profiles, only those with a full report count."""
+    profiled = [iteration for iteration in run if iteration.full_report and is_ranked(iteration)]
     return fastest(profiled or run, run)
 
 
 def baseline(run: Sequence[Iteration]) -> Iteration | None:
+    """Return the first iteration that can be ranked."""
     return next(filter(is_ranked, run), None)
 
 
 def between(before: Iteration, after: Iteration, run: Sequence[Iteration]) -> Comparison | None:
-    """The shortest chain of comparisons from one to the other, as one."""
+    """Return the shortest chain of comparisons from one iteration to another, joined into one."""
     steps: dict[int, list[tuple[int, Comparison]]] = {}
-    for each in run:
-        for step in each.comparisons:
-            steps.setdefault(step.against, []).append((each.iteration, step))
-            steps.setdefault(each.iteration, []).append((step.against, _inverse(step, each)))
+    for iteration in run:
+        for step in iteration.comparisons:
+            steps.setdefault(step.against, []).append((iteration.iteration, step))
+            step_back = _inverse(step, iteration)
+            steps.setdefault(iteration.iteration, []).append((step.against, step_back))
     chains: dict[int, Comparison | None] = {before.iteration: None}
     reached = [before.iteration]
     for number in reached:
@@ -181,20 +186,20 @@ def between(before: Iteration, after: Iteration, run: Sequence[Iteration]) -> Co
     return None
 
 
-def _beats(challenger: Iteration, leader: Iteration, run: Sequence[Iteration]) -> bool:
-    direct = (each for each in challenger.comparisons if each.against == leader.iteration)
-    if comparison := next(direct, None) or between(leader, challenger, run):
+def _beats(iteration: Iteration, leader: Iteration, run: Sequence[Iteration]) -> bool:
+    """Return whether an iteration is faster. Medians decide if no comparisons link the two."""
+    direct = (step for step in iteration.comparisons if step.against == leader.iteration)
+    if comparison := next(direct, None) or between(leader, iteration, run):
         return judge(comparison).outcome == "positive"
-    margin = max(STORED_MARGINS.values())
-    return (challenger.median_us or 0) * (1 + margin) < (leader.median_us or 0)
+    margin = max(stats.STORED_MARGINS.values())
+    return (iteration.median_us or 0) * (1 + margin) < (leader.median_us or 0)
 
 
 def _inverse(step: Comparison, owner: Iteration) -> Comparison:
-    cases = {label: each.inverse() for label, each in step.cases.items()}
+    cases = {label: speedup.inverse() for label, speedup in step.cases.items()}
     means = step.mean_speedup and step.mean_speedup.inverse()
-    return Comparison(
-        owner.iteration, step.speedup.inverse(), cases, step.margin, means, step.why_stored
-    )
+    overall = step.speedup.inverse()
+    return Comparison(owner.iteration, overall, cases, step.margin, means, step.why_stored)
 
 
 def _joined(first: Comparison | None, second: Comparison) -> Comparison:

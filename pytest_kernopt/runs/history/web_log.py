@@ -1,4 +1,4 @@
-"""An iteration's web searches: their count, and their hits for the proposal to cite."""
+"""Counts an iteration's web searches, and logs their hits for the proposal to cite."""
 
 from pathlib import Path
 from typing import Literal
@@ -19,10 +19,10 @@ class WebSearch(Record, frozen=True):
     query: str
     searched_at: str
     status: Literal["done", "failed", "refused"]
-    # Why it failed or was refused.
+    # This says why it failed or was refused.
     message: str = ""
     hits: tuple[exa.Hit, ...] = ()
-    # Which of the iteration's searches it was. One that failed takes no turn.
+    # An iteration's searches are numbered from 1. One that failed is not counted.
     number: int | None = None
 
 
@@ -31,13 +31,16 @@ class WebLog(Record, frozen=True):
 
 
 def search_web(query: str, backend: str | None, iteration: Path | None) -> WebSearch:
-    """With no iteration's folder, it is neither counted nor logged."""
+    """Search the web, unless the iteration in that folder has had its searches.
+
+    Without an iteration's folder, the search is neither counted nor logged.
+    """
     if iteration is None:
         return _search(query, backend)
     path = iteration / NAME
-    with lock(path):  # Held while searching, so that searches side by side cannot pass the limit.
+    with lock(path):  # It is held while searching, so that parallel searches keep to the limit.
         log = read_record(path, WebLog) if path.exists() else WebLog()
-        done = sum(each.status == "done" for each in log.searches)
+        done = sum(earlier.status == "done" for earlier in log.searches)
         if done >= MAX_SEARCHES:
             return WebSearch(query, timestamp(), "refused", _REFUSAL)
         search = _search(query, backend)
