@@ -33,12 +33,12 @@ def add(folder, *times_us, source="", fault=None, profile=(), scope=SCOPE, **mor
     tests = []
     for shape, time_us in enumerate(times_us):
         timing = records.Timing(timer, "cold", samples(time_us), (1.0,), 1, 1, "precision", ())
-        duels = (
+        paired = (
             records.PairedTiming(n, samples(time_us), samples(old[shape]))
             for n, old in other_versions.items()
         )
         case = records.CaseRecord(
-            source_hash=sources.hash, timing=timing, paired_timings=tuple(duels)
+            source_hash=sources.hash, timing=timing, paired_timings=tuple(paired)
         )
         status = "failed" if fault else "passed"
         tests.append(records.TestRecord(f"t.py::{names[shape]}", status, fault, source, (case,)))
