@@ -28,7 +28,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> bool:
     paths = filter(None, (options.report, options.later))
     reports = [diagnose_all(read_report(path, options.ncu_bin), options.backend) for path in paths]
-    result = {"kernels": [_shown(kernel, options.all) for kernel in reports[-1]]}
+    result = {"kernels": [_as_json(kernel, options.all) for kernel in reports[-1]]}
     if options.later is None:
         lines = text.describe(reports[0], options.all)
     else:
@@ -39,6 +39,6 @@ def run(options: argparse.Namespace) -> bool:
     return True
 
 
-def _shown(kernel: KernelProfile, whole: bool) -> object:
+def _as_json(kernel: KernelProfile, whole: bool) -> object:
     findings = kernel.findings if whole else kernel.findings[: text.FINDINGS_SHOWN]
     return to_plain(kernel.replace(findings=findings))

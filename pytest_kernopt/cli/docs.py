@@ -23,6 +23,8 @@ _ENTRIES_SHOWN, _MAX_QUERY = 4, 500
 
 
 class Answer(Record, frozen=True):
+    """The entries and web pages that were found for one query."""
+
     query: str
     entries: tuple[Entry, ...]
     web: web_log.WebSearch | None
@@ -50,39 +52,37 @@ def run(options: argparse.Namespace) -> bool:
     else:
         assert iteration is not None
         queries = _from_findings(read_record(iteration / RESULT, Evaluation), backend)
-    answers = [
-        Answer(
-            asked,
-            tuple(found),
-            web_log.search_web(asked, backend, iteration) if options.web else None,
-        )
-        for asked, found in queries.items()
-    ]
+    answers = []
+    for asked, found in queries.items():
+        web = web_log.search_web(asked, backend, iteration) if options.web else None
+        answers.append(Answer(asked, tuple(found), web))
     if options.json:
         print(json.dumps({"results": to_plain(answers)}, indent=1))
     else:
         print("\n\n".join("\n".join(_lines(answer, iteration)) for answer in answers))
-    return not any(each.web and each.web.status == "refused" for each in answers)
+    return not any(answer.web and answer.web.status == "refused" for answer in answers)
 
 
 def _backend_of(iteration: Path | None) -> str | None:
-    with contextlib.suppress(SetupError):  # It only narrows the search.
+    with contextlib.suppress(SetupError):  # The backend only narrows the search.
         backend = iteration and read_record(iteration / RESULT, Evaluation).backend
         return backend if backend in backend_names() else None
     return None
 
 
 def _from_findings(evaluation: Evaluation, backend: str | None) -> dict[str, list[Entry]]:
-    """A query holds no name or source of the user's, since it may go to the web."""
+    """Return a query and its entries for each of the profile's first findings.
+
+    A query holds no name or source of the user's, since it may go to the web.
+    """
     if not evaluation.profile:
         raise SetupError("the run's latest iteration has no profile. Add --ncu, or give a query.")
     groups = longest_first(evaluation.profile)
     findings = [finding for group in groups for finding in group.longest.findings]
+    entries = all_entries()
     queries: dict[str, list[Entry]] = {}
     for finding in findings:
-        found = [
-            all_entries()[each.entry] for each in finding.changes if each.entry in all_entries()
-        ]
+        found = [entries[change.entry] for change in finding.changes if change.entry in entries]
         topic = f"{backend or 'cuda'} kernel {finding.id.replace('_', ' ')}"
         queries.setdefault(f"{topic}: {found[0].title}" if found else topic, found)
     if not queries:
@@ -112,4 +112,6 @@ def _web_lines(web: web_log.WebSearch, iteration: Path | None) -> list[str]:
     for hit in web.hits:
         lines += [f"  {hit.title}{'' if hit.is_official else ' (not official)'}", f"  {hit.url}"]
         lines += textwrap.wrap(hit.excerpt, 100, initial_indent="    ", subsequent_indent="    ")
-    return lines + ["  nothing found; try other words"] * (not web.hits)
+    if not web.hits:
+        lines.append("  nothing found; try other words")
+    return lines

@@ -24,7 +24,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("kernel", nargs="?", type=_path, help="check only what this kernel needs, and its files")
     add("--ref", type=_path, metavar="PATH", help="its problem (default: beside the kernel)")
     add("--backend", choices=("auto", *backend_names()), default="auto")
-    add("--arch", metavar="sm_NN", help="the architecture to build for")
+    add("--arch", type=parse_arch, metavar="sm_NN", help="the architecture to build for")
     add("--gpu", type=int, metavar="N", help="which of the visible GPUs to check")
     add("--ncu", action="store_true", help="fail unless Nsight Compute can profile")
     add("--require-gpu", action="store_true", help="fail unless there is a GPU")
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> bool:
         raise SetupError("--ref names a kernel's problem. Name the kernel too.")
     build = BuildOptions(
         backend=None if options.backend == "auto" else options.backend,
-        arch=parse_arch(options.arch),
+        arch=options.arch,
         nvcc_bin=options.nvcc_bin,
     )
     settings = Settings(
@@ -56,13 +56,13 @@ def run(options: argparse.Namespace) -> bool:
     inspection.check_tools()
     get_device = functools.cache(lambda: open_device(settings.gpu))
     inspection.check_device(get_device, options.require_gpu)
-    if get_device.cache_info().currsize:
+    if get_device.cache_info().currsize:  # The device opened without an error.
         _verify_checks(inspection, get_device())
     report = inspection.report
 
     home = settings.home
     folder = options.run_dir or (home.parent if home and home.is_file() else Path()) / RUNS
-    verdict = f"{'ready' if report.ready else 'NOT READY'}"
+    verdict = "ready" if report.ready else "NOT READY"
     try:
         report.write(folder)
         verdict += f"; written to {os.path.relpath(folder / NAME)}.md and .json"

@@ -19,24 +19,21 @@ _TAIL_BYTES = 3000
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--args", default="", help="more arguments in one text, quoted as for a shell"
+        "--args", type=_words, default=[], help="more arguments in one text, quoted as for a shell"
     )
     parser.epilog = "All other arguments go to pytest, whose exit code this command has."
     parser.set_defaults(for_pytest=[])
 
 
 def run(options: argparse.Namespace) -> int:
-    try:
-        arguments = [*options.for_pytest, *shlex.split(options.args)]
-    except ValueError as error:
-        raise SetupError(f"--args cannot be split: {error}. Correct its quotes.") from None
+    arguments = [*options.for_pytest, *options.args]
     with tempfile.TemporaryDirectory(prefix="kernopt-github-") as folder:
         written = Path(folder, "digest.json")
         with github.commands_stopped():
             status, tail = _run([*pytest_command(), f"--kernopt-digest={written}", *arguments])
         try:
             digest = read_record(written, Digest)
-        except SetupError:  # pytest did not get as far.
+        except SetupError:  # pytest ended before it wrote the digest.
             digest = None
     workspace = Path(os.environ.get("GITHUB_WORKSPACE") or ".")
     annotations = github.annotations_of(digest, workspace) if digest else []
@@ -50,8 +47,18 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise SetupError(f"--args cannot be split: {error}. Correct its quotes.") from None
+
+
 def _run(command: list[str]) -> tuple[int, str]:
-    """Both streams go to stdout, as the runner keeps no order between the two."""
+    """Run the command, pass on its output, and return its status and the output's end.
+
+    Both streams go to stdout, as the runner keeps no order between the two.
+    """
     tail = b""
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pytest:
         assert pytest.stdout is not None

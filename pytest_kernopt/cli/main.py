@@ -1,4 +1,8 @@
-"""Reads the command line, and runs a subcommand."""
+"""Reads the command line, and runs a subcommand.
+
+Each subcommand is a module whose docstring is its help. Its `declare` adds its arguments, and its
+`run` returns whether it succeeded. Only `github` returns an exit code, which is pytest's.
+"""
 
 import argparse
 import io
@@ -19,13 +23,7 @@ from pytest_kernopt.cli import (
     report,
     skills,
 )
-from pytest_kernopt.core.errors import (
-    INTERRUPTED,
-    KERNEL_FAILED,
-    USAGE_ERROR,
-    CandidateError,
-    SetupError,
-)
+from pytest_kernopt.core import errors
 from pytest_kernopt.core.text import printable
 
 _COMMANDS = {
@@ -36,29 +34,36 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(USAGE_ERROR, f"{self.format_usage()}{self.prog}: {message}\n")
+        self.print_usage(sys.stderr)
+        raise errors.SetupError(message)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return the exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a tag's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = _parse(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return _run(_parse(sys.argv[1:] if arguments is None else arguments))
+    except (errors.SetupError, errors.CandidateError, OSError) as error:
+        message = f"kernopt: {error}"
+        if isinstance(error, OSError):
+            message += ". Check the path, its permissions and the free space."
+        print(*map(printable, message.splitlines()), sep="\n", file=sys.stderr)
+        is_kernels_fault = isinstance(error, errors.CandidateError)
+        return errors.KERNEL_FAILED if is_kernels_fault else errors.USAGE_ERROR
+    except KeyboardInterrupt:
+        return errors.INTERRUPTED
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         if options.command == "github":
             return github.run(options)
-        return 0 if _COMMANDS[options.command].run(options) else USAGE_ERROR
-    except BrokenPipeError:  # As under `head`. Python would try to flush again as it ends.
+        return 0 if _COMMANDS[options.command].run(options) else errors.USAGE_ERROR
+    except BrokenPipeError:  # This happens under `head`. Python would flush again as it ends.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return INTERRUPTED if "for_pytest" in options else 0  # Those leave work undone.
-    except (SetupError, CandidateError, OSError) as error:
-        remedy = ". Check the path, its permissions and the free space." * isinstance(
-            error, OSError
-        )
-        lines = map(printable, f"kernopt: {error}{remedy}".splitlines())
-        print(*lines, sep="\n", file=sys.stderr)
-        return KERNEL_FAILED if isinstance(error, CandidateError) else USAGE_ERROR
-    except KeyboardInterrupt:
-        return INTERRUPTED
+        # The commands that run pytest leave work undone.
+        return errors.INTERRUPTED if "for_pytest" in options else 0
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -73,7 +78,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options, others = parser.parse_known_args(arguments)
     if "for_pytest" in options:
         options.for_pytest = others
-    elif others:  # An optional positional after an option, or a mistake.
+    elif others:  # They are an optional positional after an option, or a mistake.
         command = commands.choices[options.command]
         options = command.parse_intermixed_args(arguments[1:], argparse.Namespace())
         options.command = arguments[0]

@@ -32,12 +32,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> bool:
     if options.action == "import":
         return _import(options)
-    path = _existing(options.memory)
+    path = _find_memory(options.memory)
     if options.action == "forget":
         found = _forget(path, options)
     else:
         matches = _filter(options)
-        found = [each for each in Memory(path).entries() if matches(*each)]
+        found = [(topic, entry) for topic, entry in Memory(path).entries() if matches(topic, entry)]
     if options.json:
         entries = [
             {"scope": to_plain(topic), "blocked": entry.is_blocked, **to_plain(entry)}
@@ -47,11 +47,11 @@ def run(options: argparse.Namespace) -> bool:
         return True
     count = f"{len(found):,} {'entry' if len(found) == 1 else 'entries'}"
     total = f"forgot {count} of {path}" if options.action == "forget" else f"{count} in {path}"
-    _print([*_lines(found, options.action == "explain"), total])
+    _print([*_lines(found, with_evidence=options.action == "explain"), total])
     return True
 
 
-def _existing(path: Path | None) -> Path:
+def _find_memory(path: Path | None) -> Path:
     nearest = (folder / layout.MEMORY for folder in layout.nearest_runs_folders())
     if found := next(filter(Path.is_file, [path] if path else nearest), None):
         return found
@@ -63,11 +63,9 @@ def _existing(path: Path | None) -> Path:
 
 def _filter(options: argparse.Namespace) -> Callable[[Topic, Entry], bool]:
     tags = parse_tags(options.subject or "")
-    wanted: Callable[[tuple[str, ...]], bool] = set(tags).issubset
-    if options.action == "forget" and not options.all:
-        wanted = tags.__eq__  # Forgetting `a` must not take `a,b` with it.
+    is_exact = options.action == "forget" and not options.all  # Forgetting `a` must spare `a,b`.
     return lambda topic, entry: (
-        wanted(entry.tags)
+        (entry.tags == tags if is_exact else set(tags).issubset(entry.tags))
         and options.scope.casefold() in str(topic).casefold()
         and options.outcome in (None, entry.outcome)
     )
@@ -96,14 +94,14 @@ def _import(options: argparse.Namespace) -> bool:
         new = [(key[0], entry) for key, entry in imported.entries.items() if key not in known]
         for topic, entry in new:
             memory.append(topic, entry)
-    left_out = imported.left_out
-    left_out["the memory has them already"] = len(imported.entries) - len(new)
+    imported.left_out["the memory has them already"] = len(imported.entries) - len(new)
+    left_out = {why: count for why, count in imported.left_out.items() if count > 0}
     if options.json:
-        result = {"memory": str(path), "imported": len(new), "left_out": +left_out}
+        result = {"memory": str(path), "imported": len(new), "left_out": left_out}
         print(json.dumps({**result, "device": device}, indent=1))
         return True
-    lines = [*_lines(new, False), f"imported {len(new):,} into {path}"]
-    lines += [f"left out {count:,}: {why}" for why, count in (+left_out).items()]
+    lines = [*_lines(new, with_evidence=False), f"imported {len(new):,} into {path}"]
+    lines += [f"left out {count:,}: {why}" for why, count in left_out.items()]
     if new and device is None:
         lines.append("note: with no GPU model they are only hints. Name one with --device")
     _print(lines)
@@ -111,20 +109,19 @@ def _import(options: argparse.Namespace) -> bool:
 
 
 def _lines(found: Found, with_evidence: bool) -> Iterable[str]:
-    for topic, entries in itertools.groupby(found, key=lambda each: each[0]):
+    for topic, entries in itertools.groupby(found, key=lambda pair: pair[0]):
         yield str(topic)
         for _, entry in entries:
             standing = "blocked" if entry.is_blocked else "preferred"
             yield f"  {standing:9}  {wording.lesson(entry)}"
-            for each in entry.evidence if with_evidence else ():
-                median = f", {format_us(each.median_us)}" if each.median_us else ""
-                place = f"{each.at} {each.run}, iteration {each.iteration}{median}"
-                yield f"    {place}: {each.outcome}, {each.explanation}"
+            for trial in entry.evidence if with_evidence else ():
+                median = f", {format_us(trial.median_us)}" if trial.median_us else ""
+                place = f"{trial.at} {trial.run}, iteration {trial.iteration}{median}"
+                yield f"    {place}: {trial.outcome}, {trial.explanation}"
             if with_evidence and entry.is_blocked:
                 yield "    a gain lifts the block, and so does `kernopt memory forget`"
         yield ""
 
 
 def _print(lines: Iterable[str]) -> None:
-    for line in lines:
-        print(printable(line))
+    print(*map(printable, lines), sep="\n")

@@ -7,17 +7,9 @@ import os
 import signal
 from pathlib import Path
 
-from pytest_kernopt.cli.optimizer import workspace
+from pytest_kernopt.cli.optimizer import sessions, workspace
 from pytest_kernopt.cli.optimizer.agent import Agent
 from pytest_kernopt.cli.optimizer.loop import DEFAULT_ITERATIONS, Author, Ending, Optimizer
-from pytest_kernopt.cli.optimizer.sessions import (
-    Sessions,
-    printer,
-    refuse_non_candidate,
-    refuse_unfit,
-    result_of,
-    tell_best,
-)
 from pytest_kernopt.cli.optimizer.tuner import Tuner
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import Sources, read_sources
@@ -36,20 +28,22 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kernel", type=Path)
     add(
-        *("--max-iterations", "--kernopt-max-iterations"),
-        type=int,
+        "--max-iterations",
+        "--kernopt-max-iterations",
+        type=count,
         metavar="N",
         help=f"the run's length, with the baseline (default: {DEFAULT_ITERATIONS})",
     )
     add(
         "--agent",
+        type=command,
         metavar="COMMAND",
         help="a shell command that gets a brief on stdin and edits $KERNOPT_KERNEL. It runs in the "
         "working copy; $OLDPWD is this folder",
     )
     add(
         "--agent-timeout",
-        type=float,
+        type=seconds,
         default=_AGENT_TIMEOUT_S,
         metavar="SECONDS",
         help=f"for one step (default: {_AGENT_TIMEOUT_S:g})",
@@ -58,62 +52,74 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--apply", action="store_true", help="at the end, write the best version over the kernel")
 
 
+# argparse names these functions in its messages, as in "invalid count value".
+def count(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"it is {number}; it must be 1 or more.")
+    return number
+
+
+def seconds(text: str) -> float:
+    if not 0 < (number := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"it is {number:g}; it must be above 0.")
+    return number
+
+
+def command(text: str) -> str:
+    if not text.strip():
+        raise SetupError("--agent is empty. Give a command, or leave it out to use the tuner.")
+    return text
+
+
 def run(options: argparse.Namespace) -> bool:
-    say = printer(options.json)
-    _check(options)
+    say = sessions.printer(options.json)
+    sessions.refuse_options(options.for_pytest, "optimize")
     kernel = Path(os.path.abspath(options.kernel))
-    refuse_non_candidate(kernel, options.for_pytest)
+    sessions.refuse_non_candidate(kernel, options.for_pytest)
     if original := layout.original_of(kernel):
         raise SetupError(f"{kernel} belongs to a run. Name {original}, and that run goes on.")
-    sources, sessions = read_sources(kernel), Sessions(options.for_pytest)
+    sources, pytest = read_sources(kernel), sessions.Sessions(options.for_pytest)
     author: Author = (
         Tuner(kernel, sources)
         if options.agent is None
-        else Agent(options.agent, options.agent_timeout, kernel, sessions, say)
+        else Agent(options.agent, options.agent_timeout, kernel, pytest, say)
     )
-    for stop in (signal.SIGTERM, signal.SIGHUP):  # So that an agent's stray edits are put back.
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # An agent's stray edits must be put back.
         if signal.getsignal(stop) == signal.SIG_DFL:
             signal.signal(stop, signal.default_int_handler)
+    optimizer = Optimizer(pytest, author, options.max_iterations, options.ncu, say)
     try:
-        ending = Optimizer(sessions, author, options.max_iterations, options.ncu, say).optimize(
-            kernel
-        )
+        ending = optimizer.optimize(kernel)
     except KeyboardInterrupt:
         say("interrupted. The finished iterations are stored, and the same command goes on")
         raise
     say(f"stopped: {ending.reason}")
-    tell_best(ending.run, say)
-    is_applied, what_to_do = _deliver(kernel, sources, ending, options.apply)
+    sessions.tell_best(ending.run, say)
+    is_applied, what_to_do = _apply_best(kernel, sources, ending, options.apply)
     say(what_to_do)
     if options.json:
         own = {"stopped_because": ending.reason, "applied": is_applied}
-        print(json.dumps(result_of(ending.run) | own, indent=1))
+        print(json.dumps(sessions.result_of(ending.run) | own, indent=1))
     return not ending.gave_up
 
 
-def _check(options: argparse.Namespace) -> None:
-    if options.max_iterations is not None and options.max_iterations < 1:
-        raise SetupError(f"--max-iterations is {options.max_iterations}; it must be 1 or more.")
-    if not 0 < options.agent_timeout < math.inf:
-        raise SetupError(f"--agent-timeout is {options.agent_timeout:g}; it must be above 0.")
-    if options.agent is not None and not options.agent.strip():
-        raise SetupError("--agent is empty. Give a command, or leave it out to use the tuner.")
-    refuse_unfit(options.for_pytest, "optimize")
+def _apply_best(kernel: Path, began_as: Sources, ending: Ending, asked: bool) -> tuple[bool, str]:
+    """Write the best version over the kernel, if that was asked for and is a gain.
 
-
-def _deliver(kernel: Path, began_as: Sources, ending: Ending, applies: bool) -> tuple[bool, str]:
+    Return whether it was written, and what to tell the user.
+    """
     run, name = ending.run, os.path.relpath(kernel)
     if (best := run.manifest.best) is None:
         return False, "no version is eligible"
-    current = run.iterations[ending.receipt.iteration]
+    current = run.iterations[ending.report.iteration]
     if current == best:
         return False, f"{name} is the best version"
     if verdicts.fastest((current, best), run.iterations) == current:
         return False, f"{name} is as fast as the best version"
     path = os.path.relpath(run.folder / best.kernel_path)
-    if not applies:
+    if not asked:
         return False, f"the best version is {path}; --apply writes it over {name}"
-    problem = set(map(Path, ending.receipt.problem_files))
+    problem = set(map(Path, ending.report.problem_files))
     written = workspace.apply(kernel, began_as, run.sources(best), problem)
     return True, (
         f"applied {path} to {', '.join(map(os.path.relpath, written))}; the run's {current.folder} "

@@ -17,7 +17,7 @@ _NAME = "report.html"
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run_dir", nargs="?", type=Path, help="default: the newest run in or above this folder")
-    add("--output", "-o", type=Path, metavar="FILE", help=f"default: {_NAME} in the run's folder")
+    add("--output", "-o", type=_html, metavar="FILE", help=f"default: {_NAME} in the run's folder")
 
 
 def run(options: argparse.Namespace) -> bool:
@@ -25,8 +25,6 @@ def run(options: argparse.Namespace) -> bool:
         raise SetupError(f"there is no {layout.RUNS}/run_* in or above this folder. Name a run.")
     stored = StoredRun.read(folder.resolve())
     output: Path = options.output or folder / _NAME
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise SetupError(f"--output is {output}; its name must end in .html.")
     try:
         from pytest_kernopt.runs.report import render
     except ImportError as error:
@@ -37,3 +35,9 @@ def run(options: argparse.Namespace) -> bool:
         print(f"note: {printable(line)}", file=sys.stderr)
     print(json.dumps({"report": str(output)}) if options.json else f"wrote {output}")
     return True
+
+
+def _html(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".html", ".htm"):
+        raise argparse.ArgumentTypeError(f"it is {text}; its name must end in .html.")
+    return Path(text)

@@ -20,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> bool:
     sources = sorted(_SKILLS.glob("*/SKILL.md"))
-    skills = {options.dir / each.relative_to(_SKILLS): each.read_bytes() for each in sources}
+    skills = {options.dir / file.relative_to(_SKILLS): file.read_bytes() for file in sources}
     differing = [
         str(path)
         for path, content in skills.items()

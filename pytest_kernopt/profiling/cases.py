@@ -1,7 +1,4 @@
-"""A case as it runs under ncu: one warmed call inside the profiled range, and nothing else.
-
-A case as it runs under compute-sanitizer: one call, and a note of where its tensors lie.
-"""
+"""The cases that the worker runs under ncu and under compute-sanitizer."""
 
 import json
 from collections.abc import Callable
@@ -19,7 +16,10 @@ _WARM_CALLS = 2
 
 
 class ProfiledCase(ToolCase):
-    """Its label is the name of its NVTX range."""
+    """A case under ncu, whose profiled range holds one warmed call and nothing else.
+
+    Its label is the name of its NVTX range.
+    """
 
     def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
         for _ in range(_WARM_CALLS):
@@ -38,7 +38,10 @@ class ProfiledCase(ToolCase):
 
 
 class SanitizedCase(ToolCase):
-    """Its label is the file to list the tensors in."""
+    """A case under compute-sanitizer, which makes one call and notes where its tensors lie.
+
+    Its label is the file to list the tensors in.
+    """
 
     def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
         arguments = Arguments(fresh_inputs(), self._reference.parameters)
@@ -49,7 +52,7 @@ class SanitizedCase(ToolCase):
 
         for name, storage in arguments.storages().items():
             note(name, storage)
-        # With no margins and no poison, which would hide from the tool what it looks for.
+        # Margins and poison are off, since they would hide from the tool what it looks for.
         with Allocations(None, None, None, 0, on_made=note):
             arguments.inputs.bound_to(self._spec.candidate)()
         synchronize(self._runtime.device)

@@ -1,6 +1,7 @@
-"""The checks, in the order in which a session can make them: files, tools, then the device.
+"""The preflight, which checks that the files, the tools and the device are fit for a session.
 
-A preflight's findings, and their two files.
+The checks come in that order, which is the one in which a session can make them. What they find is
+written as a JSON file and a Markdown file.
 """
 
 from __future__ import annotations
@@ -21,7 +22,6 @@ from pytest_kernopt.backends.languages import backend_of, languages
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvcc import toolchain
 from pytest_kernopt.backends.nvidia import driver, nvml
-from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.core import markdown
 from pytest_kernopt.core.errors import SetupError, describe_syntax_error
 from pytest_kernopt.core.files import lock, timestamp, write_record, write_text
@@ -33,27 +33,28 @@ from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.profiling.sanitizer import find_sanitizer
 
-NAME = "preflight_check"
+Status = Literal["ok", "warning", "failed"]
 
+NAME = "preflight_check"
 COUNTERS = "ncu counters"
 _OLDEST = {"torch": (2, 11), "triton": (3, 6)}
 
 
 class PreflightItem(Record, frozen=True):
+    """The result of one check of the preflight."""
+
     name: str
-    status: Literal["ok", "warning", "failed"]
-    # What was found, and if that is not well, the remedy.
+    status: Status
+    # This says what was found, and gives the remedy if something is wrong.
     detail: str
 
 
 class Preflight(Record, frozen=True):
+    """The results of a preflight. It is `ready` if no check failed."""
+
     checked_at: str
     ready: bool
     checks: tuple[PreflightItem, ...]
-
-    @classmethod
-    def of(cls, checks: Sequence[PreflightItem]) -> Preflight:
-        return cls(timestamp(), all(check.status != "failed" for check in checks), tuple(checks))
 
     def lines(self) -> list[str]:
         width = max(len(check.name) for check in self.checks)
@@ -71,7 +72,10 @@ class Preflight(Record, frozen=True):
 
 
 class Inspection:
-    """Checks what these settings need. A `survey` also looks at the rest, and only warns of it."""
+    """A preflight in progress, which checks what these settings need.
+
+    A `survey` also looks at what they do not need, and only warns of it.
+    """
 
     def __init__(
         self,
@@ -80,11 +84,11 @@ class Inspection:
         survey: bool = False,
         waiting: Waiting = contextlib.nullcontext,
     ) -> None:
-        self._waiting = waiting
         self.ncu: str | None = None
         self._settings = settings
         self._formats = formats
         self._survey = survey
+        self._waiting = waiting
         self._checks: list[PreflightItem] = []
         self._needs = {"torch", "kernel", "problem", "GPU"}
         self._files: list[Path] = []
@@ -98,80 +102,87 @@ class Inspection:
             "--kernopt-sanitize": settings.sanitize,
             "--kernopt-under-ncu": settings.under_ncu,
         }
-        self._gpu_option = next(filter(asked.__getitem__, asked), "")
+        self._gpu_option = next((option for option, is_given in asked.items() if is_given), "")
 
     @property
     def report(self) -> Preflight:
-        return Preflight.of(self._checks)
+        ready = all(check.status != "failed" for check in self._checks)
+        return Preflight(timestamp(), ready, tuple(self._checks))
 
     def check_files(self, as_pair: bool) -> None:
-        """In a test suite a marker may name the problem, so the two are not checked `as_pair`."""
-        if self._settings.kernel is not None and self.check("kernel", self._kernel):
-            self.check("problem", lambda: self._problem(as_pair))
+        """Check the kernel and its problem, and with `as_pair` that one format fits both.
+
+        In a test suite a marker may name the problem, so the two are not checked as a pair there.
+        """
+        if self._settings.kernel is not None and self.check("kernel", self._check_kernels):
+            self.check("problem", lambda: self._check_problem(as_pair))
 
     def check_syntax(self) -> None:
-        """Not for a session, in which a kernel that does not parse is a failed iteration."""
-        for path in (each for each in self._files if each.suffix == ".py"):
+        """Check that the Python files parse.
+
+        A session skips this, since there a kernel that does not parse is a failed iteration.
+        """
+        for path in (file for file in self._files if file.suffix == ".py"):
             try:
                 ast.parse(read_source(path), str(path))
             except SyntaxError as error:
-                self._checks.append(PreflightItem("syntax", "failed", describe_syntax_error(error)))
+                self.add("syntax", "failed", describe_syntax_error(error))
 
     def check_tools(self) -> None:
-        self.check("torch", lambda: _version("torch"))
-        self.check("Triton", lambda: _version("triton"))
+        self.check("torch", lambda: _check_version("torch"))
+        self.check("Triton", lambda: _check_version("triton"))
         self.check("nvcc", self._find_nvcc)
         self.check("CUTLASS headers", lambda: str(toolchain.find_cutlass()[0]))
         self.check("ninja", _find_ninja)
         self.check("compute-sanitizer", lambda: find_sanitizer(self._settings.sanitizer_bin))
         found_ncu = self.check("ncu", self._find_ncu)
         if driver.is_installed():
-            nvml.start()  # Now, while the caller waits for the device.
+            nvml.start()  # It starts now, while the caller waits for the device.
             if found_ncu:
                 self.check(COUNTERS, self._probe_counters)
         elif self._gpu_option:
-            self._checks.append(
-                PreflightItem("GPU", "failed", _needs_gpu(self._gpu_option, NO_DRIVER))
-            )
+            self.add("GPU", "failed", _needs_gpu(self._gpu_option, NO_DRIVER))
 
     def check_device(self, open_device: Callable[[], Device], is_required: bool) -> None:
         try:
             device = open_device()
         except SetupError as error:
-            self._checks.append(PreflightItem("GPU", "failed", str(error)))
+            self.add("GPU", "failed", str(error))
             return
         if why_not := device.why_not_on_gpu:
-            self._checks.append(self._without_gpu(device, why_not, is_required))
+            self.add("GPU", *self._without_gpu(device, why_not, is_required))
             return
         assert device.memory_bytes is not None
         facts = f"compute capability {device.compute_capability}, {device.memory_bytes >> 30} GiB"
-        self._checks.append(PreflightItem("GPU", "ok", f"{device.name}, {facts}"))
+        self.add("GPU", "ok", f"{device.name}, {facts}")
         version = f"{nvml.driver_version() or 'present'}, for CUDA {device.driver_cuda_version}"
-        self._checks.append(PreflightItem("driver", "ok", version))
+        self.add("driver", "ok", version)
         if self._nvcc is not None:
             self.check("build target", lambda: self._build_target(device))
-        self._checks.append(_other_processes(device))
+        self.add("other processes", *_other_processes(device))
 
-    def add(self, name: str, status: Literal["ok", "warning", "failed"], detail: str) -> None:
+    def add(self, name: str, status: Status, detail: str) -> None:
         self._checks.append(PreflightItem(name, status, detail))
 
     def check(self, name: str, find: Callable[[], str]) -> bool:
+        """Record what `find` returns or raises, and return whether it succeeded.
+
+        Outside a survey, a check that is not needed is skipped, and this returns False.
+        """
         is_needed = name in self._needs
         if not (is_needed or self._survey):
             return False
         try:
-            self._checks.append(PreflightItem(name, "ok", find()))
+            self.add(name, "ok", find())
         except SetupError as error:
-            self._checks.append(
-                PreflightItem(name, "failed" if is_needed else "warning", str(error))
-            )
+            self.add(name, "failed" if is_needed else "warning", str(error))
             return False
         return True
 
-    def _kernel(self) -> str:
-        return "\n".join(map(self._one_kernel, self._settings.every_kernel))
+    def _check_kernels(self) -> str:
+        return "\n".join(map(self._check_kernel, self._settings.every_kernel))
 
-    def _one_kernel(self, path: Path) -> str:
+    def _check_kernel(self, path: Path) -> str:
         formats = candidate_formats(self._formats, path)
         sources = read_sources(path)
         self._files.append(path)
@@ -183,7 +194,7 @@ class Inspection:
         found = formats[0].description if len(formats) == 1 else "its reference will tell"
         return f"{path.name}; format: {found}; backend: {backend}"
 
-    def _problem(self, as_pair: bool) -> str:
+    def _check_problem(self, as_pair: bool) -> str:
         assert self._settings.home is not None
         problem = find_problem(self._settings.home, self._settings.ref)
         if problem.reference is None:
@@ -207,16 +218,18 @@ class Inspection:
 
     def _probe_counters(self) -> str:
         assert self.ncu is not None
-        uuids = visible_uuids()[self._settings.gpu or 0 :]
-        if lock := lock_of(uuids[0]) if uuids else None:
-            lock.waiting = self._waiting
-        with lock.shared() if lock else contextlib.nullcontext():
+        uuids = driver.visible_uuids()[self._settings.gpu or 0 :]
+        with contextlib.ExitStack() as stack:
+            if uuids:
+                gpu_lock = lock_of(uuids[0])
+                gpu_lock.waiting = self._waiting
+                stack.enter_context(gpu_lock.shared())
             tool.probe_counters(self.ncu, visible_gpus(self._settings.gpu))
         return "ncu read one from an empty kernel"
 
     def _build_target(self, device: Device) -> str:
         assert self._nvcc is not None
-        if _numbers(self._nvcc.version)[:1] > _numbers(device.driver_cuda_version or "")[:1]:
+        if _release(self._nvcc.version)[:1] > _release(device.driver_cuda_version or "")[:1]:
             raise SetupError(
                 f"nvcc {self._nvcc.version} builds code that a driver for CUDA "
                 f"{device.driver_cuda_version} cannot run. Upgrade the driver, or name an older "
@@ -224,29 +237,26 @@ class Inspection:
             )
         return toolchain.choose_arch(self._settings.build.arch, device)
 
-    def _without_gpu(self, device: Device, why_not: str, is_required: bool) -> PreflightItem:
-        if self._gpu_option and device.why_no_gpu:
-            return PreflightItem("GPU", "failed", _needs_gpu(self._gpu_option, why_not))
-        if self._gpu_option:
-            detail = (
-                f"{self._gpu_option} cannot see into Triton's interpreter. Unset TRITON_INTERPRET."
-            )
-            return PreflightItem("GPU", "failed", detail)
+    def _without_gpu(self, device: Device, why_not: str, is_required: bool) -> tuple[Status, str]:
+        option = self._gpu_option
+        if option and device.why_no_gpu:
+            return "failed", _needs_gpu(option, why_not)
+        if option:
+            remedy = "Unset TRITON_INTERPRET."
+            return "failed", f"{option} cannot see into Triton's interpreter. {remedy}"
         if is_required:
-            return PreflightItem(
-                "GPU", "failed", f"a GPU is required, and {why_not}. Use a GPU machine."
-            )
-        lane = "Triton kernels are interpreted" + ", and .cu files only compiled" * (
-            device.kind == "cpu"
-        )
-        return PreflightItem("GPU", "warning", f"{why_not}, so {lane}")
+            return "failed", f"a GPU is required, and {why_not}. Use a GPU machine."
+        detail = f"{why_not}, so Triton kernels are interpreted"
+        if device.kind == "cpu":
+            detail += ", and .cu files only compiled"
+        return "warning", detail
 
 
 def _needs_gpu(option: str, why_not: str) -> str:
     return f"{option} needs a GPU, and {why_not}. Use a GPU machine, or leave out {option}."
 
 
-def _version(package: str) -> str:
+def _check_version(package: str) -> str:
     oldest = ".".join(map(str, _OLDEST[package]))
     remedy = f"Run `pip install '{package}>={oldest}'`."
     try:
@@ -256,12 +266,13 @@ def _version(package: str) -> str:
         if importlib.util.find_spec(package):
             return "installed under another name"
         raise SetupError(f"{package} is not installed. {remedy}") from None
-    if _numbers(version) < _OLDEST[package]:
+    if _release(version) < _OLDEST[package]:
         raise SetupError(f"{package} {version} is too old. {remedy}")
     return version
 
 
-def _numbers(version: str) -> tuple[int, ...]:
+def _release(version: str) -> tuple[int, ...]:
+    """Return a version's major and minor numbers."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
@@ -271,11 +282,10 @@ def _find_ninja() -> str:
     raise SetupError("load_inline needs ninja, and none is on PATH. Run `pip install ninja`.")
 
 
-def _other_processes(device: Device) -> PreflightItem:
-    name, count = "other processes", nvml.other_processes(device.uuid or "")
+def _other_processes(device: Device) -> tuple[Status, str]:
+    count = nvml.other_processes(device.uuid or "")
     if count is None:
-        return PreflightItem(name, "warning", "the driver does not say who else is using the GPU")
+        return "warning", "the driver does not say who else is using the GPU"
     if count == 0:
-        return PreflightItem(name, "ok", "none")
-    detail = f"{count} more on this GPU, which can distort times. `nvidia-smi` lists them"
-    return PreflightItem(name, "warning", detail)
+        return "ok", "none"
+    return "warning", f"{count} more on this GPU, which can distort times. `nvidia-smi` lists them"

@@ -1,6 +1,6 @@
-"""Running pytest on one version, as the user would, and learning what it recorded.
+"""Runs pytest on one version as the user would, and tells the user what it recorded.
 
-What a command that runs several sessions says of them.
+`kernopt optimize` and `kernopt replay` share this, since both run several sessions.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_kernopt.core import files
@@ -23,7 +24,7 @@ from pytest_kernopt.runs.history import layout, wording
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.run import RECEIPT_VARIABLE, SessionReport
 
-# With our own sys.path[0]. -m would add the current folder, where a copy.py hides a real module.
+# This keeps our own sys.path[0]. -m would add the current folder, where a copy.py hides a module.
 _PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
 _NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--kernopt-sweep", "--")
 _LINES_SHOWN, _TAIL_BYTES = 15, 4000
@@ -31,34 +32,39 @@ _LINES_SHOWN, _TAIL_BYTES = 15, 4000
 Say = Callable[[str], None]
 
 
-class Ended(Record, frozen=True):
+class SessionResult(Record, frozen=True):
+    """The exit status of a pytest session, its report and the end of its output."""
+
     status: int | None
-    # None if no iteration was recorded.
-    receipt: SessionReport | None
+    # This is None if no iteration was recorded.
+    report: SessionReport | None
     last_lines: str
 
-    def receipt_for(self, kernel: Path) -> SessionReport:
-        if self.receipt is None:
+    def report_for(self, kernel: Path) -> SessionReport:
+        if self.report is None:
             raise SetupError(f"pytest recorded no iteration of {kernel}:\n{self.last_lines}")
-        return self.receipt
+        return self.report
 
 
+@dataclass(frozen=True)
 class Sessions:
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self._arguments = list(arguments)
+    """A way to start pytest sessions, each with the user's own arguments."""
+
+    arguments: Sequence[str]
 
     def command_line(self, kernel: Path) -> str:
-        words = [sys.executable, "-m", "pytest", f"--kernel={kernel}", *self._arguments]
+        """Return a shell command that runs such a session from any folder."""
+        words = [sys.executable, "-m", "pytest", f"--kernel={kernel}", *self.arguments]
         return f"(cd {shlex.quote(os.getcwd())} && {shlex.join(words)})"
 
-    def run(self, kernel: Path, *options: str) -> Ended:
-        """`options` come last, so they override the user's."""
+    def run(self, kernel: Path, *options: str) -> SessionResult:
+        """Run a session on the kernel. `options` come last, so they override the user's."""
         with tempfile.TemporaryDirectory(prefix="kernopt-session-") as name:
-            output, written = Path(name, "output.txt"), Path(name, "receipt.json")
+            output, written = Path(name, "output.txt"), Path(name, "report.json")
             pytest = [*pytest_command(), "-q", "--color=no"]
             with output.open("wb") as stdout:
                 group = ProcessGroup(
-                    [*pytest, f"--kernel={kernel}", *self._arguments, *options],
+                    [*pytest, f"--kernel={kernel}", *self.arguments, *options],
                     scratch=Path(name),
                     env=os.environ | {RECEIPT_VARIABLE: str(written)},
                     stdin=subprocess.DEVNULL,
@@ -68,26 +74,31 @@ class Sessions:
             with contextlib.closing(group):
                 status = group.wait(None)
             recorded = files.read_record(written, SessionReport) if written.exists() else None
-            return Ended(status, recorded, last_lines(output))
+            return SessionResult(status, recorded, last_lines(output))
 
 
-def refuse_unfit(arguments: Sequence[str], command: str, *also: str) -> None:
+def refuse_options(arguments: Sequence[str], command: str, *also: str) -> None:
+    """Raise if an argument is one that this command cannot pass on to pytest."""
     for argument in arguments:
         if argument.partition("=")[0] in (*_NOT_PASSED_ON, *also):
             raise SetupError(f"{argument} does not go with `kernopt {command}`. Leave it out.")
 
 
 def refuse_non_candidate(kernel: Path, arguments: Sequence[str]) -> None:
-    """argparse takes the value of an option that it does not know for the kernel."""
+    """Raise unless the file is a candidate in some format.
+
+    argparse takes the value of an option that it does not know for the kernel, so the message also
+    explains the order of the arguments.
+    """
     try:
         candidate_formats(formats_for(kernel, arguments), kernel)
     except SetupError as error:
-        order = " The kernel must come before pytest's options." * bool(arguments)
+        order = " The kernel must come before pytest's options." if arguments else ""
         raise SetupError(f"{error}{order}") from None
 
 
 class _PluginsFormat(Format):
-    """Stands for a format that only pytest can load. Any Python file fits it."""
+    """A stand-in for a format that only pytest can load. Any Python file fits it."""
 
     name = "plugin"
     description = "one that a plugin or a conftest.py adds"
@@ -110,31 +121,36 @@ def pytest_command() -> list[str]:
 
 
 def last_lines(path: Path) -> str:
+    """Return the last lines of a file, indented."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
         lines = file.read(_TAIL_BYTES).decode("utf-8", "replace").strip().splitlines()
     return "\n".join(f"  {line}" for line in lines[-_LINES_SHOWN:])
 
 
-def printer(leaves_stdout_free: bool) -> Say:
+def printer(to_stderr: bool) -> Say:
+    """Return a function that prints progress, on stderr if stdout is needed for JSON."""
+
     def say(text: str) -> None:
         lines = map(printable, text.splitlines())
-        print(*lines, sep="\n", file=sys.stderr if leaves_stdout_free else sys.stdout, flush=True)
+        print(*lines, sep="\n", file=sys.stderr if to_stderr else sys.stdout, flush=True)
 
     return say
 
 
-def tell_verdict(receipt: SessionReport, say: Say) -> StoredRun:
-    run = StoredRun.read(Path(receipt.run))
-    iteration = run.iterations[receipt.iteration]
+def tell_verdict(report: SessionReport, say: Say) -> StoredRun:
+    """Say how the session's iteration was judged, and return its run."""
+    run = StoredRun.read(Path(report.run))
+    iteration = run.iterations[report.iteration]
     failure = run.evaluation(iteration).failure
     cause = failure.message.splitlines()[:1] if failure else []
-    for line in (*receipt.warnings, *wording.verdict_lines(iteration), *cause):
+    for line in (*report.warnings, *wording.verdict_lines(iteration), *cause):
         say(f"  {line}")
     return run
 
 
 def tell_best(run: StoredRun, say: Say) -> None:
+    """Say which iteration is the best, and where the summary is."""
     if why := run.evaluation(run.iterations[-1]).device.why_no_gpu:
         say(f"NOT RUN ON A GPU: {why}")
     for line in wording.best_lines(run):
@@ -143,6 +159,7 @@ def tell_best(run: StoredRun, say: Say) -> None:
 
 
 def result_of(run: StoredRun) -> dict[str, object]:
+    """Return what --json prints for a run."""
     gain, best = wording.gain_of_best(run), run.manifest.best
     return {
         "run_dir": str(run.folder),
@@ -150,7 +167,7 @@ def result_of(run: StoredRun) -> dict[str, object]:
         "best_kernel_path": str(run.folder / best.kernel_path) if best else None,
         "speedup": to_plain(gain.speedup) if gain else None,
         "iterations": [
-            {"iteration": each.iteration, "median_us": each.median_us, **to_plain(each.strategy)}
-            for each in run.iterations
+            {"iteration": entry.iteration, "median_us": entry.median_us, **to_plain(entry.strategy)}
+            for entry in run.iterations
         ],
     }

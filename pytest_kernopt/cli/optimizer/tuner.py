@@ -1,10 +1,8 @@
-"""The built-in author: it varies the constants that the source marks.
+"""The built-in author, which varies the constants that the source marks.
 
-Which point of a grid to try next, from those tried so far.
-
-It keeps no state, so an interrupted search goes on from the run's iterations.
-
-What an evaluation tells the tuner: which way to turn a knob, and when to stop.
+The constants' values form a grid. The tuner picks the next point from those tried so far, and the
+diagnosis tells it which way to move and when to stop. It keeps no state, so an interrupted search
+goes on from the run's iterations.
 """
 
 import contextlib
@@ -29,9 +27,10 @@ from pytest_kernopt.runs.history.wording import bottleneck, main_kernel
 
 Point = tuple[int, ...]
 
-_FAVOURED, _DISFAVOURED = 3.0, 0.5
+# A move weighs more if it follows the diagnosis (1), and less if it goes against it (-1).
+_WEIGHTS = {1: 3.0, 0: 1.0, -1: 0.5}
 
-# What a knob does, by its name. The first that matches holds.
+# A knob's name tells its role. The first pattern that matches holds.
 _ROLES = {
     "work": "unroll|vec|per_?thread|items|each|coarsen",
     "threads": "warp|thread",
@@ -39,7 +38,7 @@ _ROLES = {
     "blocks": "split|grid|blocks|programs|ctas",
     "tile": "block|tile|chunk|^b[mnk]$",
 }
-# By finding, whether each kind of knob should go up or down.
+# For each finding, this says whether a knob of each role should go up or down.
 LEANS = {
     "atomic_contention": {"tile": 1, "work": 1, "blocks": -1},
     "barrier_stalls": {"threads": -1, "work": 1},
@@ -61,24 +60,25 @@ _ATTAINABLE_BANDWIDTH = 0.9
 
 
 class Axis(NamedTuple):
+    """One knob as a dimension of the grid."""
+
     length: int
     is_ordered: bool
-    # Which way the diagnosis points: 1, -1, or 0.
-    lean: int = 0
+    # The diagnosis points up (1), down (-1) or neither way (0).
+    direction: int = 0
 
 
 def untried_points(axes: Sequence[Axis], best: Point, tried: Collection[Point]) -> Iterator[Point]:
-    """Untried points, most promising first: bisect each axis, then look around the best."""
+    """Yield untried points, most promising first: bisect each axis, then look around the best."""
+    steps = _steps(axes)
     moves = itertools.chain(
         _bisections(axes, best, tried),
-        ({axis: best[axis] + side} for axis, side in _steps(axes)),
+        ({axis: best[axis] + side} for axis, side in steps),
         _along_axes(axes, is_ordered=False),
         # Knobs go in pairs, as a tile and its threads do.
         (
             {first: best[first] + first_side, second: best[second] + second_side}
-            for (first, first_side), (second, second_side) in itertools.combinations(
-                _steps(axes), 2
-            )
+            for (first, first_side), (second, second_side) in itertools.combinations(steps, 2)
             if first != second
         ),
         # Bisection takes a tie for a loss, so it misses what lies beyond a plateau.
@@ -93,20 +93,22 @@ def untried_points(axes: Sequence[Axis], best: Point, tried: Collection[Point]) 
 def _bisections(
     axes: Sequence[Axis], best: Point, tried: Collection[Point]
 ) -> list[dict[int, int]]:
-    """The middle of each stretch of values that was never tried, the widest first."""
+    """Return a move to the middle of each stretch of untried values, the widest first."""
     moves = []
     for axis, side in _steps(axes):
-        length, _, lean = axes[axis]
-        walls = {-1, length, *(point[axis] for point in tried)}
-        gap = min(d for wall in walls if (d := side * (wall - best[axis])) > 0) - 1
-        weight = 1.0 if not lean else _FAVOURED if lean == side else _DISFAVOURED
-        moves += [(gap * weight, {axis: best[axis] + side * (gap // 2 + 1)})] * bool(gap)
-    return [move for _, move in sorted(moves, key=lambda each: -each[0])]
+        length, _, direction = axes[axis]
+        bounds = {-1, length, *(point[axis] for point in tried)}
+        distances = (side * (bound - best[axis]) for bound in bounds)
+        if gap := min(distance for distance in distances if distance > 0) - 1:
+            weight = _WEIGHTS[direction * side]
+            moves.append((gap * weight, {axis: best[axis] + side * (gap // 2 + 1)}))
+    return [move for _, move in sorted(moves, key=lambda weighed: -weighed[0])]
 
 
 def _steps(axes: Sequence[Axis]) -> list[tuple[int, int]]:
+    """Return each axis with each side, those that the diagnosis favours first."""
     steps = itertools.product(range(len(axes)), (1, -1))
-    return sorted(steps, key=lambda step: -axes[step[0]].lean * step[1])
+    return sorted(steps, key=lambda step: -axes[step[0]].direction * step[1])
 
 
 def _along_axes(axes: Sequence[Axis], is_ordered: bool) -> Iterator[dict[int, int]]:
@@ -115,9 +117,10 @@ def _along_axes(axes: Sequence[Axis], is_ordered: bool) -> Iterator[dict[int, in
             yield from ({number: index} for index in range(axis.length))
 
 
-def lean_of(knob_name: str, profile: Sequence[KernelProfile]) -> tuple[int, str | None]:
-    """The direction, and the first finding that has a say in it."""
-    role = next((r for r, names in _ROLES.items() if re.search(names, knob_name.lower())), "")
+def _direction_for(knob_name: str, profile: Sequence[KernelProfile]) -> tuple[int, str | None]:
+    """Return which way to move a knob, and the first finding that has a say in it."""
+    name = knob_name.lower()
+    role = next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), "")
     kernel = main_kernel(profile)
     for finding in kernel.findings if kernel else ():
         if side := LEANS.get(finding.id, {}).get(role):
@@ -125,7 +128,7 @@ def lean_of(knob_name: str, profile: Sequence[KernelProfile]) -> tuple[int, str 
     return 0, None
 
 
-def why_at_limit(evaluation: Evaluation) -> str | None:
+def _why_at_limit(evaluation: Evaluation) -> str | None:
     if (kernel := main_kernel(evaluation.profile)) is not None:
         is_all = (kernel.time_share or 0) >= _MOST_OF_THE_TIME
         return bottleneck(evaluation.profile) if kernel.at_limit and is_all else None
@@ -141,7 +144,9 @@ def why_at_limit(evaluation: Evaluation) -> str | None:
 
 
 class Tuner:
-    patience = 1
+    """An author that tries other values for the marked constants."""
+
+    max_failed_steps = 1
 
     def __init__(self, kernel: Path, sources: Sources) -> None:
         self._name = kernel.name
@@ -154,34 +159,38 @@ class Tuner:
             )
 
     def wants_profile(self, run: StoredRun) -> bool:
-        """A profile takes as long as several tries, so it waits while the tries keep winning."""
-        return run.leader != run.iterations[-1] or not any(i.full_report for i in run.iterations)
+        """Return False while the tries keep winning, once the run has a profile.
 
-    def write(self, run: StoredRun, receipt: SessionReport, setback: str | None) -> Draft:
+        A profile takes as long as several tries.
+        """
+        has_profile = any(iteration.full_report for iteration in run.iterations)
+        return run.leader != run.iterations[-1] or not has_profile
+
+    def write(self, run: StoredRun, report: SessionReport, last_failure: str | None) -> Draft:
         points = self._points_of(run)
         start = verdicts.fastest((run.iterations[number] for number in points), run.iterations)
         if start is None:
             raise Finished("no version of this source has passed, so there is nothing to tune")
-        if why := why_at_limit(run.evaluation(start)):
+        if why := _why_at_limit(run.evaluation(start)):
             raise Finished(f"iteration {start.iteration}: {why}")
-        best, memory = points[start.iteration], Memory(Path(receipt.memory))
-        blocked = self._points_in(memory.blocked_tags(receipt.topic))
-        tried, lessons = {*points.values(), *blocked}, memory.lessons(receipt.topic)
+        best, memory = points[start.iteration], Memory(Path(report.memory))
+        blocked = self._points_in(memory.blocked_tags(report.topic))
+        tried, lessons = {*points.values(), *blocked}, memory.lessons(report.topic)
         preferred = self._points_in(entry.tags for entry in lessons.preferred)[:1]
         hinted = self._points_in(entry.tags for _, entry in lessons.hints)[:1]
         reasons = dict.fromkeys(hinted, "it helped on other shapes or GPUs")
         reasons |= dict.fromkeys(preferred, "the memory prefers it")
 
         profile = run.evaluation(start if start.full_report else run.manifest.best or start).profile
-        leans = [lean_of(knob.name, profile) for knob in self._knobs]
+        directions = [_direction_for(knob.name, profile) for knob in self._knobs]
         axes = [
-            Axis(len(knob.values), knob.is_numeric, side * knob.is_numeric)
-            for knob, (side, _) in zip(self._knobs, leans, strict=True)
+            Axis(len(knob.values), knob.is_numeric, side if knob.is_numeric else 0)
+            for knob, (side, _) in zip(self._knobs, directions, strict=True)
         ]
         ideas = itertools.chain(preferred, hinted, untried_points(axes, best, tried))
-        if (point := next((each for each in ideas if each not in tried), None)) is None:
+        if (point := next((idea for idea in ideas if idea not in tried), None)) is None:
             raise Finished("the values around the best have all been tried, or are blocked")
-        moves = zip(leans, point, best, strict=True)
+        moves = zip(directions, point, best, strict=True)
         causes = (f"against {cause}" for (side, cause), new, old in moves if side * (new - old) > 0)
         return self._draft(run, point, reasons.get(point) or next(causes, None))
 
@@ -193,21 +202,23 @@ class Tuner:
         return Draft(kernel, self._tunable.tags(setting), description)
 
     def _points_of(self, run: StoredRun) -> dict[int, Point]:
-        """By iteration, for those that are this source with some setting."""
+        """Return the point of each iteration that is this source with some setting."""
         points = {}
-        for each in run.iterations:
-            with contextlib.suppress(SetupError, ValueError):  # Other code, or an unlisted value.
-                if (other := Tunable(run.sources(each))).own_tag == self._tunable.own_tag:
-                    points[each.iteration] = self._point(other.setting)
+        for iteration in run.iterations:
+            # An iteration may be other code, or have a value that is not listed.
+            with contextlib.suppress(SetupError, ValueError):
+                if (other := Tunable(run.sources(iteration))).own_tag == self._tunable.own_tag:
+                    points[iteration.iteration] = self._point(other.setting)
         return points
 
     def _point(self, setting: Setting) -> Point:
-        return tuple(k.values.index(value) for k, value in zip(self._knobs, setting, strict=True))
+        pairs = zip(self._knobs, setting, strict=True)
+        return tuple(knob.values.index(value) for knob, value in pairs)
 
     def _points_in(self, strategies: Iterable[Tags]) -> list[Point]:
-        """Of the strategies that are settings of this source."""
+        """Return the points of those strategies that are settings of this source."""
         indices = [
-            {parse_tags(f"{knob.name}={value}")[0]: i for i, value in enumerate(knob.values)}
+            {parse_tags(f"{knob.name}={text}")[0]: index for index, text in enumerate(knob.values)}
             for knob in self._knobs
         ]
         points = (

@@ -1,6 +1,7 @@
-"""The working copy in a run's folder, and the way from it back to the user's files.
+"""Manages the working copy in a run's folder, and protects the user's own files.
 
-Putting back the files that an agent must not change. It is for accidents, and is no sandbox.
+A version is checked out into the working copy, and the best one can be applied to the user's files.
+A guard puts back the files that an agent must not change. It is for accidents, and is no sandbox.
 """
 
 import contextlib
@@ -20,23 +21,22 @@ from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.layout import StoredRun
 
 STEPS = "agent"
-# While it is in the working copy, that holds an agent's work which no iteration has.
+# While this file is in the working copy, the copy holds an agent's work that no iteration has.
 BRIEF = "brief.md"
 _CLAIM = f".{layout.WORK}.claimed"
-
-_PREFIX, _LIST = "guard_", "files.json"
+_GUARD_PREFIX, _LISTING = "guard_", "files.json"
 
 
 @contextlib.contextmanager
 def reserved(run: Path) -> Iterator[None]:
-    lock = files.lock(run / layout.WORK)
+    """Hold the run's working copy, or raise if another process or the user has it."""
     try:
-        lock.acquire(timeout=0)
+        held = files.lock(run / layout.WORK).acquire(timeout=0)
     except filelock.Timeout:
         raise SetupError(
             f"another `kernopt optimize` is at work in {run}. Wait, or pass --kernopt-new-run."
         ) from None
-    try:
+    with held:
         if os.path.lexists(run / layout.WORK) and not (run / _CLAIM).exists():
             raise SetupError(
                 f"{run / layout.WORK} is not ours, and the working copy goes there. "
@@ -44,11 +44,13 @@ def reserved(run: Path) -> Iterator[None]:
             )
         (run / _CLAIM).touch()
         yield
-    finally:
-        lock.release()
 
 
 def check_out(run: StoredRun, sources: Sources, name: str) -> Path:
+    """Replace the working copy with these sources, and return the kernel's path in it.
+
+    An agent's work that no iteration recorded is moved aside first.
+    """
     work = run.folder / layout.WORK
     if (work / BRIEF).exists():
         shutil.move(work, layout.unused(run.folder / STEPS / f"v{len(run.iterations)}_unrecorded"))
@@ -58,21 +60,25 @@ def check_out(run: StoredRun, sources: Sources, name: str) -> Path:
 
 
 def paths_beside(kernel: Path, sources: Sources) -> dict[Path, bytes]:
-    """Where the sources lie if `kernel` is the first."""
+    """Return each source's path and content, given that the first lies at `kernel`."""
     (_, main), *helpers = sources.files.items()
-    return {kernel: main} | {Path(os.path.normpath(kernel.parent / n)): c for n, c in helpers}
+    beside = {Path(os.path.normpath(kernel.parent / name)): content for name, content in helpers}
+    return {kernel: main} | beside
 
 
 def apply(
-    kernel: Path, began_as: Sources, best: Sources, untouchable: Collection[Path]
+    kernel: Path, began_as: Sources, best: Sources, problem_files: Collection[Path]
 ) -> list[Path]:
-    """Returns the files written. It overwrites only what the run holds a snapshot of."""
+    """Write the best version over the kernel and its helpers, and return the files written.
+
+    It overwrites only what the run holds a snapshot of.
+    """
     known = paths_beside(kernel, began_as)
     changes = {}
     for path, content in paths_beside(kernel, best).items():
         if (current := read_source(path) if path.exists() else None) == content:
             continue
-        if path in untouchable:
+        if path in problem_files:
             raise SetupError(f"not applied: it would change {path}, a file of the problem.")
         if current is not None and current != known.get(path):
             raise SetupError(f"not applied: {path} is not as the run knows it. Merge it by hand.")
@@ -82,30 +88,36 @@ def apply(
     return list(changes)
 
 
-class _List(Record, frozen=True):
-    """The copy of each file, if it existed, has its position as its name."""
+class _Listing(Record, frozen=True):
+    """The guarded paths. The copy of each file, if it existed, has its position as its name."""
 
     paths: tuple[str, ...]
 
 
 class Guard:
-    """The copies are on disk, for the case that this process is killed."""
+    """Copies of the files that an agent must not change, from which to put them back.
+
+    The copies are on disk, in case this process is killed.
+    """
 
     def __init__(self, root: Path, fixed: Iterable[Path], records: Iterable[Path]) -> None:
         """`records` may be rewritten by other sessions, and only have to stay readable."""
         self._fixed = {path: _content(path) for path in fixed}
         self._records = {path: _content(path) for path in filter(_is_readable, records)}
         root.mkdir(exist_ok=True)
-        self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root))
-        self._lock = files.lock(self._folder / _LIST)
+        self._folder = Path(tempfile.mkdtemp(prefix=_GUARD_PREFIX, dir=root))
+        self._lock = files.lock(self._folder / _LISTING)
         self._lock.acquire()
         for position, content in enumerate(self._fixed.values()):
             if content is not None:
                 (self._folder / str(position)).write_bytes(content)
-        files.write_record(self._folder / _LIST, _List(tuple(map(str, self._fixed))))
+        files.write_record(self._folder / _LISTING, _Listing(tuple(map(str, self._fixed))))
 
     def restore(self, keep_in: Path) -> list[Path]:
-        """Returns those that had changed. What they had become is kept, as it may be the user's."""
+        """Put back the files that have changed, and return them.
+
+        What they had become is kept in `keep_in`, as it may be the user's work.
+        """
         changed = {path: old for path, old in self._fixed.items() if _content(path) != old}
         changed |= {path: old for path, old in self._records.items() if not _is_readable(path)}
         for path, old in changed.items():
@@ -121,10 +133,13 @@ class Guard:
 
 
 def check_leftovers(root: Path) -> None:
-    """After a kill, a change may be the agent's or the user's since, so the user must decide."""
-    for listing in root.glob(f"{_PREFIX}*/{_LIST}"):
+    """Raise if a file has changed since a process was killed while guarding it.
+
+    The change may be the agent's, or the user's since then, so the user must decide.
+    """
+    for listing in root.glob(f"{_GUARD_PREFIX}*/{_LISTING}"):
         with contextlib.suppress(filelock.Timeout), files.lock(listing).acquire(timeout=0):
-            for position, name in enumerate(files.read_record(listing, _List).paths):
+            for position, name in enumerate(files.read_record(listing, _Listing).paths):
                 copy = listing.with_name(str(position))
                 if _content(Path(name)) != _content(copy):
                     undo = f"copy {copy} over it" if copy.exists() else "delete it"

@@ -1,1 +1,1 @@
-"""What to try for a finding: the knowledge base, and searching it and the web."""
+"""The knowledge base of what to try for a finding, and the search of it and of the web."""

@@ -1,8 +1,7 @@
-"""The entries: one Markdown page each, at reference/BACKEND/TAG.md.
+"""Reads and searches the knowledge base.
 
-What to try for a finding, from reference/advice.yml.
-
-Searching the knowledge base, with SQLite's full-text index.
+Each entry is a Markdown page at BACKEND/TAG.md in this folder, and advice.yml says which entries to
+try for a finding. The search uses SQLite's full-text index.
 """
 
 import contextlib
@@ -17,10 +16,8 @@ from pytest_kernopt.backends.languages import backend_names, languages
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Change, Record
 
-REFERENCE = Path(__file__).parent
-
-
-_FILLERS = re.compile(
+_FOLDER = Path(__file__).parent
+_STOP_WORDS = re.compile(
     "an?|and|are|be|can|do|does|for|from|get|how|i|in|is|it|kernels?|make|my|of|on|or|the|too?|"
     "use|using|what|when|why|with"
 )
@@ -29,7 +26,9 @@ _SELECT = "select name from entries(?) order by bm25(entries, 8, 6, 3, 1)"
 
 
 class Entry(Record, frozen=True):
-    # BACKEND/TAG
+    """A page of the knowledge base."""
+
+    # The name has the form BACKEND/TAG.
     name: str
     tag: str
     title: str
@@ -40,15 +39,15 @@ class Entry(Record, frozen=True):
 
 @functools.cache
 def all_entries() -> dict[str, Entry]:
-    entries = map(_read, sorted(REFERENCE.glob("*/*.md")))
+    entries = map(_read_entry, sorted(_FOLDER.glob("*/*.md")))
     return {entry.name: entry for entry in entries}
 
 
-def folders_for(backend: str) -> tuple[str, ...]:
+def _folders_for(backend: str) -> tuple[str, ...]:
     return languages()[backend].advice_folders
 
 
-def _read(path: Path) -> Entry:
+def _read_entry(path: Path) -> Entry:
     text = path.read_text("utf-8")
     sections = dict(re.findall(r"^## ([^\n]+)\n(.*?)(?=^## |\Z)", text, re.MULTILINE | re.DOTALL))
     return Entry(
@@ -61,65 +60,72 @@ def _read(path: Path) -> Entry:
     )
 
 
+@functools.cache
+def advice_table() -> dict[str, dict[str, dict[str, str]]]:
+    """Return advice.yml, which maps a folder, then a finding, then a tag to the advice."""
+    return dict(yaml.safe_load((_FOLDER / "advice.yml").read_bytes()))
+
+
 def changes_for(finding: str, kind: str, backend: str) -> tuple[Change, ...]:
-    folders = folders_for(backend)
+    """Return what to try for this kind of a finding, or else for the finding in general."""
+    table, folders = advice_table(), _folders_for(backend)
     keys = [(folder, key) for key in (f"{finding}/{kind}", finding) for folder in folders]
-    advice = next(
-        advice_table()[folder][key] for folder, key in keys if key in advice_table()[folder]
+    advice = next(table[folder][key] for folder, key in keys if key in table[folder])
+    return tuple(Change(tag, text, _entry_name(tag, folders)) for tag, text in advice.items())
+
+
+def _advised_for(finding: str, backend: str) -> list[str]:
+    """Return the names of the entries for all kinds of a finding, the general kind first.
+
+    The list is empty if there is no such finding.
+    """
+    keys = (
+        key.partition("/") for folder in _folders_for(backend) for key in advice_table()[folder]
     )
-    return tuple(Change(tag, text, _entry(tag, folders)) for tag, text in advice.items())
-
-
-def entries_for(finding: str, backend: str) -> list[str]:
-    """For all of its kinds, the general one first. Empty if there is no such finding."""
-    keys = (key.partition("/") for folder in folders_for(backend) for key in advice_table()[folder])
     kinds = sorted({kind for id, _, kind in keys if id == finding})
     return [change.entry for kind in kinds for change in changes_for(finding, kind, backend)]
 
 
-@functools.cache
-def advice_table() -> dict[str, dict[str, dict[str, str]]]:
-    return dict(yaml.safe_load((REFERENCE / "advice.yml").read_bytes()))
-
-
-def _entry(tag: str, folders: tuple[str, ...]) -> str:
+def _entry_name(tag: str, folders: tuple[str, ...]) -> str:
     return next(name for folder in folders if (name := f"{folder}/{tag}") in all_entries())
 
 
 def backend_in(query: str) -> str | None:
+    """Return the backend that the query mentions, if any."""
     words = query.casefold().replace("cute", "cutlass")
-    return next(
-        (each for each in reversed(backend_names()) if re.search(rf"\b{each}\b", words)), None
-    )
+    named = [name for name in backend_names() if re.search(rf"\b{name}\b", words)]
+    return named[-1] if named else None
 
 
 def named_in(query: str) -> list[Entry]:
-    """The entries, if the query is nothing but their names."""
-    names = [each.removesuffix(".md") for each in re.split(r"[,\s]+", query) if each]
+    """Return the entries that the query names, if it consists of nothing but their names."""
+    names = [word.removesuffix(".md") for word in re.split(r"[,\s]+", query) if word]
     entries = all_entries()
-    return [entries[name] for name in names] if entries.keys() >= {*names} else []
+    return [entries[name] for name in names] if entries.keys() >= set(names) else []
 
 
 def search(query: str, backend: str | None, most: int) -> list[Entry]:
-    """Best first. A finding's id gives the entries that are advised for it."""
+    """Return the entries that match, best first. A finding's id gives those advised for it."""
     if named := named_in(query):
         return named
     entries = all_entries()
-    words = [word for word in re.findall(r"\w+", query.casefold()) if not _FILLERS.fullmatch(word)]
+    words = [
+        word for word in re.findall(r"\w+", query.casefold()) if not _STOP_WORDS.fullmatch(word)
+    ]
     words = [word for word in words if word != backend] or words
     if not words:
         return []
-    backends = (
-        [backend] if backend else sorted(backend_names(), key=lambda name: len(folders_for(name)))
-    )
-    advised = [entries[name] for each in backends for name in entries_for("_".join(words), each)]
+    general_first = sorted(backend_names(), key=lambda name: len(_folders_for(name)))
+    advised: list[Entry] = []
+    for language in [backend] if backend else general_first:
+        advised += (entries[name] for name in _advised_for("_".join(words), language))
     if advised:
         return list(dict.fromkeys(advised))[:most]
-    folders = folders_for(backend) if backend else backend_names()
+    folders = _folders_for(backend) if backend else backend_names()
     rows = [
-        (each.name, each.title, each.applies, each.text)
-        for each in entries.values()
-        if each.name.startswith(folders)
+        (entry.name, entry.title, entry.applies, entry.text)
+        for entry in entries.values()
+        if entry.name.startswith(folders)
     ]
     with contextlib.closing(sqlite3.connect(":memory:")) as index:
         try:

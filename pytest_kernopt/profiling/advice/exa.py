@@ -1,8 +1,7 @@
-"""Searching the web through Exa's MCP server. The one user of the `mcp` SDK."""
+"""Searches the web through Exa's MCP server. No other module uses the `mcp` SDK."""
 
 import asyncio
 import importlib.util
-import itertools
 import json
 import logging
 import os
@@ -16,13 +15,15 @@ from pytest_kernopt.core.text import one_line
 
 URL_VARIABLE, KEY_VARIABLE = "KERNOPT_EXA_URL", "EXA_API_KEY"
 
-# The only search tool that takes domains. The server offers it only when the address names it.
+# No other search tool takes domains. The server offers this one only when the address names it.
 _TOOL = "web_search_advanced_exa"
 _URL = f"https://mcp.exa.ai/mcp?tools={_TOOL}"
 _HITS, _EXCERPT_LENGTH, _TIMEOUT_S = 5, 600, 45
 
 
 class Hit(Record, frozen=True):
+    """A page that the search found."""
+
     title: str
     url: str
     excerpt: str
@@ -30,19 +31,18 @@ class Hit(Record, frozen=True):
 
 
 class SearchFailed(Exception):
-    """Its message is one line, and holds no key."""
+    """The search gave no answer. The message is one line, and never holds the API key."""
 
 
 def search(query: str, backend: str | None) -> tuple[Hit, ...]:
-    """The backend's official documentation; if that has nothing, the whole web."""
+    """Search the backend's official documentation, and the whole web if that has nothing."""
     if not importlib.util.find_spec("mcp"):
         raise SearchFailed("it needs Python 3.11 and `pip install 'pytest-kernopt[web]'`")
     if not re.fullmatch(r"[!-~]*", _key()):
         raise SearchFailed(f"{KEY_VARIABLE} holds a space or a character that no key has")
-    sites = (
-        languages()[name].official_sites for name in ([backend] if backend else backend_names())
-    )
-    domains = list(dict.fromkeys(itertools.chain(*sites)))
+    names = [backend] if backend else backend_names()
+    sites = (site for name in names for site in languages()[name].official_sites)
+    domains = list(dict.fromkeys(sites))
     statuses: list[int] = []
     # The SDK logs tracebacks, with whatever the server sent.
     logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -80,8 +80,8 @@ def _hits(reply: Any, domains: list[str]) -> tuple[Hit, ...]:
     if not text or text.startswith("No search results"):
         return ()
     try:
-        results = [each for each in json.loads(text).get("results") or [] if each.get("url")]
-        hits = [_hit(each, domains) for each in results[:_HITS]]
+        results = [result for result in json.loads(text).get("results") or [] if result.get("url")]
+        hits = [_hit(result, domains) for result in results[:_HITS]]
     except (ValueError, AttributeError, TypeError):
         raise SearchFailed(f"a reply that is not its documented JSON: {text}") from None
     return tuple(sorted(hits, key=lambda hit: not hit.is_official))
@@ -101,8 +101,9 @@ def _explain(error: BaseException, statuses: list[int]) -> str:
         error = inner[0]
     said = _clean(str(error) or type(error).__name__, 200)
     if 429 in statuses or re.search(r"error \(429\)|rate limit", said, re.IGNORECASE):
-        return "Exa's rate limit is reached. Wait" + f", or set {KEY_VARIABLE}" * (not _key())
-    if {401, 403} & {*statuses}:
+        remedy = "Wait" if _key() else f"Wait, or set {KEY_VARIABLE}"
+        return f"Exa's rate limit is reached. {remedy}"
+    if 401 in statuses or 403 in statuses:
         return f"Exa refuses the request. Check {KEY_VARIABLE}"
     if isinstance(error, asyncio.TimeoutError) or "Timeout" in type(error).__name__:
         return f"Exa gave no answer in {_TIMEOUT_S} s. Try later"
@@ -117,5 +118,5 @@ def _key() -> str:
 
 
 def _clean(text: str, max_length: int = _EXCERPT_LENGTH) -> str:
-    """A server's message may repeat the key."""
+    """Return the text as one line without the API key, which a server's message may repeat."""
     return one_line(text.replace(_key(), "[key]") if _key() else text, max_length)

@@ -1,1 +1,1 @@
-"""Finding what limits a launch, from its metrics."""
+"""The diagnosis, which finds from a launch's metrics what limits it."""

@@ -1,41 +1,33 @@
-"""Where a kernel's time goes, in shares of its duration.
+"""Divides a kernel's duration into shares, which the rules charge to causes.
 
-Part is the launch. For part, its busiest unit is at work. In the rest no unit is, and the warps
-wait. A cause is charged with the work that the busiest unit would be spared, until another unit
-is the busiest, and with its part of the waiting.
+One share is the launch. In another, the kernel's busiest unit is at work. In the rest no unit is,
+and the warps wait. A cause is charged with the work that the busiest unit would be spared, until
+another unit is the busiest, and with its part of the waiting.
 """
 
 import functools
-import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from pytest_kernopt.profiling.ncu import metrics as m
 from pytest_kernopt.profiling.ncu.metrics import Launch, Missing
 
-# What a kernel takes to start, reach memory once and end, on any recent GPU.
+# A kernel takes this long to start, reach memory once and end, on any recent GPU.
 LAUNCH_US = 2.5
 # Real code keeps a unit busy for about this much of the time at best.
 ATTAINABLE = 0.9
 
 MEMORY_UNITS = ("dram", "l2", "l1")
 MATH_UNITS = ("issue", "pipe", "tensor")
+# This stands for a busy unit whose own metric the report lacks.
 UNSEEN = "unseen"
 _EVERY_GPUS_MATH = (m.ISSUE, m.TENSOR, m.FP32, m.INTEGER, m.SPECIAL, m.FP64)
-MEMORY_STALLS = ("long_scoreboard", "lg_throttle", "drain", "membar")
-SHARED_STALLS = ("short_scoreboard", "mio_throttle")
-MATH_STALLS = ("wait", "branch_resolving", "no_instruction", "math_pipe_throttle")
-
-_LIBRARY = re.compile(
-    r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
-    r"|^(vectorized|unrolled)_elementwise_kernel"
-    r"|\b(maxwell|volta|turing|ampere|hopper)_\w*(gemm|conv)|\bgemv(2[NT]|x|NSP)"
-)
 
 LineWeight = Callable[[Mapping[str, float]], float]
 
 
 def counted(what: str, less: str = "") -> LineWeight:
+    """Return a weight that ranks source lines by one of their counts, less another."""
     return lambda counts: counts.get(what, 0) - counts.get(less, 0)
 
 
@@ -43,29 +35,31 @@ _SAMPLES = counted("samples")
 
 
 class Claim(NamedTuple):
-    """What a rule holds against a kernel."""
+    """A rule's result: the share of the time that its cause takes, and the evidence."""
 
     share: float
     evidence: str
     metrics: tuple[m.Metric, ...]
-    # Picks the advice, where a finding has several kinds.
+    # The kind picks the advice, where a finding has several kinds.
     kind: str = "any"
     line_weight: LineWeight | None = _SAMPLES
 
 
 class Budget:
+    """The shares of one launch's duration, and how much of them the rules have claimed."""
+
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        # Of the working time, the most that one cause wastes.
+        # This is the most working time that any one cause wastes.
         self.wasted = 0.0
         self.claimed = 0.0
         self._claimed_waiting = 0.0
 
     @functools.cached_property
     def units(self) -> dict[str, float]:
-        """How busy each unit is, from 0 to 1."""
+        """The load of each unit, from 0 to 1."""
         launch, units = self.launch, _reported_units(self.launch)
-        lacks_memory = not units.keys() >= {*MEMORY_UNITS}
+        lacks_memory = any(unit not in units for unit in MEMORY_UNITS)
         lacks_math = any(launch.get(metric) is None for metric in _EVERY_GPUS_MATH)
         # ncu's two totals are the busiest of their units, so they show one that the report lacks.
         for group, total, is_partial in (
@@ -79,10 +73,12 @@ class Budget:
 
     @property
     def overhead(self) -> float:
+        """The share of the time that the launch itself takes."""
         return ratio(1000 * LAUNCH_US, self.launch[m.DURATION_NS], if_none=1.0)
 
     @property
     def working(self) -> float:
+        """The share of the time in which the busiest unit is at work."""
         return min(1.0, max(self.units.values(), default=0.0) / ATTAINABLE)
 
     @property
@@ -92,19 +88,22 @@ class Budget:
 
     @property
     def waiting(self) -> float:
-        """The same, on the SMs that have a block."""
+        """The part of `idle` that falls on the SMs that have a block."""
         in_use = ratio(self.launch[m.BLOCKS], self.launch[m.SMS])
         return max(0.0, self.idle - (1 - self.overhead) * (1 - in_use))
 
     def stalled(self, *reasons: str) -> float:
-        """These reasons' part of the cycles in which a warp could not go on."""
+        """Return these reasons' part of the cycles in which a warp could not go on."""
         launch = self.launch
         ready = launch[m.STALLS["selected"]] + launch[m.STALLS["not_selected"]]
         cycles = sum(launch[m.STALLS[reason]] for reason in reasons)
         return ratio(cycles, launch[m.CYCLES_PER_ISSUE] - ready)
 
     def claim(self, waste: Mapping[str, float] | None = None, waiting: float = 0.0) -> float:
-        """Charge a cause that wastes these parts of the units' work, and this much waiting."""
+        """Charge a cause, and return its share of the time.
+
+        The cause wastes these parts of the units' work, and this much waiting.
+        """
         saved = 0.0
         if waste:
             if not waste.keys() & self.units.keys():
@@ -119,18 +118,11 @@ class Budget:
 
 
 def ratio(part: float, whole: float, if_none: float = 0.0) -> float:
-    """Kept within 0 and 1: ncu takes metrics in different replays, so they need not agree."""
+    """Divide, and keep the result within 0 and 1.
+
+    ncu takes metrics in different replays, so they need not agree.
+    """
     return min(1.0, max(0.0, part / whole)) if whole > 0 else if_none
-
-
-def dram_sectors(launch: Launch) -> float:
-    return launch[m.DRAM_READ_SECTORS] + launch[m.DRAM_WRITE_SECTORS]
-
-
-def busiest_pipe(launch: Launch) -> tuple[str, float] | None:
-    known = {name: launch.get(metric) for name, metric in m.PIPES.items()}
-    busy = [(name, pct / 100) for name, pct in known.items() if pct is not None]
-    return max(busy, key=lambda each: each[1], default=None)
 
 
 def _reported_units(launch: Launch) -> dict[str, float]:
@@ -139,18 +131,6 @@ def _reported_units(launch: Launch) -> dict[str, float]:
     l1, active, cycles = map(launch.get, (m.L1_WHILE_ACTIVE, m.SM_CYCLES, m.CYCLES))
     if l1 is not None and active is not None and cycles is not None:
         percent["l1"] = l1 * ratio(active, cycles)
-    if pipe := busiest_pipe(launch):
-        percent["pipe"] = 100 * pipe[1]
+    if pipe := launch.busiest_pipe:
+        percent["pipe"] = 100 * pipe.busy
     return {unit: ratio(pct, 100) for unit, pct in percent.items() if pct is not None}
-
-
-def is_library(launch: Launch) -> bool:
-    """One of cuBLAS's, cuDNN's, torch's or CUB's, which the user calls and does not edit."""
-    return bool(_LIBRARY.search(f"{launch.name} {launch.signature}"))
-
-
-def is_library_product(launch: Launch) -> bool:
-    """Its caller chose its precision, and it holds few warps by design."""
-    return is_library(launch) and bool(
-        re.search("gemm|nvjet|xmma|conv(?!ert)", launch.name + launch.signature)
-    )

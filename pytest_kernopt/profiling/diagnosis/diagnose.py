@@ -1,9 +1,4 @@
-"""Applying the rules, and ranking what they find.
-
-What a kernel was written in, as far as its report shows.
-
-A launch's bandwidth and arithmetic, against the peaks that its report gives for its GPU.
-"""
+"""Diagnoses launches: applies the rules, ranks what they find, and adds the roofline."""
 
 import collections
 import contextlib
@@ -16,22 +11,11 @@ from pytest_kernopt.core.records import Finding, HotLine, KernelProfile, Rooflin
 from pytest_kernopt.core.text import one_line
 from pytest_kernopt.profiling.advice.entries import changes_for
 from pytest_kernopt.profiling.diagnosis import limit_rules, math_rules, memory_rules, waiting_rules
-from pytest_kernopt.profiling.diagnosis.budget import (
-    LAUNCH_US,
-    Budget,
-    Claim,
-    LineWeight,
-    busiest_pipe,
-    is_library,
-)
+from pytest_kernopt.profiling.diagnosis.budget import LAUNCH_US, Budget, Claim, LineWeight
 from pytest_kernopt.profiling.diagnosis.limit_rules import AT_LIMIT
 from pytest_kernopt.profiling.ncu import metrics as m
 from pytest_kernopt.profiling.ncu.metrics import Launch, Missing, SourceLine
 from pytest_kernopt.profiling.source_map import SourceMap
-
-# Each type's name, and how many values one of its instructions takes.
-_TYPES = {"f": ("fp32", 1), "d": ("fp64", 1), "h": ("fp16", 2)}
-_TENSOR_RATE = re.compile(rf"({m.TENSOR_PATH})\.per_second")
 
 Rule = Callable[[Budget], Claim | None]
 
@@ -57,11 +41,11 @@ LIMITS: tuple[Rule, ...] = (
     limit_rules.compute_bound,
     limit_rules.cache_bound,
 )
-# What is left when no cause explains the waiting, and no unit sets the pace.
+# These are what is left when no cause explains the waiting, and no unit sets the pace.
 LATENCIES: tuple[Rule, ...] = (waiting_rules.memory_latency, waiting_rules.instruction_latency)
 IDS = tuple(rule.__name__ for rule in (*CAUSES, *LIMITS, *LATENCIES))
 
-# Nobody is told to stop while the report cannot show whether these keep the unit busy.
+# A unit is not called at its limit while the report cannot show whether these keep it busy.
 WASTED_BY = {
     "dram_bound": ("uncoalesced_access", "local_memory"),
     "compute_bound": ("divergence", "fp64_math", "tensor_cores_idle"),
@@ -70,8 +54,124 @@ _WORTH_TELLING, _MAJOR = 0.15, 0.25
 _HOT_LINES, _HOT_SHARE = 3, 0.1
 _MAX_TEXT = 300
 
+# Each type has a name, and the number of values that one of its instructions takes.
+_TYPES = {"f": ("fp32", 1), "d": ("fp64", 1), "h": ("fp16", 2)}
+_TENSOR_RATE = re.compile(rf"({m.TENSOR_PATH})\.per_second")
 
-def backend_of(launch: Launch) -> str:
+
+class Source(NamedTuple):
+    """The facts about a launch that come from outside its report."""
+
+    case: str | None = None
+    backend: str | None = None
+    # nvcc compiles a copy of the candidate, under another name.
+    candidate: str | None = None
+    source_map: SourceMap | None = None
+
+
+def diagnose_all(
+    launches: Sequence[Launch],
+    backend: str | None = None,
+    ranges: Mapping[str, Source] | None = None,
+) -> list[KernelProfile]:
+    """Return a profile for each launch, in order. `ranges` tells what ran in each NVTX range."""
+    known = ranges or {}
+    sources = []
+    for launch in launches:
+        names = [name for name in re.findall(r"\w+", launch.ranges) if name in known]
+        sources.append(known[names[0]] if names else Source(backend=backend))
+    totals: dict[str | None, float] = collections.defaultdict(float)
+    for launch, source in zip(launches, sources, strict=True):
+        totals[source.case] += launch.get(m.DURATION_NS) or 0
+    return [
+        _diagnose(launch, source, totals[source.case])
+        for launch, source in zip(launches, sources, strict=True)
+    ]
+
+
+def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
+    launch = with_own_lines(launch, source.source_map) if source.source_map else launch
+    backend = source.backend or _guess_backend(launch)
+    budget, abstained = Budget(launch), []
+
+    def apply(rules: Sequence[Rule]) -> dict[str, Claim]:
+        claims = {}
+        for rule in rules:
+            try:
+                if (claim := rule(budget)) and claim.share >= _WORTH_TELLING:
+                    claims[rule.__name__] = claim
+            except Missing:
+                abstained.append(rule.__name__)
+        return claims
+
+    causes, limits, latencies = apply(CAUSES), apply(LIMITS), apply(LATENCIES)
+    claims = dict(causes)
+    if not limits:
+        claims |= latencies
+    elif budget.wasted < _MAJOR:  # A unit that is busy with waste is only a symptom.
+        claims |= limits
+    # Work that has to be done comes after a major cause, however long it takes.
+    ids = sorted(claims, key=lambda id: -(_MAJOR if id in limits else claims[id].share))
+    for id in limits.keys() & claims.keys():
+        if claims[id].kind == AT_LIMIT and any(cause in abstained for cause in WASTED_BY[id]):
+            claims[id] = claims[id]._replace(kind="saturated")
+    duration_ns = launch.get(m.DURATION_NS)
+    return KernelProfile(
+        name=one_line(launch.name, _MAX_TEXT),
+        duration_us=None if duration_ns is None else duration_ns / 1000,
+        time_share=duration_ns / total_ns if duration_ns is not None and total_ns > 0 else None,
+        bottleneck=ids[0] if ids else UNKNOWN,
+        at_limit=bool(ids) and claims[ids[0]].kind == AT_LIMIT,
+        findings=tuple(_finding(id, claims[id], launch, backend, source.candidate) for id in ids),
+        abstained=tuple(abstained),
+        roofline=_roofline(launch),
+        case=source.case,
+        gpu=launch.gpu and one_line(launch.gpu, _MAX_TEXT),
+        backend=backend,
+        is_library=launch.is_library,
+        compute_pct=launch.get(m.COMPUTE),
+        memory_pct=launch.get(m.MEMORY),
+        dram_pct=launch.get(m.DRAM),
+        occupancy_pct=launch.get(m.OCCUPANCY),
+        l2_hit_pct=launch.get(m.L2_HITS),
+        registers=launch.get(m.REGISTERS),
+    )
+
+
+def _finding(id: str, claim: Claim, launch: Launch, backend: str, candidate: str | None) -> Finding:
+    return Finding(
+        id=id,
+        time_share=round(claim.share, 3),
+        evidence=claim.evidence,
+        metrics=launch.named(*claim.metrics),
+        lines=_hot_lines(launch, claim.line_weight, candidate) if claim.line_weight else (),
+        changes=changes_for(id, claim.kind, backend),
+    )
+
+
+def _hot_lines(launch: Launch, weigh: LineWeight, candidate: str | None) -> tuple[HotLine, ...]:
+    weighed = [(weight, line) for line in launch.lines if (weight := weigh(line.counts)) > 0]
+    total = sum(weight for weight, _ in weighed)
+
+    def path(text: str) -> str:
+        _, is_copy, rest = text.partition(COPY_NAME)
+        return one_line(candidate + rest if candidate and is_copy else text, _MAX_TEXT)
+
+    return tuple(
+        HotLine(
+            file=path(line.file),
+            line=line.line,
+            share=round(weight / total, 3),
+            text=line.text and one_line(line.text, _MAX_TEXT),
+            near=line.near and path(line.near),
+        )
+        for weight, line in sorted(weighed, key=lambda pair: -pair[0])[:_HOT_LINES]
+        if weight >= _HOT_SHARE * total
+    )
+
+
+def _guess_backend(launch: Launch) -> str:
+    """Return what the kernel was written in, as far as its report shows."""
     files = " ".join({line.file for line in launch.lines})
     if re.search(r"\.py\b", files):
         return "triton"
@@ -79,11 +179,12 @@ def backend_of(launch: Launch) -> str:
         return "cutlass"
     # An export has no source. Triton's kernels have C names, so no list of parameters.
     is_from_python = re.match("python|pytest", launch.process) and "(" not in launch.signature
-    return "triton" if is_from_python and not is_library(launch) else "cuda"
+    return "triton" if is_from_python and not launch.is_library else "cuda"
 
 
 def with_own_lines(launch: Launch, source_map: SourceMap) -> Launch:
-    own = source_map.own_files(launch.name, [(each.file, each.line) for each in launch.lines])
+    """Return the launch with its source lines moved to the candidate's own files."""
+    own = source_map.own_files(launch.name, [(line.file, line.line) for line in launch.lines])
 
     def moved(line: SourceLine) -> SourceLine:
         if line.file in own:
@@ -101,17 +202,18 @@ class _Rate(NamedTuple):
     peak: float
 
 
-def roofline_of(launch: Launch) -> Roofline:
+def _roofline(launch: Launch) -> Roofline:
+    """Return the launch's bandwidth and arithmetic, with the peaks that its report gives."""
     bytes_per_s, peak = launch.get(m.DRAM_BYTES_PER_S), _peak_bytes_per_s(launch)
     rates = [*_plain_rates(launch), *_tensor_rates(launch)]
-    rate = max(rates, key=lambda each: each.achieved / each.peak, default=None)
+    rate = max(rates, key=lambda rate: rate.achieved / rate.peak, default=None)
     tensor = (launch.get(m.TENSOR_PRODUCTS) or 0) / 100
     is_on_tensor_cores = rate and tensor > 2 * rate.achieved / rate.peak + 0.05
-    if is_on_tensor_cores or not any(each.name == "fp32" for each in rates):
+    if is_on_tensor_cores or "fp32" not in {rate.name for rate in rates}:
         rate = None  # This report does not count the arithmetic that matters.
-    max_speedup, pipe = None, busiest_pipe(launch)
+    max_speedup, pipe = None, launch.busiest_pipe
     if bytes_per_s is not None and peak and pipe and (duration_ns := launch.get(m.DURATION_NS)):
-        shares = (bytes_per_s / peak, tensor, pipe[1], 1000 * LAUNCH_US / duration_ns)
+        shares = (bytes_per_s / peak, tensor, pipe.busy, 1000 * LAUNCH_US / duration_ns)
         max_speedup = 1 / min(1.0, max(*shares, rate.achieved / rate.peak if rate else 0))
     return Roofline(
         bytes_per_s=bytes_per_s,
@@ -134,7 +236,7 @@ def _peak_bytes_per_s(launch: Launch) -> float | None:
 def _plain_rates(launch: Launch) -> Iterator[_Rate]:
     for kind, (name, width) in _TYPES.items():
         with contextlib.suppress(Missing):
-            add, mul, fma = (launch[m.OPERATIONS[kind + each]] for each in ("add", "mul", "fma"))
+            add, mul, fma = (launch[m.OPERATIONS[kind + op]] for op in ("add", "mul", "fma"))
             hertz = width * launch[m.SM_HZ]
             peak = 2 * launch[m.PEAK_FMAS[kind]] * hertz
             # Compilers load constants with half-precision FMAs, which are no arithmetic.
@@ -143,118 +245,12 @@ def _plain_rates(launch: Launch) -> Iterator[_Rate]:
 
 
 def _tensor_rates(launch: Launch) -> Iterator[_Rate]:
-    """Some paths' peaks assume sparse operands; the busiest path is the one that was used."""
+    """Yield the rate of each path through the tensor cores.
+
+    Some paths' peaks assume sparse operands. The busiest path is the one that was used.
+    """
     for name, achieved in launch.values.items():
         if path := _TENSOR_RATE.fullmatch(name):
             percent = launch.values.get(f"{path[1]}.pct_of_peak_sustained_elapsed")
             if achieved > 0 and percent and percent > 0:
                 yield _Rate(f"{path[2]} tensor cores", achieved, 100 * achieved / percent)
-
-
-class Source(NamedTuple):
-    """What is known of a launch from outside its report."""
-
-    case: str | None = None
-    backend: str | None = None
-    # nvcc compiles a copy of the candidate, under another name.
-    candidate: str | None = None
-    source_map: SourceMap | None = None
-
-
-def diagnose_all(
-    launches: Sequence[Launch],
-    backend: str | None = None,
-    ranges: Mapping[str, Source] | None = None,
-) -> list[KernelProfile]:
-    """In launch order. `ranges` tells what ran in each NVTX range."""
-    known, otherwise = ranges or {}, Source(backend=backend)
-    sources = [
-        next((known[name] for name in re.findall(r"\w+", each.ranges) if name in known), otherwise)
-        for each in launches
-    ]
-    totals: dict[str | None, float] = collections.defaultdict(float)
-    for launch, source in zip(launches, sources, strict=True):
-        totals[source.case] += launch.get(m.DURATION_NS) or 0
-    return [
-        _diagnose(launch, source, totals[source.case])
-        for launch, source in zip(launches, sources, strict=True)
-    ]
-
-
-def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
-    launch = with_own_lines(launch, source.source_map) if source.source_map else launch
-    backend = source.backend or backend_of(launch)
-    budget, abstained = Budget(launch), []
-
-    def apply(rules: Sequence[Rule]) -> dict[str, Claim]:
-        claims = {}
-        for rule in rules:
-            try:
-                if (claim := rule(budget)) and claim.share >= _WORTH_TELLING:
-                    claims[rule.__name__] = claim
-            except Missing:
-                abstained.append(rule.__name__)
-        return claims
-
-    causes, limits, latencies = apply(CAUSES), apply(LIMITS), apply(LATENCIES)
-    # A unit that is busy with waste is a symptom.
-    claims = causes | ((limits if budget.wasted < _MAJOR else {}) if limits else latencies)
-    # Work that has to be done comes after a major cause, however long it takes.
-    ids = sorted(claims, key=lambda id: -(_MAJOR if id in limits else claims[id].share))
-    for id in limits.keys() & claims.keys():
-        if claims[id].kind == AT_LIMIT and not {*abstained}.isdisjoint(WASTED_BY[id]):
-            claims[id] = claims[id]._replace(kind="saturated")
-    at_limit = bool(ids) and claims[ids[0]].kind == AT_LIMIT
-    duration_ns = launch.get(m.DURATION_NS)
-    return KernelProfile(
-        name=one_line(launch.name, _MAX_TEXT),
-        duration_us=None if duration_ns is None else duration_ns / 1000,
-        time_share=duration_ns / total_ns if duration_ns is not None and total_ns > 0 else None,
-        bottleneck=ids[0] if ids else UNKNOWN,
-        at_limit=at_limit,
-        findings=tuple(_finding(id, claims[id], launch, backend, source.candidate) for id in ids),
-        abstained=tuple(abstained),
-        roofline=roofline_of(launch),
-        case=source.case,
-        gpu=launch.gpu and one_line(launch.gpu, _MAX_TEXT),
-        backend=backend,
-        is_library=is_library(launch),
-        compute_pct=launch.get(m.COMPUTE),
-        memory_pct=launch.get(m.MEMORY),
-        dram_pct=launch.get(m.DRAM),
-        occupancy_pct=launch.get(m.OCCUPANCY),
-        l2_hit_pct=launch.get(m.L2_HITS),
-        registers=launch.get(m.REGISTERS),
-    )
-
-
-def _finding(id: str, claim: Claim, launch: Launch, backend: str, candidate: str | None) -> Finding:
-    return Finding(
-        id=id,
-        time_share=round(claim.share, 3),
-        evidence=claim.evidence,
-        metrics=launch.named(*claim.metrics),
-        lines=_hot_lines(launch, claim.line_weight, candidate) if claim.line_weight else (),
-        changes=changes_for(id, claim.kind, backend),
-    )
-
-
-def _hot_lines(launch: Launch, weight: LineWeight, candidate: str | None) -> tuple[HotLine, ...]:
-    weighed = [(each, line) for line in launch.lines if (each := weight(line.counts)) > 0]
-    total = sum(each for each, _ in weighed)
-
-    def path(text: str) -> str:
-        _, is_copy, rest = text.partition(COPY_NAME)
-        return one_line(candidate + rest if candidate and is_copy else text, _MAX_TEXT)
-
-    return tuple(
-        HotLine(
-            file=path(line.file),
-            line=line.line,
-            share=round(each / total, 3),
-            text=line.text and one_line(line.text, _MAX_TEXT),
-            near=line.near and path(line.near),
-        )
-        for each, line in sorted(weighed, key=lambda pair: -pair[0])[:_HOT_LINES]
-        if each >= _HOT_SHARE * total
-    )

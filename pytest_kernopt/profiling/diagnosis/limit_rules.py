@@ -1,4 +1,4 @@
-"""The unit that sets a kernel's pace with useful work."""
+"""The rules that name the unit which limits a kernel with useful work."""
 
 from pytest_kernopt.profiling.diagnosis.budget import (
     ATTAINABLE,
@@ -6,34 +6,32 @@ from pytest_kernopt.profiling.diagnosis.budget import (
     UNSEEN,
     Budget,
     Claim,
-    busiest_pipe,
     counted,
-    dram_sectors,
     ratio,
 )
 from pytest_kernopt.profiling.diagnosis.waiting_rules import TENSOR_KERNEL
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.metrics import Missing
 
-# Of a unit's peak, while the kernel is under way.
-_SETS_THE_PACE, _AT_LIMIT = 0.52, 0.8
+AT_LIMIT = "at_limit"
+
+# These are parts of a unit's peak, while the kernel is under way.
+_BOTTLENECK_LOAD, _LIMIT_LOAD = 0.52, 0.8
 # The launch's length is an estimate, so not much is made to rest on it.
 _MOST_OVERHEAD = 0.15
-# A unit at this part of the busiest one's load is a other_version to it.
+# A unit at this part of the busiest one's load may be the bottleneck too.
 _CLOSE = 0.7
 # Even the best loop spends some of its issue slots on loads.
 _OTHER_INSTRUCTIONS = 0.06
 # A stream keeps L2 this much busier than DRAM.
 _L2_LEAD = 0.06
-AT_LIMIT = "at_limit"
 
 
 def dram_bound(budget: Budget) -> Claim | None:
     dram = budget.launch[m.DRAM] / 100
-    if _pace_setter(budget) != "dram":
+    if _limiting_unit(budget) != "dram":
         return None
     evidence, busy = f"DRAM runs at {dram:.0%} of its peak", dram
-    if _streams(budget) and (l2 := budget.units["l2"]) > dram:
+    if _is_streaming(budget) and (l2 := budget.units["l2"]) > dram:
         evidence, busy = f"{evidence}, and L2 at {l2:.0%}", max(dram, l2 - _L2_LEAD)
     kind = AT_LIMIT if _is_at_limit(budget, busy) else "any"
     metrics = (m.DRAM, m.L2, m.DRAM_BYTES_PER_S)
@@ -41,7 +39,7 @@ def dram_bound(budget: Budget) -> Claim | None:
 
 
 def compute_bound(budget: Budget) -> Claim | None:
-    if (unit := _pace_setter(budget)) not in MATH_UNITS:
+    if (unit := _limiting_unit(budget)) not in MATH_UNITS:
         return None
     busy = budget.units[unit]
     if unit == "tensor":
@@ -49,18 +47,18 @@ def compute_bound(budget: Budget) -> Claim | None:
         kind = AT_LIMIT if _is_at_limit(budget, busy) else "tensor"
         return Claim(_share(busy), evidence, (m.TENSOR, m.DRAM), kind)
     evidence = f"the schedulers issue in {budget.launch[m.ISSUE]:.0f}% of the cycles"
-    if (pipe := busiest_pipe(budget.launch)) is None:
+    if (pipe := budget.launch.busiest_pipe) is None:
         return Claim(_share(busy), evidence, (m.ISSUE, m.DRAM))
     # Busy schedulers alone are no limit, as they may be issuing index arithmetic.
-    kind = AT_LIMIT if _is_at_limit(budget, min(busy, pipe[1] + _OTHER_INSTRUCTIONS)) else "any"
-    evidence += f", and {pipe[0]} is {pipe[1]:.0%} busy"
-    return Claim(_share(busy), evidence, (m.ISSUE, m.PIPES[pipe[0]], m.DRAM), kind)
+    kind = AT_LIMIT if _is_at_limit(budget, min(busy, pipe.busy + _OTHER_INSTRUCTIONS)) else "any"
+    evidence += f", and {pipe.name} is {pipe.busy:.0%} busy"
+    return Claim(_share(busy), evidence, (m.ISSUE, m.PIPES[pipe.name], m.DRAM), kind)
 
 
 def cache_bound(budget: Budget) -> Claim | None:
     launch = budget.launch
     dram = launch[m.DRAM]
-    if (unit := _pace_setter(budget)) not in ("l1", "l2"):
+    if (unit := _limiting_unit(budget)) not in ("l1", "l2"):
         return None
     kind, why = unit, "most of its traffic stays on the chip"
     if unit == "l2" and launch[m.STORED_SECTORS] > launch[m.L2_SECTORS] / 2:
@@ -74,29 +72,32 @@ def cache_bound(budget: Budget) -> Claim | None:
     )
 
 
-def _pace_setter(budget: Budget) -> str:
-    """Empty if no unit is busy enough."""
+def _limiting_unit(budget: Budget) -> str:
+    """Return the unit that limits the kernel, or "" if no unit is busy enough."""
     units = dict(budget.units)
     busiest = max(units.values(), default=0.0)
     if not units or units.get(UNSEEN, 0) > _CLOSE * busiest:
-        raise Missing("the busiest unit")
-    if _streams(budget):
+        raise m.Missing("the busiest unit")
+    if _is_streaming(budget):
         units["dram"] = max(units["dram"], (units["dram"] + units.pop("l2")) / 2)
     tensor = units.get("tensor", 0)
     # Their operands pass through L2 and shared memory, which so are always busy too.
     if tensor > TENSOR_KERNEL and tensor > max(units.get("dram", 0), _CLOSE * busiest):
         return "tensor"
     unit = max(units, key=units.__getitem__)
-    return unit if _under_way(budget, units[unit]) >= _SETS_THE_PACE else ""
+    return unit if _load_after_launch(budget, units[unit]) >= _BOTTLENECK_LOAD else ""
 
 
-def _streams(budget: Budget) -> bool:
-    """Whether L2 mostly passes data to and from DRAM. Writes that it still holds are not DRAM's."""
+def _is_streaming(budget: Budget) -> bool:
+    """Return whether L2 mostly passes data to and from DRAM.
+
+    Writes that L2 still holds do not count as DRAM's.
+    """
     if not {"dram", "l2"} <= budget.units.keys():
         return False
     try:
-        return budget.launch[m.L2_SECTORS] < 2.5 * dram_sectors(budget.launch)
-    except Missing:
+        return budget.launch[m.L2_SECTORS] < 2.5 * budget.launch.dram_sectors
+    except m.Missing:
         return budget.units["dram"] > 0.5 * budget.units["l2"]
 
 
@@ -105,8 +106,8 @@ def _share(busy: float) -> float:
 
 
 def _is_at_limit(budget: Budget, busy: float) -> bool:
-    return _under_way(budget, busy) >= _AT_LIMIT
+    return _load_after_launch(budget, busy) >= _LIMIT_LOAD
 
 
-def _under_way(budget: Budget, busy: float) -> float:
+def _load_after_launch(budget: Budget, busy: float) -> float:
     return ratio(busy, 1 - min(budget.overhead, _MOST_OVERHEAD))

@@ -1,20 +1,9 @@
-"""Causes that waste the SMs' arithmetic."""
+"""The rules for causes that waste the SMs' arithmetic."""
 
 from collections.abc import Mapping
 
-from pytest_kernopt.profiling.diagnosis.budget import (
-    ATTAINABLE,
-    MATH_STALLS,
-    SHARED_STALLS,
-    Budget,
-    Claim,
-    counted,
-    is_library,
-    is_library_product,
-    ratio,
-)
+from pytest_kernopt.profiling.diagnosis.budget import ATTAINABLE, Budget, Claim, counted, ratio
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.metrics import Launch
 
 _WARP = 32
 # Compilers mask off up to about this many lanes in code that does not diverge.
@@ -34,7 +23,7 @@ def divergence(budget: Budget) -> Claim:
     idle = 1 - ratio(lanes, _WARP)
     is_partial = launch[m.THREADS] < _WARP
     why = f"a block has {launch[m.THREADS]:.0f}" if is_partial else "the others took another path"
-    waits = budget.waiting * budget.stalled(*MATH_STALLS) * idle
+    waits = budget.waiting * budget.stalled(*m.MATH_STALLS) * idle
     return Claim(
         budget.claim({"issue": idle, "pipe": idle}, waits),
         f"an instruction runs on {lanes:.1f} of a warp's 32 threads on average, as {why}",
@@ -46,12 +35,12 @@ def divergence(budget: Budget) -> Claim:
 
 def fp64_math(budget: Budget) -> Claim | None:
     launch = budget.launch
-    if is_library_product(launch):
+    if launch.is_library_product:
         return None
     doubles = launch[m.FP64] / 100
     conversions = min(launch[m.SPECIAL] / 100, _CONVERSION_TIME * doubles)
     part = ratio(max(doubles, conversions), max(launch[m.ISSUE] / 100, budget.units["pipe"]))
-    waits = budget.waiting * budget.stalled(*MATH_STALLS) * part
+    waits = budget.waiting * budget.stalled(*m.MATH_STALLS) * part
     evidence = f"double-precision arithmetic keeps the FP64 pipe {doubles:.0%} busy"
     if conversions > doubles:
         evidence += f", and converting to and from it another pipe up to {conversions:.0%}"
@@ -66,13 +55,13 @@ def fp64_math(budget: Budget) -> Claim | None:
 def tensor_cores_idle(budget: Budget) -> Claim | None:
     launch = budget.launch
     # A library's kernel leaves them idle only where its caller asked for that precision.
-    if launch[m.TENSOR_PRODUCTS] > _IDLE_PCT or is_library(launch):
+    if launch[m.TENSOR_PRODUCTS] > _IDLE_PCT or launch.is_library:
         return None
     if not (fmas_per_load := _fmas_per_load_if_product(launch)):
         return None
     on_chip = 1 - budget.overhead - launch[m.DRAM] / 100 / ATTAINABLE - budget.claimed
     share = _TENSOR_SAVING * max(0.0, on_chip)
-    budget.claim(waiting=budget.waiting * budget.stalled(*MATH_STALLS, *SHARED_STALLS))
+    budget.claim(waiting=budget.waiting * budget.stalled(*m.MATH_STALLS, *m.SHARED_STALLS))
     budget.wasted = max(budget.wasted, share)
     return Claim(
         share,
@@ -83,7 +72,8 @@ def tensor_cores_idle(budget: Budget) -> Claim | None:
     )
 
 
-def _fmas_per_load_if_product(launch: Launch) -> float | None:
+def _fmas_per_load_if_product(launch: m.Launch) -> float | None:
+    """Return the multiply-adds for each load, if the kernel works like a matrix product."""
     # Older versions do not count half precision, which matters only if there is any.
     is_counted = launch.get(m.OPERATIONS["hfma"]) is not None
     halves = launch[m.OPERATIONS["hfma"]] if is_counted or launch[m.HALVES] > _IDLE_PCT else 0
@@ -93,9 +83,9 @@ def _fmas_per_load_if_product(launch: Launch) -> float | None:
     loads = _WARP * (launch[m.SHARED_LOADS] + launch[m.GLOBAL_LOADS])
     fetched = launch[m.DRAM_READ_SECTORS]
     is_product = (
-        # Little but multiply-adds, unlike a stencil or an n-body force.
+        # It does little but multiply-adds, unlike a stencil or an n-body force.
         per_cycle > 2 * others
-        # Fed by loads, unlike a polynomial; a thread's tile is at most about 16 by 16.
+        # Loads feed it, unlike a polynomial. A thread's tile is at most about 16 by 16.
         and loads / 4 < fmas < 64 * loads
         # Several blocks fetch each operand from L2.
         and launch[m.L2_SECTORS] - launch[m.STORED_SECTORS] > 3 * fetched

@@ -1,16 +1,7 @@
-"""Causes that waste the memory system's work."""
+"""The rules for causes that waste the memory system's work."""
 
-from pytest_kernopt.profiling.diagnosis.budget import (
-    MEMORY_STALLS,
-    SHARED_STALLS,
-    Budget,
-    Claim,
-    counted,
-    dram_sectors,
-    ratio,
-)
+from pytest_kernopt.profiling.diagnosis.budget import Budget, Claim, counted, ratio
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.metrics import Launch
 
 _SECTOR_BYTES = 32
 # An L2 slice takes up to this many cycles for each atomic on one address.
@@ -26,12 +17,12 @@ def local_memory(budget: Budget) -> Claim:
     part = ratio(local, max(local + others, launch[m.L2_SECTORS]))
     waste = {
         "l1": part * (1 - _shared_part_of_l1(budget)),
-        "l2": min(part, _beyond(others, launch[m.L2_SECTORS])),
-        "dram": min(part, _beyond(others, dram_sectors(launch))),
+        "l2": min(part, _excess_part(others, launch[m.L2_SECTORS])),
+        "dram": min(part, _excess_part(others, launch.dram_sectors)),
         "issue": ratio(instructions, launch[m.INSTRUCTIONS]),
     }
     return Claim(
-        budget.claim(waste, budget.waiting * budget.stalled(*MEMORY_STALLS) * part),
+        budget.claim(waste, budget.waiting * budget.stalled(*m.MEMORY_STALLS) * part),
         f"spills or an indexed array make {part:.0%} of its memory traffic "
         f"({local * _SECTOR_BYTES / 1e6:,.1f} MB), at {launch[m.REGISTERS]:.0f} registers a thread",
         (m.LOCAL_LOAD_SECTORS, m.LOCAL_STORE_SECTORS, m.GLOBAL_SECTORS, m.REGISTERS),
@@ -47,7 +38,7 @@ def uncoalesced_access(budget: Budget) -> Claim:
         "l1": part * (1 - _shared_part_of_l1(budget)),
         "l2": part,
         # The caches may serve the excess, and then DRAM sees none.
-        "dram": min(part, _beyond(ideal, dram_sectors(launch))),
+        "dram": min(part, _excess_part(ideal, launch.dram_sectors)),
     }
     queued = budget.stalled("lg_throttle", "drain")
     waits = queued + budget.stalled("long_scoreboard") * ratio(budget.working, _LOADED)
@@ -65,7 +56,7 @@ def bank_conflicts(budget: Budget) -> Claim:
     passes, ideal = launch[m.SHARED_PASSES], launch[m.IDEAL_SHARED_PASSES]
     # Atomics that collide are counted with these, and padding does not help them.
     excess = passes - ideal - (launch[m.SHARED_ATOMIC_PASSES] - launch[m.SHARED_ATOMICS])
-    waits = budget.waiting * budget.stalled(*SHARED_STALLS) * ratio(excess, passes)
+    waits = budget.waiting * budget.stalled(*m.SHARED_STALLS) * ratio(excess, passes)
     return Claim(
         budget.claim({"l1": _part_of_l1(budget, excess)}, waits),
         f"its shared-memory accesses take {passes / max(ideal, 1):.1f} times the passes that "
@@ -79,11 +70,11 @@ def atomic_contention(budget: Budget) -> Claim:
     launch = budget.launch
     passes, atomics = launch[m.SHARED_ATOMIC_PASSES], launch[m.SHARED_ATOMICS]
     shared = _part_of_l1(budget, passes)
-    shared_waits = budget.stalled(*SHARED_STALLS) * shared * ratio(budget.working, _LOADED)
+    shared_waits = budget.stalled(*m.SHARED_STALLS) * shared * ratio(budget.working, _LOADED)
     slices, l2_atomics = _hottest_slice(launch), launch[m.L2_ATOMICS] / 100
     serial = min(1.0, _CYCLES_PER_ATOMIC * slices) - budget.working
     # The queue backs up into the SMs, so it shows as stalls of any kind but math.
-    backed_up = budget.stalled(*MEMORY_STALLS, *SHARED_STALLS, "barrier")
+    backed_up = budget.stalled(*m.MEMORY_STALLS, *m.SHARED_STALLS, "barrier")
     global_waits = max(0.0, min(serial, budget.idle * backed_up))
     l2 = ratio(_CYCLES_PER_ATOMIC * l2_atomics, budget.units.get("l2", 0))
 
@@ -107,27 +98,33 @@ def atomic_contention(budget: Budget) -> Claim:
     return Claim(min(1.0, in_l2 + in_shared), evidence, metrics, line_weight=counted("atomic"))
 
 
-def _hottest_slice(launch: Launch) -> float:
-    """The atomics that one L2 slice may be serving, per cycle. ncu's mean over slices hides it."""
+def _hottest_slice(launch: m.Launch) -> float:
+    """Return how many atomics one L2 slice may be serving per cycle.
+
+    ncu's mean over the slices hides this.
+    """
     if_all_in_one = launch[m.L2_ATOMICS] / 100 * launch[m.L2_SLICES]
-    most, mean, cycles = map(
-        launch.get, (m.BUSIEST_SLICE_SECTORS, m.MEAN_SLICE_SECTORS, m.L2_CYCLES)
-    )
+    most = launch.get(m.BUSIEST_SLICE_SECTORS)
+    mean = launch.get(m.MEAN_SLICE_SECTORS)
+    cycles = launch.get(m.L2_CYCLES)
     if most is None or mean is None or cycles is None:
         return if_all_in_one
     return min(if_all_in_one, ratio(most - mean, cycles))
 
 
-def _local_sectors(launch: Launch) -> float:
+def _local_sectors(launch: m.Launch) -> float:
     return launch[m.LOCAL_LOAD_SECTORS] + launch[m.LOCAL_STORE_SECTORS]
 
 
-def _beyond(needed: float, moved: float) -> float:
+def _excess_part(needed: float, moved: float) -> float:
     return ratio(moved - needed, moved)
 
 
 def _part_of_l1(budget: Budget, passes: float) -> float:
-    """An SM's L1 unit makes one pass a cycle, for shared memory or for the cache."""
+    """Return the part of the L1 units' work that these passes make up.
+
+    An SM's L1 unit makes one pass a cycle, for shared memory or for the cache.
+    """
     launch = budget.launch
     busy_cycles = launch[m.L1_WHILE_ACTIVE] / 100 * launch[m.SM_CYCLES] * launch[m.SMS]
     return ratio(passes, busy_cycles)

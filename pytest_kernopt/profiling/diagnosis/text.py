@@ -1,66 +1,69 @@
-"""A diagnosis as text, the same in the terminal and in a run's files."""
+"""Writes a diagnosis as text, which is the same in the terminal and in a run's files."""
 
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
 from pytest_kernopt.core.records import Finding, KernelProfile
 from pytest_kernopt.core.text import align, format_rate, format_us, short
-from pytest_kernopt.profiling.diagnosis.comparison import (
-    BeforeAfter,
-    Group,
-    KernelChange,
-    ReportChange,
-    longest_first,
-)
+from pytest_kernopt.profiling.diagnosis import comparison
 from pytest_kernopt.profiling.diagnosis.diagnose import WASTED_BY
 
 FINDINGS_SHOWN = 3
 _ROWS, _DIAGNOSED, _MINOR_SHARE = 10, 3, 0.1
 _SOURCE_WIDTH = 70
-_CHANGE_THE_ROOF = {cause for causes in WASTED_BY.values() for cause in causes}
+_CHANGE_THE_ROOFLINE = {cause for causes in WASTED_BY.values() for cause in causes}
 
 
 def describe(kernels: Sequence[KernelProfile], whole: bool = False) -> list[str]:
-    """Each case's kernels, longest first, and the diagnosis of those that take the time."""
+    """List each case's kernels, longest first, and diagnose those that take the time.
+
+    With `whole`, every kernel and finding is shown, with ncu's metrics.
+    """
     lines: list[str] = []
     cases = dict.fromkeys(kernel.case for kernel in kernels)
     for case in cases:
-        body = _case(longest_first(each for each in kernels if each.case == case), whole)
+        groups = comparison.longest_first(kernel for kernel in kernels if kernel.case == case)
+        body = _case(groups, whole)
         if case is None and len(cases) == 1:
             return body
         lines += [case or "outside any case", *(f"  {line}".rstrip() for line in body)]
     return lines
 
 
-def describe_comparison(comparison: ReportChange) -> list[str]:
-    lines = [f"all kernels: {_times(comparison.duration_us)}"] * (len(comparison.kernels) > 1)
-    for change in sorted(comparison.kernels, key=lambda each: -_time_moved(each.duration_us)):
+def describe_comparison(report: comparison.ReportChange) -> list[str]:
+    lines = []
+    if len(report.kernels) > 1:
+        lines.append(f"all kernels: {_times(report.duration_us)}")
+    for change in sorted(report.kernels, key=lambda kernel: -_time_moved(kernel.duration_us)):
         lines += _kernel_change(change)
-    notes = (*comparison.notes, "these are single launches under ncu, not a verdict on speed")
+    notes = (*report.notes, "these are single launches under ncu, not a verdict on speed")
     return lines + [f"note: {note}" for note in notes]
 
 
-def _case(groups: list[Group], whole: bool) -> list[str]:
+def _case(groups: list[comparison.Group], whole: bool) -> list[str]:
     shown = groups if whole else groups[:_ROWS]
     header = ["time", "share", "compute", "memory", "DRAM", "L2 hits", "occupancy", "regs"]
     lines = align([["kernel", *header, "bottleneck"], *map(_row, shown)])
     if hidden := len(groups) - len(shown):
         lines.append(f"and {hidden} shorter")
-    major = [each for each in groups[1:_DIAGNOSED] if (each.time_share or 0) >= _MINOR_SHARE]
-    for each in groups if whole else [groups[0], *major]:
-        lines += ["", *_diagnosis(each.longest, whole)]
+    major = [group for group in groups[1:_DIAGNOSED] if (group.time_share or 0) >= _MINOR_SHARE]
+    for group in groups if whole else [groups[0], *major]:
+        lines += ["", *_diagnosis(group.longest, whole)]
     return lines
 
 
-def _row(group: Group) -> list[str]:
+def _row(group: comparison.Group) -> list[str]:
     kernel = group.longest
     shares = (
         None if group.time_share is None else 100 * group.time_share,
-        *(kernel.compute_pct, kernel.memory_pct, kernel.dram_pct),
-        *(kernel.l2_hit_pct, kernel.occupancy_pct),
+        kernel.compute_pct,
+        kernel.memory_pct,
+        kernel.dram_pct,
+        kernel.l2_hit_pct,
+        kernel.occupancy_pct,
     )
     return [
-        short(kernel.name) + f" x{group.launches}" * (group.launches > 1),
+        f"{short(kernel.name)} x{group.launches}" if group.launches > 1 else short(kernel.name),
         _time(group.duration_us),
         *("-" if share is None else f"{share:.0f}%" for share in shares),
         "-" if kernel.registers is None else f"{kernel.registers:.0f}",
@@ -86,21 +89,22 @@ def _diagnosis(kernel: KernelProfile, whole: bool) -> list[str]:
             f"the report lacks the metrics for {which}, so a cause may be missed; "
             "profile with --set full and a recent ncu"
         )
-    if entries := dict.fromkeys(change.entry for each in findings for change in each.changes):
+    changes = [change for finding in findings for change in finding.changes]
+    if entries := dict.fromkeys(change.entry for change in changes):
         lines.append(f"examples and risks: kernopt docs {', '.join(entries)}")
-    verdict = kernel.bottleneck + ", at the hardware's limit" * kernel.at_limit
-    return [f"{short(kernel.name)}: {verdict}", *(f"  {line}" for line in lines)]
+    limit = ", at the hardware's limit" if kernel.at_limit else ""
+    return [f"{short(kernel.name)}: {kernel.bottleneck}{limit}", *(f"  {line}" for line in lines)]
 
 
 def _finding(finding: Finding, whole: bool) -> list[str]:
     lines = [f"{finding.id}, about {finding.time_share:.0%} of the time: {finding.evidence}"]
     if whole:
         lines += [f"{name} = {_number(value)}" for name, value in finding.metrics.items()]
-    for each in finding.lines:
-        place = f"{PureWindowsPath(each.file).name}:{each.line}"  # It takes either kind of slash.
-        place += f", inlined near {PureWindowsPath(each.near).name}" if each.near else ""
-        text = f"  {short(each.text, _SOURCE_WIDTH)}" if each.text else ""
-        lines.append(f"at {place} ({each.share:.0%}){text}")
+    for line in finding.lines:
+        place = f"{PureWindowsPath(line.file).name}:{line.line}"  # It takes either kind of slash.
+        place += f", inlined near {PureWindowsPath(line.near).name}" if line.near else ""
+        text = f"  {short(line.text, _SOURCE_WIDTH)}" if line.text else ""
+        lines.append(f"at {place} ({line.share:.0%}){text}")
     return lines + [f"try [{change.tag}]: {change.text}" for change in finding.changes]
 
 
@@ -115,12 +119,12 @@ def _roofline(kernel: KernelProfile) -> list[str]:
         parts.append(
             f"at most {roofline.max_speedup:,.1f}x faster with the same bytes and arithmetic"
         )
-        if kernel.bottleneck in _CHANGE_THE_ROOF:
+        if kernel.bottleneck in _CHANGE_THE_ROOFLINE:
             parts[-1] += ", which its first finding would change"
     return [f"roofline: {'; '.join(parts)}"] if parts else []
 
 
-def _kernel_change(change: KernelChange) -> list[str]:
+def _kernel_change(change: comparison.KernelChange) -> list[str]:
     before, after = change.name_before, change.name_after
     if before is None:
         return [f"{after}: new, {_time(change.duration_us.after)}, {change.bottleneck_after}"]
@@ -129,23 +133,26 @@ def _kernel_change(change: KernelChange) -> list[str]:
     bottlenecks = dict.fromkeys(filter(None, [change.bottleneck_before, change.bottleneck_after]))
     lines = [f"bottleneck: {' -> '.join(bottlenecks) or 'the reports differ too much to compare'}"]
     for id, pair in change.findings.items():
-        old, new = (
-            "not found" if x is None else f"{x:.0%} of the time" for x in vars(pair).values()
-        )
-        lines += [f"{id}: {old} -> {new}"] * (old != new)
+        old, new = _time_share(pair.before), _time_share(pair.after)
+        if old != new:
+            lines.append(f"{id}: {old} -> {new}")
     for name, pair in change.figures.items():
         lines.append(f"{name}: {_number(pair.before)} -> {_number(pair.after)}")
     name = " -> ".join(map(short, dict.fromkeys([before, after])))
     return [f"{name}: {_times(change.duration_us)}", *(f"  {line}" for line in lines)]
 
 
-def _times(pair: BeforeAfter) -> str:
+def _times(pair: comparison.BeforeAfter) -> str:
     moved = f" ({pair.after / pair.before - 1:+.0%})" if pair.before and pair.after else ""
     return f"{_time(pair.before)} -> {_time(pair.after)}{moved}"
 
 
-def _time_moved(pair: BeforeAfter) -> float:
+def _time_moved(pair: comparison.BeforeAfter) -> float:
     return abs((pair.after or 0) - (pair.before or 0))
+
+
+def _time_share(share: float | None) -> str:
+    return "not found" if share is None else f"{share:.0%} of the time"
 
 
 def _time(duration_us: float | None) -> str:

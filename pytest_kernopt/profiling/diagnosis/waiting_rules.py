@@ -1,16 +1,6 @@
-"""Causes of the time in which no unit is at work."""
+"""The rules for causes of the time in which no unit is at work."""
 
-from pytest_kernopt.profiling.diagnosis.budget import (
-    LAUNCH_US,
-    MATH_STALLS,
-    MEMORY_STALLS,
-    SHARED_STALLS,
-    Budget,
-    Claim,
-    counted,
-    is_library_product,
-    ratio,
-)
+from pytest_kernopt.profiling.diagnosis.budget import LAUNCH_US, Budget, Claim, counted, ratio
 from pytest_kernopt.profiling.ncu import metrics as m
 
 # From about half of an SM's warps on, more of them hide little more.
@@ -36,11 +26,13 @@ def small_grid(budget: Budget) -> Claim | None:
     if waves >= 1:
         return None
     share = budget.idle - budget.waiting
-    # It is the stronger of the two limits on an SM's warps.
+    # Here the grid, and not the occupancy, is the stronger limit on an SM's warps.
     if waves < launch[m.MAX_OCCUPANCY] / 100:
         share += budget.waiting * _hidden_by_more_warps(budget)
-    grid = f"{blocks:,.0f} block{'s' * (blocks != 1)} of {launch[m.THREADS]:.0f} threads"
-    unused = f", and can use only {blocks:.0f} of the {sms:.0f} SMs" * (blocks < sms)
+    grid = (
+        f"{blocks:,.0f} {'block' if blocks == 1 else 'blocks'} of {launch[m.THREADS]:.0f} threads"
+    )
+    unused = f", and can use only {blocks:.0f} of the {sms:.0f} SMs" if blocks < sms else ""
     return Claim(
         budget.claim(waiting=share),
         f"its grid of {grid} takes {waves:.0%} of the GPU's room for such blocks{unused}",
@@ -102,7 +94,7 @@ def low_occupancy(budget: Budget) -> Claim | None:
 
 
 def memory_latency(budget: Budget) -> Claim:
-    stalled = budget.stalled(*MEMORY_STALLS)
+    stalled = budget.stalled(*m.MEMORY_STALLS)
     return Claim(
         budget.waiting * stalled,
         f"{stalled:.0%} of its warps' stalls are for global memory, though DRAM is only "
@@ -113,14 +105,14 @@ def memory_latency(budget: Budget) -> Claim:
 
 
 def instruction_latency(budget: Budget) -> Claim:
-    stalled = budget.stalled(*MATH_STALLS, *SHARED_STALLS)
-    if (busy := budget.launch[m.ADDRESS_PIPE] / 100) > _REPLAYING:
+    launch = budget.launch
+    stalled = budget.stalled(*m.MATH_STALLS, *m.SHARED_STALLS)
+    if (busy := launch[m.ADDRESS_PIPE] / 100) > _REPLAYING:
         evidence = (
             f"the pipe that replays an instruction for each different address is {busy:.0%} busy, "
             "as when a warp's threads index constant memory or a parameter differently"
         )
         return Claim(budget.waiting * stalled, evidence, (m.ADDRESS_PIPE, m.ISSUE), "replays")
-    launch = budget.launch
     evidence = (
         f"{stalled:.0%} of its warps' stalls are for an earlier instruction, a branch or shared "
         f"memory, and a scheduler issues in only {launch[m.ISSUE]:.0f}% of the cycles"
@@ -136,7 +128,10 @@ def instruction_latency(budget: Budget) -> Claim:
 
 
 def _hidden_by_more_warps(budget: Budget) -> float:
-    """By Little's law, waiting shrinks in proportion as more warps wait at once."""
+    """Return the part of the waiting that more warps would hide.
+
+    By Little's law, waiting shrinks in proportion as more warps wait at once.
+    """
     occupancy = budget.launch[m.OCCUPANCY] / 100
     return 0.0 if occupancy >= _ENOUGH_OCCUPANCY or _is_tiled_product(budget) else 1 - occupancy
 
@@ -144,4 +139,4 @@ def _hidden_by_more_warps(budget: Budget) -> float:
 def _is_tiled_product(budget: Budget) -> bool:
     launch = budget.launch
     in_use = ratio(launch[m.SM_CYCLES], launch[m.CYCLES])
-    return is_library_product(launch) or launch[m.TENSOR] / 100 > TENSOR_KERNEL * in_use
+    return launch.is_library_product or launch[m.TENSOR] / 100 > TENSOR_KERNEL * in_use

@@ -1,1 +1,1 @@
-"""Running Nsight Compute, and reading its reports."""
+"""The code that runs Nsight Compute and reads its reports."""

@@ -1,8 +1,8 @@
 """A script that prints an .ncu-rep's launches as JSON, through NVIDIA's ncu_report module.
 
-It has its own process, as that module is native code, comes in several versions, and may crash on
-a damaged file. Arguments: the report, a pattern of metric names, the most launches to read, and
-the module's folder unless it is installed.
+It has its own process, as that module is native code, comes in several versions, and may crash on a
+damaged file. Its arguments are the report, a pattern of metric names, the most launches to read,
+and the module's folder unless it is installed.
 """
 
 import collections
@@ -42,7 +42,7 @@ def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
     values = {name: action.metric_by_name(name).value() for name in names}
     gpu = action.metric_by_name("device__attribute_display_name")
     nvtx = action.nvtx_state()
-    domains = [nvtx.domain_by_id(each) for each in nvtx.domains()] if nvtx is not None else []
+    domains = [nvtx.domain_by_id(id) for id in nvtx.domains()] if nvtx is not None else []
     return {
         "name": action.name(),
         "values": {
@@ -52,15 +52,16 @@ def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
         },
         "gpu": None if gpu is None else gpu.as_string(),
         "signature": action.name(action.NameBase_DEMANGLED),
-        "ranges": " ".join(name for each in domains for name in each.start_end_ranges()),
+        "ranges": " ".join(name for domain in domains for name in domain.start_end_ranges()),
         "lines": _lines(action),
     }
 
 
 def _lines(action: Any) -> list[dict[str, Any]]:
     counted = list(_instruction_counts(action))
-    infos = {address: action.source_info(address) for address in {each[1] for each in counted}}
-    places = {at: (each.file_name(), each.line()) for at, each in infos.items() if each is not None}
+    addresses = {address for _, address, _ in counted}
+    infos = {address: action.source_info(address) for address in addresses}
+    places = {at: (info.file_name(), info.line()) for at, info in infos.items() if info is not None}
     near = near_own_lines(places)
     counts: dict[tuple[Place, Place | None], dict[str, float]] = {}
     for what, address, count in counted:
@@ -74,16 +75,16 @@ def _lines(action: Any) -> list[dict[str, Any]]:
             "line": line,
             "text": files[file][line - 1] if 0 < line <= len(files.get(file, ())) else None,
             "near": own and f"{own[0]}:{own[1]}",
-            "counts": each,
+            "counts": line_counts,
         }
-        for ((file, line), own), each in counts.items()
+        for ((file, line), own), line_counts in counts.items()
     ]
 
 
 def near_own_lines(places: dict[int, Place]) -> dict[int, Place]:
-    """For code inlined from Triton or the toolkit, the last line of the user's before it.
+    """Map each address inlined from Triton or the toolkit to the user's last line before it.
 
-    The module does not tell who called it.
+    This is a guess, since ncu_report does not tell who called the inlined code.
     """
     near, own = {}, None
     for address, place in sorted(places.items()):
@@ -95,6 +96,7 @@ def near_own_lines(places: dict[int, Place]) -> dict[int, Place]:
 
 
 def _instruction_counts(action: Any) -> Iterator[tuple[str, int, float]]:
+    """Yield what was counted, the instruction's address and the count."""
     for what, name in _PER_INSTRUCTION.items():
         metric = action.metric_by_name(name)
         if metric is None or not metric.has_correlation_ids():
@@ -104,24 +106,26 @@ def _instruction_counts(action: Any) -> Iterator[tuple[str, int, float]]:
             if not (count := metric.as_double(index)):
                 continue
             address = addresses.as_uint64(index)
-            # A warp at a barrier is sampled at the instruction that follows it.
-            yield what, address - _INSTRUCTION_BYTES * (what == "barrier_samples"), count
+            if what == "barrier_samples":
+                # A warp at a barrier is sampled at the instruction that follows it.
+                address -= _INSTRUCTION_BYTES
+            yield what, address, count
             if what == "instructions":
                 code = action.sass_by_pc(address)
-                yield from (
-                    (kind, address, count) for kind, op in _OPCODES.items() if op.search(code)
-                )
+                for kind, opcode in _OPCODES.items():
+                    if opcode.search(code):
+                        yield kind, address, count
 
 
-def main(report: str, pattern: str, most: str, *folder: str) -> None:
+def main(report: str, pattern: str, max_launches: str, *folder: str) -> None:
     sys.path[:0] = folder
     loaded = importlib.import_module("ncu_report").load_report(report)
     ranges = [loaded.range_by_idx(index) for index in range(loaded.num_ranges())]
-    count, wanted = sum(each.num_actions() for each in ranges), re.compile(pattern)
+    count = sum(span.num_actions() for span in ranges)
     launches = [
-        _launch(each.action_by_idx(index), wanted)
-        for each in (ranges if count <= int(most) else ())
-        for index in range(each.num_actions())
+        _launch(span.action_by_idx(index), re.compile(pattern))
+        for span in (ranges if count <= int(max_launches) else ())
+        for index in range(span.num_actions())
     ]
     print(f"\n{json.dumps({'count': count, 'launches': launches})}")
 

@@ -1,9 +1,10 @@
-"""The metrics that are read. Each lists its names in the versions and GPUs known, best first.
+"""The metrics that are read from a report, and the record of a launch that holds their values.
 
-One kernel launch as a report has it.
+Each metric lists the names that it has in the known versions of ncu and GPUs, best first.
 """
 
 import re
+from typing import NamedTuple
 
 from pytest_kernopt.core.records import Record
 
@@ -19,7 +20,7 @@ def _metric(*names: str) -> Metric:
 
 
 def _busy(*counters: str) -> Metric:
-    """A percentage of the unit's peak, over the whole GPU and the whole duration."""
+    """Return a metric in percent of a unit's peak, over the whole GPU and the whole duration."""
     return _metric(*(counter + _PEAK for counter in counters))
 
 
@@ -40,7 +41,7 @@ FP32 = _busy("sm__pipe_fma_cycles_active")
 INTEGER = _busy("sm__pipe_alu_cycles_active")
 FP64 = _busy("sm__pipe_fp64_cycles_active")
 SPECIAL = _busy("sm__inst_executed_pipe_xu")
-# It serves barriers, and constant memory that is indexed by thread.
+# This pipe serves barriers, and constant memory that is indexed by thread.
 ADDRESS_PIPE = _busy("sm__inst_executed_pipe_adu")
 # The plain metric also counts half-precision FMAs, which some GPUs send down this pipe.
 TENSOR_PRODUCTS = _busy(
@@ -103,13 +104,13 @@ LANES = _metric("smsp__thread_inst_executed_per_inst_executed.ratio")
 UNMASKED_LANES = _metric("smsp__thread_inst_executed_pred_on_per_inst_executed.ratio")
 
 CYCLES_PER_ISSUE = _metric("smsp__average_warp_latency_per_inst_issued.ratio")
+MEMORY_STALLS = ("long_scoreboard", "lg_throttle", "drain", "membar")
+SHARED_STALLS = ("short_scoreboard", "mio_throttle")
+MATH_STALLS = ("wait", "branch_resolving", "no_instruction", "math_pipe_throttle")
+_OTHER_STALLS = ("barrier", "selected", "not_selected")
 STALLS = {
     reason: _metric(f"smsp__average_warps_issue_stalled_{reason}_per_issue_active.ratio")
-    for reason in (
-        *("long_scoreboard", "lg_throttle", "drain", "membar", "short_scoreboard", "mio_throttle"),
-        *("wait", "branch_resolving", "no_instruction", "math_pipe_throttle", "barrier"),
-        *("selected", "not_selected"),
-    )
+    for reason in (*MEMORY_STALLS, *SHARED_STALLS, *MATH_STALLS, *_OTHER_STALLS)
 }
 
 DRAM_BYTES_PER_S = _metric("dram__bytes.sum.per_second")
@@ -118,7 +119,7 @@ DRAM_HZ = _metric("dram__cycles_elapsed.avg.per_second")
 DRAM_KHZ = _metric("device__attribute_memory_clock_rate")
 DRAM_BUS_BITS = _metric("device__attribute_global_memory_bus_width")
 SM_HZ = _metric("sm__cycles_elapsed.avg.per_second", "gpc__cycles_elapsed.avg.per_second")
-# Per cycle, over all threads; by ncu's letter for the type, then the operation.
+# These count per cycle, over all threads. A key is ncu's letter for the type, then the operation.
 OPERATIONS = {
     name: _metric(f"smsp__sass_thread_inst_executed_op_{name}_pred_on.sum.per_cycle_elapsed")
     for name in (kind + operation for kind in "fdh" for operation in ("add", "mul", "fma"))
@@ -137,26 +138,43 @@ WANTED = re.compile(
     )
 )
 
+_LIBRARY = re.compile(
+    r"cublas|cudnn|\bnvjet_|_xmma_|\bcutlass_\d+_|\bat::|\bcub::|\bthrust::"
+    r"|^(vectorized|unrolled)_elementwise_kernel"
+    r"|\b(maxwell|volta|turing|ampere|hopper)_\w*(gemm|conv)|\bgemv(2[NT]|x|NSP)"
+)
+
 
 class Missing(Exception):
     """The report lacks a metric, so whatever needs it cannot be told."""
 
 
+class Pipe(NamedTuple):
+    """An arithmetic pipe, and its load from 0 to 1."""
+
+    name: str
+    busy: float
+
+
 class SourceLine(Record, frozen=True):
+    """A line of a kernel's source, with what ncu counted there."""
+
     file: str
     line: int
     text: str | None
     near: str | None
-    # Summed over the line's instructions. extract.py names them.
+    # The counts are summed over the line's instructions. extract.py names them.
     counts: dict[str, float]
 
 
 class Launch(Record, frozen=True):
+    """One kernel launch as a report has it. `launch[metric]` raises Missing if it is absent."""
+
     name: str
-    # In nanoseconds, bytes, hertz and percent.
+    # The values are in nanoseconds, bytes, hertz and percent.
     values: dict[str, float]
     gpu: str | None = None
-    # Whatever else tells where it came from: its full signature, its process, its NVTX ranges.
+    # Its full signature, its process and its NVTX ranges tell where it came from.
     signature: str = ""
     process: str = ""
     ranges: str = ""
@@ -171,6 +189,33 @@ class Launch(Record, frozen=True):
         return next((self.values[name] for name in metric if name in self.values), None)
 
     def named(self, *metrics: Metric) -> dict[str, float]:
-        """Those that the report has, by the names that it gives them."""
-        found = (next((n for n in metric if n in self.values), None) for metric in metrics)
-        return {name: self.values[name] for name in found if name}
+        """Return the values that the report has of these metrics, by the names it gives them."""
+        found = {}
+        for metric in metrics:
+            if names := [name for name in metric if name in self.values]:
+                found[names[0]] = self.values[names[0]]
+        return found
+
+    @property
+    def dram_sectors(self) -> float:
+        return self[DRAM_READ_SECTORS] + self[DRAM_WRITE_SECTORS]
+
+    @property
+    def busiest_pipe(self) -> Pipe | None:
+        known = {name: self.get(metric) for name, metric in PIPES.items()}
+        pipes = [Pipe(name, pct / 100) for name, pct in known.items() if pct is not None]
+        return max(pipes, key=lambda pipe: pipe.busy, default=None)
+
+    @property
+    def is_library(self) -> bool:
+        """Whether cuBLAS, cuDNN, torch or CUB owns it, so that the user does not edit it."""
+        return bool(_LIBRARY.search(f"{self.name} {self.signature}"))
+
+    @property
+    def is_library_product(self) -> bool:
+        """Whether it is a library's matrix product or convolution.
+
+        Its caller chose its precision, and it holds few warps by design.
+        """
+        is_product = re.search("gemm|nvjet|xmma|conv(?!ert)", self.name + self.signature)
+        return self.is_library and bool(is_product)

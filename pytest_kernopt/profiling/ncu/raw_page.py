@@ -1,4 +1,4 @@
-"""Reading what `ncu --page raw --csv` prints: names, then units, then a row for each launch."""
+"""Reads what `ncu --page raw --csv` prints: names, then units, then a row for each launch."""
 
 import csv
 import io
@@ -20,12 +20,13 @@ _GROUPING = re.compile(r"[\s']")
 
 
 def parse(text: str) -> list[Launch]:
-    """Raises ValueError with what is wrong."""
+    """Return the page's launches, or raise a ValueError that says what is wrong with it."""
     if (header := _HEADER.search(text)) is None:
         errors = re.findall(r"==(?:ERROR|WARNING)== *(.*)", text)
         said = f"; ncu said: {errors[-1]:.200}" if errors else ""
         raise ValueError(f"it has no row of column names{said}")
-    lines = (line for line in io.StringIO(text[header.start() :], None) if line[:2] != "==")
+    stream = io.StringIO(text[header.start() :], newline=None)
+    lines = (line for line in stream if not line.startswith("=="))
     try:
         table = csv.reader(lines, delimiter=header[1], skipinitialspace=True, strict=True)
         names, *rows = ([cell.strip() for cell in row] for row in table if any(map(str.strip, row)))
@@ -54,7 +55,7 @@ def _launch(row: dict[str, str], scales: dict[str, float], has_comma: bool) -> L
     numbers = {name: _number(row[name], has_comma) for name in scales}
     return Launch(
         name=function_name(row["Kernel Name"]),
-        values={name: each * scales[name] for name, each in numbers.items() if each is not None},
+        values={name: value * scales[name] for name, value in numbers.items() if value is not None},
         gpu=row.get(GPU_NAME) or None,
         signature=row["Kernel Name"],
         process=row.get("Process Name", ""),
@@ -75,13 +76,16 @@ def _number(cell: str, has_comma: bool) -> float | None:
 
 
 def _scale(name: str, unit: str) -> float:
-    """Unless it is given --print-units=base, ncu scales each column's unit to its values."""
+    """Return the factor that brings a column to the units of a Launch.
+
+    Unless it is given --print-units=base, ncu scales each column's unit to its values.
+    """
     above, _, below = unit.partition("/")
-    scale = _size(above) / _size(below)
+    scale = _unit_size(above) / _unit_size(below)
     return scale * 1e9 if name.startswith("gpu__time") and unit else scale
 
 
-def _size(unit: str) -> float:
+def _unit_size(unit: str) -> float:
     if time := re.fullmatch(r"([num]?)(s|second)", unit):
         return _SECONDS[time[1]]
     multiple = re.fullmatch(r"([KMGTP]?)(byte|hz)", unit)

@@ -1,9 +1,7 @@
-"""Reading a report from anywhere: an .ncu-rep, or its raw page as CSV.
+"""Reads the launches of a report, which is an .ncu-rep or its raw page as CSV.
 
-Whether an .ncu-rep is whole. ncu_report silently reads a cut one as having fewer launches.
-
-After the magic number come a file header and then blocks. Each header is a protobuf message behind
-its length, and a block's header gives the size of the payload that follows it.
+ncu_report silently reads a cut .ncu-rep as having fewer launches, so this module also counts the
+launches that the file declares.
 """
 
 import contextlib
@@ -22,62 +20,16 @@ from pytest_kernopt.core.records import from_plain
 from pytest_kernopt.profiling.ncu import raw_page, tool
 from pytest_kernopt.profiling.ncu.metrics import WANTED, Launch
 
-MAGIC = b"NVR\0"
-
-_KNOWN_VERSION = 7
-_VERSION_FIELD, _RESULTS_FIELD, _PAYLOAD_SIZE_FIELD = 1, 2, 5
-_VARINT, _BYTES = 0, 2
-
 MAX_LAUNCHES = 5000
 _MAX_CSV_BYTES, _MAX_REPORT_BYTES = 256 << 20, 4 << 30
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"  # An .ncu-repz.
 _FEWER = "Profile fewer launches, with ncu's --kernel-name or --launch-count."
 _EXPORT = "Give the .ncu-rep, or the output of `ncu --import REPORT --page raw --csv`."
 
-
-def _count_launches(file: BinaryIO) -> int:
-    """0 for a version that is not known here. Raises ValueError if the file is not whole."""
-    size, launches = file.seek(0, os.SEEK_END), 0
-    file.seek(len(MAGIC))
-    if _header(file, size).get(_VERSION_FIELD, _KNOWN_VERSION) != _KNOWN_VERSION:
-        return 0
-    while file.tell() < size:
-        block = _header(file, size)
-        launches += block.get(_RESULTS_FIELD, 0)
-        file.seek(min(size, block.get(_PAYLOAD_SIZE_FIELD, 0)), os.SEEK_CUR)
-    if file.tell() != size:
-        raise ValueError
-    return launches
-
-
-def _header(file: BinaryIO, size: int) -> dict[int, int]:
-    """Its integer fields."""
-    length = int.from_bytes(file.read(4), "little")
-    end, fields = file.tell() + length, {}
-    if not length or end > size:
-        raise ValueError
-    while file.tell() < end:
-        number, kind = divmod(_varint(file), 8)
-        if kind == _VARINT:
-            fields[number] = _varint(file)
-        elif kind == _BYTES:
-            file.seek(min(size, _varint(file)), os.SEEK_CUR)
-        else:
-            raise ValueError
-    if file.tell() != end:
-        raise ValueError
-    return fields
-
-
-def _varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise ValueError
+_MAGIC = b"NVR\0"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"  # An .ncu-repz begins with this.
+_KNOWN_VERSION = 7
+_VERSION_FIELD, _RESULTS_FIELD, _PAYLOAD_SIZE_FIELD = 1, 2, 5
+_VARINT, _BYTES = 0, 2
 
 
 class NoLaunches(SetupError):
@@ -85,7 +37,7 @@ class NoLaunches(SetupError):
 
 
 def read_report(path: Path, ncu_bin: str | None = None) -> list[Launch]:
-    """Its launches in order; at least one."""
+    """Return the report's launches in order. There is at least one."""
     if (declared := _declared_launches(path)) is None:
         launches = _read_csv(path)
     else:
@@ -101,18 +53,21 @@ def read_report(path: Path, ncu_bin: str | None = None) -> list[Launch]:
 
 
 def _declared_launches(path: Path) -> int | None:
-    """None unless it is one of ncu's own files; 0 if that does not say."""
+    """Return how many launches the file declares.
+
+    This is None unless it is one of ncu's own files, and 0 if such a file does not say.
+    """
     try:
         if path.is_fifo():
             return None  # It can be read only once.
         with path.open("rb") as file:
-            if not (start := file.read(len(MAGIC))):
+            if not (start := file.read(len(_MAGIC))):
                 raise SetupError(f"{path} is empty. Profile again, and look for ncu's errors.")
-            if start not in (MAGIC, _ZSTD_MAGIC):
+            if start not in (_MAGIC, _ZSTD_MAGIC):
                 return None
             if path.stat().st_size > _MAX_REPORT_BYTES:
                 raise SetupError(f"{path} is over {_MAX_REPORT_BYTES >> 30} GiB. {_FEWER}")
-            return _count_launches(file) if start == MAGIC else 0
+            return _count_launches(file) if start == _MAGIC else 0
     except ValueError:
         raise _damaged(path) from None
     except OSError as error:
@@ -133,11 +88,14 @@ def _read_csv(path: Path) -> list[Launch]:
 
 
 def _read_binary(path: Path, ncu_bin: str | None) -> list[Launch]:
-    ncu = None
-    with contextlib.suppress(SetupError) if ncu_bin is None else contextlib.nullcontext():
+    try:
         ncu = tool.find_ncu(ncu_bin)
+    except SetupError:
+        if ncu_bin is not None:
+            raise
+        ncu = None
     readers = list(_module_folders(ncu))
-    for folder in readers:  # One that is older than the report may read nothing of it.
+    for folder in readers:  # A reader that is older than the report may read nothing of it.
         if launches := _extract(path, folder):
             return launches
     if ncu is not None:
@@ -156,7 +114,7 @@ def _read_binary(path: Path, ncu_bin: str | None) -> list[Launch]:
 
 
 def _module_folders(ncu: str | None) -> Iterator[tuple[str, ...]]:
-    """What to put on sys.path, for each copy of ncu_report."""
+    """Yield what to put on sys.path for each copy of ncu_report."""
     if importlib.util.find_spec("ncu_report"):
         yield ()
     if ncu is not None:
@@ -179,11 +137,60 @@ def _extract(path: Path, folder: tuple[str, ...]) -> list[Launch]:
     extracted = json.loads(done.stdout.splitlines()[-1])
     _refuse_too_many(path, extracted["count"])
     try:
-        return [from_plain(Launch, each) for each in extracted["launches"]]
-    except ValueError:  # A name that the report's table of strings has lost.
+        return [from_plain(Launch, launch) for launch in extracted["launches"]]
+    except ValueError:  # The report's table of strings has lost a name.
         raise _damaged(path) from None
 
 
 def _refuse_too_many(path: Path, count: int) -> None:
     if count > MAX_LAUNCHES:
         raise SetupError(f"{path} has {count:,} launches; the limit is {MAX_LAUNCHES:,}. {_FEWER}")
+
+
+def _count_launches(file: BinaryIO) -> int:
+    """Count an .ncu-rep's launches, or return 0 if its version is not known here.
+
+    After the magic number come a file header and then blocks. A block's header gives the size of
+    the payload that follows it. This raises ValueError if the file is not whole.
+    """
+    size, launches = file.seek(0, os.SEEK_END), 0
+    file.seek(len(_MAGIC))
+    if _read_header(file, size).get(_VERSION_FIELD, _KNOWN_VERSION) != _KNOWN_VERSION:
+        return 0
+    while file.tell() < size:
+        block = _read_header(file, size)
+        launches += block.get(_RESULTS_FIELD, 0)
+        file.seek(min(size, block.get(_PAYLOAD_SIZE_FIELD, 0)), os.SEEK_CUR)
+    if file.tell() != size:
+        raise ValueError
+    return launches
+
+
+def _read_header(file: BinaryIO, size: int) -> dict[int, int]:
+    """Return the integer fields of a header, which is a protobuf message behind its length."""
+    length = int.from_bytes(file.read(4), "little")
+    end, fields = file.tell() + length, {}
+    if not length or end > size:
+        raise ValueError
+    while file.tell() < end:
+        number, kind = divmod(_read_varint(file), 8)
+        if kind == _VARINT:
+            fields[number] = _read_varint(file)
+        elif kind == _BYTES:
+            file.seek(min(size, _read_varint(file)), os.SEEK_CUR)
+        else:
+            raise ValueError
+    if file.tell() != end:
+        raise ValueError
+    return fields
+
+
+def _read_varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    raise ValueError

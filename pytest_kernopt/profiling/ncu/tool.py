@@ -1,4 +1,4 @@
-"""The ncu program: where it is, how it is called, and what its errors mean."""
+"""Finds and calls the ncu program, and explains its errors."""
 
 import os
 import re
@@ -31,7 +31,7 @@ _REMEDIES = {
     ),
 }
 # These follow from a kernel's own fault or exit, not from the machine.
-_KERNEL_ERRORS = ("LaunchFailed", "application returned an error", "Failed to profile")
+_KERNEL_ERROR = re.compile("LaunchFailed|application returned an error|Failed to profile")
 
 
 def find_ncu(named: str | None) -> str:
@@ -40,20 +40,26 @@ def find_ncu(named: str | None) -> str:
 
 
 def python_folders(ncu: str) -> list[Path]:
-    """Where this ncu may keep ncu_report. The toolkit's bin/ncu starts the newest install."""
+    """Return the folders in which this ncu may keep ncu_report.
+
+    The toolkit's bin/ncu starts the newest install, so that comes first among the installs.
+    """
     beside = Path(ncu).resolve().parent
     installs = [*beside.parent.glob("nsight-compute-*"), *_INSTALLS.glob("*")]
-    folders = (each / "extras/python" for each in (beside, *sorted(installs, reverse=True)))
-    return [each for each in dict.fromkeys(folders) if (each / "ncu_report.py").is_file()]
+    folders = (root / "extras/python" for root in (beside, *sorted(installs, reverse=True)))
+    return [folder for folder in dict.fromkeys(folders) if (folder / "ncu_report.py").is_file()]
 
 
 def range_name(number: int) -> str:
-    """The NVTX range around a case's call. A number, since ncu's export does not quote names."""
+    """Return the name of the NVTX range around a case's call.
+
+    It holds only a number, since ncu's export does not quote names.
+    """
     return f"kernopt_case_{number}"
 
 
 def profile_command(ncu: str, pass_name: str, report: Path) -> list[str]:
-    """What goes before the worker's command line."""
+    """Return the words that go before the worker's command line."""
     return [
         ncu,
         "--clock-control=none",
@@ -88,6 +94,7 @@ def probe_counters(ncu: str, visible_gpus: str | None) -> None:
 
 
 def export_page(ncu: str, report: Path, *options: str) -> str:
+    """Return what `ncu --import` prints for the report with these options."""
     try:
         done = subprocess.run(
             [ncu, "--import", str(report), *options],
@@ -96,7 +103,6 @@ def export_page(ncu: str, report: Path, *options: str) -> str:
             errors="replace",
             env={**os.environ, "LC_ALL": "C"},
             timeout=READ_TIMEOUT_S,
-            check=False,
         )
     except subprocess.TimeoutExpired:
         raise SetupError(f"ncu took too long to read {report}. Profile fewer launches.") from None
@@ -106,12 +112,12 @@ def export_page(ncu: str, report: Path, *options: str) -> str:
 
 
 def machine_fault(output: str) -> str | None:
-    """The cause and remedy, if ncu's output shows that this machine cannot profile."""
+    """Return the cause and remedy, if ncu's output shows that this machine cannot profile."""
     errors = [line for line in output.splitlines() if line.startswith("==ERROR==")]
     said = "\n".join(dict.fromkeys(errors))
     for sign, remedy in _REMEDIES.items():
         if sign in said:
             return f"ncu cannot profile on this machine. {remedy}\n{said}"
-    if "LaunchFailed" in said or all(any(s in line for s in _KERNEL_ERRORS) for line in errors):
+    if "LaunchFailed" in said or all(map(_KERNEL_ERROR.search, errors)):
         return None
     return f"ncu cannot profile on this machine. Check that it suits this driver and GPU.\n{said}"
