@@ -1,7 +1,4 @@
-"""Choosing the device, and asking it whether it still works.
-
-Seeding torch.
-"""
+"""Choosing and starting the device, waiting for it, and seeding torch."""
 
 import contextlib
 import os
@@ -35,15 +32,15 @@ def open_device(gpu: int | None, waiting: Waiting = contextlib.nullcontext) -> D
         if starting.ident is not None:
             starting.join()
 
-    why_no_gpu = _why_no_gpu()
-    if why_no_gpu is not None:
+    torch_version, triton_version = str(torch.__version__), _triton_version()
+    if (why_no_gpu := _why_no_gpu()) is not None:
         if gpu is not None:
             raise SetupError(
                 f"GPU {gpu} was asked for, but {why_no_gpu}. "
                 "`nvidia-smi -L` lists the GPUs; with no --gpu, the CPU is used if there is none."
             )
         os.environ["TRITON_INTERPRET"] = "1"
-        return Device("cpu", "cpu", str(torch.__version__), _triton(), True, why_no_gpu=why_no_gpu)
+        return Device("cpu", "cpu", torch_version, triton_version, True, why_no_gpu=why_no_gpu)
 
     try:
         torch.cuda.synchronize()
@@ -53,8 +50,8 @@ def open_device(gpu: int | None, waiting: Waiting = contextlib.nullcontext) -> D
     return Device(
         kind="cuda",
         name=properties.name,
-        torch_version=str(torch.__version__),
-        triton_version=_triton(),
+        torch_version=torch_version,
+        triton_version=triton_version,
         interpreter=os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes"),
         compute_capability=f"{properties.major}.{properties.minor}",
         memory_bytes=properties.total_memory,
@@ -64,7 +61,7 @@ def open_device(gpu: int | None, waiting: Waiting = contextlib.nullcontext) -> D
 
 
 def synchronize(device: Device) -> None:
-    """Wait for every stream. Raises if a kernel faulted, then and on every later call."""
+    """Wait for every stream. Once a kernel has faulted, every call raises DeviceFault."""
     if device.kind == "cpu":
         return
     import torch
@@ -79,6 +76,7 @@ def synchronize(device: Device) -> None:
 
 
 def is_capturing() -> bool:
+    """Return whether the current stream is being captured into a CUDA graph."""
     import torch
 
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -86,7 +84,7 @@ def is_capturing() -> bool:
 
 @contextlib.contextmanager
 def keeping_the_stream(device: Device) -> Iterator[None]:
-    """Around code that may make another stream the current one, and leave it so."""
+    """Restore the current stream after a block that may make another one current."""
     import torch
 
     stream = torch.cuda.current_stream() if device.kind == "cuda" else None
@@ -106,7 +104,7 @@ def still_works(device: Device) -> bool:
 
 
 def visible_gpus(gpu: int | None) -> str | None:
-    """The CUDA_VISIBLE_DEVICES that leaves only this one of the GPUs that are visible now."""
+    """Return the CUDA_VISIBLE_DEVICES that leaves only this one of the GPUs now visible."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if gpu is None:
         return visible
@@ -114,7 +112,7 @@ def visible_gpus(gpu: int | None) -> str | None:
 
 
 def _start_context(waiting: Waiting) -> None:
-    """A failure is left for torch, or the first test, to find and explain."""
+    """Create the CUDA context. A failure is left for torch, or the first test, to explain."""
     with contextlib.suppress(SetupError, IndexError):
         lock = lock_of(driver.uuids()[0])
         lock.waiting = waiting
@@ -139,7 +137,7 @@ def _why_no_gpu() -> str | None:
     return f"torch says: {caught[0].message}" if caught else "no such GPU is visible to CUDA"
 
 
-def _triton() -> str | None:
+def _triton_version() -> str | None:
     try:
         return metadata.version("triton")
     except metadata.PackageNotFoundError:
@@ -147,7 +145,7 @@ def _triton() -> str | None:
 
 
 def seed_torch(seed: int) -> None:
-    """As torch.manual_seed, which takes milliseconds to note its stack for each absent device."""
+    """Seed torch. torch.manual_seed takes milliseconds to note its stack for each absent device."""
     import torch
 
     if torch.cuda.is_initialized():

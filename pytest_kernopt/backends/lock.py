@@ -17,7 +17,7 @@ from pathlib import Path
 from pytest_kernopt.core.errors import SetupError
 
 FOLDER_VARIABLE = "KERNOPT_LOCK_DIR"
-# Names the lock that a parent holds on this process's behalf.
+# This names the lock that a parent holds on this process's behalf.
 _HELD_VARIABLE = "KERNOPT_LOCK_HELD"
 MAX_WAIT_S = 3600.0
 _POLL_S = 0.005
@@ -31,14 +31,17 @@ Waiting = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 class DeviceLock:
-    """Get it from `lock_of`: closing a second handle would drop all of this process's locks."""
+    """One device's lock, which processes share for checks and hold alone for timing.
+
+    Get it from `lock_of`, since closing a second handle would drop all of this process's locks.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        # Entered for as long as another process keeps this one waiting.
+        # This is entered for as long as another process keeps this one waiting.
         self.waiting: Waiting = contextlib.nullcontext
         self._file = _open(path)
-        self._is_parents = os.environ.get(_HELD_VARIABLE) == str(path)
+        self._is_held_by_parent = os.environ.get(_HELD_VARIABLE) == str(path)
         self._mode = fcntl.LOCK_UN
         self._is_member = False
 
@@ -53,8 +56,12 @@ class DeviceLock:
 
     @contextlib.contextmanager
     def covering_children(self) -> Iterator[None]:
-        """While it is held. A session that starts meanwhile would else wait for its own parent."""
-        before, os.environ[_HELD_VARIABLE] = os.environ.get(_HELD_VARIABLE, ""), str(self.path)
+        """Let the sessions that start in this block use the lock that this process holds.
+
+        They would otherwise wait for their own parent.
+        """
+        before = os.environ.get(_HELD_VARIABLE, "")
+        os.environ[_HELD_VARIABLE] = str(self.path)
         try:
             yield
         finally:
@@ -65,7 +72,7 @@ class DeviceLock:
         self._is_member = self._is_member or any(map(self._take, _MEMBERS))
 
     def join_if_cuda_started(self) -> None:
-        """For a controller, whose context can come only from a test file or another test."""
+        """Join if a test file or another test has started CUDA, as may happen in the controller."""
         cuda = sys.modules.get("torch.cuda")
         if cuda is not None and cuda.is_initialized():
             self.join()
@@ -74,12 +81,13 @@ class DeviceLock:
         return self._is_taken(_MEMBERS.start, len(_MEMBERS))
 
     def members(self) -> int:
-        return self._is_member + (
-            sum(map(self._is_taken, _MEMBERS)) if self.has_other_members() else 0
-        )
+        """Return how many of the plugin's processes have the device open."""
+        others = sum(map(self._is_taken, _MEMBERS)) if self.has_other_members() else 0
+        return self._is_member + others
 
-    def claim_slot(self, row: int) -> bool:
-        return self._take(_FIRST_SLOT + row)
+    def claim_slot(self, slot: int) -> bool:
+        """Take this numbered slot for as long as the process lives. Return whether it was free."""
+        return self._take(_FIRST_SLOT + slot)
 
     @contextlib.contextmanager
     def _holding(self, mode: int) -> Iterator[None]:
@@ -91,12 +99,12 @@ class DeviceLock:
             self._switch(before)
 
     def _switch(self, mode: int) -> None:
-        if mode == self._mode or self._is_parents:
+        if mode == self._mode or self._is_held_by_parent:
             return
         if self._mode == fcntl.LOCK_EX or mode == fcntl.LOCK_UN:
             self._take(_DEVICE, mode)  # Giving way never has to wait.
         else:
-            self._switch(fcntl.LOCK_UN)  # Or two sharers would each wait for the other.
+            self._switch(fcntl.LOCK_UN)  # Two sharers would otherwise wait for each other.
             try:
                 self._wait_for(_QUEUE, fcntl.LOCK_EX)
                 self._wait_for(_DEVICE, mode)
@@ -118,10 +126,10 @@ class DeviceLock:
                 time.sleep(_POLL_S)
 
     def _take(self, byte: int, mode: int = fcntl.LOCK_EX) -> bool:
+        """Set the mode of one byte's lock without waiting. Return whether that succeeded."""
+        command = mode if mode == fcntl.LOCK_UN else mode | fcntl.LOCK_NB
         try:
-            fcntl.lockf(
-                self._file, mode if mode == fcntl.LOCK_UN else mode | fcntl.LOCK_NB, 1, byte
-            )
+            fcntl.lockf(self._file, command, 1, byte)
         except (BlockingIOError, PermissionError):
             return False
         except OSError as error:
@@ -129,7 +137,7 @@ class DeviceLock:
         return True
 
     def _is_taken(self, first: int, count: int = 1) -> bool:
-        """By another process."""
+        """Return whether another process holds any of these bytes."""
         os.lseek(self._file, first, os.SEEK_SET)
         try:
             os.lockf(self._file, os.F_TEST, count)
@@ -139,16 +147,16 @@ class DeviceLock:
 
 
 def lock_of(uuid: str | None) -> DeviceLock:
-    """A GPU's, or with None the CPU's."""
-    # Not in TMPDIR, which differs between the users and jobs that share a GPU.
+    """Return the lock of the GPU with this UUID, or the CPU's for None."""
+    # TMPDIR would not do, since it differs between the users and jobs that share a GPU.
     folder = os.path.realpath(os.environ.get(FOLDER_VARIABLE) or "/tmp")
     return _lock_at(Path(folder, f"pytest-kernopt-{uuid or 'cpu'}.lock"))
 
 
 def least_taken(uuids: Sequence[str]) -> int:
-    """Choose among these GPUs, and count against that one for as long as this process lives."""
-    seats = ((row, index) for row in itertools.count() for index in range(len(uuids)))
-    return next(index for row, index in seats if lock_of(uuids[index]).claim_slot(row))
+    """Return the index of the GPU with the fewest processes, and count this one on it for life."""
+    slots = ((slot, index) for slot in itertools.count() for index in range(len(uuids)))
+    return next(index for slot, index in slots if lock_of(uuids[index]).claim_slot(slot))
 
 
 _lock_at = functools.cache(DeviceLock)

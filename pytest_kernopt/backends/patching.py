@@ -30,13 +30,14 @@ class Feature:
 
     @property
     def why_broken(self) -> str | None:
-        """Return what this version of the package lacks, or None if all was found so far."""
+        """What this version of the package lacks, or None if all was found so far."""
         if not self._faults:
             return None
         version = getattr(sys.modules.get(self._package.lower()), "__version__", "")
         return f"{self._package} {version} {' and '.join(self._faults)}"
 
     def note_fault(self, fault: str) -> None:
+        """Record what the package lacks, in words that follow its name and version."""
         self._faults[fault] = None
 
     def find(self, target: str, *parameters: str) -> Any:
@@ -52,7 +53,10 @@ class Feature:
         if found is None or (isinstance(owner, type) and attribute not in vars(owner)):
             self.note_fault(f"has no {name}")
             return None
-        if parameters and (*inspect.signature(found).parameters,)[: len(parameters)] != parameters:
+        if (
+            parameters
+            and tuple(inspect.signature(found).parameters)[: len(parameters)] != parameters
+        ):
             self.note_fault(f"has changed the parameters of {name}")
             return None
         return found
@@ -62,17 +66,22 @@ class Feature:
         if (original := self.find(target, *parameters)) is not None:
             setattr(*_owner_and_name(target), wrapping(original, wrapper))
 
-    @contextlib.contextmanager
-    def replaced(self, target: str, replacement: object) -> Iterator[None]:
+    def replaced(self, target: str, replacement: object) -> contextlib.AbstractContextManager[None]:
         """Put `replacement` in the target's place for the length of a block."""
-        if (original := self.find(target)) is None:
-            yield
-            return
-        setattr(*_owner_and_name(target), replacement)
-        try:
-            yield
-        finally:
-            setattr(*_owner_and_name(target), original)
+        if self.find(target) is None:
+            return contextlib.nullcontext()
+        return assigned(*_owner_and_name(target), replacement)
+
+
+@contextlib.contextmanager
+def assigned(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an attribute another value for the length of a block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def wrapping(original: Any, wrapper: Wrapper) -> Any:
@@ -100,6 +109,8 @@ def once_imported(name: str, patch: Callable[[], None]) -> None:
 
 
 class _PatchingFinder:
+    """An import hook that has the other finders load a module, and then patches it."""
+
     def __init__(self, name: str, patch: Callable[[], None]) -> None:
         self._name = name
         self._patch = patch

@@ -8,8 +8,7 @@ from pytest_kernopt.core.errors import SetupError
 
 _COMMENT_OR_LITERAL = re.compile(
     r"""
-    (?P<comment> //[^\n]* | /\*.*?(?:\*/|\Z) )
-    | (?P<raw> R"(?P<tag>[^\s()\\]{0,16})\(.*?(?:\)(?P=tag)"|\Z) )
+    (?P<ignored> //[^\n]* | /\*.*?(?:\*/|\Z) | R"(?P<tag>[^\s()\\]{0,16})\(.*?(?:\)(?P=tag)"|\Z) )
     | "(?:\\.|[^"\\\n])*"?
     | '(?:\\.[^'\n]{0,8}|[^'\\\n])'
     """,
@@ -23,7 +22,7 @@ _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)',
 
 
 def decode(content: bytes) -> tuple[str, str]:
-    """Return a source's text and the name of its encoding. Bytes that are no UTF-8 are kept."""
+    """Return a source's text and the name of its encoding. Bytes that are not UTF-8 are kept."""
     try:
         text, encoding = webencodings.decode(content, "utf-8", "surrogateescape")
     except UnicodeDecodeError:
@@ -32,7 +31,7 @@ def decode(content: bytes) -> tuple[str, str]:
 
 
 def as_utf8(content: bytes) -> bytes:
-    """Return the source as nvcc should get it. It takes any encoding that agrees with ASCII."""
+    """Return the source as nvcc should get it, from any encoding that agrees with ASCII."""
     text = re.sub(r"\r\n?", "\n", decode(content)[0])
     return _FALSE_CONTINUATION.sub(r"\1", text).encode("utf-8", "surrogateescape")
 
@@ -44,21 +43,24 @@ def would_be_misread(content: bytes) -> bool:
 
 
 def code_of(content: bytes) -> str:
-    """The text with no comments, raw strings, `#if 0` blocks or continued lines."""
+    """Return the text with no comments, raw strings, `#if 0` blocks or continued lines."""
     text = decode(as_utf8(content))[0].replace("\\\n", "")
-    text = _COMMENT_OR_LITERAL.sub(lambda m: " " if m["comment"] or m["raw"] else m[0], text)
+    text = _COMMENT_OR_LITERAL.sub(lambda match: " " if match["ignored"] else match[0], text)
     kept = []
     switched_off: list[bool] = []
     for line in text.split("\n"):
         if (directive := _CONDITIONAL.match(line)) is None:
-            kept += [line] * (True not in switched_off)
+            if not any(switched_off):
+                kept.append(line)
         elif directive[1] == "if":
             switched_off.append(directive[2].strip() == "0")
+        elif directive[1] == "el":
+            switched_off[-1:] = [False]
         else:
-            switched_off[-1:] = [False] if directive[1] == "el" else []
+            del switched_off[-1:]
     return "\n".join(kept)
 
 
 def includes(code: str) -> list[tuple[str, bool]]:
-    """Each included name, and whether it is in quotes."""
+    """Return each included name, and whether it is in quotes."""
     return [(quoted or angled, bool(quoted)) for quoted, angled in _INCLUDE.findall(code)]

@@ -1,6 +1,6 @@
-"""Errors, sorted by who is at fault: that decides the exit code and what the memory learns.
+"""The errors, sorted by who is at fault, which decides the exit code and what the memory learns.
 
-Keeping the problem's faults off the candidate's record.
+`problem_at_fault` keeps the problem's own exceptions from counting against the candidate.
 """
 
 import contextlib
@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 from pytest_kernopt.core.introspection import OUR_FOLDER
 
-# pytest's exit codes, which the `kernopt` command shares.
+# These are pytest's exit codes, which the `kernopt` command shares.
 KERNEL_FAILED, INTERRUPTED, USAGE_ERROR = 1, 2, 4
-
 
 NOT_JUDGED = ", so the candidate was not judged"
 
@@ -21,7 +20,7 @@ class KernoptError(Exception):
 
 
 class CandidateError(KernoptError):
-    """The candidate is at fault. Exit code 1."""
+    """The candidate is at fault. The exit code is 1."""
 
 
 class WrongResult(CandidateError, AssertionError):
@@ -41,11 +40,11 @@ class NoLaunch(CandidateError):
 
 
 class DeviceFault(RuntimeError):
-    """A kernel faulted, which ruins the process's CUDA context. Shown with its traceback."""
+    """A kernel faulted, which ruins the process's CUDA context. Its traceback is shown."""
 
 
 class SetupError(KernoptError):
-    """The command, the problem or the machine is at fault. Exit code 4."""
+    """The command, the problem or the machine is at fault. The exit code is 4."""
 
 
 class TooLarge(SetupError):
@@ -55,11 +54,12 @@ class TooLarge(SetupError):
 class NeedsGpu(BaseException):
     """The CPU cannot run this case, or would run it wrongly, so it is skipped.
 
-    Not an Exception, so that it gets past Triton's handlers and a candidate's own fallback.
+    It is not an Exception, so that it gets past Triton's handlers and a candidate's own fallback.
     """
 
 
 def root_cause(error: BaseException) -> BaseException:
+    """Return the first exception in a chain of `raise ... from`."""
     return error if error.__cause__ is None else root_cause(error.__cause__)
 
 
@@ -77,11 +77,11 @@ def problem_at_fault(doing: str) -> Iterator[None]:
 
 
 def describe_error(error: Exception) -> str:
-    """Its message, then the frames that are not this package's."""
+    """Return the error's message, followed by the frames that are not this package's."""
     frames = traceback.extract_tb(error.__traceback__)
-    shown = traceback.format_list([f for f in frames if not f.filename.startswith(OUR_FOLDER)])
+    outside = [frame for frame in frames if not frame.filename.startswith(OUR_FOLDER)]
     *details, cause = traceback.format_exception_only(error)
-    return f"{cause.strip()}\n{''.join(shown + details)}".rstrip()
+    return f"{cause.strip()}\n{''.join(traceback.format_list(outside) + details)}".rstrip()
 
 
 def describe_syntax_error(error: SyntaxError) -> str:

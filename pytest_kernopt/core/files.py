@@ -1,8 +1,6 @@
-"""Files that are replaced whole, and versioned JSON that is never overwritten when unreadable.
+"""Reading users' files up to a limit, and storing records as versioned JSON.
 
-Reading a user's file, up to a limit.
-
-Paths as the user typed them.
+A file is always replaced whole, and a stored file that cannot be read is never overwritten.
 """
 
 import contextlib
@@ -27,6 +25,7 @@ MAX_BYTES = 256 << 20
 
 
 def read_limited(path: Path, max_bytes: int) -> bytes:
+    """Return a file's bytes. Raise SetupError if it is unreadable or over the limit."""
     try:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
@@ -46,21 +45,24 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def typed_path(text: str, base: Path) -> Path:
-    """Absolute, with `~` expanded and its links kept."""
+    """Return a path that the user typed as an absolute one, with `~` expanded and links kept."""
     return Path(os.path.abspath(base / os.path.expanduser(text)))
 
 
 def read_record(path: Path, kind: type[Value]) -> Value:
+    """Read a record that `write_record` stored."""
     data = read_versioned(path)
     with reporting_damage(path):
         return from_plain(kind, data)
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    """Read a stored file as plain data, without its format version."""
     return parse_versioned(path, read_limited(path, MAX_BYTES))
 
 
 def parse_versioned(path: Path, content: bytes) -> dict[str, Any]:
+    """Return a stored file's fields. Raise SetupError unless this release can read its format."""
     with reporting_damage(path):
         data = json.loads(content)
     fields: dict[str, Any] = data if isinstance(data, dict) else {}
@@ -77,6 +79,7 @@ def parse_versioned(path: Path, content: bytes) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def reporting_damage(path: Path, where: str = "") -> Iterator[None]:
+    """Turn an error in decoding the file's data into a SetupError that names the file."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -87,6 +90,7 @@ def reporting_damage(path: Path, where: str = "") -> Iterator[None]:
 
 
 def record_text(record: object) -> str:
+    """Return a record as JSON, with the format version."""
     data = {"format_version": FORMAT_VERSION, **to_plain(record)}
     return json.dumps(data, indent=1, ensure_ascii=False)
 
@@ -100,10 +104,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 def holds(path: Path, content: bytes) -> bool:
+    """Return whether the file exists and has exactly this content."""
     return path.is_file() and path.read_bytes() == content
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Replace the file whole, so that no reader sees a part of it."""
     with _replacing(path) as file:
         file.write(content)
 
@@ -118,14 +124,17 @@ def timestamp() -> str:
 
 
 def lock(path: Path) -> FileLock:
-    """A lock between processes that ends with its owner."""
+    """Return a lock on the path between processes. It is released when its owner ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(path.with_name(f".{path.name}.lock"))
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Where two processes could write the file, the caller holds a lock."""
+    """Yield a file that takes the path's place at the end of the block.
+
+    Where two processes could write the file, the caller holds a lock.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -1,4 +1,4 @@
-"""Telling the user's code from libraries and from this package."""
+"""Telling the user's code from libraries and from this package, and finding subclasses."""
 
 import functools
 import importlib
@@ -19,23 +19,24 @@ _INSTALLED = re.compile(r"/(site|dist)-packages/|^<frozen ")
 
 @functools.cache
 def is_users(filename: str) -> bool:
+    """Return whether a file is the user's, and no part of Python, a library or this package."""
     is_elsewhere = filename.startswith((f"{OUR_FOLDER}/", f"{_STANDARD_LIBRARY}/"))
     return not is_elsewhere and not _INSTALLED.search(filename)
 
 
 def file_of(function: object) -> str | None:
-    """Where a callable was written, if in Python."""
+    """Return the file in which a callable was written, or None if it is not written in Python."""
     return getattr(_code_of(function), "co_filename", None)
 
 
 def file_of_module(module: object) -> str | None:
-    # Not getattr, which would wake lazy modules.
+    # getattr would make a lazy module load.
     file = vars(module).get("__file__") if type(module) is ModuleType else None
     return file if isinstance(file, str) else None
 
 
 def place_of(function: object) -> str | None:
-    """Where the user wrote a callable, a module or an autograd function, as `file.py:12`."""
+    """Return where the user wrote a callable, a module or an autograd function, as `file.py:12`."""
     forward = getattr(getattr(function, "__self__", function), "forward", None)
     for code in map(_code_of, (forward, getattr(function, "__wrapped__", None), function)):
         if code is not None and is_users(code.co_filename):
@@ -44,7 +45,7 @@ def place_of(function: object) -> str | None:
 
 
 def users_line() -> str:
-    """The innermost line of the user's code that is running, as `file.py:12`."""
+    """Return the innermost line of the user's code that is running, as `file.py:12`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back

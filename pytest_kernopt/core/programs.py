@@ -1,7 +1,4 @@
-"""A process, and all that it starts, which cannot outlive this one.
-
-Finding the programs that come with CUDA.
-"""
+"""Finding the programs that come with CUDA, and running a program so that it cannot outlive us."""
 
 import contextlib
 import os
@@ -20,8 +17,12 @@ _REAPER = 'read -r done || { kill -9 "-$1"; [ -z "$2" ] || rm -rf "$2"; }'
 
 
 class ProcessGroup:
+    """A process and all that it starts. They are killed if this process dies.
+
+    `scratch` is a folder to remove in that case, and `popen` goes to `subprocess.Popen`.
+    """
+
     def __init__(self, command: Sequence[str], scratch: Path | None = None, **popen: Any) -> None:
-        """`scratch` is a folder to remove if this process dies first."""
         self.leader = subprocess.Popen(command, start_new_session=True, **popen)
         self._reaper = subprocess.Popen(
             ["/bin/sh", "-c", _REAPER, "kernopt-reaper", str(self.leader.pid), str(scratch or "")],
@@ -32,7 +33,7 @@ class ProcessGroup:
         )
 
     def wait(self, timeout_s: float | None) -> int | None:
-        """The leader's exit code, or None if it still runs."""
+        """Return the leader's exit code, or None if it still runs after the timeout."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self.leader.wait(timeout_s)
         return None
@@ -51,7 +52,10 @@ class ProcessGroup:
 def find_cuda_program(
     name: str, named: str | None, need: str, more_folders: Iterable[Path] = (), option: str = ""
 ) -> str:
-    """The program that the user `named`, else the first of this name in the usual places."""
+    """Return the program that the user `named`, or else the first `name` in the usual places.
+
+    If there is none, the SetupError says why there is a `need` for it, and which `option` names it.
+    """
     if named is not None:
         if found := shutil.which(os.path.expanduser(named)):
             return os.path.abspath(found)

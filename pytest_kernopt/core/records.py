@@ -1,8 +1,7 @@
-"""The facts that a session produces. They cross processes, so they hold no tensors.
+"""The facts that a session produces, and their conversion to and from plain data.
 
-What is known of how a kernel uses the GPU. A figure that is not known is None, never zero.
-
-Records to and from plain data, for test reports and JSON files.
+Records go into test reports and JSON files, and cross processes, so they hold no tensors. A figure
+that is not known is None, never zero.
 """
 
 from __future__ import annotations
@@ -16,15 +15,18 @@ import msgspec
 Value = TypeVar("Value")
 
 TimerName = Literal["cupti", "events", "wall"]
-# What a worker is busy with, which decides its deadline and whom a hang is held against.
+# A worker's stage decides its deadline, and whom a hang is held against.
 Stage = Literal["test", "build", "problem", "waiting"]
-# How a task's shapes make one figure: the last shape's time, the mean, or the geometric mean.
+# A task's shapes make one figure by the last shape's time, the mean or the geometric mean.
 Ranking = Literal["last", "mean", "geom"]
 Status = Literal["passed", "failed", "skipped"]
 # "setup" blames the command, the problem or the machine; the others blame the candidate.
 Fault = Literal[
     "wrong_result", "crashed", "hung", "build_failed", "failed", "profile_failed", "setup"
 ]
+
+# The notes on a GPU's state begin with these words.
+GPU_MARKS = BUSY, THROTTLED = "busy GPU", "throttled GPU"
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -64,12 +66,15 @@ def from_plain(kind: type[Value], data: Any) -> Value:
 
 
 class HotLine(Record, frozen=True):
+    """A source line with its `share` of what a finding counts over the whole kernel.
+
+    For a library's line, `near` is the user's FILE:LINE at or after which it was inlined.
+    """
+
     file: str
     line: int
-    # Of what the finding counts, over the whole kernel.
     share: float
     text: str | None
-    # For a library's line, the user's FILE:LINE at or after which it was inlined.
     near: str | None
 
 
@@ -82,8 +87,10 @@ class Change(Record, frozen=True):
 
 
 class Finding(Record, frozen=True):
+    """One thing that holds a kernel back, with the evidence and the changes to try."""
+
     id: str
-    # The part of the kernel's duration that it accounts for.
+    # It accounts for this part of the kernel's duration.
     time_share: float
     evidence: str
     metrics: dict[str, float]
@@ -92,13 +99,15 @@ class Finding(Record, frozen=True):
 
 
 class Roofline(Record, frozen=True):
+    """A kernel's memory traffic and arithmetic, against the GPU's peaks."""
+
     bytes_per_s: float | None
     peak_bytes_per_s: float | None
     flops_per_s: float | None
     peak_flops_per_s: float | None
-    # The unit whose peak that is, such as "fp32".
+    # The peak is that of this unit, such as "fp32".
     arithmetic: str | None
-    # With the same bytes and arithmetic.
+    # This assumes the same bytes and the same arithmetic.
     max_speedup: float | None
 
 
@@ -107,13 +116,13 @@ class KernelProfile(Record, frozen=True):
 
     name: str
     duration_us: float | None
-    # Of all the launches of its case.
+    # This is its share of all the launches of its case.
     time_share: float | None
-    # The first finding's id, or "unknown".
+    # This is the first finding's id, or "unknown".
     bottleneck: str
     at_limit: bool
     findings: tuple[Finding, ...]
-    # The ids of the rules for which the report lacks a metric.
+    # The report lacks a metric for the rules with these ids.
     abstained: tuple[str, ...]
     roofline: Roofline
     case: str | None
@@ -137,7 +146,7 @@ class TracedLaunch(Record, frozen=True):
     threads: int
     registers: int
     shared_bytes: int
-    # Spills and stack, per thread.
+    # This counts one thread's spills and stack.
     local_bytes: int | None
     max_occupancy_pct: float
     occupancy_limit: str
@@ -152,6 +161,8 @@ class Footprint(Record, frozen=True):
 
 
 class Device(Record, frozen=True):
+    """The GPU or CPU that a session runs on, with the versions of its software."""
+
     kind: Literal["cuda", "cpu"]
     name: str
     torch_version: str
@@ -165,7 +176,7 @@ class Device(Record, frozen=True):
 
     @property
     def why_not_on_gpu(self) -> str | None:
-        """Why some kernels will not run on a GPU, even if there is one."""
+        """The reason why some kernels will not run on a GPU, even if there is one."""
         return self.why_no_gpu or ("TRITON_INTERPRET is set" if self.interpreter else None)
 
 
@@ -181,6 +192,8 @@ class KernelResources(Record, frozen=True):
 
 
 class Build(Record, frozen=True):
+    """The outcome of building a .cu file."""
+
     arch: str
     cached: bool
     seconds: float
@@ -188,12 +201,8 @@ class Build(Record, frozen=True):
     warnings: tuple[str, ...]
 
 
-# How the notes on a GPU's state begin.
-GPU_MARKS = BUSY, THROTTLED = "busy GPU", "throttled GPU"
-
-
 class GpuState(Record, frozen=True):
-    """What the driver said of the GPU while it was timed. None where it did not say."""
+    """What the driver said of the GPU while it was timed. A field is None if it did not say."""
 
     sm_clock_mhz: int | None
     max_sm_clock_mhz: int | None
@@ -202,7 +211,11 @@ class GpuState(Record, frozen=True):
     other_processes: int | None
 
     def since(self, before: GpuState) -> GpuState:
-        """A process that was there only at one end may have been one of ours, on its way out."""
+        """Return the state over the time from `before` until this reading.
+
+        A process that was there only at one end is not counted, since it may have been one of ours
+        on its way out.
+        """
         reasons = self.throttled_by
         if before.throttled_by:
             reasons = tuple(dict.fromkeys([*before.throttled_by, *(reasons or ())]))
@@ -211,6 +224,7 @@ class GpuState(Record, frozen=True):
 
     @property
     def doubts(self) -> tuple[str, ...]:
+        """The notes on what may have disturbed the timing."""
         doubts = []
         if self.other_processes:
             doubts.append(f"{BUSY}: other processes had it open ({self.other_processes})")
@@ -222,6 +236,8 @@ class GpuState(Record, frozen=True):
 
 
 class Timing(Record, frozen=True):
+    """The samples of one function on one shape, and how they were taken."""
+
     timer: TimerName
     cache: Literal["cold", "warm"]
     samples_us: tuple[float, ...]
@@ -265,12 +281,12 @@ class CaseRecord(Record, frozen=True):
     interpreted: bool = False
     build: Build | None = None
     notes: tuple[str, ...] = ()
-    # What makes a pass or a time worth less.
+    # These say what makes a pass or a time worth less.
     warnings: tuple[str, ...] = ()
     checks_off: tuple[str, ...] = ()
     failed_check: str | None = None
     sanitized_by: tuple[str, ...] = ()
-    # For each output, in words.
+    # Each output's tolerance is given in words.
     tolerances: dict[str, str] = msgspec.field(default_factory=dict)
     reference_flags: dict[str, Any] = msgspec.field(default_factory=dict)
     candidate_flags: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -300,7 +316,7 @@ class TestRecord(Record, frozen=True):
     fault: Fault | None
     message: str
     cases: tuple[CaseRecord, ...]
-    # Why it was skipped, if that was for want of a GPU.
+    # This is set if the test was skipped for want of a GPU.
     why_not_run: str | None = None
 
     @property

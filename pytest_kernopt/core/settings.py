@@ -1,7 +1,4 @@
-"""What the user asked for, read once from the command line and the ini file.
-
-The checks by name, and which of them are on. docs/checks.md describes each.
-"""
+"""What the user asked for, read once from the command line and the ini file."""
 
 from __future__ import annotations
 
@@ -11,10 +8,9 @@ from pathlib import Path
 
 from pytest_kernopt.core.errors import SetupError
 
-ALL_CHECKS = "all"
 Names = str | Iterable[str]
 
-
+ALL_CHECKS = "all"
 DEFAULT_SEED = 42
 DEFAULT_TIMEOUT_S = 180.0
 DEFAULT_BUILD_TIMEOUT_S = 900.0
@@ -96,7 +92,7 @@ class Tolerance:
         return format(self)
 
     def over(self, fallback: Tolerance) -> Tolerance:
-        """This tolerance, with its gaps filled from `fallback`."""
+        """Return this tolerance with its gaps filled from `fallback`."""
         return Tolerance(
             fallback.atol if self.atol is None else self.atol,
             fallback.rtol if self.rtol is None else self.rtol,
@@ -115,7 +111,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """None stands for: find out."""
+    """How to build a candidate. An option that is None is detected."""
 
     backend: str | None = None
     arch: str | None = None
@@ -132,7 +128,7 @@ class OtherVersion:
     source_hash: str
     build: BuildOptions
     autotune_choices: tuple[tuple[str, str], ...]
-    # If it is not an iteration of the run.
+    # A version that is not an iteration of the run has a name.
     name: str | None = None
 
     @property
@@ -142,12 +138,14 @@ class OtherVersion:
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of one session. docs/options.md describes them."""
+
     kernel: Path | None = None
-    # If the kernel is a copy that a run or a sweep made, the file that it began with.
+    # If the kernel is a copy that a run or a sweep made, this is the file that it began with.
     original: Path | None = None
-    # By their labels, if there are several. `kernel` is then the first.
+    # If there are several kernels, these are all of them by label, and `kernel` is the first.
     kernels: dict[str, Path] = field(default_factory=dict)
-    # The files that a glob found, and that are no kernels.
+    # A glob found these files, but they are not kernels.
     passed_over: tuple[str, ...] = ()
     ref: Path | None = None
     dims: dict[str, object] = field(default_factory=dict)
@@ -171,7 +169,7 @@ class Settings:
     ncu_bin: str | None = None
     under_ncu: bool = False
     record: bool = True
-    # Where that was not asked for.
+    # This is set if recording is off although the user did not switch it off.
     why_not_recorded: str | None = None
     run_dir: Path | None = None
     new_run: bool = False
@@ -194,5 +192,5 @@ class Settings:
 
     @property
     def tool_timeout_s(self) -> float:
-        """A test's deadline under ncu, under the sanitizer or in a duel, which take far longer."""
+        """A test's deadline under ncu, the sanitizer or paired timing, which take far longer."""
         return max(self.build_timeout_s, self.timeout_s or 0)

@@ -1,8 +1,7 @@
-"""A candidate's or a reference's file, with the local files that it imports or includes.
+"""Reading a candidate's or a reference's source without running it.
 
-The C++ and CUDA files that a Python file names, as for torch.utils.cpp_extension or NVRTC.
-
-What a Python file defines, learned without running it.
+`read_sources` gathers a file with the local files that it imports, includes or names, as a Python
+file does for torch.utils.cpp_extension or NVRTC. `read_outline` tells what a Python file defines.
 """
 
 import ast
@@ -12,7 +11,7 @@ import importlib.util
 import itertools
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,55 +30,8 @@ _MAX_SOURCE_BYTES = 16 << 20
 _MAX_FILES = 200
 
 
-def native_paths_in(tree: ast.Module) -> list[str]:
-    """Each string with such a suffix, alone and joined to the strings that stand before it."""
-    nodes = (n for n in ast.walk(tree) if isinstance(n, (ast.Constant, ast.Call, ast.BinOp)))
-    paths = (path for node in nodes for path in _joined(_parts(node)))
-    return sorted({path for path in paths if path.endswith(NATIVE_SUFFIXES)})
-
-
-def opens_from_current_folder(tree: ast.Module) -> bool:
-    """Whether it hands such a path on as it is written."""
-    for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and _name(call.func) in _OPENERS:
-            lists = (getattr(each, "elts", []) for each in _arguments(call))
-            given = map(_text, [*call.args[:1], *itertools.chain(*lists)])
-            if any(path.endswith(NATIVE_SUFFIXES) and not os.path.isabs(path) for path in given):
-                return True
-    return False
-
-
-def _name(function: ast.expr) -> str:
-    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
-
-
-def _arguments(call: ast.Call) -> list[ast.expr]:
-    return [*call.args, *(each.value for each in call.keywords)]
-
-
-def _parts(node: ast.AST) -> Sequence[ast.AST]:
-    """Of `a / b / c` or `join(a, b, c)`."""
-    if isinstance(node, ast.Call):
-        return node.args
-    later: list[ast.AST] = []
-    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
-        later.insert(0, node.right)
-        node = node.left
-    return [node, *later]
-
-
-def _joined(parts: Sequence[ast.AST]) -> Iterator[str]:
-    for is_text, texts in itertools.groupby(map(_text, parts), bool):
-        if is_text:
-            yield os.path.join(*texts)
-
-
-def _text(node: ast.AST) -> str:
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
-
-
 def parse_python(content: bytes) -> ast.Module | None:
-    """None for a file that does not parse. Loading it reports the error."""
+    """Return a file's syntax tree, or None if it does not parse. Loading it reports the error."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -89,6 +41,12 @@ def parse_python(content: bytes) -> ast.Module | None:
 
 
 class Outline:
+    """What a Python file defines at its top level.
+
+    `definitions` names its functions and classes. `is_open` tells whether running the file could
+    define names that its text does not show.
+    """
+
     def __init__(self, path: Path, content: bytes) -> None:
         try:
             is_text = "\0" not in importlib.util.decode_source(content)
@@ -101,14 +59,13 @@ class Outline:
         self.definitions = [node.name for node in self._nodes if isinstance(node, _DEFINITIONS)]
         self._names = {*self.definitions, *_bound_names(self._nodes)}
         used = {node.id for node in self._nodes if isinstance(node, ast.Name)}
-        # Whether running the file could define names that its text does not show.
         self.is_open = tree is None or "*" in self._names or bool(used & {"globals", "exec"})
 
     def defines(self, *names: str) -> bool:
         return self._names.issuperset(names)
 
     def parameters(self, function: str) -> list[str] | None:
-        """The names that a function takes. None if it is not defined here, or may take any."""
+        """Return the names that a function takes, or None if it is missing or may take any."""
         for node in reversed(self._nodes):
             if isinstance(node, ast.FunctionDef) and node.name == function:
                 names = [argument.arg for argument in node.args.args + node.args.kwonlyargs]
@@ -119,16 +76,15 @@ class Outline:
         return None
 
     def constants(self) -> list[str]:
-        """The module's variables that are not plainly collections or objects."""
-        assignments = (
-            node for node in self._nodes if isinstance(node, (ast.Assign, ast.AnnAssign))
-        )
+        """Return the module's variables that are not plainly collections or objects."""
         names: list[str] = []
-        for node in assignments:
+        for node in self._nodes:
+            if not isinstance(node, (ast.Assign, ast.AnnAssign)):
+                continue
             is_compound = isinstance(node.value, (ast.Tuple, ast.List, ast.Dict, ast.Call))
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 if not (is_compound and isinstance(target, ast.Name)):
-                    names += _bound_names(list(ast.walk(target)))
+                    names += _bound_names(ast.walk(target))
         return list(dict.fromkeys(names))
 
 
@@ -137,13 +93,14 @@ def with_constants(tree: ast.Module, constants: dict[str, object]) -> ast.Module
     body = []
     for statement in tree.body:
         body.append(statement)
-        for name in constants.keys() & set(_bound_names([*_top_level(statement)])):
+        for name in constants.keys() & set(_bound_names(_top_level(statement))):
             (setting,) = ast.parse(f"{name} = {constants[name]!r}").body
             body.append(ast.increment_lineno(setting, statement.lineno - 1))
     return ast.Module(body, [])
 
 
 def _top_level(root: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes in source order, without entering those that have their own scope."""
     pending = [root]
     while pending:
         yield (node := pending.pop())
@@ -151,7 +108,7 @@ def _top_level(root: ast.AST) -> Iterator[ast.AST]:
             pending += reversed(list(ast.iter_child_nodes(node)))
 
 
-def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
+def _bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
@@ -160,31 +117,30 @@ def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
 
 
 def _keys_read(function: ast.FunctionDef, mapping: str) -> list[str] | None:
-    """The keys in `mapping["M"]` and `mapping.get("M")`. None if it is used in any other way."""
+    """Return the keys in `mapping["M"]` and `mapping.get("M")`, or None if it has other uses."""
 
     def is_mapping(node: ast.AST) -> bool:
         return isinstance(node, ast.Name) and node.id == mapping
 
     keys: list[ast.expr] = []
     for node in ast.walk(function):
-        if isinstance(node, ast.Subscript) and is_mapping(node.value):
-            keys.append(node.slice)
-        elif isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
-            keys += (
-                node.args[:1] if method.attr in ("get", "pop") and is_mapping(method.value) else []
-            )
+        match node:
+            case ast.Subscript(owner, key) if is_mapping(owner):
+                keys.append(key)
+            case ast.Call(ast.Attribute(owner, "get" | "pop"), [key, *_]) if is_mapping(owner):
+                keys.append(key)
     names = [str(key.value) for key in keys if isinstance(key, ast.Constant)]
     return names if names and len(names) == sum(map(is_mapping, ast.walk(function))) else None
 
 
 @dataclass(frozen=True)
 class Sources:
-    """A file, first, and the local files that it needs, by their paths relative to it."""
+    """A file, followed by the local files that it needs, by their paths relative to it."""
 
     files: dict[str, bytes]
-    # The first part of each name that they import or include.
+    # These are the first parts of the names that the files import or include.
     imports: frozenset[str]
-    # The folders down to the file, as far up as its packages and the other files reach.
+    # These lead down to the file, from as far up as its packages and the other files reach.
     folders: tuple[str, ...] = ()
     package_depth: int = 0
 
@@ -198,17 +154,20 @@ class Sources:
 
     @property
     def depends_on_current_folder(self) -> bool:
-        """For its native files. A copy would then build the original's."""
+        """Whether the Python code finds its native files through the current folder.
+
+        A copy of the candidate would then build the original's files.
+        """
         python = [code for name, code in self.files.items() if name.endswith(".py")]
         if len(python) in (0, len(self.files)):
             return False
         trees = filter(None, map(parse_python, python))
         has_no_anchor = not any(b"__file__" in code for code in python)
-        return has_no_anchor or any(map(opens_from_current_folder, trees))
+        return has_no_anchor or any(map(_opens_from_current_folder, trees))
 
     @property
     def hash(self) -> str:
-        """The same under any name, line ending or BOM."""
+        """A hash of the contents, which is the same under any name, line ending or BOM."""
         digest = hashlib.sha256()
         for content in self.files.values():
             digest.update(content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") + b"\0")
@@ -220,6 +179,7 @@ def read_source(path: Path) -> bytes:
 
 
 def read_sources(path: Path) -> Sources:
+    """Read a file and the local files that it needs, the nearest first."""
     files: dict[str, bytes] = {}
     imports: set[str] = set()
     pending = [path]
@@ -230,7 +190,8 @@ def read_sources(path: Path) -> Sources:
             is_native = path.suffix == ".cu" or file.suffix in NATIVE_SUFFIXES
             needs = _included_files if is_native else _imported_files
             for first_part, local_files in needs(path, file, files[name]):
-                imports |= {first_part} if is_native == (path.suffix == ".cu") else set()
+                if is_native == (path.suffix == ".cu"):
+                    imports.add(first_part)
                 pending += local_files
     packages = len(path.parent.relative_to(package_root(path)).parts) if len(files) > 1 else 0
     depth = max(packages, *(Path(name).parts.count("..") for name in files))
@@ -242,7 +203,7 @@ def read_outline(path: Path) -> Outline:
 
 
 def package_root(path: Path) -> Path:
-    """The folder above the packages that hold the file; its own folder if none does."""
+    """Return the folder above the packages that hold the file, or its own folder if none does."""
     root = path.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent
@@ -250,25 +211,31 @@ def package_root(path: Path) -> Path:
 
 
 def _included_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[str, list[Path]]]:
+    """Yield the first part of each included name, with the local file that it means, if any."""
     for name, is_quoted in cpp_text.includes(cpp_text.code_of(content)):
         places = (folder / name for folder in (file.parent, main.parent) if is_quoted)
         yield name.partition("/")[0], list(filter(os.path.isfile, places))[:1]
 
 
 def _imported_files(main: Path, file: Path, content: bytes) -> Iterator[tuple[str, list[Path]]]:
+    """Yield the first part of each imported name, with the local files that it means.
+
+    The part is empty for a relative import, and for the native files that the code names.
+    """
     roots = list(dict.fromkeys([main.parent, package_root(main)]))
     tree = parse_python(content) or ast.Module([], [])
     for level, parts in sorted(set(_imported(tree))):
         folders = file.parents[level - 1 : level] if level else roots
-        yield "" if level else parts[0], [f for root in folders for f in _module_files(root, parts)]
+        modules = [module for folder in folders for module in _module_files(folder, parts)]
+        yield "" if level else parts[0], modules
         if level:
-            yield "", list(filter(Path.is_file, (each / "__init__.py" for each in folders)))
-    named = (file.parent / name for name in native_paths_in(tree))
+            yield "", list(filter(Path.is_file, (folder / "__init__.py" for folder in folders)))
+    named = (file.parent / name for name in _native_paths_in(tree))
     yield "", list(filter(os.path.isfile, named))
 
 
 def _imported(tree: ast.Module) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """Each import's number of leading dots, and its dotted name."""
+    """Yield each import's number of leading dots, and the parts of its dotted name."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((0, tuple(alias.name.split("."))) for alias in node.names)
@@ -281,3 +248,44 @@ def _module_files(root: Path, parts: tuple[str, ...]) -> Iterator[Path]:
     for part in parts:
         yield from filter(Path.is_file, (root / f"{part}.py", root / part / "__init__.py"))
         root /= part
+
+
+def _native_paths_in(tree: ast.Module) -> list[str]:
+    """Return each string with a native suffix, alone and joined to the strings before it."""
+    paths = set()
+    for node in ast.walk(tree):
+        for is_text, texts in itertools.groupby(map(_text, _path_parts(node)), bool):
+            if is_text:
+                paths.add(os.path.join(*texts))
+    return sorted(path for path in paths if path.endswith(NATIVE_SUFFIXES))
+
+
+def _path_parts(node: ast.AST) -> Sequence[ast.AST]:
+    """Return the parts of `a / b / c` or `join(a, b, c)`. Any other node is its own only part."""
+    if isinstance(node, ast.Call):
+        return node.args
+    later: list[ast.AST] = []
+    while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+        later.insert(0, node.right)
+        node = node.left
+    return [node, *later]
+
+
+def _opens_from_current_folder(tree: ast.Module) -> bool:
+    """Return whether the code opens a native file by a relative path, just as it is written."""
+    for call in ast.walk(tree):
+        if isinstance(call, ast.Call) and _last_name(call.func) in _OPENERS:
+            arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+            listed = [item for argument in arguments for item in getattr(argument, "elts", [])]
+            given = map(_text, [*call.args[:1], *listed])
+            if any(path.endswith(NATIVE_SUFFIXES) and not os.path.isabs(path) for path in given):
+                return True
+    return False
+
+
+def _last_name(function: ast.expr) -> str:
+    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
+
+def _text(node: ast.AST) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""

@@ -1,6 +1,7 @@
-"""A ratio of times with its 99% interval: from paired samples, over shapes, and along a chain.
+"""Statistics on timing samples: the median's 95% interval, and speedups with their intervals.
 
-Statistics on samples. They assume no distribution, since timings have long tails.
+A speedup from paired samples has a 99% interval, and speedups combine over shapes and along a chain
+of versions. The median's interval assumes no distribution, since timings have long tails.
 """
 
 from __future__ import annotations
@@ -13,21 +14,19 @@ from pytest_kernopt.core.records import Record
 
 # The range of five samples holds the median 15 times in 16; that of fewer says little.
 MIN_SAMPLES_FOR_INTERVAL = 5
-_Z_95 = 1.96
-
-
 # On the CPU, where a function and its data lie in memory moves a short call by a few percent.
 MARGINS = {"cupti": 0.01, "events": 0.01, "wall": 0.05}
 # Two processes differ by more than their samples show.
 STORED_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
-# With fewer, trimming leaves too little for `student_t` to hold.
+# With fewer pairs, trimming leaves too little for `student_t` to hold.
 MIN_PAIRS = 8
-_TRIMMED = 0.2
+_TRIMMED_SHARE = 0.2
+_Z_95 = 1.96
 _Z_99 = 2.5758293
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the median, from order statistics. Up to 10 samples give their range."""
+    """Return the median's 95% interval from order statistics. Up to 10 samples give their range."""
     ordered = sorted(samples)
     count = len(ordered)
     outside = max(0, math.floor((count - _Z_95 * math.sqrt(count)) / 2) - 1)
@@ -35,13 +34,13 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
 
 
 def relative_error(samples: Sequence[float]) -> float:
-    """Half the width of the median's interval, as a share of the median."""
+    """Return half the width of the median's interval, as a share of the median."""
     low, high = median_interval(samples)
     return (high - low) / 2 / statistics.median(samples)
 
 
 def shift(before: Sequence[float], after: Sequence[float]) -> float:
-    """The relative change of the median, or 0 where the two intervals overlap."""
+    """Return the relative change of the median, or 0 where the two intervals overlap."""
     before_low, before_high = median_interval(before)
     after_low, after_high = median_interval(after)
     if before_low <= after_high and after_low <= before_high:
@@ -50,7 +49,7 @@ def shift(before: Sequence[float], after: Sequence[float]) -> float:
 
 
 class Speedup(Record, frozen=True):
-    """The earlier version's time over the later one's."""
+    """The earlier version's time over the later one's, with its interval."""
 
     value: float
     low: float
@@ -66,6 +65,7 @@ class Speedup(Record, frozen=True):
 
     @classmethod
     def around(cls, value: float, error: float) -> Speedup:
+        """Return a speedup whose interval reaches `error` to each side, in logarithms."""
         return cls(value, value * math.exp(-error), value * math.exp(error))
 
     @property
@@ -77,10 +77,11 @@ class Speedup(Record, frozen=True):
         return Speedup(1 / self.value, 1 / self.high, 1 / self.low)
 
     def then(self, other: Speedup) -> Speedup:
-        """Two steps that were measured independently."""
+        """Return the speedup over this step and the next, which were measured independently."""
         return Speedup.around(self.value * other.value, math.hypot(self.error, other.error))
 
     def is_gain(self, margin: float) -> bool:
+        """Return whether the whole interval is faster by more than the margin."""
         return self.low > 1 + margin
 
     def is_loss(self, margin: float) -> bool:
@@ -88,42 +89,49 @@ class Speedup(Record, frozen=True):
 
 
 def of_pairs(before: Sequence[float], after: Sequence[float]) -> Speedup:
-    """The trimmed mean of the pairs' ratios. Pairing cancels drift, and trimming drops spikes.
+    """Return the trimmed mean of the pairs' ratios.
 
-    A median would stick to the steps of the GPU's clock, which are over 1% of a short kernel.
+    Pairing cancels drift, and trimming drops spikes. A median would stick to the steps of the GPU's
+    clock, which are over 1% of a short kernel.
     """
     logs = sorted(math.log(old / new) for old, new in zip(before, after, strict=True))
-    cut = int(_TRIMMED * len(logs))
+    cut = int(_TRIMMED_SHARE * len(logs))
     kept = logs[cut : len(logs) - cut]
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
-    error = math.sqrt(_squares(winsorized) / (len(kept) * (len(kept) - 1)))
+    error = math.sqrt(_squared_deviations(winsorized) / (len(kept) * (len(kept) - 1)))
     return Speedup.around(math.exp(statistics.fmean(kept)), student_t(len(kept) - 1) * error)
 
 
 def of_means(before: Sequence[float], after: Sequence[float]) -> Speedup:
-    """The ratio of the paired samples' means, in which slow calls count in full."""
+    """Return the ratio of the paired samples' means, in which slow calls count in full."""
     old_mean, new_mean, count = statistics.fmean(before), statistics.fmean(after), len(before)
     gaps = [old / old_mean - new / new_mean for old, new in zip(before, after, strict=True)]
-    error = math.sqrt(_squares(gaps) / (count * (count - 1)))
+    error = math.sqrt(_squared_deviations(gaps) / (count * (count - 1)))
     return Speedup.around(old_mean / new_mean, student_t(count - 1) * error)
 
 
 def of_separate(before: Sequence[float], after: Sequence[float]) -> Speedup:
-    """For samples that were not taken together: the widest that their medians' intervals allow."""
+    """Return the ratio of the medians of samples that were not taken together.
+
+    Its interval is the widest that the intervals of the two medians allow.
+    """
     (old_low, old_high), (new_low, new_high) = median_interval(before), median_interval(after)
     value = statistics.median(before) / statistics.median(after)
     return Speedup(value, old_low / new_high, old_high / new_low)
 
 
 def weighted(parts: Sequence[Speedup], weights: Sequence[float]) -> Speedup:
-    """The weighted geometric mean of independent speedups."""
+    """Return the weighted geometric mean of independent speedups."""
     shares = [(part, weight / sum(weights)) for part, weight in zip(parts, weights, strict=True)]
     value = math.prod(part.value**share for part, share in shares)
     return Speedup.around(value, math.hypot(*(part.error * share for part, share in shares)))
 
 
 def student_t(degrees: int) -> float:
-    """The two-sided 99% quantile, by the Cornish-Fisher series. Within 0.1% from 5 degrees up."""
+    """Return the two-sided 99% quantile of Student's t distribution.
+
+    It uses the Cornish-Fisher series, which is within 0.1% from 5 degrees of freedom up.
+    """
     z = _Z_99
     terms = (
         (z**3 + z) / 4,
@@ -134,6 +142,6 @@ def student_t(degrees: int) -> float:
     return z + math.fsum(term / degrees**power for power, term in enumerate(terms, 1))
 
 
-def _squares(values: Sequence[float]) -> float:
+def _squared_deviations(values: Sequence[float]) -> float:
     mean = statistics.fmean(values)
     return math.fsum((value - mean) ** 2 for value in values)

@@ -1,7 +1,4 @@
-"""Making names, and text from a report or the web, fit to print.
-
-Figures and tables as plain text.
-"""
+"""Plain text for the terminal: safe and short names, figures with their units, and tables."""
 
 import itertools
 import operator
@@ -13,55 +10,61 @@ _NAME_WIDTH = 40
 
 
 def one_line(text: str, max_length: int) -> str:
+    """Return untrusted text as one printable line of at most this length."""
     return short(" ".join(printable(text).split()), max_length)
 
 
 def printable(text: str) -> str:
-    """Without line breaks or the control characters that would steer a terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)
+    """Return the text with spaces for line breaks and for characters that steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def short(text: str, width: int = _NAME_WIDTH) -> str:
+    """Return the text, cut off with dots if it is longer than `width`."""
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def short_apart(names: Sequence[str]) -> list[str]:
-    """Shortened, so that instances of one template still show where they differ."""
+    """Shorten kernels' names, so that instances of one template still show where they differ."""
     shortened = []
     for name in names:
         template, _, arguments = name.partition("<")
-        words = _words(arguments)
-        alike = [each for each in names if each != name and short(each) == short(name)]
-        shared = min((_shared(words, _words(each.partition("<")[2])) for each in alike), default=0)
-        apart = (
-            f"{short(template, _NAME_WIDTH // 2)}<{'...' * bool(shared)}{''.join(words[shared:])}"
-        )
-        shortened.append(short(apart if alike and arguments else name))
+        alike = [other for other in names if other != name and short(other) == short(name)]
+        if alike and arguments:
+            words = _argument_words(name)
+            shared = min(_shared_length(words, _argument_words(other)) for other in alike)
+            dots = "..." if shared else ""
+            name = f"{short(template, _NAME_WIDTH // 2)}<{dots}{''.join(words[shared:])}"
+        shortened.append(short(name))
     return shortened
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+|.", text)
+def _argument_words(name: str) -> list[str]:
+    return re.findall(r"\w+|.", name.partition("<")[2])
 
 
-def _shared(one: Sequence[str], other: Sequence[str]) -> int:
+def _shared_length(one: Sequence[str], other: Sequence[str]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 def function_name(signature: str) -> str:
-    """As ncu_report gives it: no return type, namespace, template arguments or parameters."""
+    """Return a kernel's name as ncu_report gives it.
+
+    That has no return type, namespace, template arguments or parameters.
+    """
     name, depth = "", 0
-    for each in signature.replace("(anonymous namespace)", ""):
-        if each == "(" and not depth:
+    for character in signature.replace("(anonymous namespace)", ""):
+        if character == "(" and not depth:
             break
-        depth += (each == "<") - (each == ">")
-        name += each * (not depth and each != ">")
+        depth += {"<": 1, ">": -1}.get(character, 0)
+        if not depth and character != ">":
+            name += character
     return re.split(r"::|\s", name.strip())[-1] or signature
 
 
 @dataclass(frozen=True)
 class Table:
-    """The first row is the header."""
+    """Rows of cells, of which the first is the header, and notes to show below them."""
 
     rows: tuple[tuple[str, ...], ...] = ()
     notes: tuple[str, ...] = ()
@@ -78,6 +81,7 @@ def format_us(microseconds: float) -> str:
 
 
 def format_rate(achieved: float, peak: float, unit: str) -> str:
+    """Return a rate beside its peak, as in `850 of 3,352 GB/s`."""
     prefix, scale = ("T", 1e12) if peak >= 1e13 else ("G", 1e9)
     digits = 0 if achieved >= 100 * scale else 1
     return f"{achieved / scale:,.{digits}f} of {peak / scale:,.0f} {prefix}{unit}"
@@ -88,5 +92,6 @@ def plural(count: int, noun: str) -> str:
 
 
 def align(rows: list[list[str]]) -> list[str]:
+    """Return the rows as lines, with the first column aligned left and the others right."""
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows]

@@ -1,4 +1,4 @@
-"""The tensors behind solve's pointers."""
+"""Planning and making the tensors that the pointers of a .cu file's `solve` point to."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +16,8 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @dataclass(frozen=True)
 class Buffer:
+    """The plan for one pointer's tensor. It is random unless the reference gives its `values`."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     values: torch.Tensor | None = None
@@ -38,22 +40,30 @@ class Buffer:
 
 
 def default_elements(integers: Iterable[int]) -> int:
-    """The product of the two largest, which covers a vector's or a matrix product's operands."""
+    """Return the size of a buffer that the reference does not declare.
+
+    It is the product of the two largest integers, which covers the operands of a vector operation
+    or a matrix product.
+    """
     largest = sorted(integers)[-2:]
-    return math.prod(max(1, each) for each in largest) if largest else _ELEMENTS_WITH_NO_INTEGER
+    return math.prod(max(1, size) for size in largest) if largest else _ELEMENTS_WITH_NO_INTEGER
 
 
 def plan(parameters: Sequence[Parameter], declared: Any, elements: int) -> dict[str, Buffer]:
-    """`declared` is what the reference's `buffers` returned; the others get `elements`."""
-    pointers = {each.name: each for each in parameters if each.is_buffer}
+    """Return a buffer for each of solve's pointers, by name.
+
+    `declared` is what the reference's `buffers` returned. The pointers that it leaves out get
+    `elements` elements.
+    """
+    pointers = {pointer.name: pointer for pointer in parameters if pointer.is_buffer}
     if not isinstance(declared, Mapping):
         raise SetupError("the reference's buffers must return a dict, by the pointers' names.")
-    for name in declared.keys() - pointers.keys():
+    if unknown := declared.keys() - pointers.keys():
         raise SetupError(
-            f"the reference's buffers declares {name}, and solve's pointers are "
+            f"the reference's buffers declares {unknown.pop()}, and solve's pointers are "
             f"{', '.join(pointers) or 'none'}. Use the same names in both."
         )
-    return {name: _buffer(each, declared.get(name, elements)) for name, each in pointers.items()}
+    return {name: _buffer(pointers[name], declared.get(name, elements)) for name in pointers}
 
 
 def _buffer(parameter: Parameter, declared: Any) -> Buffer:
@@ -80,11 +90,11 @@ def _dtype(parameter: Parameter, declared: torch.dtype | None) -> torch.dtype:
             )
         return declared
     own: torch.dtype = getattr(torch, parameter.dtype)
-    # An integer pointer may carry the bits of any type of its width.
-    if declared is None or (declared.itemsize == own.itemsize and not own.is_floating_point):
-        return declared or own
-    if declared == own:
+    if declared is None or declared == own:
         return own
+    # An integer pointer may carry the bits of any type of its width.
+    if declared.itemsize == own.itemsize and not own.is_floating_point:
+        return declared
     raise SetupError(
         f"the parameter {parameter.name} of solve points to {own}, and the reference's buffers "
         f"declares {declared}. Make them agree."

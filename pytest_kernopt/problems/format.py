@@ -51,7 +51,7 @@ class Format:
 
     @property
     def description(self) -> str:
-        """Return what a candidate must define, for messages."""
+        """What a candidate must define, in words for messages."""
         return " with ".join(self.candidate_names)
 
     def why_not_candidate(self, path: Path) -> str | None:
@@ -74,6 +74,8 @@ class Format:
 
 @dataclass(frozen=True)
 class Detected:
+    """A problem's format, with the names of its dimensions if its files show them."""
+
     format: Format
     dimensions: list[str] | None
 
@@ -113,7 +115,8 @@ def candidate_formats(formats: Sequence[Format], path: Path) -> list[Format]:
         what = "is a folder" if path.is_dir() else "does not exist"
         raise SetupError(f"the kernel {path} {what}. Name a .py or .cu file.")
     looked_for = "Looked for: " + "; ".join(format.description for format in formats)
-    objections = {f: f.why_not_candidate(path) for f in formats if f.suffix == path.suffix}
+    of_suffix = (format for format in formats if format.suffix == path.suffix)
+    objections = {format: format.why_not_candidate(path) for format in of_suffix}
     if not objections:
         raise SetupError(f"the kernel {path} must be a .py or a .cu file. {looked_for}.")
     if fitting := [format for format, objection in objections.items() if objection is None]:
@@ -124,6 +127,7 @@ def candidate_formats(formats: Sequence[Format], path: Path) -> list[Format]:
 
 
 def fits_a_format(formats: Sequence[Format], path: Path) -> bool:
+    """Return whether the file could be a candidate in any of these formats."""
     try:
         candidate_formats(formats, path)
     except SetupError:
@@ -138,27 +142,30 @@ def _for_any_python(formats: Sequence[Format]) -> list[Format]:
 
 
 def listed(names: list[str]) -> str:
+    """Return the first few of a file's definitions, in words for a message."""
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more or "no function or class"
 
 
 def reference_function(module: ModuleType | None, shape: Shape) -> Callable[..., Any] | None:
-    return None if module is None else by_name(module, "reference", shape)
+    """Return the module's `reference`, to be called by keyword, or None if there is no module."""
+    return None if module is None else called_by_keyword(module, "reference", shape)
 
 
 def dont_care_function(module: ModuleType | None, shape: Shape) -> Callable[..., Any] | None:
-    has_one = module is not None and callable(getattr(module, "dont_care", None))
-    return by_name(module, "dont_care", shape) if module and has_one else None
+    """Return the module's `dont_care`, to be called by keyword, or None if it has none."""
+    has_one = callable(getattr(module, "dont_care", None))
+    return called_by_keyword(module, "dont_care", shape) if module and has_one else None
 
 
-def by_name(module: ModuleType, name: str, shape: Shape) -> Callable[..., Any]:
-    """The module's function, given the inputs that it takes, and any dimensions that it names."""
+def called_by_keyword(module: ModuleType, name: str, shape: Shape) -> Callable[..., Any]:
+    """Wrap a module's function so that it gets only the inputs and dimensions that it takes."""
     function = required(module, name)
     signature = inspect.signature(function)
-    takes_all, takes = takes_any_name(signature), signature.parameters
+    takes_all, takes = _takes_any_name(signature), signature.parameters
     dimensions = {key: value for key, value in shape.items() if key in takes}
-    needs = _needs(signature)
+    needs = _required_names(signature)
 
     def call(**inputs: Any) -> Any:
         given = {**dimensions, **{key: inputs[key] for key in inputs if takes_all or key in takes}}
@@ -170,24 +177,25 @@ def by_name(module: ModuleType, name: str, shape: Shape) -> Callable[..., Any]:
 
 
 def check_names(module: ModuleType, name: str, given: Iterable[str], inputs: Iterable[str]) -> None:
-    if missing := _needs(inspect.signature(required(module, name))) - set(given):
+    """Raise SetupError if the module's function needs an argument that is not `given`."""
+    if missing := _required_names(inspect.signature(required(module, name))) - set(given):
         raise SetupError(
             f"{name} in {module.__file__} needs {', '.join(sorted(missing))}, and the "
             f"candidate's inputs are {', '.join(inputs) or 'none'}. Use the same names in both."
         )
 
 
-def _needs(signature: inspect.Signature) -> set[str]:
-    return {
-        key
-        for key, each in signature.parameters.items()
-        if each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    }
+def _required_names(signature: inspect.Signature) -> set[str]:
+    variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+    parameters = signature.parameters.values()
+    named = (parameter for parameter in parameters if parameter.kind not in variadic)
+    return {parameter.name for parameter in named if parameter.default is parameter.empty}
 
 
 def required(
     module: ModuleType, name: str, error: type[Exception] = SetupError
 ) -> Callable[..., Any]:
+    """Return the module's function of this name. Raise `error` if it has none."""
     function: Callable[..., Any] | None = getattr(module, name, None)
     if function is None or not callable(function):
         found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
@@ -199,27 +207,30 @@ def required(
 
 
 def declared_tolerance(reference: ModuleType | None) -> Tolerance:
+    """Return the tolerance that the reference's file sets with `atol` and `rtol`."""
     atol, rtol = (getattr(reference, name, None) for name in ("atol", "rtol"))
     return Tolerance.checked(atol, rtol, "the reference's ")
 
 
 def with_seed_moved(arguments: Shape, by: int) -> Shape:
+    """Return the arguments with `by` added to their seed, if they have one."""
     has_seed = type(arguments.get("seed")) is int
     return {**arguments, "seed": arguments["seed"] + by} if has_seed else arguments
 
 
-def takes_any_name(signature: inspect.Signature) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+def _takes_any_name(signature: inspect.Signature) -> bool:
+    kinds = (parameter.kind for parameter in signature.parameters.values())
+    return inspect.Parameter.VAR_KEYWORD in kinds
 
 
 def shape_arguments(name: str, function: Callable[..., Any], shape: Shape) -> Shape:
-    """The shape as the arguments of a function that makes inputs, with a seed if it takes one."""
+    """Return the shape as an input generator's arguments, with a seed if it takes one."""
     signature = inspect.signature(function)
     arguments = dict(shape)
     if (seed := signature.parameters.get("seed")) is not None:
         has_own = seed.default is not seed.empty and seed.default is not None
         arguments.setdefault("seed", seed.default if has_own else DEFAULT_SEED)
-    elif not takes_any_name(signature):
+    elif not _takes_any_name(signature):
         arguments.pop("seed", None)
     try:
         signature.bind(**arguments)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
 from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.backends.torch.memory import SizeLimit
@@ -28,21 +29,25 @@ class Seeded:
 
 
 def construct(kind: Callable[..., Any], arguments: Sequence[Any], seed: int) -> Seeded:
+    """Make a model from the seed, and note the order in which it registers its parameters."""
     made: list[tuple[torch.nn.Module, str]] = []
+
+    def note(owner: torch.nn.Module, name: str, parameter: object) -> None:
+        made.append((owner, name))
+
     seed_torch(seed)
-    with register_module_parameter_registration_hook(
-        lambda owner, name, _: made.append((owner, name))
-    ):
+    with register_module_parameter_registration_hook(note):
         model = kind(*arguments)
     if not isinstance(model, torch.nn.Module):
         raise SetupError(f"{type(model).__name__} must be a torch.nn.Module.")
     prefixes = {id(module): name for name, module in model.named_modules()}
-    names = (f"{prefixes[id(o)]}.{name}".lstrip(".") for o, name in made if id(o) in prefixes)
+    kept = ((prefixes[id(owner)], name) for owner, name in made if id(owner) in prefixes)
+    names = (f"{prefix}.{name}".lstrip(".") for prefix, name in kept)
     return Seeded(model, list(dict.fromkeys(names)), torch.get_rng_state().numpy().tobytes())
 
 
 def equalise(old: Seeded, new: Seeded) -> tuple[str, ...]:
-    """Copy by name where the seed cannot have given equal weights. Returns what to tell the user.
+    """Copy weights by name where the seed cannot have made them equal. Return notes for the user.
 
     Where it can have, a weight that differs was transposed or folded on purpose.
     """
@@ -52,14 +57,11 @@ def equalise(old: Seeded, new: Seeded) -> tuple[str, ...]:
         name for name in shared if not torch.equal(ours[name], theirs[name].to(ours[name]))
     ]
     drew_as_much = old.generator_after == new.generator_after
-    old_order, new_order = (
-        [n for n in each.parameters_in_order if n in shared] for each in (old, new)
-    )
+    old_order = [name for name in old.parameters_in_order if name in shared]
+    new_order = [name for name in new.parameters_in_order if name in shared]
     # A model that draws more afterwards, for a workspace say, still got the same weights.
-    drawn = [name for name in new_order if varies(theirs[name])]
-    is_in_step = drew_as_much or (
-        bool(drawn) and _has_same_values(ours[drawn[-1]], theirs[drawn[-1]])
-    )
+    last = next((name for name in reversed(new_order) if varies(theirs[name])), None)
+    is_in_step = drew_as_much or (last is not None and _has_same_values(ours[last], theirs[last]))
     if is_in_step and old_order == new_order:
         return (f"ModelNew keeps its own values of {_some(differing)}",) if differing else ()
     notes = []
@@ -79,35 +81,42 @@ def equalise(old: Seeded, new: Seeded) -> tuple[str, ...]:
 
 
 def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """A lazy layer's have no values yet. It draws them in its first call, which is seeded."""
+    """Return a model's parameters and buffers by name, except those of lazy layers.
+
+    A lazy layer has no values yet. It draws them in its first call, which is seeded.
+    """
     state = model.state_dict(keep_vars=True).items()
-    tensors = ((name, each) for name, each in state if isinstance(each, torch.Tensor))
-    return {name: each.detach() for name, each in tensors if not torch.nn.parameter.is_lazy(each)}
+    tensors = ((name, value) for name, value in state if isinstance(value, torch.Tensor))
+    return {name: tensor.detach() for name, tensor in tensors if not is_lazy(tensor)}
 
 
 def _has_same_values(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-    """In whatever order."""
+    """Return whether two tensors hold the same values, in whatever order."""
     return torch.equal(ours.flatten().sort().values, theirs.to(ours).flatten().sort().values)
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
 
 
 def reference_model(runtime: Runtime, reference: ModuleType, seed: int) -> Seeded:
+    """Make the problem's `Model`. What goes wrong is the problem's fault."""
     with runtime.stage("problem"), problem_at_fault("making Model"), SizeLimit(runtime.device):
         return construct_model(reference, required(reference, "Model"), seed, runtime.device.kind)
 
 
 def forward(seeded: Seeded) -> Callable[..., Any]:
-    """In training mode, as KernelBench leaves it."""
+    """Return the model's call without gradients. It stays in training mode, as in KernelBench."""
     return torch.no_grad()(seeded.model.__call__)
 
 
 def construct_model(
     problem: ModuleType, kind: Callable[..., Any], seed: int, device: str
 ) -> Seeded:
-    """On the host, as KernelBench does, since a GPU would draw other numbers from the seed."""
+    """Make a model from the problem's `get_init_inputs`, and move it to the device.
+
+    It is made on the host, as in KernelBench, since a GPU would draw other numbers from the seed.
+    """
     seed_torch(seed)
     with problem_at_fault("get_init_inputs"):
         arguments = list(required(problem, "get_init_inputs")())
@@ -117,7 +126,10 @@ def construct_model(
 
 
 def get_inputs(problem: ModuleType, seed: int, device: str) -> list[Any]:
-    """On the GPU if the function allows it: the host takes seconds for gigabytes."""
+    """Return the problem's inputs on the device.
+
+    They are made there if the function allows it, since the host takes seconds for gigabytes.
+    """
     generate = required(problem, "get_inputs")
     seed_torch(seed)
     try:
@@ -133,5 +145,5 @@ def get_inputs(problem: ModuleType, seed: int, device: str) -> list[Any]:
 
 def _moved(value: Any, device: str) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_moved(each, device) for each in value)
+        return type(value)(_moved(item, device) for item in value)
     return value.to(device) if isinstance(value, torch.Tensor) else value

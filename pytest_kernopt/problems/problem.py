@@ -1,7 +1,4 @@
-"""Finding a candidate's problem on disk. Nothing here imports the user's code.
-
-Reading a task.yml.
-"""
+"""Finding a candidate's problem on disk, and reading its task.yml. No user's code is imported."""
 
 import math
 import os
@@ -24,18 +21,17 @@ SUBMISSION = "@SUBMISSION@"
 
 _MAX_BYTES = 1 << 20
 _SCALARS = (int, float, str, bool, type(None))
-
-
 _TASK_NAMES = ("task.yml", "task.yaml")
-# As far as from solutions/correct/ to its task.
+# This reaches from solutions/correct/ to its task.
 _LEVELS_UP = 2
 
 
 @dataclass(frozen=True)
 class Task:
+    """What a task.yml says. `modules` has its Python files, by the names that import them."""
+
     tests: tuple[Shape, ...] = ()
     benchmarks: tuple[Shape, ...] = ()
-    # The task's Python files, by the name under which they import each other.
     modules: dict[str, Path] = field(default_factory=dict)
     test_timeout_s: float | None = None
     benchmark_timeout_s: float | None = None
@@ -43,6 +39,7 @@ class Task:
 
 
 def read_task(path: Path) -> Task:
+    """Read a task.yml. Raise SetupError if it is malformed or cannot be run here."""
     try:
         document = yaml.safe_load(read_limited(path, _MAX_BYTES))
     except yaml.MarkedYAMLError as error:
@@ -81,7 +78,8 @@ def read_task(path: Path) -> Task:
 def _modules(path: Path, entries: Any) -> dict[str, Path]:
     modules = {}
     for entry in entries if isinstance(entries, list) else [None]:
-        name, source = map((entry if isinstance(entry, dict) else {}).get, ("name", "source"))
+        fields = entry if isinstance(entry, dict) else {}
+        name, source = fields.get("name"), fields.get("source")
         if not (isinstance(name, str) and isinstance(source, str)):
             raise SetupError(
                 f"{path}: `files` must be a list of lines such as "
@@ -109,7 +107,7 @@ def _seconds(path: Path, document: dict[Any, Any], key: str) -> float | None:
 
 
 def _ranking(path: Path, document: dict[Any, Any]) -> Ranking:
-    """GPU MODE's tasks, known by their `files`, have its default."""
+    """Return the task's ranking. A GPU MODE task, known by its `files`, has GPU MODE's default."""
     ranking: Ranking = document.get("ranking_by") or ("last" if document.get("files") else "geom")
     if ranking not in get_args(Ranking):
         raise SetupError(f"{path}: `ranking_by` must be one of {', '.join(get_args(Ranking))}.")
@@ -133,26 +131,30 @@ def _shapes(path: Path, document: dict[Any, Any], key: str) -> tuple[Shape, ...]
 def _is_dimension(name: Any, value: Any) -> bool:
     values = value if isinstance(value, list) else [value]
     named = isinstance(name, str) and name.isidentifier()
-    return named and all(isinstance(each, _SCALARS) for each in values)
+    return named and all(isinstance(item, _SCALARS) for item in values)
 
 
 def _value(value: Any) -> Any:
     if isinstance(value, list):
-        return [_value(each) for each in value]
+        return [_value(item) for item in value]
     # YAML 1.1 reads 1e6 as text, and GPU MODE's runner reads "1024" as a number.
     return parse_number(value) if isinstance(value, str) else value
 
 
 @dataclass(frozen=True)
 class Problem:
+    """Where a problem's files are, and what its task.yml says."""
+
     reference: Path | None
     task_file: Path | None
     task: Task
 
     def source_hash(self) -> str:
+        """Return a hash of the reference, the task's modules and the local files that they need."""
         return cache.digest(*(read_sources(file).hash for file in self._modules()))
 
     def files(self) -> list[Path]:
+        """Return every file that belongs to the problem."""
         used = (file.parent / name for file in self._modules() for name in read_sources(file).files)
         return [*used, *filter(None, [self.task_file])]
 
@@ -161,16 +163,21 @@ class Problem:
 
 
 def problem_hash(problems: Iterable[Problem]) -> str:
+    """Return one hash for the sources of these problems, in whatever order."""
     return cache.digest(*sorted({problem.source_hash() for problem in problems}))
 
 
 def problem_title(problems: Iterable[Problem]) -> str:
+    """Return a name for these problems, made of each reference's folder and file."""
     references = filter(None, (problem.reference for problem in problems))
-    return ", ".join(sorted("/".join(each.parts[-2:]) for each in references)) or "no reference"
+    return ", ".join(sorted("/".join(path.parts[-2:]) for path in references)) or "no reference"
 
 
 def find_problem(candidate: Path, ref: Path | None) -> Problem:
-    """The problem that `ref` names (a .py file, a task.yml or a folder), else the candidate's."""
+    """Return the problem that `ref` names, or else the one beside the candidate.
+
+    `ref` may be a .py file, a task.yml or their folder.
+    """
     if ref is not None and not ref.exists():
         raise SetupError(f"the reference {ref} does not exist. Check the path.")
     if ref is None or ref.is_dir():
@@ -192,7 +199,7 @@ def find_problem(candidate: Path, ref: Path | None) -> Problem:
 
 
 def _problem_folder(candidate: Path) -> Path:
-    """The candidate's own, unless that has no problem and lies inside a GPU MODE task's."""
+    """Return the candidate's folder, or that of a GPU MODE task above if it has no problem."""
     if _first([candidate.parent], ["reference.py", *_TASK_NAMES]) is None:
         above = _first(candidate.parents[1 : 1 + _LEVELS_UP], _TASK_NAMES)
         if above and SUBMISSION.encode() in as_utf8(read_source(above)):
@@ -201,4 +208,5 @@ def _problem_folder(candidate: Path) -> Path:
 
 
 def _first(folders: Iterable[Path], names: Iterable[str]) -> Path | None:
-    return next(filter(Path.is_file, (f / name for f in folders for name in names)), None)
+    paths = (folder / name for folder in folders for name in names)
+    return next(filter(Path.is_file, paths), None)

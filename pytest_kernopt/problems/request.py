@@ -14,12 +14,7 @@ import torch
 
 from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.backends.torch import flags
-from pytest_kernopt.core.errors import (
-    BuildFailed,
-    SetupError,
-    describe_syntax_error,
-    problem_at_fault,
-)
+from pytest_kernopt.core import errors
 from pytest_kernopt.core.settings import DEFAULT_SEED, Settings
 from pytest_kernopt.core.sources import package_root, read_sources
 from pytest_kernopt.harness.check import Check, Violation
@@ -28,7 +23,7 @@ from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.problems.format import Format, declared_tolerance
 from pytest_kernopt.problems.problem import Problem
-from pytest_kernopt.problems.shapes import Shape
+from pytest_kernopt.problems.shapes import Shape, without_seed
 
 
 @dataclass
@@ -51,11 +46,11 @@ class Request:
     @property
     def dimensions(self) -> dict[str, Any]:
         """The shape's dimensions by name, without its seed."""
-        return {name: value for name, value in self.shape.items() if name != "seed"}
+        return without_seed(self.shape)
 
     @property
     def device(self) -> torch.device:
-        """Where to make tensors: the GPU, or the CPU if there is none."""
+        """The device to make tensors on, which is the GPU, or the CPU if there is none."""
         return torch.device(self.runtime.device.kind)
 
     def load_reference(self, constants: Mapping[str, object] | None = None) -> ModuleType | None:
@@ -111,7 +106,7 @@ class Request:
     def seed(self) -> int:
         seed = self.shape.get("seed", DEFAULT_SEED)
         if not isinstance(seed, int) or abs(seed) >= 2**63:
-            raise SetupError(f"the seed is {seed!r}; it must be a whole number below 2**63.")
+            raise errors.SetupError(f"the seed is {seed!r}; it must be a whole number below 2**63.")
         return seed
 
     @property
@@ -123,10 +118,12 @@ class Request:
         return self._candidate.flags if self._candidate else {}
 
     def spec(self, format: Format) -> CaseSpec:
-        """Have a format load the files, and add what is the same for every format."""
+        """Have a format load the files, and add to its `CaseSpec` what every format shares."""
         spec = format.load(self)
         if not isinstance(spec, CaseSpec):
-            raise SetupError(f"load of the format {format.name} must return request.case(...).")
+            raise errors.SetupError(
+                f"load of the format {format.name} must return request.case(...)."
+            )
         declared = vars(self._reference.module) if self._reference else {}
         return dataclasses.replace(
             spec,
@@ -166,7 +163,7 @@ class Request:
             with self.watched(problem_modules):
                 loaded = self.runtime.loader.load(self.candidate, constants)
         except SyntaxError as error:
-            raise BuildFailed(describe_syntax_error(error)) from None
+            raise errors.BuildFailed(errors.describe_syntax_error(error)) from None
         return loaded, tuple(self._violations)
 
     def _problem_modules(self) -> tuple[ModuleType, ...]:
@@ -182,13 +179,15 @@ class Request:
 def load_reference(
     loader: Loader, problem: Problem, constants: Mapping[str, object] | None = None
 ) -> Loaded:
+    """Import a problem's reference. What goes wrong is the problem's fault."""
     assert problem.reference is not None
     loader.enter(_places_of(loader, problem))
-    with problem_at_fault(f"loading {problem.reference.name}"):
+    with errors.problem_at_fault(f"loading {problem.reference.name}"):
         return loader.load(problem.reference, constants)
 
 
 def _places_of(loader: Loader, problem: Problem) -> tuple[Path, ...]:
+    """Return where the problem's imports are looked up, and tell the loader of its task."""
     folders = (problem.reference.parent,) if problem.reference else ()
     if problem.task_file is None or not problem.task.modules:
         return folders
@@ -197,19 +196,21 @@ def _places_of(loader: Loader, problem: Problem) -> tuple[Path, ...]:
 
 
 def _declared_in_place(value: object) -> object:
-    """A flag of that name is the file's own business."""
+    """Return the reference's `in_place` if it lists inputs. A flag of that name is ignored."""
     return value if isinstance(value, (str, list, tuple, set)) else ()
 
 
 class Reference:
-    """Calling it calls `ref_kernel`, `reference` or a `Model`. Attributes are its module's."""
+    """The `reference` fixture.
+
+    Calling it calls `ref_kernel`, `reference` or a `Model`. Its attributes are its module's.
+    """
 
     def __init__(self, runtime: Runtime, problem: Problem, format: Format, shape: Shape) -> None:
         constants = format.reference_constants(problem.reference, shape)
-        self._runtime = runtime
+        seed = shape.get("seed", DEFAULT_SEED)
         self._path = problem.reference
-        self._format = format
-        self._seed = shape.get("seed", DEFAULT_SEED)
+        self._function_in = functools.partial(format.reference_function, runtime, seed=seed)
         self._enter = functools.partial(load_reference, runtime.loader, problem, constants)
         self._function: Callable[..., Any] | None = None
         self._enter()
@@ -217,9 +218,7 @@ class Reference:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         loaded = self._enter()
         if self._function is None:
-            self._function = self._format.reference_function(
-                self._runtime, loaded.module, self._seed
-            )
+            self._function = self._function_in(loaded.module)
         with flags.set_to({**flags.pinned(), **loaded.flags}):
             return self._function(*args, **kwargs)
 

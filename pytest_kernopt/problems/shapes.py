@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,10 @@ _NUMBER = re.compile(r"[+-]?(?=\.?\d)(\d+(?:_\d+)*)?(\.\d*)?([eE][+-]?\d{1,3})?"
 
 
 def parse_number(text: str) -> int | float | str:
-    """`4096`, `1_000` and `1e6` are integers; `0.5` and `2.0` are floats; the rest stays text."""
+    """Return the number that the text spells, or else the text.
+
+    `4096`, `1_000` and `1e6` are integers, while `0.5` and `2.0` are floats.
+    """
     match = _NUMBER.fullmatch(text)
     if match is None or len(text) > 100:
         return text
@@ -26,7 +30,7 @@ def parse_number(text: str) -> int | float | str:
 
 
 def grid(dims: Mapping[str, Any]) -> list[Shape]:
-    """Every combination of the dimensions' values, each given singly or as a sequence."""
+    """Return every combination of the dimensions' values, each given singly or as a sequence."""
     axes = [
         value if isinstance(value, (list, tuple, range)) else [value] for value in dims.values()
     ]
@@ -35,6 +39,7 @@ def grid(dims: Mapping[str, Any]) -> list[Shape]:
 
 
 def check_count(count: int) -> None:
+    """Raise SetupError if there are too many shapes."""
     if count > MAX_SHAPES:
         raise SetupError(f"{count:,} shapes are more than the limit of {MAX_SHAPES:,}; list fewer.")
 
@@ -46,35 +51,35 @@ def override(shapes: Iterable[Shape], dims: Mapping[str, Any]) -> list[Shape]:
     distinct: dict[str, Shape] = {}
     for shape in shapes:
         changed = {**shape, **dims}
-        distinct.setdefault(repr(_without_seed(changed)), changed)
+        distinct.setdefault(repr(without_seed(changed)), changed)
     return list(distinct.values())
 
 
 def labels(shapes: Sequence[Shape]) -> list[str]:
-    """Names such as `size128-batch4`, which -k can match. The seed shows where it has to."""
-    short = [_label(_without_seed(shape)) for shape in shapes]
-    repeated = {label for label, run in itertools.groupby(sorted(short)) if len(list(run)) > 1}
+    """Return names such as `size128-batch4`, which -k can match. The seed shows where it has to."""
+    short = [_label(without_seed(shape)) for shape in shapes]
+    counts = Counter(short)
     return [
-        (_label(shape) if label in repeated else label) or "default"
+        (_label(shape) if counts[label] > 1 else label) or "default"
         for shape, label in zip(shapes, short, strict=True)
     ]
 
 
 def describe(shapes: Sequence[Shape]) -> str:
-    """A set of shapes in a few words, as in `rows=4 columns=5..16 (3 shapes)`."""
-    distinct = list({repr(each): each for each in map(_without_seed, shapes)}.values())
+    """Return a set of shapes in a few words, as in `rows=4 columns=5..16 (3 shapes)`."""
+    distinct = list({repr(shape): shape for shape in map(without_seed, shapes)}.values())
     spans = []
     for name in dict.fromkeys(name for shape in distinct for name in shape):
         values = [shape[name] for shape in distinct if name in shape]
-        if all(type(each) in (int, float) for each in values):
+        if all(type(value) in (int, float) for value in values):
             spans.append(f"{name}={'..'.join(map(str, sorted({min(values), max(values)})))}")
         else:
             spans.append(f"{name}={'/'.join(dict.fromkeys(map(str, values))):.40}")
-    count = f" ({len(distinct)} shapes)" * (len(distinct) > 1)
+    count = f" ({len(distinct)} shapes)" if len(distinct) > 1 else ""
     return (" ".join(spans) or "one shape") + count
 
 
-def _without_seed(shape: Shape) -> Shape:
+def without_seed(shape: Shape) -> Shape:
     return {name: value for name, value in shape.items() if name != "seed"}
 
 

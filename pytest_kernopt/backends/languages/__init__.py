@@ -15,12 +15,12 @@ class Language:
     name: ClassVar[str]
     # Of the languages that recognise a file, the one with the lowest number takes it.
     order: ClassVar[int]
-    # The files for which `--backend` may name it.
+    # `--backend` may name it for files with these suffixes.
     suffixes: ClassVar[tuple[str, ...]] = (".py", ".cu")
-    # The folders of the knowledge base that apply, its own first. With none, no option names it.
+    # These folders of the knowledge base apply, its own first. With none, no option names it.
     advice_folders: ClassVar[tuple[str, ...]] = ()
     official_sites: ClassVar[tuple[str, ...]] = ()
-    # For `kernopt init`: the template of the kernel, and that of its reference.
+    # `kernopt init` copies these templates, the kernel's and then its reference's.
     templates: ClassVar[tuple[str, ...]] = ()
 
     def recognises(self, path: Path, sources: Sources) -> bool:

@@ -1,4 +1,4 @@
-"""Triton."""
+"""Triton, in a Python file that imports it."""
 
 from pathlib import Path
 

@@ -1,7 +1,4 @@
-"""Building a .cu file into a shared library, once for each content.
-
-What nvcc printed: each kernel's resources, and the lines that the author should see.
-"""
+"""Building a .cu file into a shared library, once for each content, and reading nvcc's log."""
 
 import contextlib
 import hashlib
@@ -26,13 +23,9 @@ from pytest_kernopt.core.records import Build, Device, KernelResources, Record, 
 from pytest_kernopt.core.settings import BuildOptions
 from pytest_kernopt.core.sources import Sources, read_sources
 
-_ENTRY = re.compile(r"Compiling entry function '([^']+)'")
-_STATISTICS = re.compile(r"ptxas info\s*:(?!.*Performance Loss)|\s+\d+ bytes stack frame")
-
-
-# What nvcc compiles. A candidate may well include a kernel.cu of its own.
+# nvcc compiles a copy of this name, since a candidate may well include a kernel.cu of its own.
 COPY_NAME = "kernopt_candidate.cu"
-# Added to the candidate. The library has its own copy of the CUDA runtime, and so its own errors.
+# This is added to the candidate, whose library has its own CUDA runtime and so its own errors.
 _EPILOGUE = (
     b"""
 
@@ -51,22 +44,26 @@ _SOLVE_TYPE = re.compile(rb"kernopt_type_of\(Kernopt ?\*\) \[(?:with )?Kernopt =
 _CLANG_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]*<__clang_cuda[^>\n]*>", re.MULTILINE)
 _ENVIRONMENT = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH")
 _SOURCE = re.compile(r"[^-].*\.(cu|c|cc|cpp|cxx)")
+
+_ENTRY = re.compile(r"Compiling entry function '([^']+)'")
+_STATISTICS = re.compile(r"ptxas info\s*:(?!.*Performance Loss)|\s+\d+ bytes stack frame")
+_NVCC_CANNOT_WORK = re.compile("^nvcc fatal|unsupported GNU|No space left", re.MULTILINE)
 _MAX_ERROR_LINES = 60
 
 
-def kernel_resources(log: str) -> tuple[KernelResources, ...]:
+def _kernel_resources(log: str) -> tuple[KernelResources, ...]:
     _, *parts = _ENTRY.split(log)
     names, reports = parts[::2], parts[1::2]
-    return tuple(map(_resources, _readable(names), reports))
+    return tuple(map(_resources, _demangled(names), reports))
 
 
-def diagnostics(log: str) -> list[str]:
-    """The log without ptxas's statistics."""
+def _diagnostics(log: str) -> list[str]:
+    """Return the lines of the log without ptxas's statistics."""
     return [line for line in log.splitlines() if line.strip() and not _STATISTICS.match(line)]
 
 
-def compiler_warnings(log: str) -> tuple[str, ...]:
-    lines = (line for line in diagnostics(log) if re.search(r"\bwarning\b.*:|ptxas info", line))
+def _compiler_warnings(log: str) -> tuple[str, ...]:
+    lines = (line for line in _diagnostics(log) if re.search(r"\bwarning\b.*:|ptxas info", line))
     return tuple(dict.fromkeys(line for line in lines if not line.startswith(" ")))
 
 
@@ -88,7 +85,7 @@ def _resources(name: str, report: str) -> KernelResources:
     )
 
 
-def _readable(mangled: list[str]) -> list[str]:
+def _demangled(mangled: list[str]) -> list[str]:
     if not mangled or (program := shutil.which("c++filt")) is None:
         return mangled
     done = subprocess.run(
@@ -102,15 +99,20 @@ def _readable(mangled: list[str]) -> list[str]:
 
 
 class Built(Record, frozen=True):
+    """A built library, as the cache stores it."""
+
     library: str
     solve_type: str
     build: Build
-    # The hash of the library and of each header that went into it.
+    # These are the hashes of the library and of each header that went into it, by path.
     files: dict[str, str]
 
 
 def build_ahead(path: Path, options: BuildOptions, device: Device) -> None:
-    """Unless another process is at it. What goes wrong is left for the file's tests to report."""
+    """Build a file before its tests need it, unless another process is building it.
+
+    What goes wrong is left for the file's tests to report.
+    """
     with contextlib.suppress(KernoptError):
         arch = toolchain.choose_arch(options.arch, device)
         build(path, read_sources(path), options, arch, waits=False)
@@ -119,6 +121,10 @@ def build_ahead(path: Path, options: BuildOptions, device: Device) -> None:
 def build(
     path: Path, sources: Sources, options: BuildOptions, arch: str, waits: bool = True
 ) -> Built:
+    """Build a .cu file, or take its library from the cache.
+
+    If another process is building it, wait for that, or raise SetupError if `waits` is false.
+    """
     nvcc = toolchain.find_nvcc(options.nvcc_bin)
     with_cutlass = options.backend == "cutlass" or sources.uses_cutlass
     flags = [*_own_flags(arch, with_cutlass), *options.nvcc_flags]
@@ -126,26 +132,26 @@ def build(
     linked = toolchain.hash_named_files(options.nvcc_flags)
     key = cache.digest(sources.hash, nvcc, flags, environment, _EPILOGUE, linked)
     _refuse_misread_headers(path, sources)
-    entry = cache.cache_root() / cache.CUDA_BUILDS / key
-    if re.search(r'["$`\\,]', str(entry)):
-        raise SetupError(f"nvcc cannot build in {entry}. Set {cache.VARIABLE} to a plainer path.")
+    folder = cache.cache_root() / cache.CUDA_BUILDS / key
+    if re.search(r'["$`\\,]', str(folder)):
+        raise SetupError(f"nvcc cannot build in {folder}. Set {cache.VARIABLE} to a plainer path.")
     try:
-        entry.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         # The system releases it if this process is killed.
-        with FileLock(entry / "lock", timeout=-1 if waits else 0):
-            builder = _Entry(entry, path)
-            return builder.cached() or builder.compile(sources, [nvcc.path, *flags], arch)
+        with FileLock(folder / "lock", timeout=-1 if waits else 0):
+            entry = _CacheEntry(folder, path)
+            return entry.cached() or entry.compile(sources, [nvcc.path, *flags], arch)
     except Timeout:
         raise SetupError(f"another process is building {path.name}.") from None
     except OSError as error:
         raise SetupError(
-            f"the build cache {entry.parent} cannot be written: {error.strerror}. "
+            f"the build cache {folder.parent} cannot be written: {error.strerror}. "
             f"Set {cache.VARIABLE} to a folder that can."
         ) from None
 
 
 def _refuse_misread_headers(path: Path, sources: Sources) -> None:
-    """nvcc gets a mended copy of the candidate, and its headers as they are."""
+    """Raise SetupError for a header that nvcc would misread. Only the candidate gets mended."""
     for name, content in list(sources.files.items())[1:]:
         if cpp_text.would_be_misread(content):
             raise SetupError(f"nvcc would misread {path.parent / name}. Save it as UTF-8.")
@@ -154,7 +160,7 @@ def _refuse_misread_headers(path: Path, sources: Sources) -> None:
 def _own_flags(arch: str, with_cutlass: bool) -> list[str]:
     virtual = arch.replace("sm_", "compute_")
     flags = ["-shared", "-Xcompiler=-fPIC", "-std=c++17", "-O3", "-lineinfo", "-Xptxas=-v"]
-    # Or two versions in one process would share the statics of their templates.
+    # Two versions in one process would otherwise share the statics of their templates.
     flags.append("-Xcompiler=-fno-gnu-unique")
     flags += [*LINKER_FLAGS, f"-gencode=arch={virtual},code={arch}"]
     if arch[-1].isdigit():  # With its PTX it also runs on later GPUs.
@@ -165,7 +171,7 @@ def _own_flags(arch: str, with_cutlass: bool) -> list[str]:
     return flags
 
 
-class _Entry:
+class _CacheEntry:
     """One folder of the cache, whose lock is held.
 
     nvcc compiles a copy, and reaches the headers through a link. It hands its arguments to a
@@ -201,21 +207,21 @@ class _Entry:
             try:
                 log = self._run_nvcc(command, scratch)
             except BuildFailed as error:
-                if "<added by kernopt>" in str(error):  # As after an unclosed brace.
+                if "<added by kernopt>" in str(error):  # An unclosed brace causes this.
                     self._copy.write_bytes(code)
-                    self._run_nvcc(command, scratch)  # Raises the file's own errors.
+                    self._run_nvcc(command, scratch)  # This raises the file's own errors.
                 raise
             headers = _listed_files(os.fsdecode(listing.read_bytes()))
             binary = output.read_bytes()
-            # Named for its content, since a process never loads one path twice.
+            # It is named for its content, since a process never loads one path twice.
             library = output.replace(self._folder / f"{hashlib.sha256(binary).hexdigest()[:16]}.so")
         if (solve_type := _SOLVE_TYPE.search(binary)) is None:
             raise SetupError("the host compiler does not print types as gcc and clang do. Use one.")
         seconds = time.time() - began
-        warnings = compiler_warnings(log)
+        warnings = _compiler_warnings(log)
         if arch == "sm_90" and sources.uses_cutlass:
             warnings = ("CUTLASS's Hopper kernels are empty unless built for sm_90a", *warnings)
-        record = Build(arch, False, seconds, kernel_resources(log), warnings)
+        record = Build(arch, False, seconds, _kernel_resources(log), warnings)
         files = _hashes([str(library), *headers])
         built = Built(str(library), solve_type[1].decode(), record, files)
         # A header that was saved during the build may not be the one that went in.
@@ -237,35 +243,33 @@ class _Entry:
         )
         if done.returncode == 0:
             return done.stdout
-        lines = diagnostics(self._with_users_paths(done.stdout))
+        lines = _diagnostics(self._with_users_paths(done.stdout))
         if len(lines) > _MAX_ERROR_LINES:
             # Warnings can fill pages before the first error.
-            first = next((n for n, line in enumerate(lines) if re.search(r"\berror\b", line)), 0)
+            errors = (index for index, line in enumerate(lines) if re.search(r"\berror\b", line))
+            first = next(errors, 0)
             shown = lines[first : first + _MAX_ERROR_LINES]
             lines = [*shown, f"[{len(lines) - len(shown):,} more lines]"]
-        said = "\n".join(lines)
-        if done.returncode < 0 or re.search(
-            "^nvcc fatal|unsupported GNU|No space left", said, re.M
-        ):
+        log = "\n".join(lines)
+        if done.returncode < 0 or _NVCC_CANNOT_WORK.search(log):
             raise SetupError(
                 f"nvcc could not work, so {self._original.name} was not judged. Check --arch, "
-                f"--kernopt-nvcc-flags, the host compiler, and free memory and disk.\n{said}"
+                f"--kernopt-nvcc-flags, the host compiler, and free memory and disk.\n{log}"
             )
-        raise BuildFailed(f"{self._original.name} did not build:\n{said}")
+        raise BuildFailed(f"{self._original.name} did not build:\n{log}")
 
     def _for_user(self, built: Built, cached: bool) -> Built:
         warnings = tuple(map(self._with_users_paths, built.build.warnings))
-        record = built.build.replace(cached=cached, warnings=warnings)
-        return built.replace(build=record)
+        return built.replace(build=built.build.replace(cached=cached, warnings=warnings))
 
-    def _with_users_paths(self, said: str) -> str:
+    def _with_users_paths(self, log: str) -> str:
         original = Path(min(os.path.relpath(self._original), str(self._original), key=len))
         folder = "" if original.parent == Path() else f"{original.parent}/"
-        return said.replace(str(self._copy), str(original)).replace(f"{self._link}/", folder)
+        return log.replace(str(self._copy), str(original)).replace(f"{self._link}/", folder)
 
 
 def _listed_files(make_rule: str) -> list[str]:
-    """The headers in nvcc's rule: a file a line, after the line that names the source."""
+    """Return the headers in nvcc's make rule, which has one on each line after the source's."""
     lines = (line.removesuffix("\\").strip() for line in make_rule.splitlines()[1:])
     return [line.replace("\\ ", " ") for line in lines if line]
 

@@ -1,18 +1,16 @@
-"""A built solve, as a Python function of tensors and numbers.
-
-Seeing the memory and the streams that a .cu candidate asks the CUDA runtime for.
-"""
+"""Calling a built `solve` from Python, and seeing the memory and streams that it asks CUDA for."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pytest_kernopt.backends.nvcc.signature import STREAM, Parameter
 from pytest_kernopt.backends.nvidia import driver
+from pytest_kernopt.backends.patching import assigned
 from pytest_kernopt.core.errors import BuildFailed, CandidateError, SetupError
 
 if TYPE_CHECKING:
@@ -21,11 +19,6 @@ if TYPE_CHECKING:
 
 Allocate = Callable[[int], "torch.Tensor | None"]
 
-_WRAPPED = (
-    *("cudaMalloc", "cudaMallocAsync", "cudaFree", "cudaFreeAsync"),
-    *("cudaStreamCreateWithFlags", "cudaStreamCreateWithPriority", "cudaStreamDestroy"),
-)
-LINKER_FLAGS = tuple(f"-Xlinker=--wrap={name}" for name in _WRAPPED)
 # cudaStreamCreate is left alone: its streams are joined with the default one by themselves.
 HOOKS_SOURCE = b"""
 extern "C" {
@@ -72,10 +65,11 @@ cudaError_t __wrap_cudaStreamDestroy(cudaStream_t _stream) {
 }
 }
 """
-
+_WRAPPED = re.findall(r"__wrap_(\w+)", HOOKS_SOURCE.decode())
+LINKER_FLAGS = tuple(f"-Xlinker=--wrap={name}" for name in _WRAPPED)
 
 _SCALAR_TYPES = {"float32": ctypes.c_float, "float64": ctypes.c_double}
-# The CUDA errors that the toolchain or the machine is behind, and their remedies.
+# The toolchain or the machine is behind these CUDA errors, so each has a remedy.
 _MACHINE_ERRORS = {
     35: "Upgrade the driver, or name an older toolkit with --nvcc-bin.",
     209: "Leave out --arch.",
@@ -84,6 +78,8 @@ _MACHINE_ERRORS = {
 
 
 class NativeHooks:
+    """The callbacks of `HOOKS_SOURCE`, which serve a library's cudaMalloc and see its streams."""
+
     def __init__(self, note_stream: Callable[[int, bool], None]) -> None:
         self._allocate: Allocate | None = None
         self._lent: dict[int, torch.Tensor] = {}
@@ -96,17 +92,12 @@ class NativeHooks:
 
     def attach(self, library: ctypes.CDLL) -> None:
         for name, callback in self._callbacks.items():
-            ctypes.c_void_p.in_dll(library, name).value = ctypes.cast(
-                callback, ctypes.c_void_p
-            ).value
+            pointer = ctypes.c_void_p.in_dll(library, name)
+            pointer.value = ctypes.cast(callback, ctypes.c_void_p).value
 
-    @contextlib.contextmanager
-    def allocating(self, allocate: Allocate) -> Iterator[None]:
-        self._allocate = allocate
-        try:
-            yield
-        finally:
-            self._allocate = None
+    def allocating(self, allocate: Allocate) -> contextlib.AbstractContextManager[None]:
+        """Serve cudaMalloc from `allocate` in a block. Where that returns None, CUDA serves it."""
+        return assigned(self, "_allocate", allocate)
 
     # An error cannot cross the C code. cudaMalloc, or the next wait for the device, meets it too.
     def _lend(self, nbytes: int) -> int | None:
@@ -122,18 +113,20 @@ class NativeHooks:
         import torch
 
         with contextlib.suppress(RuntimeError):
-            torch.cuda.synchronize()  # As cudaFree does.
+            torch.cuda.synchronize()  # cudaFree waits too.
         del self._lent[address]
         return True
 
 
 class Solve:
+    """A library's `solve`, as a Python function of tensors and numbers."""
+
     def __init__(
         self, file: str, library: str, parameters: Sequence[Parameter], hooks: NativeHooks
     ) -> None:
         self._file = file
         self._parameters = parameters
-        self._names = [each.name for each in parameters if each.dtype != STREAM]
+        self._names = [parameter.name for parameter in parameters if parameter.dtype != STREAM]
         driver.export_symbols()
         self._library = _load(file, library)
         hooks.attach(self._library)
@@ -145,19 +138,23 @@ class Solve:
         values = dict(zip(self._names, args, strict=False), **kwargs)
         if len(args) + len(kwargs) != len(self._names) or values.keys() != set(self._names):
             raise SetupError(f"solve takes {', '.join(self._names)}. Pass each of them once.")
-        self._library.solve(*(_argument(each, values.get(each.name)) for each in self._parameters))
+        arguments = (_argument(parameter, values) for parameter in self._parameters)
+        self._library.solve(*arguments)
         if code := self._library.kernopt_take_error():
-            said = f"{self._library.kernopt_error_text(code).decode()} (CUDA error {code})"
+            cause = f"{self._library.kernopt_error_text(code).decode()} (CUDA error {code})"
             if code in _MACHINE_ERRORS:
-                raise SetupError(f"{self._file} cannot run here: {said}. {_MACHINE_ERRORS[code]}")
+                raise SetupError(f"{self._file} cannot run here: {cause}. {_MACHINE_ERRORS[code]}")
             raise CandidateError(
-                f"{self._file}: a launch or a CUDA call in solve failed: {said}. If it was a "
+                f"{self._file}: a launch or a CUDA call in solve failed: {cause}. If it was a "
                 "launch, look at its grid, its threads, its registers and its shared memory."
             )
 
 
 def check_links(file: str, library: str) -> None:
-    """With no GPU. What is missing of the driver, or of the toolkit's libraries, is no fault."""
+    """Raise if a library has undefined symbols, on a machine with no GPU.
+
+    What is missing of the driver, or of the toolkit's libraries, is not the candidate's fault.
+    """
     try:
         _load(file, library)
     except BuildFailed as error:
@@ -184,11 +181,12 @@ def _c_type(parameter: Parameter) -> Any:
     return _SCALAR_TYPES.get(parameter.dtype) or getattr(ctypes, f"c_{parameter.dtype}")
 
 
-def _argument(parameter: Parameter, value: Any) -> Any:
-    import torch  # Not at the top, since the controller imports this module.
+def _argument(parameter: Parameter, values: dict[str, Any]) -> Any:
+    import torch  # The controller imports this module, and must not import torch.
 
     if parameter.dtype == STREAM:
         return torch.cuda.current_stream().cuda_stream
+    value = values[parameter.name]
     if parameter.is_scalar:
         return value
     if not isinstance(value, torch.Tensor) or not value.is_cuda:

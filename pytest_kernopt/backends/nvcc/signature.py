@@ -1,4 +1,4 @@
-"""solve's parameters: their names from the source, and their types from the compiler.
+"""The parameters of `solve`, with their names from the source and their types from the compiler.
 
 Only the compiler knows what a typedef, a macro or a template's member stands for.
 """
@@ -19,7 +19,7 @@ _C_LINKAGE = re.compile(r'\bextern\s*"C"\s*\{?[^;{}]*$')
 _IGNORED = re.compile(r"\[\[.*?\]\]|__attribute__\s*\(\(.*?\)\)|=.*", re.DOTALL)
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__", "struct"}
 _INTEGER_WORDS = {"signed", "unsigned", "char", "short", "int", "long"}
-# By the name that the compiler gives a type, its name in torch.
+# This maps the compiler's name for a type to torch's.
 _DTYPES = {
     "bool": "bool",
     "float": "float32",
@@ -50,8 +50,9 @@ class Declared(Record, frozen=True):
 
 
 class Parameter(Record, frozen=True):
+    """A parameter with its compiled type. `dtype` is a torch dtype's name, VOID or STREAM."""
+
     name: str
-    # A torch dtype's name, VOID or STREAM.
     dtype: str
     is_buffer: bool
     is_output: bool = False
@@ -62,58 +63,64 @@ class Parameter(Record, frozen=True):
 
 
 def find_definitions(code: str) -> list[tuple[Declared, ...]]:
-    """The parameters of each definition of solve. Prototypes, calls and helpers are passed over."""
-    found: dict[bool, list[tuple[Declared, ...]]] = {True: [], False: []}
+    """Return the parameters of each definition of solve.
+
+    Prototypes and calls are passed over. So are helpers of that name, if a definition is exported.
+    """
+    exported: list[tuple[Declared, ...]] = []
+    others: list[tuple[Declared, ...]] = []
     for match in _SOLVE.finditer(code):
         texts, length = _split(code[match.end() : match.end() + _MAX_LIST_CHARS])
         if length and _BODY.match(code, match.end() + length):
-            is_exported = _C_LINKAGE.search(code[max(0, match.start() - 200) : match.start()])
-            found[bool(is_exported)].append(tuple(Declared(_name(text), text) for text in texts))
-    return found[True] or found[False]
+            before = code[max(0, match.start() - 200) : match.start()]
+            found = exported if _C_LINKAGE.search(before) else others
+            found.append(tuple(Declared(_name(text), text) for text in texts))
+    return exported or others
 
 
 def resolve(
     file: str, definitions: Sequence[Sequence[Declared]], compiled_type: str
 ) -> tuple[Parameter, ...]:
-    """`compiled_type` is solve's type as the compiler prints it: `void(const float*, int)`."""
+    """Return solve's parameters, by joining the names in its definition to the compiled types.
+
+    `compiled_type` is solve's type as the compiler prints it, such as `void(const float*, int)`.
+    """
     returns, _, rest = compiled_type.partition("(")
     if returns.strip() != "void":
         raise SetupError(f"{file}: solve returns {returns.strip()}. It must return void.")
     types, _ = _split(rest)
     fitting = {
-        tuple(each.name for each in declared): declared
-        for declared in definitions
-        if len(declared) == len(types)
+        tuple(declared.name for declared in definition): definition
+        for definition in definitions
+        if len(definition) == len(types)
     }
     if len(fitting) != 1:
         raise SetupError(
             f"{file}: the names of solve's {len(types)} parameters cannot be told from the source. "
             "Define solve once, with no macro or #if that adds or removes a parameter."
         )
-    (declared,) = fitting.values()
-    return tuple(
-        _parameter(file, number, each, c_type)
-        for number, (each, c_type) in enumerate(zip(declared, types, strict=True), 1)
-    )
+    (definition,) = fitting.values()
+    numbered = enumerate(zip(definition, types, strict=True), 1)
+    return tuple(_parameter(file, number, *pair) for number, pair in numbered)
 
 
 def _split(text: str) -> tuple[list[str], int]:
-    """The items of a list up to its closing parenthesis, and its length; 0 if it never closes."""
+    """Return a list's items up to its closing parenthesis, and its length, or 0 if unclosed."""
     items, start, depth, angles = [], 0, 0, 0
-    for at, character in enumerate(text):
-        depth += (character in "([{") - (character in ")]}")
-        if depth == 0 and "=" not in text[start:at]:
-            angles += (character == "<") - (character == ">")
+    for index, character in enumerate(text):
+        depth += {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}.get(character, 0)
+        if depth == 0 and "=" not in text[start:index]:
+            angles += {"<": 1, ">": -1}.get(character, 0)
         if depth < 0 or (character == "," and depth == angles == 0):
-            items.append(" ".join(text[start:at].split()))
-            start = at + 1
+            items.append(" ".join(text[start:index].split()))
+            start = index + 1
         if depth < 0:
             return ([] if items in ([""], ["void"]) else items), start
     return [], 0
 
 
 def _name(text: str) -> str:
-    """Empty if the parameter has none."""
+    """Return the name in a parameter's declaration, or an empty string if it has none."""
     bare = re.sub(r"\[.*\]", "", _IGNORED.sub("", text))
     words = [word for word in re.findall(r"[\w:]+", bare) if word not in _QUALIFIERS]
     named = len(words) > 1 and words[-1].isidentifier() and words[-1] not in _INTEGER_WORDS
@@ -144,4 +151,4 @@ def _dtype(words: list[str]) -> str | None:
         return _DTYPES.get(" ".join(words))
     widths = {"char": 8, "short": 16, "long": 64}
     bits = next((widths[word] for word in words if word in widths), 32)
-    return f"{'u' * ('unsigned' in words)}int{bits}"
+    return f"uint{bits}" if "unsigned" in words else f"int{bits}"

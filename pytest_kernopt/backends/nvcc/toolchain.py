@@ -26,22 +26,23 @@ class Nvcc(Record, frozen=True):
 
 
 def find_nvcc(named: str | None) -> Nvcc:
+    """Return the nvcc that the user named, or else the usual one, with its version."""
     path = find_cuda_program("nvcc", named, "building CUDA code needs the CUDA toolkit")
     try:
         done = subprocess.run([path, "--version"], capture_output=True, timeout=_VERSION_TIMEOUT_S)
-        said = (done.stdout + done.stderr).decode(errors="replace")
+        output = (done.stdout + done.stderr).decode(errors="replace")
     except (OSError, subprocess.TimeoutExpired) as error:
-        said = str(error)
-    if version := re.search(r"release .*V(\d+\.\d+\.\d+)", said):
+        output = str(error)
+    if version := re.search(r"release .*V(\d+\.\d+\.\d+)", output):
         return Nvcc(path, version[1])
     raise SetupError(
-        f"{path} --version did not answer as nvcc does ({said.strip()[:200]!r}). "
+        f"{path} --version did not answer as nvcc does ({output.strip()[:200]!r}). "
         "Name a working nvcc with --kernopt-nvcc-bin."
     )
 
 
 def find_cutlass() -> list[Path]:
-    """The include folders: CUTLASS's own, then its utilities' if they are there."""
+    """Return CUTLASS's include folder, followed by that of its utilities if they are there."""
     for variable in ("CUTLASS_PATH", "CUTLASS_INCLUDE_DIR"):
         if named := os.environ.get(variable, "").strip():
             if found := _cutlass_in(Path(named).expanduser().absolute()):
@@ -63,16 +64,19 @@ def find_cutlass() -> list[Path]:
 
 
 def hash_named_files(flags: Sequence[str]) -> list[str]:
-    """Of the sources, objects and libraries that these flags bring into a build."""
+    """Return the hashes of the sources, objects and libraries that these flags link in."""
     words = [word for flag in flags for word in re.split("[=,]", flag)]
+    # This joins `-L folder` and `-l name` into single words.
     joined = re.sub(r"(?<![^\0])(-[Ll])\0", r"\1", "\0".join(words)).split("\0")
-    folders, libraries = ([w[2:] for w in joined if w.startswith(f"-{key}")] for key in "Ll")
+    folders = [word[2:] for word in joined if word.startswith("-L")]
+    libraries = [word[2:] for word in joined if word.startswith("-l")]
     archives = (f"{folder}/lib{name}.a" for folder in folders for name in libraries)
     files = filter(os.path.isfile, [*words, *archives])
     return [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files]
 
 
 def parse_arch(text: str | None) -> str | None:
+    """Return the value of `--arch` in the form `sm_90a`, or None if it is to be detected."""
     if not text or text in ("auto", "native"):
         return None
     if (match := _ARCH.fullmatch(text.lower())) is None:
@@ -81,11 +85,14 @@ def parse_arch(text: str | None) -> str | None:
 
 
 def choose_arch(asked: str | None, device: Device) -> str:
-    """From Hopper on, tensor-core instructions exist only in the architecture with an `a`."""
+    """Return the architecture to build for. Raise SetupError if the asked one cannot run here.
+
+    From Hopper on, tensor-core instructions exist only in the architecture with an `a`.
+    """
     if device.compute_capability is None:
         return asked or _ARCH_WITH_NO_GPU
     capability = int(device.compute_capability.replace(".", ""))
-    own = f"sm_{capability}{'a' * (capability >= 90)}"
+    own = f"sm_{capability}a" if capability >= 90 else f"sm_{capability}"
     if asked is None:
         return own
     number = int(asked[3:].rstrip("af"))
@@ -106,7 +113,7 @@ def _cutlass_in(root: Path) -> list[Path]:
 
 
 def version_hash(path: Path, sources: Sources, options: BuildOptions) -> str:
-    """One .cu file under other flags is another version of the candidate."""
+    """Return the hash of a candidate's version. A .cu file under other flags is another one."""
     if path.suffix == ".cu" and (options.nvcc_flags or options.arch):
         linked = hash_named_files(options.nvcc_flags)
         return cache.digest(sources.hash, options.nvcc_flags, options.arch, *linked)

@@ -76,9 +76,8 @@ def uuids() -> list[str]:
     """Return the UUIDs of the visible GPUs. This initialises CUDA, but creates no context."""
     _call("cuInit", 0)
     # CUDA 13 dropped the older function, which gives a MIG device its parent's UUID.
-    get_uuid = (
-        "cuDeviceGetUuid_v2" if hasattr(bindings(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
-    )
+    has_newer = hasattr(bindings(), "cuDeviceGetUuid_v2")
+    get_uuid = "cuDeviceGetUuid_v2" if has_newer else "cuDeviceGetUuid"
     devices = (_call("cuDeviceGet", index) for index in range(_call("cuDeviceGetCount")))
     return [str(uuid.UUID(bytes=bytes(_call(get_uuid, device).bytes))) for device in devices]
 
@@ -112,6 +111,7 @@ def wait_for_device() -> Any:
 
 
 def had_illegal_access() -> bool:
+    """Wait for the GPU, and return whether a kernel has used an illegal address."""
     return bool(wait_for_device() == bindings().CUresult.CUDA_ERROR_ILLEGAL_ADDRESS)
 
 
@@ -123,11 +123,13 @@ def launch_nothing() -> None:
 
 
 def cuda_version() -> str:
+    """Return the latest CUDA version that the driver supports, such as `12.8`."""
     major, rest = divmod(_call("cuDriverGetVersion"), 1000)
     return f"{major}.{rest // 10}"
 
 
 def most_shared_bytes() -> int:
+    """Return the most shared memory that one block can ask for."""
     return _attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
 
 
@@ -148,7 +150,7 @@ def sm_limits() -> SmLimits:
 
 
 def registers_and_local_bytes(function: int) -> tuple[int, int]:
-    """Return what each thread of a loaded kernel uses."""
+    """Return the registers and the local memory that each thread of a loaded kernel uses."""
     return (
         _call("cuFuncGetAttribute", _function_attribute("NUM_REGS"), function),
         _call("cuFuncGetAttribute", _function_attribute("LOCAL_SIZE_BYTES"), function),
@@ -156,12 +158,12 @@ def registers_and_local_bytes(function: int) -> tuple[int, int]:
 
 
 def _attribute(name: str) -> int:
-    attribute = bindings().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+    attribute = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(_call("cuDeviceGetAttribute", attribute, _call("cuCtxGetDevice")))
 
 
 def _function_attribute(name: str) -> Any:
-    return bindings().CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+    return getattr(bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
 
 class PtxModule:
@@ -229,6 +231,8 @@ def unmap_abandoned_pages() -> None:
 
 
 class SmLimits(NamedTuple):
+    """The number of SMs that a GPU has, and what each of them can hold."""
+
     sms: int
     threads: int
     blocks: int
@@ -240,7 +244,7 @@ class SmLimits(NamedTuple):
 def max_occupancy(
     limits: SmLimits, blocks: int, threads: int, registers: int, shared_bytes: int
 ) -> tuple[float, str]:
-    """In percent, and what sets it."""
+    """Return the highest occupancy that a launch can reach, in percent, and what limits it."""
     warps, most_warps = math.ceil(threads / _WARP), limits.threads // _WARP
     per_warp = _round_up(registers * _WARP, _REGISTER_STEP)
     per_block = _round_up(shared_bytes + limits.reserved_shared_bytes, _SHARED_STEP)

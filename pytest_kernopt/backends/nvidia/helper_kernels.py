@@ -1,4 +1,4 @@
-"""What surrounds a call on the GPU: the L2 flush, the hold on a stream, the fence, the poison."""
+"""The kernels that surround a call on the GPU. Their code is in helper_kernels.ptx."""
 
 import contextlib
 import ctypes
@@ -11,11 +11,13 @@ import torch
 from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.torch.trace import FENCE, FILL_SHARED, FLUSH, HOLD
 
-# A margin, since no GPU promises to evict in order.
+# A flush reads this many times the size of L2, since no GPU promises to evict in order.
 _FLUSH_TIMES_L2 = 4
 
 
 class HelperKernels:
+    """The launchers of the kernels that flush L2, hold a stream, mark a call and poison memory."""
+
     def __init__(self) -> None:
         self._gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
         self._shared_bytes = driver.most_shared_bytes()
@@ -31,7 +33,7 @@ class HelperKernels:
         torch.cuda.synchronize()
 
     def run_held(self, call: Callable[[], object], limit_us: float) -> bool:
-        """Queue all of a call before any of it runs. False if it took longer than the limit."""
+        """Queue all of a call before any of it runs. Return whether that was within the limit."""
         with self.holding():
             self.hold(current_stream(), limit_us)
             call()
@@ -39,7 +41,7 @@ class HelperKernels:
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        """At its end the streams that were held are released, and waited for."""
+        """Release the streams that the block holds when it ends, and wait for them."""
         self._flags[:] = [0, 0]
         try:
             yield
@@ -48,13 +50,18 @@ class HelperKernels:
         torch.cuda.synchronize()
 
     def hold(self, stream: int, limit_us: float) -> None:
+        """Keep a stream busy until `holding` ends, or at most for the limit."""
         self._kernels.launch(HOLD, 1, 1, stream, self._pinned.data_ptr(), int(limit_us * 1000))
 
     def fence(self) -> None:
+        """Launch an empty kernel, which marks the end of a call in a trace."""
         self._kernels.launch(FENCE, 1, 1, current_stream())
 
     def fill_shared_memory(self, byte: int) -> None:
-        """It keeps its contents from one kernel to the next. A block takes a whole SM's."""
+        """Fill every SM's shared memory, which keeps its contents from one kernel to the next.
+
+        Each block takes all the shared memory of its SM.
+        """
         blocks, size = 2 * self._gpu.multi_processor_count, self._shared_bytes
         word = byte * 0x01010101
         self._kernels.launch(FILL_SHARED, blocks, 256, current_stream(), word, size, shared=size)

@@ -6,7 +6,7 @@ from typing import Any
 from pytest_kernopt.backends.lock import lock_of
 from pytest_kernopt.core.records import GpuState
 
-# From nvml.h. Being idle, or held at a clock that somebody chose, is no throttling.
+# These are from nvml.h. Being idle, or held at a clock that somebody chose, is no throttling.
 _SM_CLOCK, _MEMORY_CLOCK = 1, 2
 _THROTTLES = {
     "power": 0x4 | 0x80,
@@ -18,7 +18,7 @@ _THROTTLES = {
 
 @functools.cache
 def start() -> Any:
-    """The library, or None where it does not work."""
+    """Return the initialised library, or None where it does not work."""
     import pynvml
 
     try:
@@ -33,7 +33,7 @@ def driver_version() -> str | None:
 
 
 def only_model() -> str | None:
-    """The GPUs' name, if the machine has some and all are of one model."""
+    """Return the GPUs' name, if the machine has some and all are of one model."""
     if (nvml := start()) is None:
         return None
     try:
@@ -45,7 +45,7 @@ def only_model() -> str | None:
 
 
 def other_processes(uuid: str) -> int | None:
-    """How many processes have a CUDA context on this GPU, and do not keep to its lock."""
+    """Return how many processes have a CUDA context on this GPU and do not keep to its lock."""
     handle = _handle(uuid)
     if handle is None or (running := _ask("nvmlDeviceGetComputeRunningProcesses", handle)) is None:
         return None
@@ -54,10 +54,11 @@ def other_processes(uuid: str) -> int | None:
 
 
 def state(uuid: str) -> GpuState | None:
+    """Return a GPU's clocks, throttling and other processes, or None if NVML cannot find it."""
     if (handle := _handle(uuid)) is None:
         return None
     reasons = _ask("nvmlDeviceGetCurrentClocksEventReasons", handle)
-    if reasons is None:  # Its name in older drivers.
+    if reasons is None:  # Older drivers have another name for it.
         reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
     return GpuState(
         sm_clock_mhz=_ask("nvmlDeviceGetClockInfo", handle, _SM_CLOCK),
@@ -72,7 +73,7 @@ def state(uuid: str) -> GpuState | None:
 
 @functools.cache
 def _max_sm_clock_mhz(uuid: str) -> Any:
-    """The slowest of the questions, and the answer never changes."""
+    """Return the highest SM clock. It is cached, as it is the slowest query and never changes."""
     return _ask("nvmlDeviceGetMaxClockInfo", _handle(uuid), _SM_CLOCK)
 
 
@@ -81,7 +82,7 @@ def _handle(uuid: str) -> Any:
 
 
 def _ask(function: str, *arguments: object) -> Any:
-    """None where this library, driver or GPU does not say."""
+    """Call a function of NVML. Return None where this library, driver or GPU does not answer."""
     if (nvml := start()) is None or not hasattr(nvml, function):
         return None
     try:

@@ -33,10 +33,12 @@ class _MakesCpuGenerators(type):
 
 
 class _Generator(metaclass=_MakesCpuGenerators):
-    pass
+    """A stand-in for torch.Generator, which makes a CPU generator for any device."""
 
 
 class _AnyDevice(contextlib.nullcontext[None]):
+    """A stand-in for torch.cuda.device, which does nothing."""
+
     def __init__(self, device: object) -> None:
         super().__init__()
 
@@ -52,10 +54,10 @@ _REPLACEMENTS: dict[str, object] = {
 
 
 class CudaOnCpu(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        # Code that never asked for a GPU may have a CPU path, which `is_cuda` must not hide.
-        self.poses_as_gpu = False
+    """A mode in which what is asked of the GPU happens on the CPU."""
+
+    # Code that never asked for a GPU may have a CPU path, which `is_cuda` must not hide.
+    poses_as_gpu = False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -98,21 +100,17 @@ class CudaOnCpu(TorchFunctionMode):
 
 
 def why_it_needs_a_gpu(error: BaseException, test_file: Path, poses_as_gpu: bool) -> str | None:
-    """The reason to skip, if this error says no more than that there is no GPU."""
+    """Return the reason to skip, if this error says no more than that there is no GPU."""
     if isinstance(error, KernoptError):
-        return (
-            why_it_needs_a_gpu(cause, test_file, poses_as_gpu)
-            if (cause := error.__cause__)
-            else None
-        )
+        cause = error.__cause__
+        return why_it_needs_a_gpu(cause, test_file, poses_as_gpu) if cause else None
     frames = traceback.extract_tb(error.__traceback__)
     frame = frames[-1]
-    said, line = str(error).strip().partition("\n")[0], frame.line or ""
-    if frame.filename.startswith(_TORCH_CUDA) or _NO_CUDA.search(said):
-        callers = [
-            f"{Path(f.filename).name}, line {f.lineno}," for f in frames if is_users(f.filename)
-        ]
-        return f"{callers[-1] if callers else 'the code'} calls CUDA itself: {said}"
+    text, line = str(error).strip().partition("\n")[0], frame.line or ""
+    if frame.filename.startswith(_TORCH_CUDA) or _NO_CUDA.search(text):
+        caller = next((outer for outer in reversed(frames) if is_users(outer.filename)), None)
+        where = f"{Path(caller.filename).name}, line {caller.lineno}," if caller else "the code"
+        return f"{where} calls CUDA itself: {text}"
     # A test's own assertion is a verdict, whatever words it holds.
     if not re.search(r"\b(assert|raise) ", line) or frame.filename == str(test_file):
         return None
@@ -120,7 +118,7 @@ def why_it_needs_a_gpu(error: BaseException, test_file: Path, poses_as_gpu: bool
     condition = above if line.startswith("raise ") else line
     # While the CPU poses as a GPU, is_cuda is true, so it is the rest of the condition that failed.
     if _ASKS_FOR_GPU.search(condition) or ("is_cuda" in condition and not poses_as_gpu):
-        return f"{Path(frame.filename).name}, line {frame.lineno}, asks for a GPU: {said or line}"
+        return f"{Path(frame.filename).name}, line {frame.lineno}, asks for a GPU: {text or line}"
     return None
 
 

@@ -9,7 +9,7 @@ import torch
 
 Flags = Mapping[str, Any]
 
-# torch's defaults, but for cuDNN, which rounds float32 to TF32 unless it is told not to.
+# These are torch's defaults, but for cuDNN, which rounds float32 to TF32 unless it is told not to.
 _PINNED: Flags = {
     "float32_matmul_precision": "highest",
     "cudnn.allow_tf32": False,
@@ -18,6 +18,7 @@ _PINNED: Flags = {
     "allow_fp16_accumulation": False,
 }
 _BACKENDS: Any = torch.backends
+_MATMUL = _BACKENDS.cuda.matmul
 
 
 class _Switch(NamedTuple):
@@ -29,7 +30,7 @@ class _Switch(NamedTuple):
 def _matmul_precision() -> str:
     if _BACKENDS.mkldnn.matmul.fp32_precision == "bf16":
         return "medium"
-    return "high" if _BACKENDS.cuda.matmul.fp32_precision == "tf32" else "highest"
+    return "high" if _MATMUL.fp32_precision == "tf32" else "highest"
 
 
 def _set_cudnn_tf32(is_allowed: bool) -> None:
@@ -46,7 +47,7 @@ _SWITCHES = {
         lambda: _BACKENDS.cudnn.conv.fp32_precision == "tf32", _set_cudnn_tf32
     ),
     "float32_matmul_precision": _Switch(_matmul_precision, torch.set_float32_matmul_precision),
-    **{n: _attribute(_BACKENDS.cuda.matmul, n) for n in _PINNED if n.startswith("allow_")},
+    **{name: _attribute(_MATMUL, name) for name in _PINNED if name.startswith("allow_")},
     # The rest are kept as the test has them, and only stopped from leaking between the sides.
     "default_dtype": _Switch(
         lambda: str(torch.get_default_dtype()).removeprefix("torch."),
@@ -71,16 +72,18 @@ _SWITCHES = {
 
 
 def read() -> dict[str, Any]:
+    """Return the current value of every flag."""
     return {name: switch.read() for name, switch in _SWITCHES.items()}
 
 
 def pinned(found: Flags | None = None) -> dict[str, Any]:
+    """Return the `found` flags, or the current ones, with the precision flags at fixed values."""
     return {**(found or read()), **_PINNED}
 
 
 @contextlib.contextmanager
 def set_to(flags: Flags) -> Iterator[dict[str, Any]]:
-    """Yields a dict that afterwards holds the flags which the block itself changed."""
+    """Set the flags for a block, and yield a dict that afterwards has those that it changed."""
     before, changes = read(), dict[str, Any]()
     _write(flags)
     try:

@@ -13,7 +13,7 @@ from filelock import FileLock
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pytest_kernopt.backends.patching import Feature
+from pytest_kernopt.backends.patching import Feature, assigned
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import BuildFailed, NeedsGpu
@@ -30,6 +30,8 @@ _MOST_RECENT = 4
 
 
 class Extensions:
+    """The patch of torch.utils.cpp_extension. Each of its builds runs inside `building`."""
+
     def __init__(
         self, device: Device, building: Callable[[], contextlib.AbstractContextManager[object]]
     ) -> None:
@@ -39,17 +41,17 @@ class Extensions:
         self._installed = False
 
     def prepare_for(self, candidate: Path) -> None:
-        """Give it a folder of its own, as torch would mix up two extensions of one name."""
+        """Give a candidate its own build folder, as torch would mix up extensions of one name."""
         if not self._user_chose_folder:
             key = cache.digest(candidate, self._device.torch_version, sys.version)
             os.environ[_FOLDER_VARIABLE] = str(cache.cache_root() / "extensions" / key)
-        if not self._installed:  # Only now, as the import is slow.
+        if not self._installed:  # This waits until it is needed, as the import is slow.
             self._installed = True
             EXTENSION_BUILDS.wrap("torch.utils.cpp_extension:_jit_compile", self._compile)
 
     def _compile(self, jit_compile: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(jit_compile).bind(*args, **kwargs).arguments
-        has_cuda = given["with_cuda"] or any(str(each).endswith(".cu") for each in given["sources"])
+        has_cuda = given["with_cuda"] or any(str(path).endswith(".cu") for path in given["sources"])
         if has_cuda and self._device.kind != "cuda":
             raise NeedsGpu(f"the CUDA extension {given['name']} is built only where there is a GPU")
         folder = Path(given["build_directory"])
@@ -65,6 +67,8 @@ class Extensions:
 
 
 class SideStreams:
+    """The streams that have been made besides the default one, from the oldest to the latest."""
+
     def __init__(self) -> None:
         self._handles: dict[int, None] = {}
         self._on_new: Callable[[int], None] | None = None
@@ -87,18 +91,15 @@ class SideStreams:
 
     @contextlib.contextmanager
     def each(self, action: Callable[[int], None]) -> Iterator[None]:
-        """Do this to the latest streams now, and to each that the block makes."""
+        """Call `action` on the latest streams now, and on each stream that the block makes."""
         for handle in list(self._handles)[-_MOST_RECENT:]:
             action(handle)
-        self._on_new = action
-        try:
+        with assigned(self, "_on_new", action):
             yield
-        finally:
-            self._on_new = None
 
 
 class OperatorWatcher(TorchDispatchMode):
-    """Passes each of torch's own ops to `run_op`, also inside a custom op or a C++ extension."""
+    """A mode that passes torch's own ops to `run_op`, also inside a custom op or an extension."""
 
     supports_higher_order_operators = True
 
@@ -111,12 +112,12 @@ class OperatorWatcher(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or torch would import its compiler, which takes seconds."""
+        """Keep torch from importing its compiler, which takes seconds."""
         return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or torch.compile would give up, and the checked code would not be the timed code."""
+        """Keep torch.compile working, so that the checked code is the timed code."""
         return True
 
     def __torch_dispatch__(
@@ -127,7 +128,7 @@ class OperatorWatcher(TorchDispatchMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if not hasattr(func, "overloadpacket"):  # A higher-order operator, such as torch.cond.
+        if not hasattr(func, "overloadpacket"):  # It is a higher-order operator, like torch.cond.
             return func(*args, **kwargs)
         if func.namespace in ("aten", "prim", "prims", "profiler"):
             self.has_seen_op = True

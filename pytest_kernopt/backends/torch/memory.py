@@ -1,4 +1,4 @@
-"""Refusing inputs that cannot fit, before the system has to."""
+"""Telling whether tensors fit in memory, and refusing those that cannot before the system does."""
 
 import contextlib
 import gc
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from pytest_kernopt.core.errors import NeedsGpu, TooLarge
 from pytest_kernopt.core.records import Device
 
-# The inputs as they were made, the candidate's, and the reference's.
+# A check keeps the inputs as they were made, the candidate's copy and the reference's.
 COPIES = 3
 # Up to here nothing is looked up, and a CPU gets through a benchmark shape in good time.
 _SMALL_BYTES = 64 << 20
@@ -22,7 +22,7 @@ _WORTH_COLLECTING_BYTES = 4 << 30
 _MORE_THAN_ANY_GPU_BYTES = 1 << 40
 _NO_MEMORY = re.compile("can't allocate memory|size calculation overflowed")
 _REMEDY = "Use a smaller one, or a machine with more free memory."
-# A container's limit and its use, under cgroup 2 and cgroup 1.
+# These hold a container's limit and its use, under cgroup 2 and cgroup 1.
 _CONTAINER_FILES = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat"),
     ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat"),
@@ -33,7 +33,7 @@ _OF_INTEGERS = {torch.randint, torch.randperm, torch.arange}
 
 
 class SizeLimit(TorchFunctionMode):
-    """Sees the size of each new tensor before it is allocated.
+    """A mode that raises for a new tensor that is too large, before it is allocated.
 
     A shape that `is_for_gpu` is skipped where there is none, unless it is small.
     """
@@ -63,10 +63,10 @@ class SizeLimit(TorchFunctionMode):
     def admit_copies(self, tensors: Iterable[torch.Tensor]) -> None:
         """Raise unless there is room for the copies that a check makes of these inputs."""
         # A subclass that wraps other tensors has no storage to ask about.
-        plain = (each for each in tensors if type(each) is torch.Tensor)
-        storages = {each.untyped_storage() for each in plain if each.layout == torch.strided}
-        for kind in {each.device.type for each in storages}:
-            nbytes = sum(each.nbytes() for each in storages if each.device.type == kind)
+        plain = (tensor for tensor in tensors if type(tensor) is torch.Tensor)
+        storages = {tensor.untyped_storage() for tensor in plain if tensor.layout == torch.strided}
+        for kind in {storage.device.type for storage in storages}:
+            nbytes = sum(storage.nbytes() for storage in storages if storage.device.type == kind)
             self._admit(nbytes, kind, COPIES - 1)
 
     def _admit(self, nbytes: int, kind: str, copies: int) -> None:
@@ -80,16 +80,18 @@ class SizeLimit(TorchFunctionMode):
 
 
 def free_garbage(kind: str) -> None:
-    """An earlier test's tensors wait for the collector, which does not know their size."""
+    """Collect earlier tests' tensors if they take much room. The collector cannot tell that."""
     if kind == "cuda" and torch.cuda.memory_allocated() > _WORTH_COLLECTING_BYTES:
         gc.collect()
 
 
 def has_room(nbytes: int, kind: str) -> bool:
+    """Return whether this many bytes are free on a device of this kind."""
     return nbytes <= _SMALL_BYTES or nbytes <= _free_bytes(kind)
 
 
 def check_room(nbytes: int, kind: str, copies: int = COPIES) -> None:
+    """Raise TooLarge unless the copies of inputs of this size fit on a device of this kind."""
     if nbytes * copies <= _free_bytes(kind):
         return
     gc.collect()  # Earlier cases' tensors may be waiting for it.
@@ -102,7 +104,7 @@ def check_room(nbytes: int, kind: str, copies: int = COPIES) -> None:
 
 
 def check_plausible(nbytes: int) -> None:
-    """For inputs that only a GPU would get, on a machine that has none."""
+    """Raise TooLarge for inputs that no GPU could hold. It serves a machine that has none."""
     if nbytes >= _MORE_THAN_ANY_GPU_BYTES:
         raise TooLarge(
             f"the shape does not fit in memory: its inputs take {_gib(nbytes)}, "
@@ -112,20 +114,22 @@ def check_plausible(nbytes: int) -> None:
 
 @contextlib.contextmanager
 def shortage_as_too_large(doing: str) -> Iterator[None]:
+    """Turn running out of memory in the block into TooLarge, which says what it was `doing`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or _NO_MEMORY.search(
-            str(error)
-        ):
-            raise TooLarge(
-                f"the shape does not fit in memory, which ran out in {doing}. {_REMEDY}"
-            ) from None
-        raise
+        is_shortage = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+        if not is_shortage and not _NO_MEMORY.search(str(error)):
+            raise
+        raise TooLarge(
+            f"the shape does not fit in memory, which ran out in {doing}. {_REMEDY}"
+        ) from None
 
 
 def _elements(func: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int:
-    sizes = kwargs.get("size") or next((a for a in args if isinstance(a, (tuple, list))), args)
+    """Return how many elements a call of a factory function makes, or 0 if that is not plain."""
+    sequences = (argument for argument in args if isinstance(argument, (tuple, list)))
+    sizes = kwargs.get("size") or next(sequences, args)
     if not sizes or not all(isinstance(size, int) for size in sizes):
         return 0
     if func is torch.arange:
@@ -157,7 +161,7 @@ def _gib(nbytes: float) -> str:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether this is a tensor whose storage, offset and strides tell all about its values."""
+    """Return whether this is a tensor whose storage, offset and strides tell all its values."""
     return (
         type(value) in (torch.Tensor, torch.nn.Parameter)
         and value.layout == torch.strided

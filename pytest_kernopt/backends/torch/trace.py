@@ -1,6 +1,6 @@
-"""CUPTI's activity trace, through torch. The one user of torch's private profiler results.
+"""Tracing the GPU's activity with CUPTI, and cutting a trace into timed calls.
 
-Cutting a trace of device activity into timed calls.
+This is the only module that uses torch's private profiler results.
 """
 
 import json
@@ -16,7 +16,6 @@ from torch._C._autograd import DeviceType
 FLUSH, HOLD, FENCE = "kernopt_flush", "kernopt_hold", "kernopt_fence"
 FILL_SHARED = "kernopt_fill_shared"
 
-
 _LAUNCH_FACTS = {"grid", "block", "registers per thread", "shared memory"}
 
 
@@ -29,7 +28,7 @@ class Activity(NamedTuple):
 
 
 def split_calls(activities: Iterable[Activity]) -> list[list[Activity]]:
-    """The activities between each flush and its fence. A call that lost either is left out."""
+    """Return the activities between each flush and its fence, if the trace has lost neither."""
     calls: list[list[Activity]] = []
     current: list[Activity] | None = None
     holds = 0
@@ -49,24 +48,26 @@ def split_calls(activities: Iterable[Activity]) -> list[list[Activity]]:
 
 
 def after_fence(activities: Iterable[Activity]) -> list[Activity]:
-    """What is still running when the one fence has ended, on whatever stream."""
+    """Return what is still running, on any stream, when the trace's one fence has ended."""
     activities = list(activities)
-    fence = next(each for each in activities if each.name == FENCE)
-    return [each for each in activities if each.end_ns > fence.end_ns and each.name != HOLD]
+    fence = next(activity for activity in activities if activity.name == FENCE)
+    later = (activity for activity in activities if activity.end_ns > fence.end_ns)
+    return [activity for activity in later if activity.name != HOLD]
 
 
 def span_us(call: list[Activity]) -> float:
-    """From the first activity's start to the last one's end, gaps and overlaps included."""
-    return (max(each.end_ns for each in call) - min(each.start_ns for each in call)) / 1000
+    """Return the time from the first activity's start to the last one's end, gaps included."""
+    start_ns = min(activity.start_ns for activity in call)
+    return (max(activity.end_ns for activity in call) - start_ns) / 1000
 
 
 def trace(work: Callable[[], object]) -> list[Activity]:
-    """Every device activity of `work`."""
+    """Run `work`, and return all its activities on the GPU."""
     return activities(_profiled(work), DeviceType.CUDA)
 
 
 def kernel_events(work: Callable[[], object]) -> list[dict[str, Any]]:
-    """The kernels of `work` with their grids and registers, which only the exported trace has."""
+    """Run `work`, and return its kernels from the exported trace, which alone has their grids."""
     profiler = _profiled(work)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
@@ -75,8 +76,8 @@ def kernel_events(work: Callable[[], object]) -> list[dict[str, Any]]:
             events = json.loads(path.read_bytes().decode(errors="replace"))["traceEvents"]
         except (OSError, ValueError, KeyError):
             return []  # The figures are an aid, and no verdict needs them.
-    kernels = (each for each in events if each.get("cat") == "kernel")
-    return [each for each in kernels if each.get("args", {}).keys() >= _LAUNCH_FACTS]
+    kernels = (event for event in events if event.get("cat") == "kernel")
+    return [event for event in kernels if event.get("args", {}).keys() >= _LAUNCH_FACTS]
 
 
 def _profiled(work: Callable[[], object]) -> Any:
@@ -92,6 +93,7 @@ def _profiled(work: Callable[[], object]) -> Any:
 
 
 def activities(profiler: Any, device_type: object) -> list[Activity]:
+    """Return what a finished profiler saw on this type of device."""
     return [
         Activity(event.name(), event.start_ns(), event.start_ns() + event.duration_ns())
         for event in profiler.kineto_results.events()

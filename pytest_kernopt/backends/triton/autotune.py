@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from pytest_kernopt.backends.patching import Feature, Wrapper, wrapping
+from pytest_kernopt.backends.patching import Feature, Wrapper, assigned, wrapping
 from pytest_kernopt.backends.triton.compiler import meaning_of
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import root_cause
@@ -47,13 +47,14 @@ class Autotuners:
         namespaces = {id(vars(module)) for module in own}
         tuners = sorted(self._tuners, key=lambda tuner: id(tuner.base_fn.__globals__) in namespaces)
         return {
-            choice_name(tuner, key): str(config)
+            _choice_name(tuner, key): str(config)
             for tuner in tuners
             for key, config in tuner.cache.items()
         }
 
     @contextlib.contextmanager
     def following(self, policy: Wrapper) -> Iterator[None]:
+        """Apply a policy to the autotuners that run in this block."""
         self._policies.append(policy)
         try:
             yield
@@ -97,12 +98,9 @@ class Autotuners:
             name = cache.digest(meaning_of(tuner), list(map(str, allowed)), key)
             kept = [config for config in allowed if str(config) == choices.get(name)]
             tuned, tuner.cache = tuner.cache, {} if kept else tuner.cache
-            prune = tuner.prune_configs
-            tuner.prune_configs = wrapping(prune, lambda prune, named: kept or prune(named))
-            try:
+            prune_to_kept = wrapping(tuner.prune_configs, lambda prune, named: kept or prune(named))
+            with assigned(tuner, "prune_configs", prune_to_kept):
                 result = run(tuner, *args, **kwargs)
-            finally:
-                tuner.prune_configs = prune
             tuner.cache = {**tuned, **tuner.cache}
             chosen[name] = str(tuner.best_config)
             return result
@@ -140,19 +138,17 @@ class ForcedConfiguration:
     def __call__(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if len(tuner.configs) < 2:
             return run(tuner, *args, **kwargs)
-        allowed, every_config = _allowed_configs(tuner, args, kwargs), tuner.configs
+        allowed = _allowed_configs(tuner, args, kwargs)
         self.count = max(self.count, len(allowed))
-        tuner.configs = [allowed[self._number % len(allowed)]]
-        self.forced[f"{tuner.base_fn.__name__} configured as {tuner.configs[0]}"] = None
+        config = allowed[self._number % len(allowed)]
+        self.forced[f"{tuner.base_fn.__name__} configured as {config}"] = None
         try:
-            return run(tuner, *args, **kwargs)
+            with assigned(tuner, "configs", [config]):
+                return run(tuner, *args, **kwargs)
         except Exception as error:
-            if not drops_out(error):
+            if not _drops_out(error):
                 raise
-            tuner.configs = every_config
             return run(tuner, *args, **kwargs)
-        finally:
-            tuner.configs = every_config
 
 
 def _allowed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,34 +162,37 @@ def _tune_without_timing(run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def _run_once(call: Callable[[], None], quantiles: tuple[float, ...]) -> list[float]:
-    """In place of do_bench, so that a tuning's side effects still show."""
+    """Run a configuration once in place of do_bench, so that a tuning's side effects still show."""
     try:
         call()
     except Exception as error:
-        if not drops_out(error):
+        if not _drops_out(error):
             raise
         return [math.inf] * len(quantiles)
     return [1.0] * len(quantiles)
 
 
-def choice_name(tuner: Any, key: object) -> str:
+def _choice_name(tuner: Any, key: object) -> str:
     return f"{tuner.base_fn.__qualname__}:{tuner.base_fn.__code__.co_firstlineno}{key!r}"
 
 
 class _PinnedCache(dict[object, object]):
+    """An autotuner's cache that already holds the given choices when it is asked for a key."""
+
     def __init__(self, tuner: Any, choices: dict[str, str]) -> None:
         super().__init__()
         self.choices = choices
         self._tuner = tuner
 
     def __contains__(self, key: object) -> bool:
-        choice = self.choices.get(choice_name(self._tuner, key))
+        choice = self.choices.get(_choice_name(self._tuner, key))
         if choice is not None and not super().__contains__(key):
             self.update((key, config) for config in self._tuner.configs if str(config) == choice)
         return super().__contains__(key)
 
 
-def drops_out(error: BaseException) -> bool:
+def _drops_out(error: BaseException) -> bool:
+    """Return whether this error only takes one configuration out of a tuning."""
     innermost = traceback.extract_tb(root_cause(error).__traceback__)[-1:]
     is_interpreted_assert = any(frame.name == "_new_static_assert" for frame in innermost)
     return is_interpreted_assert or type(error).__name__ in _DOES_NOT_BUILD

@@ -1,4 +1,4 @@
-"""Testing each address that Triton's interpreter is about to use. Through its private API."""
+"""Testing each address that Triton's interpreter is about to use, through its private API."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import inspect
 import linecache
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from pytest_kernopt.backends.patching import Feature
+from pytest_kernopt.backends.patching import Feature, assigned
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.backends.triton.interpreter import MODULE
 from pytest_kernopt.core.introspection import OUR_FOLDER
@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 
 
 ADDRESSES = Feature("Triton", "testing the addresses of an interpreted kernel")
+Fail = Callable[[str], NoReturn]
 
-# The builder's method, what it does, and its first parameters, which end with its mask if any.
+# Each row has a builder's method, what it does, and its first parameters, with any mask last.
 _ACCESSES = (
     ("create_masked_load", "reads", ("ptrs", "mask")),
     ("create_masked_store", "writes", ("ptrs", "value", "mask")),
@@ -44,11 +45,14 @@ class _Extent(NamedTuple):
 
 
 class InterpretedBounds:
-    """`name_at` gives the user's name for the tensor that starts at an address, if it has one."""
+    """The patches that find an interpreted kernel's accesses outside its tensors.
+
+    `name_at` gives the user's name for the tensor that starts at an address, if it has one.
+    """
 
     def __init__(self, name_at: Callable[[int], str | None]) -> None:
         self._name_at = name_at
-        self._fail: Callable[[str], NoReturn] | None = None
+        self._fail: Fail | None = None
         self._extents: list[_Extent] = []
         self._makes_pointers = False
         self._methods_seen: set[str] = set()
@@ -64,14 +68,9 @@ class InterpretedBounds:
         if not ADDRESSES.why_broken:
             self._try_the_patches()
 
-    @contextlib.contextmanager
-    def reporting_to(self, fail: Callable[[str], NoReturn] | None) -> Iterator[None]:
+    def reporting_to(self, fail: Fail | None) -> contextlib.AbstractContextManager[None]:
         """Call `fail` with a description of any stray access in the block. None tests nothing."""
-        before, self._fail = self._fail, fail
-        try:
-            yield
-        finally:
-            self._fail = before
+        return assigned(self, "_fail", fail)
 
     def _try_the_patches(self) -> None:
         """Run a kernel with every kind of access, since a name can outlive its use."""
@@ -116,16 +115,17 @@ class InterpretedBounds:
         return cast(*args, **kwargs)
 
     def _outside(self, addresses: Any, width: int) -> Any:
+        """Return those of the addresses at which `width` bytes lie in no known tensor."""
         low, high = int(addresses.min()), int(addresses.max()) + width
-        if any(each.start <= low and high <= each.end for each in self._extents):
+        if any(extent.start <= low and high <= extent.end for extent in self._extents):
             return ()
         stray = _not_within(addresses, width, self._extents)
-        if len(stray) and self._makes_pointers:  # From a table of addresses, as in a grouped GEMM.
-            alive = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-            extents = [extent for each in alive for extent in _extents("a tensor", each)]
-            self._extents += [
-                e for e in extents if len(_not_within(stray, width, [e])) < len(stray)
-            ]
+        # A kernel may read its pointers from a table of addresses, as a grouped GEMM does.
+        if len(stray) and self._makes_pointers:
+            alive = (value for value in gc.get_objects() if type(value) is torch.Tensor)
+            for extent in _extents("a tensor", tuple(alive)):
+                if len(_not_within(stray, width, [extent])) < len(stray):
+                    self._extents.append(extent)
             return _not_within(stray, width, self._extents)
         return stray
 
@@ -133,7 +133,7 @@ class InterpretedBounds:
         address, where = int(stray[0]), "at an address that is in no tensor"
         if self._extents:
             near = min(
-                self._extents, key=lambda each: max(each.start - address, address - each.end)
+                self._extents, key=lambda extent: max(extent.start - address, address - extent.end)
             )
             side = "before the start" if address < near.start else "past the end"
             known_as = self._name_at(near.start)
@@ -151,10 +151,8 @@ class InterpretedBounds:
         )
 
     def _kernels_frame(self) -> FrameType:
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename.startswith(
-            (OUR_FOLDER, self._triton_folder)
-        ):
+        frame, libraries = sys._getframe(1), (OUR_FOLDER, self._triton_folder)
+        while frame.f_back and frame.f_code.co_filename.startswith(libraries):
             frame = frame.f_back
         return frame
 
@@ -167,8 +165,8 @@ def _access_in_every_way(pointer):  # type: ignore[no-untyped-def]
 
 def _extents(name: str, value: Any) -> list[_Extent]:
     if isinstance(value, tuple):
-        return [each for part in value for each in _extents(name, part)]
-    if not isinstance(value, torch.Tensor):  # A descriptor, or a tensor under another dtype.
+        return [extent for part in value for extent in _extents(name, part)]
+    if not isinstance(value, torch.Tensor):  # A descriptor or a reinterpretation has a base.
         return _extents(name, value.base) if getattr(value, "base", None) is not None else []
     if not is_plain(value):
         return []
@@ -177,6 +175,6 @@ def _extents(name: str, value: Any) -> list[_Extent]:
 
 
 def _not_within(addresses: Any, width: int, extents: list[_Extent]) -> Any:
-    for each in extents:
-        addresses = addresses[(addresses < each.start) | (addresses > max(0, each.end - width))]
+    for extent in extents:
+        addresses = addresses[(addresses < extent.start) | (addresses > max(0, extent.end - width))]
     return addresses

@@ -24,11 +24,10 @@ from pytest_kernopt.core import cache
 from pytest_kernopt.core.introspection import file_of_module, is_users
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-
 _NOT_HASHED = ("__pycache__", "include")
-_END = "\n"
+_END_OF_KEY = "\n"
 
-_KEPT = "_kernopt_constants"
+_CONSTANTS_DIGEST = "_kernopt_constants"
 _FIRST_CONSTANTS = "kernopt_constants.json"
 
 FRESH_BINARIES = Feature("Triton", "whether a binary from Triton's cache is stale")
@@ -66,20 +65,16 @@ class Compiler:
             return do_compile(kernel, *args, **kwargs)
 
     def _key(self, kernel: Any, tritons_key: str) -> str:
-        if _KEPT not in vars(kernel):
-            vars(kernel)[_KEPT] = ""  # A constant may lead back to this kernel.
+        """Return Triton's key for a kernel, followed by a digest of the constants that it uses."""
+        if _CONSTANTS_DIGEST not in vars(kernel):
+            vars(kernel)[_CONSTANTS_DIGEST] = ""  # A constant may lead back to this kernel.
             is_own = is_users(kernel.fn.__code__.co_filename)
-            if is_own and (values := outer_values(kernel.fn, kernel.parse())):
-                digests = {
-                    name: cache.digest(
-                        described(value, lambda held: getattr(held, "cache_key", ""))
-                    )
-                    for name, value in values.items()
-                }
-                vars(kernel)[_KEPT] = cache.digest(digests)
+            if is_own and (values := _outer_values(kernel.fn, kernel.parse())):
+                digests = {name: _digest_of_constant(value) for name, value in values.items()}
+                vars(kernel)[_CONSTANTS_DIGEST] = cache.digest(digests)
                 with contextlib.suppress(OSError, ValueError):  # The cache may be read-only.
                     self._warn_if_stale(kernel, tritons_key, digests)
-        return f"{tritons_key}{vars(kernel)[_KEPT]}"
+        return f"{tritons_key}{vars(kernel)[_CONSTANTS_DIGEST]}"
 
     def _warn_if_stale(self, kernel: Any, tritons_key: str, digests: dict[str, str]) -> None:
         """Compare the constants with those that Triton's own key was first seen with.
@@ -106,12 +101,19 @@ class Compiler:
             )
 
 
-def outer_values(function: Any, tree: ast.Module) -> dict[str, Any]:
-    """What its body names, and its defaults. What its decorators name is no part of its code."""
+def _digest_of_constant(value: Any) -> str:
+    return cache.digest(described(value, lambda kernel: getattr(kernel, "cache_key", "")))
+
+
+def _outer_values(function: Any, tree: ast.Module) -> dict[str, Any]:
+    """Return the outer values that a function's body names, and its defaults as `name=`.
+
+    What its decorators name is no part of its code.
+    """
     code = function.__code__
     scope = function.__globals__ | dict.fromkeys(code.co_varnames + code.co_cellvars)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # Never assigned.
+        with contextlib.suppress(ValueError):  # The variable was never assigned.
             scope[name] = cell.cell_contents
     values = {}
     pending: list[ast.AST] = list(getattr(tree.body[0], "body", ()))
@@ -120,8 +122,8 @@ def outer_values(function: Any, tree: ast.Module) -> dict[str, Any]:
             values[".".join(names)] = _value_of(names, scope)
         else:
             pending += ast.iter_child_nodes(node)
-    for each in inspect.signature(function).parameters.values():
-        values[f"{each.name}="] = None if each.default is each.empty else each.default
+    for name, parameter in inspect.signature(function).parameters.items():
+        values[f"{name}="] = None if parameter.default is parameter.empty else parameter.default
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -132,14 +134,14 @@ def _dotted(node: ast.AST) -> list[str]:
 
 
 def _value_of(names: list[str], scope: dict[str, Any]) -> Any:
-    """As far along `a.b.c` as can be read, and never into a library."""
+    """Return the value of `a.b.c` as far as it can be read, and never go into a library."""
     value: Any = scope.get(names[0])
     for name in names[1:]:
         if value is None or _is_library(value):
             break
         try:
             value = getattr(value, name)
-        except Exception:  # A property, in a branch that is not taken.
+        except Exception:  # A property may raise, in a branch that the kernel does not take.
             break
     # Only an alias can stand for another library. A kernel with none keeps Triton's own key.
     if _is_library(value) and names[0] in ("tl", value.__name__.rpartition(".")[2]):
@@ -154,11 +156,17 @@ def _is_library(value: Any) -> bool:
 
 
 def described(value: Any, of_kernel: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
-    """The same in every process."""
+    """Return a description of a value whose repr is the same in every process.
+
+    `of_kernel` describes a Triton kernel. `within` has the ids of the values that hold this one.
+    """
     from triton.language import constexpr
 
-    def inner(each: Any) -> Any:
-        return described(each, of_kernel, (*within, id(value)))
+    def is_constant(item: Any) -> bool:
+        return isinstance(item, constexpr) or not (callable(item) or isinstance(item, ModuleType))
+
+    def inner(part: Any) -> Any:
+        return described(part, of_kernel, (*within, id(value)))
 
     if id(value) in within:
         return "itself"
@@ -172,25 +180,21 @@ def described(value: Any, of_kernel: Callable[[Any], Any], within: tuple[int, ..
         return home, getattr(value, "__qualname__", ""), inner(getattr(value, "__self__", None))
     if isinstance(value, ModuleType):
         own = {} if _is_library(value) else _attributes(value)
-        plain = {n: v for n, v in own.items() if isinstance(v, constexpr) or not _is_code(v)}
+        plain = {name: item for name, item in own.items() if is_constant(item)}
         return inner(plain) if own else value.__name__
     if isinstance(value, (set, frozenset)):
-        return sorted(repr(inner(each)) for each in value)
+        return sorted(repr(inner(item)) for item in value)
     if isinstance(value, (dict, list, tuple)):
         items = value.items() if isinstance(value, dict) else value
         return [getattr(value, "_fields", ()), *map(inner, items)]
     kind = value if isinstance(value, type) else type(value)
-    if own_classes := [each for each in kind.__mro__ if _is_users_class(each)]:
+    if own_classes := list(filter(_is_users_class, kind.__mro__)):
         holders = own_classes if value is kind else [value, *own_classes]
         # A default repr names the module, which for a candidate goes by its path.
-        has_repr = value is not kind and any("__repr__" in vars(each) for each in kind.__mro__[:-1])
+        has_repr = value is not kind and any("__repr__" in vars(base) for base in kind.__mro__[:-1])
         shown = _shown(value) if has_repr else ""
-        return kind.__qualname__, shown, [inner(_attributes(each)) for each in holders]
+        return kind.__qualname__, shown, [inner(_attributes(holder)) for holder in holders]
     return _shown(value)
-
-
-def _is_code(value: Any) -> bool:
-    return callable(value) or isinstance(value, ModuleType)
 
 
 def _is_users_class(kind: type) -> bool:
@@ -204,7 +208,7 @@ def _attributes(holder: Any) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> str:
-    """An array's own repr rounds and leaves out."""
+    """Return a repr with no addresses. An array gets all its values, as its repr abridges them."""
     is_array = callable(getattr(type(value), "tolist", None))
     return _ADDRESS.sub("", repr(value)) + (repr(value.tolist()) if is_array else "")
 
@@ -220,25 +224,25 @@ def remember_key() -> None:
 
 
 def stored_key(package: Path, compute: Callable[[], str]) -> str:
-    """Computed again once any file of the package has been touched."""
+    """Return the stored result of `compute`, until any file of the package is touched."""
     try:
         path = cache.cache_root() / "triton_key" / cache.digest(_stamps(package))
     except OSError:
         return compute()
     with contextlib.suppress(OSError, ValueError):
-        if (text := path.read_text()).endswith(_END):  # Else another process is still writing.
-            return text.removesuffix(_END)
+        if (text := path.read_text()).endswith(_END_OF_KEY):  # Another process may be writing.
+            return text.removesuffix(_END_OF_KEY)
     key = compute()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(key + _END)
+        path.write_text(key + _END_OF_KEY)
     return key
 
 
 def _stamps(package: Path) -> list[tuple[str, int, int, int]]:
     stamps = []
     for folder, folders, names in os.walk(package, followlinks=True):
-        folders[:] = [each for each in folders if each not in _NOT_HASHED]
+        folders[:] = [name for name in folders if name not in _NOT_HASHED]
         for path in (os.path.join(folder, name) for name in names):
             status = os.stat(path)
             stamps.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -246,7 +250,10 @@ def _stamps(package: Path) -> list[tuple[str, int, int, int]]:
 
 
 def meaning_of(kernel: Any) -> Any:
-    """Its source, helpers and constants. Unlike its cache key, with no comments or line numbers."""
+    """Return a description of a kernel's source, helpers and constants.
+
+    Unlike its cache key, it does not depend on comments or line numbers.
+    """
     seen: set[Any] = set()
 
     def follow(wrapped: Any) -> Any:
@@ -258,6 +265,6 @@ def meaning_of(kernel: Any) -> Any:
             tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
         except (OSError, SyntaxError):
             return repr(function)  # With its address, it equals no other.
-        return ast.dump(tree), described(outer_values(function, tree), follow)
+        return ast.dump(tree), described(_outer_values(function, tree), follow)
 
     return follow(kernel)

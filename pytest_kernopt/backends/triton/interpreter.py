@@ -6,10 +6,10 @@ import inspect
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pytest_kernopt.backends.patching import Feature, wrapping
+from pytest_kernopt.backends.patching import Feature, assigned, wrapping
 from pytest_kernopt.core.errors import NeedsGpu, root_cause
 
 MODULE = "triton.runtime.interpreter"
@@ -22,8 +22,12 @@ _PACE_KNOWN_AFTER_S = 1.0
 
 
 class Interpreter:
+    """The patches of Triton's interpreter.
+
+    A launch that would end after `deadline`, on the monotonic clock, is given up.
+    """
+
     def __init__(self) -> None:
-        # On the monotonic clock. A launch that would end later is given up.
         self.deadline = math.inf
         self._on_launch: Callable[[], None] = lambda: None
         self._launch_began = 0.0
@@ -44,13 +48,9 @@ class Interpreter:
         if not has_gpu and (set_active := REPAIRS.find("triton.runtime:driver.set_active")):
             set_active(_NoDriver())
 
-    @contextlib.contextmanager
-    def watch(self, on_launch: Callable[[], None]) -> Iterator[None]:
-        before, self._on_launch = self._on_launch, on_launch
-        try:
-            yield
-        finally:
-            self._on_launch = before
+    def watch(self, on_launch: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """Call `on_launch` before each interpreted launch in a block."""
+        return assigned(self, "_on_launch", on_launch)
 
     def _launch(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._on_launch()
@@ -68,7 +68,7 @@ class Interpreter:
             raise
 
     def _convert_argument(self, convert: Any, argument: Any) -> Any:
-        """On a GPU a float becomes a Triton scalar, with `.to`. Here it would stay Python's."""
+        """Make a float argument a Triton scalar, with `.to`, as it would be on a GPU."""
         converted = convert(argument)
         if not isinstance(converted, float):
             return converted
@@ -92,7 +92,7 @@ class Interpreter:
 
 
 class _NoDriver:
-    """ReferenceResults what kernel files ask Triton's driver when they are imported."""
+    """A stand-in for Triton's driver, which answers what kernel files ask as they are imported."""
 
     def get_active_torch_device(self) -> Any:
         import torch
@@ -107,7 +107,7 @@ class _NoDriver:
 
 
 def _allow_loop_bounds(patch_tensor: Any, tensor: Any, scope: Any) -> None:
-    """Triton 3.6 turns a loop bound into an int in a way that numpy 2.4 refuses."""
+    """Let a tensor be a loop bound. Triton 3.6 converts it in a way that numpy 2.4 refuses."""
     patch_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
 

@@ -14,14 +14,17 @@ LAUNCH_NAMES = Feature("Triton", "telling which Triton kernel a launch is")
 
 
 def function_of(kernel: Any) -> Any:
-    """The autotuner, heuristics and jit each keep what they wrap as `fn`."""
+    """Return the Python function inside a kernel, or None if there is none.
+
+    The autotuner, heuristics and jit each keep what they wrap as `fn`.
+    """
     while type(kernel).__module__.startswith("triton.") and hasattr(kernel, "fn"):
         kernel = kernel.fn
     return kernel if inspect.isfunction(kernel) else None
 
 
 def file_of_launch(frame: FrameType) -> str | None:
-    """The kernel's, if this frame launches one. A compiled kernel has no frame of its own."""
+    """Return the kernel's file if this frame launches one. A compiled kernel has no frame."""
     if frame.f_code.co_name != "run" or "/triton/runtime/" not in frame.f_code.co_filename:
         return None
     return file_of(function_of(frame.f_locals.get("self")))
@@ -53,11 +56,15 @@ def wrapping_launches(wrapper: Wrapper) -> contextlib.AbstractContextManager[Non
 
 
 def without_launch_handle(returned: Any) -> Any:
-    """`return kernel[grid](...)` gives the compiled kernel on a GPU, and None if interpreted."""
+    """Return a candidate's result, or None in place of a compiled kernel.
+
+    `return kernel[grid](...)` gives the compiled kernel on a GPU, and None if it is interpreted.
+    """
     return None if type(returned).__module__.startswith("triton.compiler") else returned
 
 
 def defines_kernels(modules: Iterable[ModuleType]) -> bool:
+    """Return whether any of these modules has a Triton kernel at its top level."""
     jit = sys.modules.get("triton.runtime.jit")
     return jit is not None and any(
         isinstance(value, jit.KernelInterface)

@@ -1,4 +1,4 @@
-"""GPU MODE's contract: custom_kernel(data), against generate_input and ref_kernel."""
+"""GPU MODE's format: custom_kernel(data), against generate_input and ref_kernel."""
 
 from __future__ import annotations
 
@@ -11,19 +11,13 @@ from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.core.errors import CandidateError, SetupError
 from pytest_kernopt.core.sources import Outline, read_outline
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.problems.format import (
-    Format,
-    declared_tolerance,
-    required,
-    shape_arguments,
-    with_seed_moved,
-)
+from pytest_kernopt.problems import format
 
 if TYPE_CHECKING:
     from pytest_kernopt.problems.request import Request
 
 
-class GpuMode(Format):
+class GpuMode(format.Format):
     name = "gpu_mode"
     order = 10
     candidate_names = ("custom_kernel",)
@@ -36,7 +30,7 @@ class GpuMode(Format):
 
     def load(self, request: Request) -> CaseSpec:
         reference, candidate = request.load_reference(), request.load_candidate()
-        custom_kernel = required(candidate, "custom_kernel", CandidateError)
+        custom_kernel = format.required(candidate, "custom_kernel", CandidateError)
         if reference is None and not hasattr(candidate, "generate_input"):
             name = request.candidate.name
             raise SetupError(
@@ -44,25 +38,29 @@ class GpuMode(Format):
                 "ref_kernel beside it, or name one with --ref. To time it with no check, define "
                 f"generate_input in {name}."
             )
-        generate_input = required(reference or candidate, "generate_input")
-        arguments = shape_arguments("generate_input", generate_input, request.shape)
+        generate_input = format.required(reference or candidate, "generate_input")
+        arguments = format.shape_arguments("generate_input", generate_input, request.shape)
 
         def make_inputs(number: int) -> Inputs:
             seed_torch(request.seed + number)
-            return Inputs((generate_input(**with_seed_moved(arguments, number)),))
+            return Inputs((generate_input(**format.with_seed_moved(arguments, number)),))
 
         check = getattr(reference, "check_implementation", None)
         return CaseSpec(
             candidate=custom_kernel,
-            reference=required(reference, "ref_kernel") if reference else None,
+            reference=format.required(reference, "ref_kernel") if reference else None,
             make_inputs=make_inputs,
-            tolerance=declared_tolerance(reference),
-            verify=functools.partial(_complaint, check) if check else None,
+            tolerance=format.declared_tolerance(reference),
+            verify=functools.partial(_why_rejected, check) if check else None,
         )
 
 
-def _complaint(check: Callable[..., Any], inputs: Inputs, output: Any) -> str | None:
-    """Tasks answer (passed, text), where a pass may have text, or text that is empty for a pass."""
+def _why_rejected(check: Callable[..., Any], inputs: Inputs, output: Any) -> str | None:
+    """Return why the task's `check_implementation` rejects an output, or None if it passes.
+
+    It answers with (passed, text), where a pass may have text, or with text that is empty for a
+    pass.
+    """
     try:
         answer = check(*inputs.args, output)
     except AssertionError as failed:

@@ -1,4 +1,4 @@
-"""KernelBench's contract: ModelNew, against Model, get_inputs and get_init_inputs."""
+"""KernelBench's format: ModelNew, against Model, get_inputs and get_init_inputs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pytest_kernopt.core.errors import CandidateError, SetupError
 from pytest_kernopt.core.sources import Outline, read_outline
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.problems.format import Format, declared_tolerance, required
-from pytest_kernopt.problems.shapes import Shape
+from pytest_kernopt.problems.shapes import Shape, without_seed
 
 if TYPE_CHECKING:
     from pytest_kernopt.problems.request import Request
@@ -30,11 +30,11 @@ class KernelBench(Format):
         return owner.constants() if owner else []
 
     def reference_constants(self, reference: Path | None, shape: Shape) -> dict[str, Any]:
-        constants = {name: value for name, value in shape.items() if name != "seed"}
+        constants = without_seed(shape)
         known = read_outline(reference).constants() if reference else []
-        for name in constants.keys() - set(known):
+        if unknown := constants.keys() - set(known):
             raise SetupError(
-                f"the shape sets {name}, and the problem's constants are: "
+                f"the shape sets {unknown.pop()}, and the problem's constants are: "
                 f"{', '.join(known) or 'none'}. Correct the shape."
             )
         return constants
@@ -48,20 +48,16 @@ class KernelBench(Format):
         from pytest_kernopt.backends.torch import flags
         from pytest_kernopt.problems import models
 
-        constants = self.reference_constants(
-            request.problem.reference or request.candidate, request.shape
-        )
+        problem_file = request.problem.reference or request.candidate
+        constants = self.reference_constants(problem_file, request.shape)
         reference = request.load_reference(constants)
         runtime, seed, device = request.runtime, request.seed, request.runtime.device.kind
         shared_flags = {**flags.pinned(), **request.reference_flags}
         with flags.set_to(shared_flags) as problem_flags:
             old = models.reference_model(runtime, reference, seed) if reference else None
-        own = read_outline(
-            request.candidate
-        ).constants()  # It is often an edited copy of the problem.
-        candidate = request.load_candidate(
-            {name: constants[name] for name in own if name in constants}
-        )
+        # The candidate is often an edited copy of the problem, with the same constants.
+        shared = [name for name in read_outline(request.candidate).constants() if name in constants]
+        candidate = request.load_candidate({name: constants[name] for name in shared})
         problem = reference or candidate
         if not hasattr(problem, "get_inputs"):
             raise SetupError(
@@ -74,9 +70,8 @@ class KernelBench(Format):
             flags.set_to({**shared_flags, **request.candidate_flags}) as candidate_flags,
             request.watched(),
         ):
-            new = models.construct_model(
-                problem, required(candidate, "ModelNew", CandidateError), seed, device
-            )
+            model_class = required(candidate, "ModelNew", CandidateError)
+            new = models.construct_model(problem, model_class, seed, device)
 
         def make_inputs(number: int) -> Inputs:
             return Inputs(tuple(models.get_inputs(problem, seed + number, device)))

@@ -1,4 +1,4 @@
-"""setup(**dims, seed) and run_kernel(**inputs), against reference(**inputs)."""
+"""The format with setup(**dims, seed) and run_kernel(**inputs), against reference(**inputs)."""
 
 from __future__ import annotations
 
@@ -10,22 +10,13 @@ from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.core.errors import CandidateError, SetupError
 from pytest_kernopt.core.sources import Outline, read_outline
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.problems.format import (
-    HOW_TO_GIVE_DIMENSIONS,
-    Format,
-    declared_tolerance,
-    dont_care_function,
-    reference_function,
-    required,
-    shape_arguments,
-    with_seed_moved,
-)
+from pytest_kernopt.problems import format
 
 if TYPE_CHECKING:
     from pytest_kernopt.problems.request import Request
 
 
-class RunKernel(Format):
+class RunKernel(format.Format):
     name = "run_kernel"
     order = 20
     candidate_names = ("setup", "run_kernel")
@@ -37,38 +28,38 @@ class RunKernel(Format):
 
     def load(self, request: Request) -> CaseSpec:
         reference, candidate = request.load_reference(), request.load_candidate()
-        setup = required(candidate, "setup", CandidateError)
-        arguments = shape_arguments("setup", setup, {**request.shape, "seed": request.seed})
+        setup = format.required(candidate, "setup", CandidateError)
+        arguments = format.shape_arguments("setup", setup, {**request.shape, "seed": request.seed})
         where = f"setup in {request.candidate.name}"
 
         def make_inputs(number: int) -> Inputs:
             seed_torch(request.seed + number)
             try:
-                prepared = setup(**with_seed_moved(arguments, number))
+                prepared = setup(**format.with_seed_moved(arguments, number))
                 return _inputs(where, prepared, needs_outputs=reference is not None)
             except KeyError as error:
                 dimensions = read_outline(request.candidate).parameters("setup") or []
                 if missing := [key for key in error.args if key in dimensions]:
                     raise SetupError(
-                        f"{where} needs {missing[0]}. {HOW_TO_GIVE_DIMENSIONS}"
+                        f"{where} needs {missing[0]}. {format.HOW_TO_GIVE_DIMENSIONS}"
                     ) from None
                 raise
 
         return CaseSpec(
-            candidate=required(candidate, "run_kernel", CandidateError),
-            reference=reference_function(reference, request.shape),
+            candidate=format.required(candidate, "run_kernel", CandidateError),
+            reference=format.reference_function(reference, request.shape),
             make_inputs=make_inputs,
-            tolerance=declared_tolerance(reference),
-            dont_care=dont_care_function(reference, request.shape),
+            tolerance=format.declared_tolerance(reference),
+            dont_care=format.dont_care_function(reference, request.shape),
         )
 
 
 def _inputs(where: str, prepared: Any, needs_outputs: bool) -> Inputs:
+    """Return what `setup` returned as the inputs of a call. Raise SetupError if it is malformed."""
     import torch
 
-    inputs, outputs = map(
-        (prepared if isinstance(prepared, Mapping) else {}).get, ("inputs", "outputs")
-    )
+    fields = prepared if isinstance(prepared, Mapping) else {}
+    inputs, outputs = fields.get("inputs"), fields.get("outputs")
     if not isinstance(inputs, Mapping) or not isinstance(outputs, (list, tuple)):
         raise SetupError(f'{where} must return {{"inputs": {{name: value}}, "outputs": [names]}}.')
     for name in outputs:

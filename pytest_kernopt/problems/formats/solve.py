@@ -1,4 +1,4 @@
-"""`extern "C" void solve(...)` in a .cu file, against reference(**inputs)."""
+"""The format with `extern "C" void solve(...)` in a .cu file, against reference(**inputs)."""
 
 from __future__ import annotations
 
@@ -19,16 +19,7 @@ from pytest_kernopt.core.errors import NeedsGpu, SetupError
 from pytest_kernopt.core.records import Build
 from pytest_kernopt.core.sources import Outline, Sources, read_sources
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.problems.format import (
-    HOW_TO_GIVE_DIMENSIONS,
-    Format,
-    by_name,
-    check_names,
-    declared_tolerance,
-    dont_care_function,
-    listed,
-    reference_function,
-)
+from pytest_kernopt.problems import format
 
 if TYPE_CHECKING:
     from pytest_kernopt.problems.request import Request
@@ -42,7 +33,7 @@ class _Compiled:
     source_hash: str
 
 
-class SolveFormat(Format):
+class SolveFormat(format.Format):
     name = "solve"
     order = 40
     suffix = ".cu"
@@ -53,9 +44,8 @@ class SolveFormat(Format):
         code = _code_of(read_sources(path))
         if not signature.find_definitions(code):
             functions = re.findall(r"\b(?:void|int|cudaError_t)\s+(\w+)\s*\(", code)
-            return listed(
-                [f"{name} with no body" if name == "solve" else name for name in functions]
-            )
+            names = [f"{name} with no body" if name == "solve" else name for name in functions]
+            return format.listed(names)
         if not re.search(r'\bextern\s*"C"', code):
             return 'solve, with no extern "C"'
         if re.search(r"\b__global__\s+void\s+solve\b", code):
@@ -65,8 +55,10 @@ class SolveFormat(Format):
     def dimensions(self, candidate: Path | None, reference: Outline | None) -> list[str] | None:
         assert candidate is not None
         definitions = signature.find_definitions(_code_of(read_sources(candidate)))
-        names = [one.name for declared in definitions for one in declared if one.looks_scalar]
-        names += (reference.parameters("buffers") or []) if reference else []
+        declared = (parameter for definition in definitions for parameter in definition)
+        names = [parameter.name for parameter in declared if parameter.looks_scalar]
+        if reference:
+            names += reference.parameters("buffers") or []
         return list(filter(None, dict.fromkeys(names)))
 
     def load(self, request: Request) -> CaseSpec:
@@ -76,16 +68,16 @@ class SolveFormat(Format):
         reference = request.load_reference()
         compiled = request.runtime.once(request.candidate, lambda: _compile(request))
         parameters, device = compiled.parameters, request.runtime.device.kind
-        outputs = tuple(each.name for each in parameters if each.is_output)
+        outputs = tuple(parameter.name for parameter in parameters if parameter.is_output)
         if reference is not None and not outputs:
             raise SetupError(
                 f"solve in {request.candidate.name} has no output, so nothing would be checked. "
                 "An output is a pointer that is not to const."
             )
         scalars = _scalars(request, parameters)
-        if reference is not None:  # Now, since with no GPU it is never called.
-            names = [each.name for each in parameters if each.is_scalar or each.is_buffer]
-            check_names(reference, "reference", [*names, *request.shape], names)
+        names = [parameter.name for parameter in parameters if parameter.dtype != signature.STREAM]
+        if reference is not None:  # This is checked now, since with no GPU it is never called.
+            format.check_names(reference, "reference", [*names, *request.shape], names)
         sizes = (value for name, value in scalars.items() if type(value) is int and name != "seed")
         elements = request.settings.ptr_size or buffers.default_elements(sizes)
 
@@ -94,23 +86,22 @@ class SolveFormat(Format):
             declared = {}
             if reference is not None and hasattr(reference, "buffers"):
                 dimensions = {**request.shape, "seed": request.seed + number}
-                declared = by_name(reference, "buffers", dimensions)(**scalars)
+                declared = format.called_by_keyword(reference, "buffers", dimensions)(**scalars)
             planned = buffers.plan(parameters, declared, elements)
-            nbytes = sum(each.nbytes for each in planned.values())
+            nbytes = sum(buffer.nbytes for buffer in planned.values())
             if device != "cuda":
                 memory.check_plausible(nbytes)
-                compiled.solve()  # Raises the reason to skip.
+                compiled.solve()  # This raises the reason to skip.
             memory.check_room(nbytes, device)
-            values = {**scalars, **{name: each.make(device) for name, each in planned.items()}}
-            ordered = {each.name: values[each.name] for each in parameters if each.name in values}
-            return Inputs(kwargs=ordered, outputs=outputs)
+            values = scalars | {name: buffer.make(device) for name, buffer in planned.items()}
+            return Inputs(kwargs={name: values[name] for name in names}, outputs=outputs)
 
         return CaseSpec(
             candidate=compiled.solve,
-            reference=reference_function(reference, request.shape),
+            reference=format.reference_function(reference, request.shape),
             make_inputs=make_inputs,
-            tolerance=declared_tolerance(reference),
-            dont_care=dont_care_function(reference, request.shape),
+            tolerance=format.declared_tolerance(reference),
+            dont_care=format.dont_care_function(reference, request.shape),
             source_hash=compiled.source_hash,
             build=compiled.build,
         )
@@ -143,14 +134,14 @@ def _compile(request: Request) -> _Compiled:
 
 def _scalars(request: Request, parameters: Sequence[Parameter]) -> dict[str, Any]:
     shape, where = {**request.shape, "seed": request.seed}, f"solve in {request.candidate.name}"
-    scalars = [each for each in parameters if each.is_scalar]
-    if missing := [each.name for each in scalars if each.name not in shape]:
-        raise SetupError(f"{where} needs {', '.join(missing)}. {HOW_TO_GIVE_DIMENSIONS}")
-    return {each.name: _scalar(where, each, shape[each.name]) for each in scalars}
+    scalars = [parameter for parameter in parameters if parameter.is_scalar]
+    if missing := [scalar.name for scalar in scalars if scalar.name not in shape]:
+        raise SetupError(f"{where} needs {', '.join(missing)}. {format.HOW_TO_GIVE_DIMENSIONS}")
+    return {scalar.name: _scalar(where, scalar, shape[scalar.name]) for scalar in scalars}
 
 
 def _scalar(where: str, parameter: Parameter, value: Any) -> Any:
-    """ctypes would wrap a value that is out of range, without a word."""
+    """Return a dimension in its parameter's type. ctypes would silently wrap one out of range."""
     import torch
 
     dtype = getattr(torch, parameter.dtype)
