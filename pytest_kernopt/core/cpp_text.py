@@ -16,7 +16,8 @@ _COMMENT_OR_LITERAL = re.compile(
 )
 # In Shift-JIS, GBK and Big5 a character can end in the byte of a backslash, as 能 does. At the
 # end of a comment, that would make the next line part of it.
-_FALSE_CONTINUATION = re.compile(r"(?<=[\udc81-\udcfe])\\([ \t\r]*)$", re.MULTILINE)
+_FALSE_CONTINUATION = re.compile(rb"(?<=[\x81-\xfe])\\([ \t\r]*)$", re.MULTILINE)
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _CONDITIONAL = re.compile(r"\s*#\s*(if|el|endif)\w*\s*(.*)")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
 
@@ -33,13 +34,15 @@ def decode(content: bytes) -> tuple[str, str]:
 def as_utf8(content: bytes) -> bytes:
     """Return the source as nvcc should get it, from any encoding that agrees with ASCII."""
     text = re.sub(r"\r\n?", "\n", decode(content)[0])
-    return _FALSE_CONTINUATION.sub(r"\1", text).encode("utf-8", "surrogateescape")
+    encoded = text.encode("utf-8", "surrogateescape")
+    return _FALSE_CONTINUATION.sub(rb"\1", encoded) if _NOT_UTF8.search(text) else encoded
 
 
 def would_be_misread(content: bytes) -> bool:
     """Return whether nvcc would misread a file that it gets as it is, such as a header."""
     text, encoding = decode(content)
-    return encoding != "utf-8" or _FALSE_CONTINUATION.search(text) is not None
+    is_continued = _NOT_UTF8.search(text) and _FALSE_CONTINUATION.search(content)
+    return encoding != "utf-8" or bool(is_continued)
 
 
 def code_of(content: bytes) -> str:
