@@ -40,8 +40,7 @@ def read_limited(path: Path, max_bytes: int) -> bytes:
 
 def read_text(path: Path, max_bytes: int) -> str:
     """Read a user's file, which is UTF-8 unless its byte order mark says otherwise."""
-    text: str = webencodings.decode(read_limited(path, max_bytes), "utf-8")[0]
-    return text
+    return str(webencodings.decode(read_limited(path, max_bytes), "utf-8")[0])
 
 
 def typed_path(text: str, base: Path) -> Path:

@@ -25,7 +25,6 @@ from pytest_kernopt.core.introspection import file_of_module, is_users
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _NOT_HASHED = ("__pycache__", "include")
-_END_OF_KEY = "\n"
 
 _CONSTANTS_DIGEST = "_kernopt_constants"
 _FIRST_CONSTANTS = "kernopt_constants.json"
@@ -230,12 +229,12 @@ def stored_key(package: Path, compute: Callable[[], str]) -> str:
     except OSError:
         return compute()
     with contextlib.suppress(OSError, ValueError):
-        if (text := path.read_text()).endswith(_END_OF_KEY):  # Another process may be writing.
-            return text.removesuffix(_END_OF_KEY)
+        if (text := path.read_text()).endswith("\n"):  # Another process may still be writing it.
+            return text.removesuffix("\n")
     key = compute()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(key + _END_OF_KEY)
+        path.write_text(key + "\n")
     return key
 
 
