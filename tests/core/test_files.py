@@ -84,3 +84,10 @@ def test_a_damaged_memory_names_the_key_and_the_entry(tmp_path, change, facts):
     with pytest.raises(SetupError) as raised:
         list(Memory(tmp_path / MEMORY).entries())
     assert [fact for fact in facts if fact not in str(raised.value)] == []
+
+
+@pytest.mark.parametrize("word", ["能", "可能", "機能", "表"])
+def test_a_shift_jis_comment_does_not_swallow_the_next_line(word):
+    content = f"// {word}\nint x;\n".encode("shift_jis")
+    assert "int x;" in cpp_text.code_of(content)
+    assert cpp_text.would_be_misread(content)

@@ -48,5 +48,5 @@ def test_the_sanitizers_bare_name(source_map, tmp_path):
         ("another", [("old.py", 5)]),
     ],
 )
-def test_what_is_no_twin_keeps_its_name(source_map, kernel, places):
+def test_any_other_file_keeps_its_name(source_map, kernel, places):
     assert source_map.own_files(kernel, places) == {}
