@@ -1,4 +1,4 @@
-"""The entry point: declares options and fixtures, and picks this process's role.
+"""The plugin's entry point, which declares options and fixtures and picks this process's role.
 
 Every pytest run imports this file, so the rest of the package loads only once a test needs it.
 """
@@ -15,9 +15,8 @@ import pytest
 import pytest_kernopt.hookspecs as hookspecs
 from pytest_kernopt.plugin import internals, options
 from pytest_kernopt.plugin.fixtures import *  # noqa: F403
-from pytest_kernopt.plugin.options import is_kernel_test
 
-# As it is before collection adds the tests' folders.
+# This is sys.path as it was before collection added the tests' folders.
 _SYS_PATH = pytest.StashKey[list[str]]()
 
 
@@ -46,6 +45,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str], parser: pytest.Parser
 ) -> Generator[None]:
+    """Rewrite the short forms that `--kernel` allows into options that pytest knows."""
     early_config.stash[options.ENVIRONMENT] = dict(os.environ)
     if not any(arg.partition("=")[0] == "--kernel" for arg in args):
         return (yield)
@@ -63,7 +63,7 @@ def pytest_load_initial_conftests(
 
 @pytest.hookimpl(specname="pytest_configure", tryfirst=True)
 def pytest_configure_warnings(config: pytest.Config) -> None:
-    """Before 5.3, pytest-benchmark says this under xdist, where kernels are timed all the same."""
+    """Silence pytest-benchmark before 5.3, since kernels are timed under xdist all the same."""
     if config.option.kernopt_kernel:
         internals.ignore_warning(config, "Benchmarks are automatically disabled")
 
@@ -73,16 +73,17 @@ def pytest_configure(config: pytest.Config) -> None:
     for marker in options.MARKERS:
         config.addinivalue_line("markers", marker)
     config.stash[_SYS_PATH] = list(sys.path)
-    asked = config.option
-    flags = (asked.kernopt_ncu, asked.kernopt_sanitize, asked.kernopt_no_isolation)
-    values = (asked.kernopt_kernel, asked.kernopt_baseline, asked.kernopt_max_regression)
-    if (
-        any(flags)
-        or values.count(None) < len(values)
-        or asked.kernopt_under_ncu
-        or asked.kernopt_digest
-        or asked.kernopt_sweep
-    ):
+    option = config.option
+    flags = (
+        option.kernopt_ncu,
+        option.kernopt_sanitize,
+        option.kernopt_no_isolation,
+        option.kernopt_under_ncu,
+        option.kernopt_digest,
+        option.kernopt_sweep,
+    )
+    values = (option.kernopt_kernel, option.kernopt_baseline, option.kernopt_max_regression)
+    if any(flags) or any(value is not None for value in values):
         _take_role(config)
 
 
@@ -101,7 +102,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_ignore_collect(collection_path: Path) -> bool | None:
-    """A build in the cache links to its source's folder, which pytest would follow in circles."""
+    """Skip a cached build's link to its source's folder, which pytest would follow in circles."""
     if not collection_path.is_symlink():
         return None
     from pytest_kernopt.core import cache
@@ -111,19 +112,23 @@ def pytest_ignore_collect(collection_path: Path) -> bool | None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    if is_kernel_test(item):
+    if options.is_kernel_test(item):
         _take_role(item.config)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
-    """xdist's coordinator collects nothing, so this may be the first that it sees of the plugin."""
+    """Pass a node's finished test to xdist's coordinator.
+
+    That process collects nothing, so this may be the first that it sees of the plugin.
+    """
     if hasattr(report, "node") and (sent := report.__dict__.pop(options.XDIST_KEY, None)):
-        _take_role(report.node.config).take_entry(report.node, sent)
+        _take_role(report.node.config).take_test(report.node, sent)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
+    """Pass on what an xdist node sent at its end: a usage error, or its report."""
     sent = getattr(node, "workeroutput", {}).pop(options.XDIST_KEY, {})
     if "refusal" in sent:
         raise pytest.UsageError(sent["refusal"])
@@ -133,7 +138,7 @@ def pytest_testnodedown(node: Any) -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_benchmark_compare_machine_info(compared_benchmark: dict[str, Any]) -> None:
-    """No device is known this early, so each row's is compared instead, once it is timed."""
+    """Drop the saved device. Ours is not known yet, so each row's is compared once it is timed."""
     compared_benchmark["machine_info"].pop(options.MACHINE_INFO_KEY, None)
 
 

@@ -1,4 +1,4 @@
-"""The bridge to pytest-benchmark, and every use of its private API."""
+"""The bridge to pytest-benchmark, which holds every use of its private API."""
 
 import os
 from collections.abc import Generator
@@ -18,7 +18,7 @@ from pytest_kernopt.runs.tables import case_notes
 
 
 class Row(Record, frozen=True):
-    """A line of pytest-benchmark's table, on its way from the worker."""
+    """A row of pytest-benchmark's table, as plain data that can cross processes."""
 
     name: str
     fullname: str
@@ -32,23 +32,26 @@ class Row(Record, frozen=True):
 
 
 class KeptByBenchmarkOnly:
-    """--benchmark-only keeps tests that name the `benchmark` fixture, so ours pose as such."""
+    """A plugin that keeps kernel tests selected under `--benchmark-only`.
+
+    That option keeps the tests that name the `benchmark` fixture, so ours name it meanwhile.
+    """
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None]:
-        posing = list(filter(is_kernel_test, items))
-        for item in posing:
+        kernel_tests = list(filter(is_kernel_test, items))
+        for item in kernel_tests:
             item.fixturenames = [*item.fixturenames, "benchmark"]
         try:
             return (yield)
         finally:
-            for item in posing:
+            for item in kernel_tests:
                 item.fixturenames.pop()
 
 
 def why_not_timed(config: pytest.Config) -> str | None:
-    session = _session(config)
-    if session is None:
+    """Return why nothing is timed in this session, or None if cases are timed."""
+    if _session(config) is None:
         return "pytest-benchmark is not loaded"
     if settings_of(config).under_ncu:
         return "ncu would distort the times"
@@ -56,13 +59,17 @@ def why_not_timed(config: pytest.Config) -> str | None:
 
 
 def ignore_xdist(config: pytest.Config) -> None:
-    """pytest-benchmark takes a node's worker for a node, but this one has its device's lock."""
+    """Undo pytest-benchmark's switching off under xdist.
+
+    It takes a node's worker for a node, but the worker times under its device's lock.
+    """
     if (session := _session(config)) is not None and not _is_switched_off(config):
         session.disabled = False
 
 
 def json_path(config: pytest.Config) -> Path | None:
-    given = config.getoption("benchmark_json", None)  # An open file before 5.3.
+    """Return the file that `--benchmark-json` names, if any."""
+    given = config.getoption("benchmark_json", None)  # Before 5.3 it is an open file.
     name = given if isinstance(given, Path) else getattr(given, "name", None)
     return Path(os.path.abspath(config.invocation_params.dir / name)) if name else None
 
@@ -72,12 +79,13 @@ def has_rows(config: pytest.Config) -> bool:
 
 
 def save_nothing(config: pytest.Config) -> None:
+    """Keep pytest-benchmark from writing any file in this session."""
     if (session := _session(config)) is not None:
         session.json = session.save = session.autosave = None
 
 
 def sampling_for(item: pytest.Item, settings: Settings) -> Sampling:
-    """pytest-benchmark's own limits hold, from its options or its marker."""
+    """Return how to sample a test, within the limits of pytest-benchmark's options and marker."""
     options = {**getattr(_session(item.config), "options", {}), **_marker_options(item)}
     return Sampling(
         warmup=settings.warmup,
@@ -88,6 +96,7 @@ def sampling_for(item: pytest.Item, settings: Settings) -> Sampling:
 
 
 def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
+    """Return the row for a case that was timed."""
     timing, reference = case.timing, case.reference_timing
     assert timing is not None
     callspec = getattr(item, "callspec", None)
@@ -142,6 +151,7 @@ def take_rows(config: pytest.Config) -> list[Row]:
 
 
 def add_row(config: pytest.Config, row: Row) -> None:
+    """Add a row to pytest-benchmark's session, as if its own fixture had measured it."""
     from pytest_benchmark.fixture import BenchmarkFixture
 
     session = _session(config)
@@ -158,7 +168,7 @@ def add_row(config: pytest.Config, row: Row) -> None:
 
 
 def incomparable(config: pytest.Config, row: Row) -> str | None:
-    """Why `--benchmark-compare` should not be believed for this row."""
+    """Return why `--benchmark-compare` should not be believed for this row, or None."""
     for saved_rows in (getattr(_session(config), "compared_mapping", None) or {}).values():
         saved = saved_rows.get(row.fullname, {}).get("extra_info", {})
         for key in ("device", "timer"):
@@ -169,7 +179,7 @@ def incomparable(config: pytest.Config, row: Row) -> str | None:
 
 
 def _is_switched_off(config: pytest.Config) -> bool:
-    """By the user. The session's own `disabled` is also set under xdist."""
+    """Return whether the user switched benchmarks off. xdist also sets the session's `disabled`."""
     option = config.option
     return bool(_session(config).skip or (option.benchmark_disable and not option.benchmark_enable))
 

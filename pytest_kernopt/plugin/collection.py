@@ -1,4 +1,4 @@
-"""Which tests `--kernel` runs: those named, else those beside the kernel, else built-in ones."""
+"""Chooses the tests of `--kernel`: those named, else those beside it, else built-in ones."""
 
 import re
 from collections.abc import Iterator
@@ -15,11 +15,15 @@ _SAW_KERNEL_TEST = pytest.StashKey[bool]()
 
 
 def uses_kernel(item: pytest.Item) -> bool:
+    """Return whether a test uses the plugin's `kernel` fixture."""
     return internals.uses_our_fixture(item, "kernel")
 
 
 class BuiltinTests(internals.InstalledModule):
-    """Stands at the problem's file, so that ids do not change with the candidate's name."""
+    """The built-in tests, which are collected only if no test beside the kernel uses it.
+
+    They stand at the problem's file, so that their ids do not change with the candidate's name.
+    """
 
     module_name = "pytest_kernopt.plugin.builtin_tests"
 
@@ -36,10 +40,10 @@ class BuiltinTests(internals.InstalledModule):
 
 
 class LoneKernel(pytest.File):
-    """A kernel with no problem file to lend its name to the built-in tests."""
+    """The parent of the built-in tests for a kernel that has no problem file to name them after."""
 
     def collect(self) -> Iterator[pytest.Collector]:
-        yield _collector(BuiltinTests, self, self.path.with_name("kernopt"))
+        yield _make_collector(BuiltinTests, self, self.path.with_name("kernopt"))
 
 
 class KernelCollection:
@@ -48,14 +52,14 @@ class KernelCollection:
     def __init__(self, config: pytest.Config, kernel: Path) -> None:
         problem = markers.problem_of(config, kernel, settings_of(config).ref)
         self._kernel = kernel
-        self._anchor = problem.task_file or problem.reference or kernel
-        self._found_tests = False
+        self._builtin_path = problem.task_file or problem.reference or kernel
+        self._chose_paths = False
 
     def find_tests(self, config: pytest.Config) -> None:
         """Put the tests beside the kernel in place of `testpaths`, unless paths were given."""
         if config.args_source is not pytest.Config.ArgsSource.ARGS:
-            self._found_tests = True
-            config.args = [str(path) for path in (*self._test_files(config), self._anchor)]
+            self._chose_paths = True
+            config.args = [str(path) for path in (*self._test_files(config), self._builtin_path)]
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> pytest.File | None:
         # For a .py file pytest asks pytest_pycollect_makemodule.
@@ -68,7 +72,7 @@ class KernelCollection:
         return self._builtin_tests(module_path, parent)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if self._found_tests and uses_kernel(item) and not item.getparent(BuiltinTests):
+        if self._chose_paths and uses_kernel(item) and not item.getparent(BuiltinTests):
             item.config.stash[_SAW_KERNEL_TEST] = True
 
     @pytest.hookimpl(tryfirst=True)
@@ -85,32 +89,32 @@ class KernelCollection:
                     "none of these tests uses the `kernel` fixture, so --kernel would do nothing. "
                     "Name no test path to run the built-in tests."
                 )
-        if self._found_tests and (others := [item for item in items if not uses_kernel(item)]):
+        if self._chose_paths and (others := [item for item in items if not uses_kernel(item)]):
             config.hook.pytest_deselected(items=others)
             items[:] = filter(uses_kernel, items)
 
     def _builtin_tests(self, path: Path, parent: pytest.Collector) -> pytest.File | None:
-        if path != self._anchor or not parent.session.isinitpath(path):
+        if path != self._builtin_path or not parent.session.isinitpath(path):
             return None
         kind = LoneKernel if path == self._kernel else BuiltinTests
-        return _collector(kind, parent, path)
+        return _make_collector(kind, parent, path)
 
     def _test_files(self, config: pytest.Config) -> list[Path]:
-        """Files that cannot be using the fixture are not even imported."""
+        """Return the test files beside the kernel that may be using the fixture."""
         folder = self._kernel.parent
         files = [
             path
             for path in sorted(folder.glob("*.py"))
-            if path not in (self._kernel, self._anchor)
+            if path not in (self._kernel, self._builtin_path)
             and any(map(path.match, config.getini("python_files")))
         ]
-        conftests = filter(Path.is_file, (each / "conftest.py" for each in self._kernel.parents))
+        conftests = filter(Path.is_file, (above / "conftest.py" for above in self._kernel.parents))
         if any(map(_mentions_kernel, conftests)):
             return files
         return list(filter(_mentions_kernel, files))
 
 
-def _collector(kind: type[pytest.File], parent: pytest.Collector, path: Path) -> pytest.File:
+def _make_collector(kind: type[pytest.File], parent: pytest.Collector, path: Path) -> pytest.File:
     if path.is_relative_to(parent.config.rootpath):
         return kind.from_parent(parent, path=path)
     return kind.from_parent(parent, path=path, nodeid=path.name)  # pytest's would be empty.

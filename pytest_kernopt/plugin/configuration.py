@@ -1,4 +1,4 @@
-"""From pytest's options to frozen settings, refusing bad values by name."""
+"""Reads pytest's options into frozen settings, and refuses bad values by name."""
 
 import contextlib
 import os
@@ -10,16 +10,9 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.backends.nvcc.toolchain import parse_arch
+from pytest_kernopt.core import settings
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import typed_path
-from pytest_kernopt.core.settings import (
-    DEFAULT_BUILD_TIMEOUT_S,
-    DEFAULT_MAX_REGRESSION,
-    BuildOptions,
-    CheckSwitches,
-    Settings,
-    Tolerance,
-)
 from pytest_kernopt.plugin import kernel_files, xdist
 from pytest_kernopt.plugin.extensions import known_formats
 from pytest_kernopt.plugin.options import value_of
@@ -29,40 +22,45 @@ from pytest_kernopt.runs.gate.verdicts import parse_limit
 from pytest_kernopt.runs.history import knobs, run
 from pytest_kernopt.runs.history.layout import RUNS, original_of
 
-# In a worker, the copies that its controller wrote.
+# In a worker, this holds the sweep's copies that its controller wrote.
 SWEPT = pytest.StashKey[dict[str, Path]]()
-_SETTINGS = pytest.StashKey[Settings]()
+_SETTINGS = pytest.StashKey[settings.Settings]()
 
 
 @contextlib.contextmanager
 def as_usage_error() -> Iterator[None]:
-    """Stop the session with one message and exit code 4."""
+    """Turn a SetupError into a usage error, which stops the session with exit code 4."""
     try:
         yield
     except SetupError as error:
         raise pytest.UsageError(f"kernopt: {error}") from None
 
 
-def settings_of(config: pytest.Config) -> Settings:
+def settings_of(config: pytest.Config) -> settings.Settings:
+    """Return the session's settings, which are read on first use."""
     if _SETTINGS not in config.stash:
         config.stash[_SETTINGS] = _read(config)
     return config.stash[_SETTINGS]
 
 
 def display_path(config: pytest.Config, path: Path) -> str:
-    """A path that works from where the user typed the command."""
+    """Return a short form of a path that works from where the user typed the command."""
     relative = os.path.relpath(path, config.invocation_params.dir)
     return min(relative, str(path), key=len)
 
 
 def from_root(config: pytest.Config, relative: str) -> str:
+    """Return the absolute form of a path that is relative to pytest's rootdir."""
     return os.path.normpath(config.rootpath / relative)
 
 
-def _read(config: pytest.Config) -> Settings:
+def _read(config: pytest.Config) -> settings.Settings:
     option = config.option
-    needs_this_process = any(config.getoption(n, False) for n in ("usepdb", "trace", "setuponly"))
-    (kernels, others), under_ncu = _kernels(config), option.kernopt_under_ncu
+    needs_this_process = any(
+        config.getoption(name, False) for name in ("usepdb", "trace", "setuponly")
+    )
+    under_ncu = option.kernopt_under_ncu
+    kernels, passed_over = _kernels(config)
     several = kernel_files.labelled(kernels) if len(kernels) > 1 else {}
     if option.kernopt_sweep:
         several = config.stash.get(SWEPT, {}) or _swept(config, kernels)
@@ -80,17 +78,17 @@ def _read(config: pytest.Config) -> Settings:
         raise SetupError(
             "--kernopt-max-regression gates nothing without --kernopt-baseline. Add it."
         )
-    limit = value_of(config, "max-regression")
-    return Settings(
+    limit, receipt = value_of(config, "max-regression"), os.environ.get(run.RECEIPT_VARIABLE)
+    return settings.Settings(
         kernel=kernel,
         original=original,
         kernels=several,
-        passed_over=tuple(display_path(config, each) for each in others),
+        passed_over=tuple(display_path(config, path) for path in passed_over),
         ref=_path(config, "ref"),
         dims=dict(map(_dimension, option.kernopt_dim or ())),
         seed=value_of(config, "seed"),
-        tolerance=Tolerance.checked(value_of(config, "atol"), value_of(config, "rtol")),
-        checks=CheckSwitches().switched(
+        tolerance=settings.Tolerance.checked(value_of(config, "atol"), value_of(config, "rtol")),
+        checks=settings.CheckSwitches().switched(
             value_of(config, "checks-on") or (), value_of(config, "checks-off") or ()
         ),
         strict=value_of(config, "strict"),
@@ -105,7 +103,7 @@ def _read(config: pytest.Config) -> Settings:
         repeat=value_of(config, "repeat"),
         isolate=not (option.kernopt_no_isolation or needs_this_process or under_ncu),
         timeout_s=value_of(config, "timeout"),
-        build_timeout_s=value_of(config, "build-timeout") or DEFAULT_BUILD_TIMEOUT_S,
+        build_timeout_s=value_of(config, "build-timeout") or settings.DEFAULT_BUILD_TIMEOUT_S,
         ncu=option.kernopt_ncu,
         ncu_bin=value_of(config, "ncu-bin"),
         under_ncu=under_ncu,
@@ -117,29 +115,29 @@ def _read(config: pytest.Config) -> Settings:
         memory=_path(config, "memory"),
         tags=option.kernopt_tags,
         against=value_of(config, "against") or "best",
-        receipt=Path(os.environ[run.RECEIPT_VARIABLE])
-        if run.RECEIPT_VARIABLE in os.environ
-        else None,
+        receipt=None if receipt is None else Path(receipt),
         baseline=baseline,
-        max_regression=DEFAULT_MAX_REGRESSION
+        max_regression=settings.DEFAULT_MAX_REGRESSION
         if limit is None
         else parse_limit(limit, "--kernopt-max-regression"),
     )
 
 
 def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
+    """Return the kernels that `--kernel` names, and the files of a glob that fit no format."""
     if (values := config.option.kernopt_kernel) is None:
         return [], []
     base, test_patterns = config.invocation_params.dir, config.getini("python_files")
-    kernels, others = kernel_files.named_by(
+    kernels, passed_over = kernel_files.named_by(
         values, base, test_patterns, lambda path: fits_a_format(known_formats(config, path), path)
     )
     if len(kernels) > 1 and (config.option.kernopt_ncu or config.option.kernopt_under_ncu):
         raise SetupError(f"ncu profiles one kernel file, and --kernel names {len(kernels)}.")
-    return kernels, others
+    return kernels, passed_over
 
 
 def _swept(config: pytest.Config, kernels: list[Path]) -> dict[str, Path]:
+    """Write a copy of the kernel for each setting of a sweep, and return them by setting."""
     option = config.option
     if len(kernels) != 1:
         raise SetupError("--kernopt-sweep varies the constants of one file. Name it with --kernel.")
@@ -164,13 +162,13 @@ def _why_not_recorded(
     return None
 
 
-def _build_options(config: pytest.Config) -> BuildOptions:
+def _build_options(config: pytest.Config) -> settings.BuildOptions:
     arch, flags = value_of(config, "arch"), value_of(config, "nvcc-flags") or ""
     try:
         nvcc_flags = tuple(shlex.split(flags))
     except ValueError as error:
         raise SetupError(f"--kernopt-nvcc-flags is {flags!r}: {error}. Correct it.") from None
-    return BuildOptions(
+    return settings.BuildOptions(
         backend=None if (backend := value_of(config, "backend")) == "auto" else backend,
         arch=parse_arch(arch),
         nvcc_bin=value_of(config, "nvcc-bin"),
@@ -179,6 +177,7 @@ def _build_options(config: pytest.Config) -> BuildOptions:
 
 
 def _path(config: pytest.Config, name: str) -> Path | None:
+    """Return a path option. It starts at rootdir if it comes from the ini file."""
     text = value_of(config, name)
     if text is None:
         return None

@@ -1,8 +1,7 @@
-"""The controller: the pytest that the user started, or an xdist node. It leads the steps.
+"""The controller, which leads a session's steps. It is the user's pytest, or an xdist node.
 
-What a controller and xdist's coordinator have in common: the results, and the exit code.
-
-A session's preflight, which ends the session at the first step that it cannot do without.
+It runs the preflight, sends the kernel tests to a worker, and ends the session. xdist's coordinator
+shares `SessionOwner` and `SessionPreflight` with it.
 """
 
 from __future__ import annotations
@@ -25,13 +24,11 @@ from pytest_kernopt.plugin import benchmarks, kernel_files, markers, options, xd
 from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
 from pytest_kernopt.plugin.extensions import check_defaults, known_formats
-from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.plugin.results import ResultCollector, SessionResults
 from pytest_kernopt.plugin.stages import gating
 from pytest_kernopt.plugin.stages.isolated import IsolatedRunner
-from pytest_kernopt.plugin.terminal import Terminal
+from pytest_kernopt.plugin.terminal import DigestWriter, Terminal
 from pytest_kernopt.plugin.worker import client
-from pytest_kernopt.plugin.worker.client import Worker, files_of
 from pytest_kernopt.profiling.preflight import COUNTERS, Inspection, Preflight
 from pytest_kernopt.runs.history.layout import RUNS
 
@@ -40,6 +37,8 @@ if TYPE_CHECKING:
 
 
 class SessionOwner:
+    """The base of the controller and of xdist's coordinator, with the results and the terminal."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._results = SessionResults(config)
@@ -48,35 +47,40 @@ class SessionOwner:
         config.pluginmanager.register(self._results)
         config.pluginmanager.register(self._terminal)
         if config.option.kernopt_digest and not xdist.is_node(config):
-            from pytest_kernopt.plugin.terminal import DigestWriter
-
             config.pluginmanager.register(DigestWriter(config, self._results, self._terminal))
 
-    def _blame_the_machine(self, session: pytest.Session, ran_to_the_end: bool) -> None:
+    def _set_exit_code(self, session: pytest.Session, ran_to_the_end: bool) -> None:
+        """Exit with code 4 if the problem or the machine was at fault, and not a kernel."""
         has_passed = session.exitstatus == pytest.ExitCode.OK
         if (self._results.setup_failed and ran_to_the_end) or (self._lacks_counters and has_passed):
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
 
 class SessionPreflight:
+    """A session's preflight, which raises SetupError at the first step that the session needs."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = settings_of(config)
         self._inspection = Inspection(
             self._settings,
             known_formats(config, self._settings.home),
-            waiting=lambda: client.telling_of_wait(config),
+            waiting=lambda: client.announcing_wait(config),
         )
 
     @property
     def ncu(self) -> str | None:
+        """The ncu program, or None if this session does not or cannot profile."""
         return None if self.why_no_counters else self._inspection.ncu
 
     @property
     def why_no_counters(self) -> str | None:
-        """The one failure that does not stop a session, which still has figures to give."""
-        failed = (each for each in self._inspection.report.checks if each.status == "failed")
-        return next((each.detail for each in failed if each.name == COUNTERS), None)
+        """The reason why ncu cannot read the GPU's counters, if any.
+
+        This is the one failure that does not stop a session, which still has figures to give.
+        """
+        failed = (check for check in self._inspection.report.checks if check.status == "failed")
+        return next((check.detail for check in failed if check.name == COUNTERS), None)
 
     def check_files(self) -> None:
         self._inspection.check_files(as_pair=self._settings.ref is not None)
@@ -109,20 +113,22 @@ class SessionPreflight:
 
 
 class Controller(SessionOwner):
+    """The role of a pytest process that collects kernel tests and has them run."""
+
     def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
         super().__init__(config)
         self._sys_path = sys_path
-        self._writer = ResultCollector(config, self._results)
+        self._collector = ResultCollector(config, self._results)
         self._runner: IsolatedRunner | None = None
         self._follow_up: FollowUp | None = None
         self._callers_error = sys.exc_info()[1]  # pytest.main may be called in an except block.
-        config.pluginmanager.register(self._writer)
+        config.pluginmanager.register(self._collector)
         if config.getoption("benchmark_only", False):
             config.pluginmanager.register(benchmarks.KeptByBenchmarkOnly())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        """Not reached by a suite with no option of ours: there we join during collection."""
+        """Begin the session. A suite with no option of ours skips this, as we join it later."""
         if not xdist.is_node(self._config):
             self._begin()
 
@@ -141,7 +147,7 @@ class Controller(SessionOwner):
             return
         if stops_here and not xdist.is_node(config):  # xdist runs the other tests.
             return
-        items = list(filter(is_kernel_test, session.items))
+        items = list(filter(options.is_kernel_test, session.items))
         with as_usage_error():
             settings = settings_of(config)
             if settings.ncu and session.items and not list(filter(markers.wants_profile, items)):
@@ -151,11 +157,12 @@ class Controller(SessionOwner):
                 )
             if items:
                 self._session = session
-                self._writer.number(session.items)
+                self._collector.assign_positions(session.items)
                 self._prepare(items)
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
+        """Stop a `--kernel` session after a test that failed through no fault of the kernel."""
         if self._follow_up is None or not self._results.setup_failed:
             return
         if settings_of(self._config).kernel and not self._lacks_required_gpu():
@@ -166,7 +173,7 @@ class Controller(SessionOwner):
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         try:
             result = yield
-        except session.Failed:  # As with -x. After Ctrl-C nothing is recorded.
+        except session.Failed:  # This is how -x stops. After Ctrl-C nothing is recorded.
             self._conclude(session, goes_on=False)
             raise
         if not self._config.option.collectonly:
@@ -176,11 +183,12 @@ class Controller(SessionOwner):
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not xdist.is_node(self._config):
             ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-            self._blame_the_machine(session, ran_to_the_end)
+            self._set_exit_code(session, ran_to_the_end)
         elif isinstance(refusal := sys.exc_info()[1], pytest.UsageError):
             xdist.send_at_end(self._config, refusal=str(refusal))
 
     def _begin(self) -> None:
+        """Check the files and tools, and start the worker, all before collection."""
         config = self._config
         with as_usage_error():
             settings = settings_of(config)
@@ -196,21 +204,23 @@ class Controller(SessionOwner):
                 self._isolated_runner().worker()  # It imports torch while we check and collect.
             self._preflight.check_tools()
             if not settings.isolate:
-                self._device()  # Before a test file can import Triton.
+                self._device()  # This must come before a test file can import Triton.
 
     def _prepare(self, items: list[pytest.Item]) -> None:
+        """Open the device and the gate, and refuse what would stop the session later."""
         config, settings = self._config, settings_of(self._config)
         if settings.isolate:
             self._isolated_runner().plan(items)
         gate = gating.open_gate(config, self._sys_path, items)
-        # Imported only now, while the worker is busy importing torch.
+        # It is imported only now, while the worker is busy importing torch.
         from pytest_kernopt.plugin.stages.ending import FollowUp
 
         report = self._preflight.check_device(self._device)
         device, lines = self._device(), self._terminal.closing_lines
         lock_of(device.uuid).join_if_cuda_started()
         if not device.why_not_on_gpu:
-            lines += [f"note: {c.name}: {c.detail}" for c in report.checks if c.status == "warning"]
+            warned = (check for check in report.checks if check.status == "warning")
+            lines += [f"note: {check.name}: {check.detail}" for check in warned]
         if settings.checks.names:
             settings.checks.refuse_unknown(self._check_defaults(items))
         if why_not := self._preflight.why_no_counters:
@@ -223,14 +233,13 @@ class Controller(SessionOwner):
                 f"NOT ACCEPTED: --kernopt-require-gpu is given, and {device.why_not_on_gpu}"
             )
         if gate is not None:
-            gate.admit(device)
+            gate.use_device(device)
             config.pluginmanager.register(gate)
             if settings.isolate:
                 self._isolated_runner().gate = gate
         if xdist.is_node(config):
             config.pluginmanager.register(xdist.OtherTests(device, settings.isolate))
-        progress = self._terminal.progress
-        self._follow_up = FollowUp(config, report, self._results, self._writer, progress)
+        self._follow_up = FollowUp(config, report, self._collector, self._terminal.progress)
 
     @functools.cached_property
     def _preflight(self) -> SessionPreflight:
@@ -241,7 +250,7 @@ class Controller(SessionOwner):
         settings = settings_of(self._config)
         if not settings.isolate:
             return check_defaults(items, settings.home)
-        return self._isolated_runner().worker().collect(files_of(items)).check_defaults
+        return self._isolated_runner().worker().collect(client.files_of(items)).check_defaults
 
     def _lacks_required_gpu(self) -> bool:
         device = self._results.device
@@ -253,8 +262,8 @@ class Controller(SessionOwner):
             self._config.pluginmanager.register(self._runner)
         return self._runner
 
-    def _worker_for_paired_timing(self) -> Worker:
-        """Also with no isolation: an earlier iteration must not crash this process."""
+    def _worker_for_paired_timing(self) -> client.Worker:
+        """Return a worker even with no isolation, as an earlier iteration may crash its process."""
         self._runner = self._runner or IsolatedRunner(self._config, self._sys_path)
         return self._runner.worker()
 
@@ -268,9 +277,10 @@ class Controller(SessionOwner):
         return self._results.device
 
     def _run_in_this_process(self) -> Device:
+        """Make this process the one that runs kernel tests, and return its device."""
         config, settings = self._config, settings_of(self._config)
         compiles = "triton" in sys.modules and "TRITON_INTERPRET" not in os.environ
-        waiting = functools.partial(client.telling_of_wait, config)
+        waiting = functools.partial(client.announcing_wait, config)
         device = open_device(settings.gpu, waiting)
         # They import torch, which must wait until the device is chosen.
         from pytest_kernopt.harness.runtime import Runtime
@@ -287,6 +297,7 @@ class Controller(SessionOwner):
         return device
 
     def _conclude(self, session: pytest.Session, goes_on: bool) -> None:
+        """Time in pairs and profile if `goes_on`, then end the session or report to xdist."""
         from pytest_kernopt.plugin.stages.ending import SessionEnd
 
         follow_up = self._follow_up
@@ -297,31 +308,31 @@ class Controller(SessionOwner):
         if follow_up is not None:
             if goes_on and (ncu := self._preflight.ncu) is not None:
                 follow_up.profile(ncu, self._sys_path)
-            follow_up.share = follow_up.share.replace(lacks_counters=self._lacks_counters)
+            follow_up.report = follow_up.report.replace(lacks_counters=self._lacks_counters)
         if xdist.is_node(self._config):
             if follow_up is not None:
-                self._hand_over(follow_up)
+                self._send_to_coordinator(follow_up)
             return
-        closing = SessionEnd(session, self._results, self._terminal)
+        session_end = SessionEnd(session, self._results, self._terminal)
         if follow_up is not None:
             for report in follow_up.late_failures:
                 self._config.hook.pytest_runtest_logreport(report=report)
-            closing.conclude(follow_up.share, follow_up.reports_folder, follow_up.open_recording)
-        closing.close_gate()
+            session_end.conclude(
+                follow_up.report, follow_up.reports_folder, follow_up.open_recording
+            )
+        session_end.close_gate()
 
-    def _hand_over(self, follow_up: FollowUp) -> None:
-        config, folder = self._config, follow_up.reports_folder
+    def _send_to_coordinator(self, follow_up: FollowUp) -> None:
+        config, folder, failures = self._config, follow_up.reports_folder, follow_up.late_failures
         serialised = functools.partial(config.hook.pytest_report_to_serializable, config=config)
         xdist.send_at_end(
             config,
-            share=to_plain(follow_up.share),
+            report=to_plain(follow_up.report),
             setup_failed=self._results.setup_failed,
             lines=self._terminal.closing_lines,
-            amended=[to_plain(self._results.at(position)) for position in self._writer.amended],
-            reports={path.name: path.read_bytes() for path in folder.iterdir()} if folder else {},
-            late_failures=[
-                plain_value(serialised(report=each)) for each in follow_up.late_failures
-            ],
+            amended=[to_plain(self._results.at(position)) for position in self._collector.amended],
+            ncu_files={path.name: path.read_bytes() for path in folder.iterdir()} if folder else {},
+            late_failures=[plain_value(serialised(report=failure)) for failure in failures],
         )
         if folder is not None:
             shutil.rmtree(folder)

@@ -1,7 +1,7 @@
-"""The pytest that the user started, under pytest-xdist. It runs no test, and needs no GPU.
+"""The pytest that the user started under pytest-xdist. It runs no test, and needs no GPU.
 
-Each node is a controller with a worker of its own. A test's entry comes on its last report, so
-that it outlives a node's crash; the duels and profiles come when the node is done.
+Each node is a controller with a worker of its own. A finished test comes on its last pytest report,
+so that it outlives a node's crash. Paired timings and profiles come when the node is done.
 """
 
 from collections.abc import Generator
@@ -17,34 +17,28 @@ from pytest_kernopt.plugin import options
 from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
 from pytest_kernopt.plugin.controller import SessionOwner, SessionPreflight
 from pytest_kernopt.plugin.results import FinishedTest
-from pytest_kernopt.plugin.stages import gating
-from pytest_kernopt.plugin.stages.ending import (
-    ControllerReport,
-    SessionEnd,
-    add_reports,
-    identify,
-    merged,
-    new_reports_folder,
-)
+from pytest_kernopt.plugin.stages import ending, gating
 from pytest_kernopt.plugin.stages.recording import Plan, Recording, read_version
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
 from pytest_kernopt.runs.history.run import Version
 
 
 class Coordinator(SessionOwner):
+    """The role of the process that gathers the xdist nodes' results and ends the session."""
+
     def __init__(self, config: pytest.Config) -> None:
         super().__init__(config)
         self._version: Version | None = None
         self._recording: Recording | None = None
-        self._shares: list[ControllerReport] = []
-        self._reports: Path | None = None
+        self._node_reports: list[ending.ControllerReport] = []
+        self._ncu_folder: Path | None = None
         self._nodes: set[str] = set()
         self._lost_a_node = False
         self._was_stopped_by_a_node = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        """Not reached by a suite with no option of ours: there we join at the first entry."""
+        """Check the files. A suite with no option of ours skips this: we join at its first test."""
         with as_usage_error():
             settings = settings_of(self._config)
             SessionPreflight(self._config).check_files()
@@ -56,23 +50,26 @@ class Coordinator(SessionOwner):
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[options.XDIST_KEY] = gating.for_nodes(self._config)
 
-    def take_entry(self, node: Any, sent: dict[str, Any]) -> None:
+    def take_test(self, node: Any, sent: dict[str, Any]) -> None:
+        """Take in the finished test that came on a node's teardown report."""
         self._nodes.add(node.gateway.id)
         self._results.setup_failed |= sent["setup_failed"]
-        self._enter(node, sent["entry"])
+        self._add_test(node, sent["test"])
 
     def take_report(self, node: Any, sent: dict[str, Any]) -> None:
+        """Take in what a node sent at its end."""
         config = self._config
         self._results.setup_failed |= sent["setup_failed"]
-        self._shares.append(share := from_plain(ControllerReport, sent["share"]))
-        self._lacks_counters |= share.lacks_counters
+        self._node_reports.append(from_plain(ending.ControllerReport, sent["report"]))
+        self._lacks_counters |= self._node_reports[-1].lacks_counters
         lines = self._terminal.closing_lines
         lines += [line for line in sent["lines"] if line not in lines]
-        for entry in sent["amended"]:
-            self._enter(node, entry)
-        if sent["reports"]:
-            self._reports = self._reports or new_reports_folder(config, self._version is None)
-            add_reports(self._reports, sent["reports"])
+        for test in sent["amended"]:
+            self._add_test(node, test)
+        if sent["ncu_files"]:
+            stays = self._version is None
+            self._ncu_folder = self._ncu_folder or ending.new_reports_folder(config, stays)
+            ending.add_reports(self._ncu_folder, sent["ncu_files"])
         for data in sent["late_failures"]:
             report = config.hook.pytest_report_from_serializable(config=config, data=data)
             report.node = node
@@ -97,63 +94,61 @@ class Coordinator(SessionOwner):
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         ran_to_the_end = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        if gpus := {entry.device.uuid for entry in self._results.entries()} - {None}:
-            where = plural(len(self._nodes), "xdist worker"), plural(len(gpus), "GPU")
-            self._terminal.closing_lines.insert(0, "{} took turns on {}".format(*where))
-        self._blame_the_machine(session, ran_to_the_end or self._was_stopped_by_a_node)
+        if gpus := {test.device.uuid for test in self._results.tests()} - {None}:
+            nodes = plural(len(self._nodes), "xdist worker")
+            line = f"{nodes} took turns on {plural(len(gpus), 'GPU')}"
+            self._terminal.closing_lines.insert(0, line)
+        self._set_exit_code(session, ran_to_the_end or self._was_stopped_by_a_node)
 
-    def _enter(self, node: Any, data: object) -> None:
-        entry = from_plain(FinishedTest, data)
+    def _add_test(self, node: Any, data: object) -> None:
+        test = from_plain(FinishedTest, data)
         if self._config.getoption("dist") == "each":
             name = node.gateway.id
-            record = entry.record.replace(name=f"{entry.record.name}@{name}")
-            rows = tuple(r.replace(name=f"{r.name}@{name}") for r in entry.rows)
-            entry = entry.replace(record=record, rows=rows, node=name)
-        self._results.enter(entry)
+            record = test.record.replace(name=f"{test.record.name}@{name}")
+            rows = tuple(row.replace(name=f"{row.name}@{name}") for row in test.rows)
+            test = test.replace(record=record, rows=rows, node=name)
+        self._results.add(test)
 
     def _close(self, session: pytest.Session) -> None:
-        closing, settings = (
-            SessionEnd(session, self._results, self._terminal),
-            settings_of(self._config),
-        )
-        if self._lost_a_node and settings.ncu:
+        session_end = ending.SessionEnd(session, self._results, self._terminal)
+        if self._lost_a_node and settings_of(self._config).ncu:
             self._terminal.closing_lines.append("NOT PROFILED: the tests of a crashed xdist worker")
-        if self._shares:
-            closing.conclude(self._whole(), self._reports, self._open_recording)
-        elif self._version and self._results.entries():
+        if self._node_reports:
+            session_end.conclude(self._merged_report(), self._ncu_folder, self._open_recording)
+        elif self._version and self._results.tests():
             self._terminal.closing_lines.append("NOT RECORDED: no xdist worker came to its end")
-        closing.close_gate()
+        session_end.close_gate()
 
-    def _whole(self) -> ControllerReport:
-        share = merged(self._shares)
+    def _merged_report(self) -> ending.ControllerReport:
+        """Merge the nodes' reports, and drop paired timings that were against another run."""
+        report = ending.merged(self._node_reports)
         order = {
-            case.label(entry.record.name): entry.position
-            for entry in self._results.entries()
-            for case in entry.record.cases
+            case.label(test.record.name): test.position
+            for test in self._results.tests()
+            for case in test.record.cases
         }
-        kernels = tuple(sorted(share.profile, key=lambda each: order.get(each.case or "", 0)))
-        why_not_paired = share.why_not_paired
+        kernels = tuple(sorted(report.profile, key=lambda kernel: order.get(kernel.case or "", 0)))
+        why_not_paired = report.why_not_paired
         if self._lost_a_node:
             why_not_paired = why_not_paired or WhyNotPaired("an xdist worker crashed")
-        if share.plan and self._version and not self._nodes_saw_our_run(share.plan):
+        if report.plan and self._version and not self._nodes_saw_our_run(report.plan):
             why_not_paired = WhyNotPaired("the xdist workers do not all see this run's folder")
-            for entry in self._results.entries():
-                cases = tuple(case.replace(paired_timings=()) for case in entry.record.cases)
-                record = entry.record.replace(cases=cases)
-                self._results.enter(entry.replace(record=record))
-        return share.replace(profile=kernels, why_not_paired=why_not_paired)
+            for test in self._results.tests():
+                cases = tuple(case.replace(paired_timings=()) for case in test.record.cases)
+                self._results.add(test.replace(record=test.record.replace(cases=cases)))
+        return report.replace(profile=kernels, why_not_paired=why_not_paired)
 
     def _nodes_saw_our_run(self, plan: Plan) -> bool:
-        """Another host may have a run of its own, whose iterations are not ours."""
+        """Return whether all nodes saw our iterations. Another host may have a run of its own."""
         try:
-            ours = identify(self._open_recording(plan).other_versions())
+            ours = ending.identify(self._open_recording(plan).run.other_versions())
         except SetupError:
             return True  # The nodes met it too, or recording will.
-        return all(share.other_versions in (None, ours) for share in self._shares)
+        return all(report.other_versions in (None, ours) for report in self._node_reports)
 
     def _open_recording(self, plan: Plan) -> Recording:
         assert self._version is not None
-        if any(share.plan and share.plan.scope != plan.scope for share in self._shares):
+        if any(report.plan and report.plan.scope != plan.scope for report in self._node_reports):
             raise SetupError("the xdist workers differ in their problem files or GPU models.")
         if self._recording is None:
             self._recording = Recording(self._config, plan, self._version, self._results)

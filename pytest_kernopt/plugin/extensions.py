@@ -1,4 +1,4 @@
-"""Gathering the checks and formats that the plugin, other plugins and conftest files register."""
+"""Gathers the checks and formats that the plugin, other plugins and conftest files register."""
 
 import functools
 import re
@@ -32,9 +32,9 @@ def checks_of(item: pytest.Item, kernel: Path | None) -> list[type[Check]]:
 
 
 def check_defaults(items: Iterable[pytest.Item], kernel: Path | None) -> dict[str, bool]:
-    """Return whether it is on by default, for each check that any of these tests has."""
-    one_a_folder = {item.path.parent: item for item in items}.values()
-    return {check.name: check.default for item in one_a_folder for check in checks_of(item, kernel)}
+    """Return each check that any of these tests has, and whether it is on by default."""
+    per_folder = {item.path.parent: item for item in items}.values()
+    return {check.name: check.default for item in per_folder for check in checks_of(item, kernel)}
 
 
 def formats_of(item: pytest.Item, kernel: Path | None) -> list[Format]:
@@ -49,13 +49,13 @@ def known_formats(config: pytest.Config, kernel: Path | None) -> list[Format]:
 
 
 def _hooks_of(item: pytest.Item, kernel: Path | None) -> list[Any]:
-    """A conftest.py counts if it lies above the test, or above the file that --kernel names."""
+    """Return the hooks of the conftest files above the test, and above the `--kernel` file."""
     _load_conftests(item.config, kernel)
     return [item.ihook, *([item.session.gethookproxy(kernel)] if kernel else [])]
 
 
 def _load_conftests(config: pytest.Config, kernel: Path | None) -> None:
-    """pytest would load them only during collection, and only if a test lay beside them."""
+    """Load those above the kernel. pytest would only in collection, if a test lay beside them."""
     if kernel is not None and _has_extending_conftest(kernel.parent):
         internals.load_conftests(config, kernel.parent)
 
@@ -72,10 +72,10 @@ def _has_extending_conftest(folder: Path) -> bool:
 def _gather(
     base: type[Extension], config: pytest.Config, hooks: list[Any]
 ) -> list[type[Extension]]:
+    """Return the subclasses of `base` that the hooks name, each once and in their order."""
     hook_name, found = f"pytest_kernopt_{base.__name__.lower()}s", []
-    for returned in (
-        answer for hook in hooks for answer in getattr(hook, hook_name)(config=config)
-    ):
+    answers = (answer for hook in hooks for answer in getattr(hook, hook_name)(config=config))
+    for returned in answers:
         for kind in returned if isinstance(returned, Iterable) else [returned]:
             if not (isinstance(kind, type) and issubclass(kind, base)):
                 raise SetupError(

@@ -18,6 +18,7 @@ __all__ = ["_kernopt_cases", "kernel", "kernopt", "reference", "shape"]
 
 @pytest.fixture
 def _kernopt_cases(request: pytest.FixtureRequest) -> Cases:
+    """Return the test's cases. Depending on this fixture is what makes a test a kernel test."""
     execution = request.config.pluginmanager.get_plugin(EXECUTION)
     if execution is None or not is_kernel_test(request.node):
         pytest.fail(
@@ -31,7 +32,7 @@ def _kernopt_cases(request: pytest.FixtureRequest) -> Cases:
 
 @pytest.fixture
 def shape(request: pytest.FixtureRequest) -> dict[str, Any]:
-    """The test's dimensions, from its `shapes` marker or its problem."""
+    """Return the test's dimensions as a dict, from its `shapes` marker or its problem."""
     from pytest_kernopt.plugin.markers import shape_of
 
     return shape_of(request)
@@ -39,19 +40,19 @@ def shape(request: pytest.FixtureRequest) -> dict[str, Any]:
 
 @pytest.fixture
 def kernel(shape: dict[str, Any], _kernopt_cases: Cases) -> Case:
-    """The candidate on the test's shape: call it, `check()` it, `benchmark()` it."""
+    """Return the candidate on the test's shape. Call it, `check()` it or `benchmark()` it."""
     return _kernopt_cases.kernel(shape)
 
 
 @pytest.fixture
 def reference(_kernopt_cases: Cases) -> Reference:
-    """The problem's reference: call it, or use its module's names, such as `generate_input`."""
+    """Return the problem's reference. Call it, or use its module's names, as `generate_input`."""
     return _kernopt_cases.reference()
 
 
 @pytest.fixture
 def kernopt(_kernopt_cases: Cases) -> Kernopt:
-    """CheckSwitches and times functions that a project already has, through `kernopt.case(...)`."""
+    """Check and time functions that a project already has, through `kernopt.case(...)`."""
     from pytest_kernopt.plugin.worker.cases import Kernopt
 
     return Kernopt(_kernopt_cases)

@@ -1,4 +1,7 @@
-"""Every use of pytest's private API. tests/test_outside_apis.py names what a release broke."""
+"""Every use of pytest's private API.
+
+tests/backends/test_outside_apis.py names what a release of pytest has broken.
+"""
 
 import importlib
 import os
@@ -12,7 +15,7 @@ from _pytest.skipping import evaluate_xfail_marks
 
 
 class InstalledModule(pytest.Module):
-    """Collects an installed module's tests as if they stood in the file at `path`."""
+    """A collector of an installed module's tests, as if they stood in the file at `path`."""
 
     module_name: str
 
@@ -21,14 +24,14 @@ class InstalledModule(pytest.Module):
 
 
 def stop_rewriting_our_modules(plugins: pytest.PytestPluginManager) -> None:
-    """They need no rewritten asserts, and with no cache pytest would parse them in every run."""
+    """Exempt our modules from assert rewriting, which with no cache parses them in every run."""
     hook: Any = plugins.rewrite_hook
     if isinstance(marked := getattr(hook, "_must_rewrite", None), set):
         marked -= {name for name in marked if name.partition(".")[0] == "pytest_kernopt"}
 
 
 def uses_our_fixture(node: pytest.Item, name: str) -> bool:
-    """Whether `name` leads to the plugin's fixture, and not to a project's own of that name."""
+    """Return whether `name` leads to the plugin's fixture, and not to a project's own."""
     info = getattr(node, "_fixtureinfo", None)
     if info is None or name not in info.names_closure:
         return False
@@ -41,22 +44,23 @@ def uses_our_fixture(node: pytest.Item, name: str) -> bool:
 
 
 def needs_shapes(metafunc: pytest.Metafunc) -> bool:
-    """Whether the test has the plugin's `shape`, and nothing has parametrized it yet."""
+    """Return whether the test has the plugin's `shape`, and nothing has parametrized it yet."""
     is_parametrized = any("shape" in call.params for call in metafunc._calls[:1])
     return uses_our_fixture(metafunc.definition, "shape") and not is_parametrized
 
 
 def ids_so_far(metafunc: pytest.Metafunc) -> int:
-    """How many parts the test's ids have before the next parameter is added."""
+    """Return how many parts the test's ids have before the next parameter is added."""
     return len(metafunc._calls[0]._idlist) if metafunc._calls else 0
 
 
 def id_parts(item: pytest.Item) -> list[str]:
+    """Return the parts between the brackets of a parametrized test's id."""
     return list(item.callspec._idlist)  # type: ignore[attr-defined]
 
 
 def test_id(item: pytest.Item) -> str:
-    """Without the @group that xdist before 3.9 adds under --dist=loadgroup."""
+    """Return the node id, without the @group that xdist before 3.9 adds under --dist=loadgroup."""
     if not getattr(item.config.option, "loadgroup", False):
         return item.nodeid
     before, name, _ = item.nodeid.rpartition(f"::{item.name}@")
@@ -64,10 +68,11 @@ def test_id(item: pytest.Item) -> str:
 
 
 def forget_failure(config: pytest.Config, nodeid: str) -> None:
-    """Keep from --lf a failure that is no test's."""
+    """Keep a failure that belongs to no test out of what --lf reruns."""
     failed = getattr(config.pluginmanager.get_plugin("lfplugin"), "lastfailed", {})
-    for key in [each for each in failed if str(each) == nodeid]:  # No str from pytest 9.2 on.
-        del failed[key]
+    for key in list(failed):
+        if str(key) == nodeid:  # From pytest 9.2 on, the keys are not strings.
+            del failed[key]
 
 
 def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None:
@@ -76,25 +81,26 @@ def tear_down_for(session: pytest.Session, nextitem: pytest.Item | None) -> None
 
 
 def new_temp_folder(config: pytest.Config, name: str) -> str | None:
+    """Make a folder under pytest's temporary one. Return None if its tmpdir plugin is off."""
     factory: Any = getattr(config, "_tmp_path_factory", None)
     return str(factory.mktemp(name)) if factory else None
 
 
 def expected_failure_reason(item: pytest.Item) -> str | None:
-    """The reason of an xfail marker that covers any failure."""
+    """Return the reason of the test's xfail marker, if it has one that covers any failure."""
     xfail = evaluate_xfail_marks(item)
     covers = xfail is not None and xfail.raises is None and not item.config.option.runxfail
     return xfail.reason if xfail and covers else None
 
 
 def silence_terminal(config: pytest.Config) -> None:
-    """Other plugins need a reporter to be there, so it stays, and writes nowhere."""
+    """Have the terminal reporter write nowhere. It stays, because other plugins need it."""
     if config.pluginmanager.has_plugin("terminalreporter"):
         config.get_terminal_writer()._file = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
 
 
 def ignore_warning(config: pytest.Config, start: str) -> None:
-    """Even under -W error, which pytest 9.1 applies only in the midst of pytest_configure."""
+    """Ignore a warning even under -W error, which pytest 9.1 applies amid pytest_configure."""
     warnings.filterwarnings("ignore", start)
     early = config.known_args_namespace
     early.pythonwarnings = [*(early.pythonwarnings or ()), f"ignore:{start}"]

@@ -1,4 +1,4 @@
-"""What the `kernel`, `shapes` and `ncu` markers and the command line mean for one test."""
+"""Works out what the `kernel`, `shapes` and `ncu` markers and the options mean for one test."""
 
 import contextlib
 import os
@@ -26,13 +26,15 @@ COLLECTION_ERROR = pytest.StashKey[SetupError]()
 
 
 class Binding(Record, frozen=True):
+    """A test's candidate and problem, with the format that they are written in."""
+
     candidate: Path | None
     problem: Problem
     detected: Detected
 
 
 class ShapeParam(dict[str, Any]):
-    """A test's `shape` parameter. A dict, so that pytest-benchmark can store it."""
+    """A test's `shape` parameter. It is a dict, so that pytest-benchmark can store it."""
 
     is_benchmark = False
     is_last = False
@@ -41,17 +43,21 @@ class ShapeParam(dict[str, Any]):
 
 
 class KernelParam(str):
-    """Which of several kernels a test has. Its label, so that pytest-benchmark can store it."""
+    """The label of a test's kernel among several. It is a str, so pytest-benchmark can store it."""
 
     place_in_id = 0
 
     @property
     def label(self) -> str:
+        """The label as a plain str, which a record can hold."""
         return "".join(self)
 
 
 def bind(node: pytest.Item) -> Binding:
-    """`--kernel` swaps the candidate; the problem stays the marker's, if that has a reference."""
+    """Return a test's candidate, problem and format.
+
+    `--kernel` swaps the candidate. The problem stays the marker's, if that has a reference.
+    """
     settings = settings_of(node.config)
     marked, marked_ref = _kernel_marker(node)
     kernel = settings.kernels[param] if (param := kernel_param(node)) else settings.kernel
@@ -60,7 +66,7 @@ def bind(node: pytest.Item) -> Binding:
     if (key := (candidate, ref, marked, node.path)) not in known:
         formats = formats_of(node, settings.home)
         if candidate is not None:
-            candidate_formats(formats, candidate)  # So that a missing kernel is named first.
+            candidate_formats(formats, candidate)  # A missing kernel must be named first.
         if not marked or not (problem := problem_of(node.config, marked, ref)).reference:
             problem = problem_of(node.config, settings.home or marked or node.path, ref)
         known[key] = Binding(candidate, problem, detect(formats, candidate, problem.reference))
@@ -68,6 +74,7 @@ def bind(node: pytest.Item) -> Binding:
 
 
 def problem_of(config: pytest.Config, beside: Path, ref: Path | None) -> Problem:
+    """Return the problem beside a file, or that of `ref`. It is looked for once in a session."""
     known = config.stash.setdefault(_PROBLEMS, {})
     if (beside, ref) not in known:
         known[beside, ref] = find_problem(beside, ref)
@@ -75,6 +82,7 @@ def problem_of(config: pytest.Config, beside: Path, ref: Path | None) -> Problem
 
 
 def parametrize_shapes(metafunc: pytest.Metafunc) -> None:
+    """Make a test for each shape of the marker or the problem."""
     node = metafunc.definition
     if not _has_shapes(node):
         return
@@ -87,6 +95,7 @@ def parametrize_shapes(metafunc: pytest.Metafunc) -> None:
 
 
 def parametrize_kernels(metafunc: pytest.Metafunc) -> None:
+    """Make a test for each kernel, if `--kernel` names several."""
     params = list(map(KernelParam, settings_of(metafunc.config).kernels))
     for param in params:
         param.place_in_id = internals.ids_so_far(metafunc)
@@ -100,7 +109,7 @@ def kernel_param(item: pytest.Item) -> KernelParam | None:
 
 
 def name_without_kernel(item: pytest.Item) -> str:
-    """The test's name in its file, as it is when --kernel names one file."""
+    """Return the test's name in its file, as it would be if --kernel named one file."""
     name = reports.name_in_file(item)
     if (param := kernel_param(item)) is None:
         return name
@@ -111,17 +120,18 @@ def name_without_kernel(item: pytest.Item) -> str:
 
 
 def candidate_of(item: pytest.Item) -> Path | None:
-    """The file behind the test's `kernel` fixture, if it has a sound one."""
+    """Return the file behind the test's `kernel` fixture, or None if it has no valid one."""
     with contextlib.suppress(SetupError):
         return bind(item).candidate if internals.uses_our_fixture(item, "kernel") else None
     return None
 
 
 def shape_of(request: pytest.FixtureRequest) -> Shape:
+    """Return the test's shape, or raise the SetupError that says why it has none."""
     if hasattr(request, "param"):
         return dict(request.param)
     if _has_shapes(request.node):
-        _shape_params(request.node)
+        _shape_params(request.node)  # It raises again what went wrong in collection.
     raise SetupError("the `shape` fixture has no shapes. Add @pytest.mark.shapes to the test.")
 
 
@@ -131,6 +141,7 @@ def shape_param(item: pytest.Item) -> ShapeParam | None:
 
 
 def wants_profile(item: pytest.Item) -> bool:
+    """Return whether the `ncu` marker asks for this test's shape to be profiled."""
     marker = item.get_closest_marker("ncu")
     if marker is None:
         return False
@@ -145,16 +156,16 @@ def _has_shapes(node: pytest.Item) -> bool:
 
 
 def _kernel_marker(node: pytest.Item) -> tuple[Path | None, Path | None]:
+    """Return the absolute paths of the marker's candidate and reference."""
     marker = node.get_closest_marker("kernel")
     if marker is None:
         return None, None
 
+    def absolute(path: Any) -> Path | None:
+        return None if path is None else Path(os.path.abspath(node.path.parent / path))
+
     def resolve(path: Any = None, ref: Any = None) -> tuple[Path | None, Path | None]:
-        kernel, reference = (
-            None if each is None else Path(os.path.abspath(node.path.parent / each))
-            for each in (path, ref)
-        )
-        return kernel, reference
+        return absolute(path), absolute(ref)
 
     try:
         return resolve(*marker.args, **marker.kwargs)
@@ -165,6 +176,7 @@ def _kernel_marker(node: pytest.Item) -> tuple[Path | None, Path | None]:
 
 
 def _shape_params(node: pytest.Item) -> tuple[list[ShapeParam], list[str]]:
+    """Return the test's shapes, with the command line's dimensions and seed, and their ids."""
     settings = settings_of(node.config)
     listed = _listed_shapes(node)
     uses_problem = any(internals.uses_our_fixture(node, name) for name in ("kernel", "reference"))
@@ -185,9 +197,9 @@ def _shape_params(node: pytest.Item) -> tuple[list[ShapeParam], list[str]]:
     params = []
     for group, is_benchmark in groups:
         for shape in shapes.override(group, dims):
-            params.append(ShapeParam(shape))
-            params[-1].is_benchmark = is_benchmark
-            params[-1].timeout_s = task.benchmark_timeout_s if is_benchmark else task.test_timeout_s
+            params.append(param := ShapeParam(shape))
+            param.is_benchmark = is_benchmark
+            param.timeout_s = task.benchmark_timeout_s if is_benchmark else task.test_timeout_s
     labels = shapes.labels(params)
     for position, param in enumerate(params):
         if binding is not None and "seed" in (binding.detected.dimensions or ()):
@@ -199,6 +211,7 @@ def _shape_params(node: pytest.Item) -> tuple[list[ShapeParam], list[str]]:
 
 
 def _problem_shapes(problem: Problem, which: str | None) -> list[tuple[list[Shape], bool]]:
+    """Return groups of the problem's shapes, each with whether they are for benchmarks."""
     if problem.task_file is None:  # The command line's dimensions are the one shape.
         return [] if which == "tests" else [([{}], False)]
     tests, benchmarks = (list(problem.task.tests), False), (list(problem.task.benchmarks), True)
@@ -206,7 +219,7 @@ def _problem_shapes(problem: Problem, which: str | None) -> list[tuple[list[Shap
 
 
 def _listed_shapes(node: pytest.Item) -> list[Shape] | str | None:
-    """The marker's own shapes, or which of the problem's it asks for."""
+    """Return the marker's own shapes, or which of the problem's it asks for, or None for all."""
     marker = node.get_closest_marker("shapes")
     if marker is None or not (marker.args or marker.kwargs):
         return None

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import pytest
 
-# The names under which the plugin's parts register with pytest.
+# The plugin's parts register with pytest under these names.
 ROLE = "kernopt-role"
 EXECUTION = "kernopt-execution"
-# Where the device stands in pytest-benchmark's machine_info.
+# The device stands under this key in pytest-benchmark's machine_info.
 MACHINE_INFO_KEY = "kernopt_device"
-# Where the plugin's data stands on a report from an xdist node, and in its input and output.
+# The plugin's data has this key on an xdist node's reports, and in its input and output.
 XDIST_KEY = "kernopt_node"
-# As it is before any of the project's code is imported.
+# This is the environment as it was before any of the project's code was imported.
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 
 MARKERS = (
@@ -54,7 +54,7 @@ def _number(
 
 
 def _backend(text: str) -> str:
-    """This is no `choices`, so that the languages load only when the option is given."""
+    """Check a backend's name. `choices` would load the languages in every pytest run."""
     from pytest_kernopt.backends.languages import backend_names
 
     if text not in ("auto", *backend_names()):
@@ -125,6 +125,7 @@ OPTIONS = {
 
 
 def declare(parser: pytest.Parser) -> None:
+    """Add the plugin's options and ini keys to pytest's parser."""
     group = parser.getgroup("kernopt", "GPU kernel checks, timing and profiles")
     group.addoption(
         "--kernel",
@@ -147,16 +148,14 @@ def declare(parser: pytest.Parser) -> None:
         metavar="NAME=VALUE",
         help="set a dimension of every shape",
     )
-    group.addoption("--kernopt-digest", help=argparse.SUPPRESS)  # For `kernopt github`.
+    group.addoption("--kernopt-digest", help=argparse.SUPPRESS)  # `kernopt github` passes it.
     for name, option in OPTIONS.items():
         is_flag = option.metavar is None and option.choices is None
-        valued: dict[str, Any] = {
-            "metavar": option.metavar,
-            "type": option.convert,
-            "choices": option.choices,
-        }
-        kind = {"action": "store_true"} if is_flag else valued
-        group.addoption(f"--kernopt-{name}", help=option.help, **kind)
+        add = functools.partial(group.addoption, f"--kernopt-{name}", help=option.help)
+        if is_flag:
+            add(action="store_true")
+        else:
+            add(metavar=option.metavar, type=option.convert, choices=option.choices)
         if option.has_ini_key:
             key, text = f"kernopt_{name.replace('-', '_')}", option.help.replace("%%", "%")
             ini_type: Any = "bool" if is_flag else "string"

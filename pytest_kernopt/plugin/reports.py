@@ -5,25 +5,26 @@ from typing import Any, Literal
 
 import pytest
 
-from pytest_kernopt.core.errors import (
-    BuildFailed,
-    DeviceFault,
-    KernoptError,
-    SetupError,
-    WrongResult,
-)
+from pytest_kernopt.core import errors
 from pytest_kernopt.core.records import CaseRecord, Fault, Record, from_plain, to_plain
 from pytest_kernopt.plugin import internals
 from pytest_kernopt.plugin.benchmarks import Row
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict
 
 Phase = Literal["setup", "call", "teardown"]
-# The `when` of a report on a test's profile, which comes after its teardown's.
+# A report on a test's profile has this `when`, and comes after the teardown's report.
 NCU_PHASE = "ncu"
+
+_FAULTS: dict[type, Fault] = {
+    errors.SetupError: "setup",
+    errors.WrongResult: "wrong_result",
+    errors.DeviceFault: "crashed",
+    errors.BuildFailed: "build_failed",
+}
 
 
 class Attachment(Record, frozen=True):
-    """Rides on a report as plain data, so that it crosses processes with it."""
+    """What the plugin knows of a test's phase. It crosses processes on the phase's report."""
 
     fault: Fault | None = None
     cases: tuple[CaseRecord, ...] = ()
@@ -32,7 +33,7 @@ class Attachment(Record, frozen=True):
     is_stray_access: bool = False
     # The test fails only by the gate or by --kernopt-strict, so its times and its verdict stand.
     is_kernel_right: bool = False
-    # Where the functions that the test made cases of are written, as FILE:LINE.
+    # Each is the FILE:LINE of a function that the test made a case of.
     places: tuple[str, ...] = ()
     verdicts: tuple[CaseVerdict, ...] = ()
 
@@ -46,6 +47,7 @@ def attachment_of(report: pytest.TestReport) -> Attachment:
 
 
 def detach(report: pytest.TestReport) -> Attachment:
+    """Remove the report's attachment and return it."""
     return from_plain(Attachment, report.__dict__.pop("kernopt", {}))
 
 
@@ -54,19 +56,16 @@ def discard_attachment(report: pytest.TestReport) -> None:
 
 
 def fault_of(error: BaseException) -> Fault:
-    kinds: dict[type, Fault] = {
-        SetupError: "setup",
-        WrongResult: "wrong_result",
-        DeviceFault: "crashed",
-        BuildFailed: "build_failed",
-    }
-    matches = (
-        kind for each in (error, error.__cause__) for kind in kinds if isinstance(each, kind)
-    )
-    return next((kinds[kind] for kind in matches), "failed")
+    """Return the kind of fault that an exception stands for, or else that its cause does."""
+    for exception in (error, error.__cause__):
+        for kind, fault in _FAULTS.items():
+            if isinstance(exception, kind):
+                return fault
+    return "failed"
 
 
 def show_message_only(report: pytest.TestReport, excinfo: pytest.ExceptionInfo[Any]) -> None:
+    """Have a failed report show the exception's message with no traceback."""
     longrepr = excinfo.getrepr(style="value", tbfilter=False, chain=False)
     if longrepr.reprcrash is not None:
         longrepr.reprcrash.message = str(excinfo.value)
@@ -76,11 +75,11 @@ def show_message_only(report: pytest.TestReport, excinfo: pytest.ExceptionInfo[A
 def make_report(
     item: pytest.Item, when: Phase, failure: str | None = None, fault: Fault | None = None
 ) -> pytest.TestReport:
-    """A report for a phase that no process lived to report."""
+    """Return a report for a phase that no process lived to report."""
 
     def phase() -> None:
         if failure is not None:
-            raise KernoptError(failure)
+            raise errors.KernoptError(failure)
 
     call = pytest.CallInfo.from_call(phase, when)
     report = pytest.TestReport.from_item_and_call(item, call)
@@ -93,7 +92,10 @@ def make_report(
 def holding_back(
     ran: Iterable[pytest.TestReport], is_first_held: Callable[[pytest.TestReport], bool]
 ) -> Generator[pytest.TestReport, None, list[pytest.TestReport]]:
-    """Yields a test's reports up to that one, and returns the rest once the test is over."""
+    """Yield a test's reports until `is_first_held` accepts one.
+
+    That one and the rest are returned once the test is over.
+    """
     held: list[pytest.TestReport] = []
     for report in ran:
         if held or is_first_held(report):
@@ -106,6 +108,7 @@ def holding_back(
 def failed_instead(
     item: pytest.Item, call: pytest.TestReport, message: str, fault: Fault | None
 ) -> pytest.TestReport:
+    """Return a failed report to stand for `call`, with the same output, time and properties."""
     report = make_report(item, "call", message, fault)
     report.sections, report.duration = call.sections, call.duration
     report.user_properties = call.user_properties
@@ -124,6 +127,7 @@ def fail_as_a_test(config: pytest.Config, nodeid: str, failure: str) -> None:
 
 
 def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """Return a failure's message or a skip's reason, without the traceback if it can."""
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2]
     crash = getattr(report.longrepr, "reprcrash", None)
@@ -131,4 +135,5 @@ def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 
 def name_in_file(item: pytest.Item) -> str:
+    """Return the part of a test's id that follows its file."""
     return internals.test_id(item).partition("::")[2]

@@ -1,8 +1,8 @@
-"""Turns the reports of the kernel tests that this controller runs into the results's entries.
+"""Keeps the results of a session's kernel tests.
 
-The session's finished kernel tests, wherever they ran, and their rows in pytest-benchmark.
-
-The command line that runs some of this session's tests again.
+`ResultCollector` turns the reports of the tests that a controller runs into `FinishedTest` records,
+and adds to each failure the command that reproduces it. `SessionResults` holds those records,
+wherever the tests ran, and hands them to pytest-benchmark and to the result hook.
 """
 
 import os
@@ -19,23 +19,35 @@ from pytest_kernopt.harness.result import Result
 from pytest_kernopt.plugin import benchmarks, markers, options, reports, xdist
 from pytest_kernopt.plugin.collection import LoneKernel
 from pytest_kernopt.plugin.configuration import display_path, settings_of
-from pytest_kernopt.plugin.options import is_kernel_test
-from pytest_kernopt.plugin.reports import NCU_PHASE
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict
 
 Value = TypeVar("Value")
 
+# A command that runs tests again repeats these options.
 _KEPT_OPTIONS = (
-    *("seed", "atol", "rtol", "gpu", "timer", "timeout", "checks-on", "checks-off"),
-    *("backend", "arch", "nvcc-bin", "nvcc-flags", "ptr-size"),
-    *("ncu-bin", "sanitizer-bin", "build-timeout"),
+    "seed",
+    "atol",
+    "rtol",
+    "gpu",
+    "timer",
+    "timeout",
+    "checks-on",
+    "checks-off",
+    "backend",
+    "arch",
+    "nvcc-bin",
+    "nvcc-flags",
+    "ptr-size",
+    "ncu-bin",
+    "sanitizer-bin",
+    "build-timeout",
 )
 
 
 class FinishedTest(Record, frozen=True):
     """One finished kernel test. It holds no item, since xdist's coordinator has none."""
 
-    # In the collection, which is the same on every node.
+    # This is its place in the collection, which is the same on every node.
     position: int
     nodeid: str
     record: TestRecord
@@ -43,57 +55,65 @@ class FinishedTest(Record, frozen=True):
     rows: tuple[benchmarks.Row, ...]
     stdout: str
     stderr: str
-    # Where --kernel names several: this test's, and the record's name without it.
+    # If --kernel names several, these are this test's kernel and the record's name without it.
     kernel: str | None
     name_alone: str
-    # Where its candidates are written, from rootdir: a kernel's FILE, or a function's FILE:LINE.
+    # Each is a kernel's FILE or a function's FILE:LINE, relative to rootdir.
     places: tuple[str, ...]
     verdicts: tuple[CaseVerdict, ...]
-    # The node, where each runs every test.
+    # It names the xdist node only under --dist=each, where every node runs every test.
     node: str = ""
 
 
 class SessionResults:
+    """The session's finished kernel tests, and the device that they ran on."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.device: Device | None = None
         self.setup_failed = False
         self._config = config
-        self._entries: dict[tuple[int, str], FinishedTest] = {}
+        self._tests: dict[tuple[int, str], FinishedTest] = {}
         self._values: dict[str, Any] = {}
 
-    def enter(self, entry: FinishedTest) -> None:
-        """In place of any earlier entry of that test."""
-        cases = tuple(map(self._compact, entry.record.cases))
-        record, device = entry.record.replace(cases=cases), self._one_of(entry.device)
-        self._entries[entry.position, entry.node] = entry.replace(record=record, device=device)
+    def add(self, test: FinishedTest) -> None:
+        """Store a finished test, in place of any earlier result of that test."""
+        cases = tuple(map(self._compact, test.record.cases))
+        record, device = test.record.replace(cases=cases), self._shared(test.device)
+        self._tests[test.position, test.node] = test.replace(record=record, device=device)
         self.device = self.device or device
 
     def at(self, position: int) -> FinishedTest | None:
-        return self._entries.get((position, ""))
+        """Return the test at this position in the collection, if it has finished."""
+        return self._tests.get((position, ""))
 
-    def entries(self) -> list[FinishedTest]:
-        return [self._entries[key] for key in sorted(self._entries)]
+    def tests(self) -> list[FinishedTest]:
+        return [self._tests[key] for key in sorted(self._tests)]
 
     def device_names(self) -> list[str]:
-        return sorted({entry.device.name for entry in self._entries.values()})
+        return sorted({test.device.name for test in self._tests.values()})
 
     def incomparable(self) -> list[str]:
-        rows = (row for entry in self.entries() for row in entry.rows)
+        """Return each reason why `--benchmark-compare` should not be believed."""
+        rows = (row for test in self.tests() for row in test.rows)
         found = (benchmarks.incomparable(self._config, row) for row in rows)
         return list(dict.fromkeys(filter(None, found)))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self) -> Generator[None]:
-        """Only now, as a test can still fail under ncu. pytest-benchmark saves in this hook."""
+        """Hand over the results just before pytest-benchmark saves them in this hook.
+
+        It cannot be done earlier, as a test can still fail under ncu.
+        """
         config, is_node = self._config, xdist.is_node(self._config)
-        for entry in () if is_node else self.entries():
-            for row in entry.rows:
+        tests = [] if is_node else self.tests()  # A node leaves its tests to the coordinator.
+        for test in tests:
+            for row in test.rows:
                 benchmarks.add_row(config, row)
-            for case in entry.record.cases:
+            for case in test.record.cases:
                 config.hook.pytest_kernopt_result(
                     config=config,
-                    nodeid=entry.nodeid,
-                    outcome=entry.record.status,
+                    nodeid=test.nodeid,
+                    outcome=test.record.status,
                     result=Result(case, _refuse_missing_time),
                 )
         # The action always asks for a file, and pytest-benchmark warns if it would be empty.
@@ -107,7 +127,7 @@ class SessionResults:
             output_json["machine_info"][options.MACHINE_INFO_KEY] = to_plain(self.device)
 
     def _compact(self, case: CaseRecord) -> CaseRecord:
-        """Most of a record is the same for every case, and would else be kept anew for each."""
+        """Share the fields that are alike in most cases, so that each is kept in memory once."""
         alike = (
             "reference_flags",
             "candidate_flags",
@@ -115,9 +135,10 @@ class SessionResults:
             "checks_off",
             "autotune_choices",
         )
-        return case.replace(**{name: self._one_of(getattr(case, name)) for name in alike})
+        return case.replace(**{name: self._shared(getattr(case, name)) for name in alike})
 
-    def _one_of(self, value: Value) -> Value:
+    def _shared(self, value: Value) -> Value:
+        """Return the first value seen that equals this one."""
         kept: Value = self._values.setdefault(repr(value), value)
         return kept
 
@@ -125,38 +146,40 @@ class SessionResults:
 def selecting_arguments(
     config: pytest.Config, items: Sequence[pytest.Item]
 ) -> list[tuple[str, Path | None, str]]:
-    """Each as the text before a path, the path if there is one, and the text after it."""
-    ref = settings_of(config).ref
-    options = [f"--kernopt-dim={dim}" for dim in config.option.kernopt_dim or ()]
-    for name in _KEPT_OPTIONS:
-        if (value := config.getoption(f"--kernopt-{name}")) is not None:
-            options.append(f"--kernopt-{name}={value}")
-    return [
-        *([("--kernopt-ref=", ref, "")] if ref else []),
-        *((option, None, "") for option in options),
-        *(
-            ("", item.path, f"::{markers.name_without_kernel(item)}")
-            for item in items
-            if not item.getparent(LoneKernel)
-        ),
-    ]
+    """Return the pytest arguments that run these tests again with the same settings.
+
+    Each is the text before a path, the path if there is one, and the text after it.
+    """
+    arguments: list[tuple[str, Path | None, str]] = []
+    if ref := settings_of(config).ref:
+        arguments.append(("--kernopt-ref=", ref, ""))
+    arguments += [(f"--kernopt-dim={dim}", None, "") for dim in config.option.kernopt_dim or ()]
+    arguments += [(option, None, "") for option in _given_options(config, _KEPT_OPTIONS)]
+    for item in items:
+        if not item.getparent(LoneKernel):
+            arguments.append(("", item.path, f"::{markers.name_without_kernel(item)}"))
+    return arguments
+
+
+def _given_options(config: pytest.Config, names: Sequence[str]) -> list[str]:
+    values = {name: config.getoption(f"--kernopt-{name}") for name in names}
+    return [f"--kernopt-{name}={value}" for name, value in values.items() if value is not None]
 
 
 def add_reproduce_command(report: pytest.TestReport, item: pytest.Item) -> None:
+    """Add to a failed report the command that runs its test alone."""
     config, settings = item.config, settings_of(item.config)
     words = ["pytest"]
     if kernel := settings.kernel and (markers.candidate_of(item) or settings.kernel):
         words += [f"--kernel={display_path(config, kernel)}", "--kernopt-no-record"]
-    for name in ("baseline", "max-regression"):
-        if (value := config.getoption(f"--kernopt-{name}")) is not None:
-            words.append(f"--kernopt-{name}={value}")
+    words += _given_options(config, ("baseline", "max-regression"))
     if settings.sanitize:
         words.append("--kernopt-sanitize")
     if config.option.kernopt_strict:
         words.append("--kernopt-strict")
     if settings.require_gpu:
         words.append("--kernopt-require-gpu")
-    if report.when == NCU_PHASE:
+    if report.when == reports.NCU_PHASE:
         words.append("--ncu")
     words += [
         f"{prefix}{display_path(config, path) if path else ''}{suffix}"
@@ -169,43 +192,52 @@ def add_reproduce_command(report: pytest.TestReport, item: pytest.Item) -> None:
 
 
 def record_name(item: pytest.Item) -> str:
+    """Return the name that a test is stored under, which does not depend on its folder."""
     return f"{item.path.name}::{reports.name_in_file(item)}"
 
 
 class ResultCollector:
+    """A plugin that turns the reports of this controller's kernel tests into finished tests."""
+
     def __init__(self, config: pytest.Config, results: SessionResults) -> None:
         self.positions: dict[pytest.Item, int] = {}
-        # What has changed in the results since it rode on a report.
+        # The tests at these positions have changed since they were sent on a report.
         self.amended: set[int] = set()
+        self.results = results
         self._config = config
-        self._results = results
         self._item: pytest.Item | None = None
         self._record = TestRecord("", "passed", None, "", ())
         self._verdicts: tuple[CaseVerdict, ...] = ()
 
-    def number(self, items: Sequence[pytest.Item]) -> None:
-        self.positions = {item: n for n, item in enumerate(items) if is_kernel_test(item)}
+    def assign_positions(self, items: Sequence[pytest.Item]) -> None:
+        self.positions = {
+            item: position for position, item in enumerate(items) if options.is_kernel_test(item)
+        }
 
     def finished(self) -> dict[pytest.Item, FinishedTest]:
-        entries = ((item, self._results.at(position)) for item, position in self.positions.items())
-        return {item: entry for item, entry in entries if entry is not None}
+        tests = ((item, self.results.at(position)) for item, position in self.positions.items())
+        return {item: test for item, test in tests if test is not None}
 
     def amend(self, item: pytest.Item, record: TestRecord) -> None:
-        entry = self._results.at(self.positions[item])
-        assert entry is not None
-        rows = entry.rows if record.status == "passed" else ()
-        self._results.enter(entry.replace(record=record, rows=rows))
-        self.amended.add(entry.position)
+        """Replace the record of a test that has already finished."""
+        test = self._test_of(item)
+        rows = test.rows if record.status == "passed" else ()
+        self.results.add(test.replace(record=record, rows=rows))
+        self.amended.add(test.position)
 
     def note_afterwards(self, item: pytest.Item, report: pytest.TestReport) -> None:
         """Take in a report on a test that has already finished."""
-        entry = self._results.at(self.positions[item])
-        assert entry is not None
-        self.amend(item, self._after(entry.record, item, report, reports.detach(report)))
+        record = self._test_of(item).record
+        self.amend(item, self._updated(record, item, report, reports.detach(report)))
+
+    def _test_of(self, item: pytest.Item) -> FinishedTest:
+        test = self.results.at(self.positions[item])
+        assert test is not None
+        return test
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._item = item if is_kernel_test(item) else None
+        self._item = item if options.is_kernel_test(item) else None
         try:
             return (yield)
         finally:
@@ -218,23 +250,24 @@ class ResultCollector:
         attachment = reports.detach(report)
         if report.when == "setup":
             self._record, self._verdicts = TestRecord(record_name(item), "passed", None, "", ()), ()
-        self._record = self._after(self._record, item, report, attachment)
+        self._record = self._updated(self._record, item, report, attachment)
         self._verdicts += attachment.verdicts
         if report.when == "teardown":
-            self._results.enter(entry := self._entry(item, report, attachment))
+            self.results.add(test := self._finished_test(item, report, attachment))
             if xdist.is_node(self._config):
-                sent = {"entry": to_plain(entry), "setup_failed": self._results.setup_failed}
+                sent = {"test": to_plain(test), "setup_failed": self.results.setup_failed}
                 report.__dict__[options.XDIST_KEY] = sent
 
-    def _after(
+    def _updated(
         self,
         record: TestRecord,
         item: pytest.Item,
         report: pytest.TestReport,
         attachment: reports.Attachment,
     ) -> TestRecord:
+        """Return the record with a report's outcome in it. A failure also gets its command."""
         if report.failed:
-            self._results.setup_failed |= attachment.fault == "setup"
+            self.results.setup_failed |= attachment.fault == "setup"
             # A machine that cannot profile takes nothing from a test that has passed.
             cannot_profile = report.when == reports.NCU_PHASE and attachment.fault == "setup"
             if record.status != "failed" and not cannot_profile and not attachment.is_kernel_right:
@@ -245,16 +278,16 @@ class ResultCollector:
             record = record.replace(status="skipped", message=reports.message_of(report))
         return record
 
-    def _entry(
+    def _finished_test(
         self, item: pytest.Item, teardown: pytest.TestReport, attachment: reports.Attachment
     ) -> FinishedTest:
-        device = self._results.device
+        device = self.results.device
         assert device is not None
         record = self._record.replace(cases=attachment.cases, why_not_run=attachment.why_not_run)
         ours = (benchmarks.case_row(item, case, device) for case in record.cases if case.timing)
         kernel = markers.kernel_param(item)
         candidate = markers.candidate_of(item)
-        places = (*([str(candidate)] if candidate else []), *attachment.places)
+        places = (str(candidate), *attachment.places) if candidate else attachment.places
         return FinishedTest(
             position=self.positions[item],
             nodeid=teardown.nodeid,
@@ -265,7 +298,7 @@ class ResultCollector:
             stderr=teardown.capstderr,
             kernel=kernel.label if kernel else None,
             name_alone=f"{item.path.name}::{markers.name_without_kernel(item)}",
-            places=tuple(os.path.relpath(each, self._config.rootpath) for each in places),
+            places=tuple(os.path.relpath(place, self._config.rootpath) for place in places),
             verdicts=self._verdicts,
         )
 

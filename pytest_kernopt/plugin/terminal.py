@@ -1,9 +1,5 @@
-"""The header and the summary.
+"""Writes the session's header and summary, and the digest of them that `kernopt github` reads."""
 
-Leaves the session's digest for `kernopt github`.
-"""
-
-import functools
 import os
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -18,7 +14,6 @@ from pytest_kernopt.core.records import KernelProfile
 from pytest_kernopt.core.text import Table, plural
 from pytest_kernopt.plugin import reports
 from pytest_kernopt.plugin.configuration import display_path, from_root, settings_of
-from pytest_kernopt.plugin.reports import NCU_PHASE
 from pytest_kernopt.plugin.results import FinishedTest, SessionResults
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.runs import tables
@@ -28,6 +23,8 @@ Report = pytest.TestReport | pytest.CollectReport
 
 
 class Terminal:
+    """A plugin that prints the summary. The session's steps add their lines and tables to it."""
+
     def __init__(self, config: pytest.Config, results: SessionResults) -> None:
         self.closing_lines: list[str] = []
         self.standings = self.gate = Table()
@@ -37,20 +34,23 @@ class Terminal:
         self._profile_lines: list[str] = []
 
     def progress(self, step: str) -> None:
+        """Say what the session is busy with, unless it is quiet."""
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
         if reporter is not None and self._config.get_verbosity() >= 0:
             reporter.write(f"\n{step}", flush=True)
 
     def show_profile(self, kernels: Sequence[KernelProfile], folder: Path | None) -> None:
+        """Add the profile to the summary, with the folder that holds ncu's reports."""
         self.profile = kernels
         self._profile_lines = [
             "Nsight Compute, one warmed call; compute, memory and DRAM are shares of their peaks",
             *text.describe(kernels),
-            *([f"reports: {display_path(self._config, folder)}"] if folder else []),
         ]
+        if folder:
+            self._profile_lines.append(f"reports: {display_path(self._config, folder)}")
 
     def pytest_report_collectionfinish(self) -> str | None:
-        """The header line. It comes after collection because only the worker knows the device."""
+        """Return the header line. It follows collection, as only the worker knows the device."""
         device = self._results.device
         if device is None or self._config.get_verbosity() < 0:
             return None
@@ -58,13 +58,13 @@ class Terminal:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("error", "E", "ERROR") if report.when == NCU_PHASE else None
+        return ("error", "E", "ERROR") if report.when == reports.NCU_PHASE else None
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, object, object]:
         try:
             return (yield)
-        finally:  # After pytest-benchmark's table, which raises on a regression.
+        finally:  # pytest-benchmark's table comes first, and raises on a regression.
             self._summarise(terminalreporter)
 
     def title(self) -> str:
@@ -75,42 +75,40 @@ class Terminal:
         return f"{what} on {where}" if where else what
 
     def blocks(self) -> list[Table]:
-        """The summary's parts, in order."""
-        entries = self._results.entries()
-        tests = [entry.record for entry in entries]
-        verdicts = [
-            *tables.coverage_lines(tests),
-            *self._results.incomparable(),
-            *self.closing_lines,
-        ]
-        reasons = dict.fromkeys(filter(None, (entry.device.why_no_gpu for entry in entries)))
-        verdicts[:0] = [f"NOT RUN ON A GPU: {reason}" for reason in reasons]
+        """Return the summary's parts, in order."""
+        finished = self._results.tests()
+        tests = [test.record for test in finished]
+        notes = []
         if (tolerance := settings_of(self._config).tolerance).given:
-            verdicts.insert(0, f"note: the command line sets the tolerance: {tolerance}")
+            notes.append(f"note: the command line sets the tolerance: {tolerance}")
+        reasons = dict.fromkeys(filter(None, (test.device.why_no_gpu for test in finished)))
+        notes += [f"NOT RUN ON A GPU: {reason}" for reason in reasons]
+        notes += [*tables.coverage_lines(tests), *self._results.incomparable(), *self.closing_lines]
         blocks = (
             Table(notes=tuple(tables.build_table(tests))),
             tables.timing_table(tests),
             Table(notes=tuple(self._profile_lines or tables.footprint_table(tests))),
-            Table(notes=tuple(verdicts if entries else ())),
+            Table(notes=tuple(notes if tests else ())),
             self.standings,
             self.gate,
         )
         return [block for block in blocks if block.rows or block.notes]
 
     def _summarise(self, reporter: Any) -> None:
-        if not self._results.entries():
+        if not self._results.tests():
             return
         reporter.section(f"kernopt: {self.title()}")
-        for line in "\n\n".join("\n".join(each.lines()) for each in self.blocks()).splitlines():
+        for line in "\n\n".join("\n".join(block.lines()) for block in self.blocks()).splitlines():
             is_alarming = line.startswith(("WEAK CHECK", "STALE BINARY", "TOO FAST", "GATE FAILED"))
             is_caveat = line.startswith(("NOT ", "NO ", "note:"))
             reporter.line(line, red=is_alarming, bold=is_alarming, yellow=is_caveat)
 
 
 class DigestWriter:
+    """A plugin that writes the summary, the failures and the bottlenecks to a file."""
+
     def __init__(self, config: pytest.Config, results: SessionResults, terminal: Terminal) -> None:
         self._config = config
-        self._absolute = functools.partial(from_root, config)
         self._results = results
         self._terminal = terminal
         self._failed: list[Report] = []
@@ -128,40 +126,48 @@ class DigestWriter:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        entries = {entry.nodeid: entry for entry in self._results.entries()}
+        tests = {test.nodeid: test for test in self._results.tests()}
         digest = Digest(
             title=self._terminal.title(),
             counts=dict(sorted(Counter(self._outcomes.values()).items())),
             blocks=tuple(self._terminal.blocks()),
-            failures=tuple(self._failure(each, entries.get(each.nodeid)) for each in self._failed),
+            failures=tuple(
+                self._failure(report, tests.get(report.nodeid)) for report in self._failed
+            ),
             bottlenecks=tuple(dict.fromkeys(self._bottlenecks())),
-            ran_on_gpu=not any(entry.device.why_not_on_gpu for entry in entries.values()),
+            ran_on_gpu=not any(test.device.why_not_on_gpu for test in tests.values()),
         )
         write_record(Path(self._config.option.kernopt_digest), digest)
 
-    def _failure(self, report: Report, entry: FinishedTest | None) -> Remark:
+    def _absolute(self, path: str) -> str:
+        return from_root(self._config, path)
+
+    def _failure(self, report: Report, test: FinishedTest | None) -> Remark:
+        """Place a failure at the user's line that raised, else in the kernel, else in the test."""
         message = reports.message_of(report)
         test_file = self._absolute(report.nodeid.partition("::")[0])
         crash = getattr(report.longrepr, "reprcrash", None)
         crashed_in = self._absolute(crash.path) if crash and is_users(crash.path) else None
         file: str | None = test_file if os.path.isfile(test_file) else None
         line = None
-        is_kernels = entry is not None and entry.places and entry.record.fault != "setup"
-        if crash and crashed_in and (crashed_in != test_file or not is_kernels):
+        is_kernels_fault = test is not None and test.places and test.record.fault != "setup"
+        if crash and crashed_in and (crashed_in != test_file or not is_kernels_fault):
             file, line = crashed_in, crash.lineno
-        elif entry is not None and is_kernels:
+        elif test is not None and is_kernels_fault:
             path, line = locate(
-                list(map(self._absolute, entry.places)), message, report.longreprtext
+                list(map(self._absolute, test.places)), message, report.longreprtext
             )
             file = str(path)
         return Remark(report.nodeid, message, file, line)
 
     def _bottlenecks(self) -> Iterator[Remark]:
-        places = (place for entry in self._results.entries() for place in entry.places)
+        """Yield each profiled kernel's first finding, at its hottest line in a candidate's file."""
+        places = (place for test in self._results.tests() for place in test.places)
         files = {path.name: path for path, _ in map(split_place, map(self._absolute, places))}
         for kernel in self._terminal.profile:
             for finding in kernel.findings[:1]:
-                advice = [finding.evidence, *(f"try: {each.text}" for each in finding.changes[:1])]
-                hot = [each for each in finding.lines if Path(each.file).name in files]
+                advice = [finding.evidence]
+                advice += [f"try: {change.text}" for change in finding.changes[:1]]
+                hot = [line for line in finding.lines if Path(line.file).name in files]
                 place = (str(files[Path(hot[0].file).name]), hot[0].line) if hot else (None, None)
                 yield Remark(f"{kernel.name}: {finding.id}", "\n".join(advice), *place)

@@ -14,39 +14,44 @@ from pytest_kernopt.plugin.options import XDIST_KEY, is_kernel_test
 
 
 def is_coordinator(config: pytest.Config) -> bool:
-    """Whether this process only hands out tests."""
+    """Return whether this process only hands out tests to xdist's nodes."""
     has_nodes = config.getoption("dist", "no") != "no" and config.getoption("tx", None)
     return bool(has_nodes) and not config.option.collectonly
 
 
 def is_node(config: pytest.Config) -> bool:
-    """Whether this is one of xdist's workers. To the plugin it is a controller."""
+    """Return whether this is one of xdist's workers. To the plugin it is a controller."""
     return hasattr(config, "workerinput")
 
 
 def node_input(config: pytest.Config) -> dict[str, Any]:
+    """Return what the coordinator sent to this node, or nothing if this is no node."""
     return dict(getattr(config, "workerinput", {}).get(XDIST_KEY, {}))
 
 
 def send_at_end(config: pytest.Config, **plain: object) -> None:
+    """Have xdist carry plain data to the coordinator when this node ends."""
     config.workeroutput.setdefault(XDIST_KEY, {}).update(plain)  # type: ignore[attr-defined]
 
 
 def gpu_for(config: pytest.Config) -> int | None:
-    """A node's place among its host's GPUs. Its name cannot tell, as names count over all hosts."""
+    """Return which of its host's GPUs a node should use, or None if there is no choice.
+
+    The node's name cannot tell, as names count over all hosts.
+    """
     if not is_node(config) or len(uuids := visible_uuids()) < 2:
         return None
     return least_taken(uuids)
 
 
 class OtherTests:
-    """Keeps a node's other tests, which may use the first GPU, off it while it is being timed."""
+    """A plugin that keeps a node's other tests off the first GPU while a kernel is timed on it."""
 
     def __init__(self, device: Device, is_isolated: bool) -> None:
         uuids = visible_uuids() if device.kind == "cuda" and is_isolated else ()
         self._lock = lock_of(uuids[0] if uuids else device.uuid)
 
-    # First, so that pytest-timeout does not count the wait.
+    # It comes first, so that pytest-timeout does not count the wait.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         if is_kernel_test(item):

@@ -1,4 +1,4 @@
-"""`--kernopt-baseline`: failing the tests that have regressed, and a session that compared none."""
+"""The gate of `--kernopt-baseline`: it fails regressed tests, and a session that compared none."""
 
 from __future__ import annotations
 
@@ -14,15 +14,14 @@ from pytest_kernopt.core.records import CaseRecord, Device, from_plain, to_plain
 from pytest_kernopt.core.text import Table
 from pytest_kernopt.plugin import benchmarks, internals, options, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.plugin.results import SessionResults
-from pytest_kernopt.plugin.stages.commit_timing import CommitTiming
+from pytest_kernopt.plugin.stages.commit_timing import CommitTiming, CommitWorker
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.runs.gate import checkout, verdicts
 from pytest_kernopt.runs.gate.checkout import Commit
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured, Saved, read_saved
 
-# For each timed case, by its name; or why it has no baseline.
+# It maps verdict timed case's name to its measurement, or to why it has no baseline.
 Compared = dict[str, Measured | str]
 
 _BASELINE = pytest.StashKey["Saved | Commit | None"]()
@@ -30,13 +29,14 @@ _GATE_ID = "kernopt::gate"
 
 
 def baseline_of(config: pytest.Config) -> Saved | Commit | None:
+    """Return the baseline that the command line names, which is read on first use."""
     if _BASELINE not in config.stash:
         config.stash[_BASELINE] = _read_baseline(config)
     return config.stash[_BASELINE]
 
 
 def for_nodes(config: pytest.Config) -> dict[str, Any]:
-    """So that every host has the same baseline, and needs no copy of its file."""
+    """Return the baseline as plain data, so that every host has the same and needs no file."""
     if isinstance(baseline := baseline_of(config), Commit):
         return {"commit": baseline.id}
     return {"saved": to_plain(baseline)} if baseline else {}
@@ -45,36 +45,40 @@ def for_nodes(config: pytest.Config) -> dict[str, Any]:
 def open_gate(
     config: pytest.Config, sys_path: Sequence[str], items: Sequence[pytest.Item]
 ) -> Gate | None:
+    """Return the gate for these tests, or None if the session has no baseline."""
     if (baseline := baseline_of(config)) is None:
         return None
     limits = {item: _limit_of(item) for item in items}
     if isinstance(baseline, Commit):
-        return Gate(CommitTiming(config, sys_path, baseline, items), limits)
+        return Gate(CommitTiming(CommitWorker(config, sys_path, baseline, items)), limits)
     return Gate(baseline, limits)
 
 
 def close(session: pytest.Session, results: SessionResults) -> Table:
+    """Return the gate's table, and fail the session if it compared no case."""
     baseline = baseline_of(session.config)
     assert baseline is not None
-    found = [verdict for entry in results.entries() for verdict in entry.verdicts]
-    matched = {each.measured.matched for each in found if each.measured}
+    found = [verdict for test in results.tests() for verdict in test.verdicts]
+    matched = {verdict.measured.matched for verdict in found if verdict.measured}
     unmatched = baseline.cases.keys() - matched if isinstance(baseline, Saved) else ()
     table = verdicts.table(found, baseline.name, unmatched)
-    if not any(each.is_compared for each in found) and not session.testsfailed:
+    if not any(verdict.is_compared for verdict in found) and not session.testsfailed:
         remedy = "A gate needs a case that calls benchmark(), is timed here, and has a baseline."
-        reports.fail_as_a_test(
-            session.config, _GATE_ID, "\n".join([table.notes[-1], remedy, *table.notes[:-1]])
-        )
+        failure = "\n".join([table.notes[-1], remedy, *table.notes[:-1]])
+        reports.fail_as_a_test(session.config, _GATE_ID, failure)
     return table
 
 
 class Gate:
+    """A plugin that fails a test whose cases are slower than the baseline by over its limit."""
+
     def __init__(self, baseline: Saved | CommitTiming, limits: dict[pytest.Item, float]) -> None:
         self._baseline = baseline
         self._limits = limits
         self._device_name = ""
 
-    def admit(self, device: Device) -> None:
+    def use_device(self, device: Device) -> None:
+        """Note the session's device, and refuse a saved baseline that is from another."""
         self._device_name = device.name
         if isinstance(self._baseline, Saved):
             self._baseline.refuse_another_device(device.name)
@@ -83,14 +87,17 @@ class Gate:
         if isinstance(self._baseline, CommitTiming):
             self._baseline.stop()
 
-    def amended(
+    def amend_reports(
         self,
         worker: Worker,
         item: pytest.Item,
         nextitem: pytest.Item | None,
         ran: Iterable[pytest.TestReport],
     ) -> Iterator[pytest.TestReport]:
-        """A worker's reports. From a passed call's on they wait for the cases, which come last."""
+        """Yield a worker's reports with the gate's verdicts.
+
+        From a passed call's report on they are held back, since the cases come with the last.
+        """
         held = yield from reports.holding_back(ran, _is_passed_call)
         if held and worker.usable:
             compare = self._compare_with_saved
@@ -103,10 +110,10 @@ class Gate:
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """With no isolation."""
+        """Judge a test that ran in this process, with no isolation."""
         report = yield
         execution = item.config.pluginmanager.get_plugin(options.EXECUTION)
-        if execution is None or not is_kernel_test(item) or not _is_passed_call(report):
+        if execution is None or not options.is_kernel_test(item) or not _is_passed_call(report):
             return report
         return self._judged(item, report, execution.records(), self._compare_with_saved)
 
@@ -117,6 +124,7 @@ class Gate:
         cases: tuple[CaseRecord, ...],
         compare: Callable[[pytest.Item, tuple[CaseRecord, ...]], Compared],
     ) -> pytest.TestReport:
+        """Return the call's report with the verdicts attached, or a failed one in its place."""
         try:
             compared = compare(item, cases)
         except SetupError as error:
@@ -129,8 +137,8 @@ class Gate:
             for case in cases
             if case.timing
         )
-        if regressed := [each for each in found if each.outcome == "regressed"]:
-            complaints = (each.complaint(self._baseline.name) for each in regressed)
+        if regressed := [verdict for verdict in found if verdict.outcome == "regressed"]:
+            complaints = (verdict.complaint(self._baseline.name) for verdict in regressed)
             report = reports.failed_instead(item, report, "\n".join(complaints), None)
         reports.attach(report, reports.Attachment(verdicts=found, is_kernel_right=bool(regressed)))
         return report

@@ -16,17 +16,18 @@ from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.plugin.stages.gating import Gate
 from pytest_kernopt.plugin.stages.sanitizing import Sanitizing
 from pytest_kernopt.plugin.worker import client, protocol
-from pytest_kernopt.plugin.worker.client import Worker, WorkerLost
 
 _PYTEST_TIMEOUT_S = pytest.StashKey[float]()
 
 
 class IsolatedRunner:
+    """A plugin that runs each kernel test in the worker, and logs its reports here."""
+
     def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
         self.gate: Gate | None = None
         self._config = config
         self._sys_path = sys_path
-        self._worker: Worker | None = None
+        self._worker: client.Worker | None = None
         self._files: list[str] = []
         self._unbuilt: tuple[Path, ...] = ()
         self._next_test: dict[pytest.Item, pytest.Item] = {}
@@ -34,14 +35,16 @@ class IsolatedRunner:
         config.add_cleanup(self.stop)
 
     def plan(self, items: Sequence[pytest.Item]) -> None:
-        self._files = client.files_of(items)
+        """Note the kernel tests that will run, and start the worker if there is none yet."""
+        self._files = self._sanitizing.files = client.files_of(items)
         self._next_test = dict(itertools.pairwise(items))
         if xdist.is_node(self._config):
             candidates = dict.fromkeys(filter(None, map(markers.candidate_of, items)))
             self._unbuilt = tuple(path for path in candidates if path.suffix == ".cu")
         self.worker()
 
-    def worker(self) -> Worker:
+    def worker(self) -> client.Worker:
+        """Return a usable worker, which is started if need be."""
         if self._worker is not None and not self._worker.usable:
             self._stop_worker()
         if self._worker is None:
@@ -105,20 +108,24 @@ class IsolatedRunner:
             yield reports.make_report(item, "teardown")
             return
         limits = (settings_of(self._config).timeout_s, item.stash.get(_PYTEST_TIMEOUT_S, None))
-        tasks_limit_s = (
-            shape.timeout_s if (shape := markers.shape_param(item)) is not None else None
-        )
+        shape = markers.shape_param(item)
+        tasks_limit_s = shape.timeout_s if shape is not None else None
         timeout_s = min(filter(None, limits), default=tasks_limit_s or DEFAULT_TIMEOUT_S)
         ran = client.run_in_worker(worker, item, nextitem, timeout_s)
-        ran = self._sanitizing.amended(item, self._files, ran)
-        yield from self.gate.amended(worker, item, nextitem, ran) if self.gate else ran
+        ran = self._sanitizing.amend_reports(item, ran)
+        if self.gate is not None:
+            ran = self.gate.amend_reports(worker, item, nextitem, ran)
+        yield from ran
         if not worker.usable:
             self._stop_worker()  # A hung kernel must not go on while other tests run.
 
     def _build_ahead(self) -> None:
-        """xdist hands neighbouring tests to all nodes, which would then wait for one build."""
+        """Build a node's .cu files before its first test.
+
+        xdist hands neighbouring tests to all nodes, which would otherwise wait for the same build.
+        """
         files, self._unbuilt = self._unbuilt, ()
         if files:
             self.worker().collect(self._files)
-            with contextlib.suppress(WorkerLost):  # That file's own tests will say why.
+            with contextlib.suppress(client.WorkerLost):  # That file's own tests will say why.
                 list(self.worker().run(protocol.Build(files, DEFAULT_TIMEOUT_S)))

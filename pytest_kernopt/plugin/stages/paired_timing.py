@@ -1,6 +1,6 @@
-"""After the tests have passed: running the timed ones again, against earlier iterations.
+"""Runs the timed tests again after they have passed, in turns with other versions.
 
-A session with several kernels, as the evaluations that their standings are made of.
+The other versions are earlier iterations or, if `--kernel` names several, the fastest of those.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +15,7 @@ from pytest_kernopt.plugin import reports
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.results import ResultCollector, SessionResults
 from pytest_kernopt.plugin.stages.recording import Plan
-from pytest_kernopt.plugin.worker import client
-from pytest_kernopt.plugin.worker.client import Worker
-from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.plugin.worker import client, protocol
 from pytest_kernopt.runs.history import standings
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
 from pytest_kernopt.runs.history.records import Evaluation
@@ -26,67 +24,68 @@ _MAX_REASON = 300
 
 
 def is_timed(test: TestRecord) -> bool:
+    """Return whether a test passed and timed a kernel file."""
     return test.status == "passed" and any(case.timing and case.source_hash for case in test.cases)
 
 
-def run_paired_timings(
-    writer: ResultCollector,
+def time_against(
+    collector: ResultCollector,
     items: Sequence[pytest.Item],
     other_versions: Sequence[OtherVersion],
-    get_worker: Callable[[], Worker],
+    get_worker: Callable[[], client.Worker],
 ) -> WhyNotPaired | None:
-    """Adds the duels to the results's records. No failure here fails a test."""
-    worker, finished = get_worker(), writer.finished()
+    """Add paired timings to the tests' records, or return why it could not. No test fails here."""
+    worker, finished = get_worker(), collector.finished()
     try:
         worker.collect(client.files_of(items))
     except SetupError as error:
         return WhyNotPaired(one_line(str(error), _MAX_REASON))
     for item, nextitem in zip(items, [*items[1:], None], strict=True):
         test, timeout_s = finished[item].record, settings_of(item.config).tool_timeout_s
-        capture = Capture(test.cases, tool="paired", other_versions=tuple(other_versions))
-        ran = list(client.run_in_worker(worker, item, nextitem, timeout_s, capture))
-        for report in (each for each in ran if not each.passed):
-            why = one_line(reports.message_of(report).partition("\n")[0], _MAX_REASON)
-            fault = reports.attachment_of(report).fault
-            if fault in ("crashed", "hung") or (fault != "setup" and not worker.usable):
-                return WhyNotPaired(
-                    f"when it was timed again, in {test.name}: {why}", casts_doubt=True
-                )
-            return WhyNotPaired(
-                why if fault == "setup" else f"{test.name} did not run again: {why}"
-            )
+        rerun = protocol.Rerun(test.cases, purpose="paired", other_versions=tuple(other_versions))
+        ran = list(client.run_in_worker(worker, item, nextitem, timeout_s, rerun))
+        if failure := next((report for report in ran if not report.passed), None):
+            why = one_line(reports.message_of(failure).partition("\n")[0], _MAX_REASON)
+            fault = reports.attachment_of(failure).fault
+            if fault == "setup":
+                return WhyNotPaired(why)
+            if fault in ("crashed", "hung") or not worker.usable:
+                why = f"when it was timed again, in {test.name}: {why}"
+                return WhyNotPaired(why, casts_doubt=True)
+            return WhyNotPaired(f"{test.name} did not run again: {why}")
         again = {case.name: case.paired_timings for case in reports.attachment_of(ran[-1]).cases}
         cases = (case.replace(paired_timings=again.get(case.name, ())) for case in test.cases)
-        writer.amend(item, test.replace(cases=tuple(cases)))
+        collector.amend(item, test.replace(cases=tuple(cases)))
     return None
 
 
 def evaluations_by_kernel(
     config: pytest.Config, plan: Plan, results: SessionResults
 ) -> dict[str, Evaluation]:
+    """Return an evaluation for records of several kernels, by its label."""
     assert results.device is not None
     tests: dict[str, list[TestRecord]] = {label: [] for label in settings_of(config).kernels}
-    for entry in filter(None, map(results.at, plan.positions)):
-        if entry.kernel in tests:
-            tests[entry.kernel].append(entry.record.replace(name=entry.name_alone))
+    for test in filter(None, map(results.at, plan.positions)):
+        if test.kernel in tests:
+            tests[test.kernel].append(test.record.replace(name=test.name_alone))
     return {
         label: Evaluation(
-            "", "", plan.has_reference, results.device, tuple(each), (), plan.scope.ranking_by
+            "", "", plan.has_reference, results.device, tuple(records), (), plan.scope.ranking_by
         )
-        for label, each in tests.items()
+        for label, records in tests.items()
     }
 
 
 def fastest_and_others(
     config: pytest.Config, plan: Plan, results: SessionResults
 ) -> tuple[OtherVersion | None, list[str]]:
-    """The one that looks fastest, and the others that can be ranked against it."""
+    """Return the kernel that looks fastest, and the labels of those that can be ranked with it."""
     settings, by_label = settings_of(config), evaluations_by_kernel(config, plan, results)
     if not (labels := standings.by_own_times(by_label)):
         return None, []
-    fastest = by_label[labels[0]]
+    label, *others = labels
+    fastest = by_label[label]
     source_hash = next(iter(fastest.ranked_cases().values())).source_hash or ""
     choices = tuple(fastest.autotune_choices().items())
-    label, *others = labels
     path = settings.kernels[label]
     return OtherVersion(standings.ANCHOR, path, source_hash, settings.build, choices, label), others

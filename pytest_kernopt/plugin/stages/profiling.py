@@ -1,7 +1,8 @@
-"""`--ncu`: running the marked tests again under Nsight Compute, a process for each pass."""
+"""Runs the marked tests again under Nsight Compute for `--ncu`, in a process for each pass."""
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,7 @@ from pytest_kernopt.plugin import markers, reports
 from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.worker import client
-from pytest_kernopt.plugin.worker.client import Worker
-from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.plugin.worker.protocol import Rerun
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
 from pytest_kernopt.profiling.ncu import tool
@@ -29,42 +29,41 @@ class ProfileFailure(Record, frozen=True):
     message: str
 
 
+@dataclass
 class Profiler:
-    def __init__(
-        self,
-        config: pytest.Config,
-        sys_path: Sequence[str],
-        ncu: str,
-        tests: Mapping[pytest.Item, TestRecord],
-    ) -> None:
+    """The ncu passes over some tests, which leave a `profile` and the tests' `failures`."""
+
+    config: pytest.Config
+    sys_path: Sequence[str]
+    ncu: str
+    tests: Mapping[pytest.Item, TestRecord]
+
+    def __post_init__(self) -> None:
         self.profile: list[KernelProfile] = []
         self.failures: dict[pytest.Item, ProfileFailure] = {}
-        self._config = config
-        self._sys_path = sys_path
-        self._ncu = ncu
-        self._timeout_s = settings_of(config).tool_timeout_s
+        self._timeout_s = settings_of(self.config).tool_timeout_s
         numbers = itertools.count()
-        self._captures = {
-            item: Capture(test.cases, tuple(tool.range_name(next(numbers)) for _ in test.cases))
-            for item, test in tests.items()
+        self._reruns = {
+            item: Rerun(test.cases, tuple(tool.range_name(next(numbers)) for _ in test.cases))
+            for item, test in self.tests.items()
         }
         self._ranges = {
-            name: _source(item, case.label(tests[item].name))
-            for item, capture in self._captures.items()
-            for name, case in zip(capture.labels, capture.cases, strict=True)
+            name: _source(item, case.label(self.tests[item].name))
+            for item, rerun in self._reruns.items()
+            for name, case in zip(rerun.labels, rerun.cases, strict=True)
         }
 
     def run_pass(self, pass_name: str, folder: Path) -> None:
         """Write the pass's files. A test whose profile has failed is left out from then on."""
         report = folder / f"{pass_name}.ncu-rep"
-        while items := [item for item in self._captures if item not in self.failures]:
+        while items := [item for item in self._reruns if item not in self.failures]:
             try:
                 if not self._profile(items, pass_name, report):
                     continue
                 kernels = self._export(report, pass_name) if report.exists() else []
             except SetupError as error:
                 self.failures = {items[0]: ProfileFailure("setup", str(error))}
-                self._captures = {}
+                self._reruns = {}
                 return
             self.profile = kernels or self.profile
             for item in items:
@@ -74,9 +73,12 @@ class Profiler:
             return
 
     def _profile(self, items: list[pytest.Item], pass_name: str, report: Path) -> bool:
-        """False if a test ruined the worker, so that the pass must start again without it."""
-        command = tool.profile_command(self._ncu, pass_name, report)
-        worker = client.start_worker(self._config, self._sys_path, command)
+        """Run the tests under ncu, and return whether the worker lasted.
+
+        If a test ruined it, the pass must start again without that test.
+        """
+        command = tool.profile_command(self.ncu, pass_name, report)
+        worker = client.start_worker(self.config, self.sys_path, command)
         try:
             worker.collect(client.files_of(items))
             for item, nextitem in zip(items, [*items[1:], None], strict=True):
@@ -95,35 +97,36 @@ class Profiler:
         return worker.usable
 
     def _profile_test(
-        self, worker: Worker, item: pytest.Item, nextitem: pytest.Item | None
+        self, worker: client.Worker, item: pytest.Item, nextitem: pytest.Item | None
     ) -> None:
-        capture = self._captures[item]
-        for report in client.run_in_worker(worker, item, nextitem, self._timeout_s, capture):
+        rerun = self._reruns[item]
+        for report in client.run_in_worker(worker, item, nextitem, self._timeout_s, rerun):
             if report.failed:
-                fault: Fault = (
-                    "setup" if reports.detach(report).fault == "setup" else "profile_failed"
-                )
+                is_setup = reports.detach(report).fault == "setup"
+                fault: Fault = "setup" if is_setup else "profile_failed"
                 message = f"the test failed under ncu:\n{report.longreprtext}\n{report.capstdout}"
                 self.failures.setdefault(item, ProfileFailure(fault, message.rstrip()))
 
     def _export(self, report: Path, pass_name: str) -> list[KernelProfile]:
+        """Diagnose the report's kernels, and write its summary and details beside it."""
         try:
-            launches = read_report(report, self._ncu)
+            launches = read_report(report, self.ncu)
         except NoLaunches:
             return []
         kernels = diagnose_all(launches, ranges=self._ranges)
-        ranges = [f"NVTX range {name}: {each.case}" for name, each in self._ranges.items()]
+        ranges = [f"NVTX range {name}: {source.case}" for name, source in self._ranges.items()]
         summary = "\n".join([*text.describe(kernels, whole=True), "", *ranges, ""])
         write_text(report.with_name(f"{pass_name}_summary.txt"), summary)
-        details = tool.export_page(self._ncu, report, "--page=details")
+        details = tool.export_page(self.ncu, report, "--page=details")
         write_text(report.with_name(f"{pass_name}_details.txt"), details)
         return kernels
 
     def _empty_profile(self, item: pytest.Item, kernels: Sequence[KernelProfile]) -> str | None:
-        capture = self._captures[item]
+        """Return why the profile holds nothing for one of the test's cases, or None."""
+        rerun = self._reruns[item]
         called = [
             self._ranges[name].case
-            for name, case in zip(capture.labels, capture.cases, strict=True)
+            for name, case in zip(rerun.labels, rerun.cases, strict=True)
             if case.called
         ]
         if not called:
@@ -135,6 +138,7 @@ class Profiler:
 
 
 def _source(item: pytest.Item, case: str) -> Source:
+    """Return what the diagnosis needs to know of a case's source."""
     if not uses_kernel(item) or (candidate := markers.bind(item).candidate) is None:
         return Source(case)
     asked = settings_of(item.config).build.backend

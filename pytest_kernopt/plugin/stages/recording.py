@@ -1,12 +1,14 @@
-"""Turning a session with `--kernel` into an iteration.
+"""Turns a session with `--kernel` into an iteration.
 
-What recording an iteration needs to know of the collected tests, as plain data.
+A controller describes its collected tests in a `Plan`. That is plain data, so that xdist's
+coordinator, which collects nothing, can record too.
 """
 
 import contextlib
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,7 @@ from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import write_record
 from pytest_kernopt.core.records import Device, KernelProfile, Ranking, Record
-from pytest_kernopt.core.settings import OtherVersion, Settings
+from pytest_kernopt.core.settings import Settings
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.plugin import markers, results
 from pytest_kernopt.plugin.configuration import display_path, from_root, settings_of
@@ -25,35 +27,32 @@ from pytest_kernopt.plugin.results import FinishedTest, SessionResults, record_n
 from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.problem import problem_hash, problem_title
 from pytest_kernopt.profiling.preflight import Preflight
+from pytest_kernopt.runs.history import records
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
-from pytest_kernopt.runs.history.records import (
-    PROBLEMS_TOLERANCE,
-    Evaluation,
-    Scope,
-    Title,
-    checks_off_in_scope,
-    dimensions,
-    shapes_hash,
-)
 from pytest_kernopt.runs.history.run import Recorded, Run, Session, SessionReport, Version, announce
 from pytest_kernopt.runs.history.verdicts import judge_alone
 
 
 class Argument(Record, frozen=True):
+    """A pytest argument, split around its path so that the path can be moved."""
+
     prefix: str
     path: str | None
     suffix: str
 
 
 class Plan(Record, frozen=True):
-    """Paths are relative to rootdir, which may lie elsewhere on another host."""
+    """What recording an iteration needs to know of the collected tests.
 
-    scope: Scope
-    title: Title
-    # Of the tests that use the candidate, in the order in which they are ranked.
+    Its paths are relative to rootdir, which may lie elsewhere on another host.
+    """
+
+    scope: records.Scope
+    title: records.Title
+    # These are of the tests that use the candidate, in the order in which they are ranked.
     positions: tuple[int, ...]
     has_reference: bool
-    # Those that select the profiled tests.
+    # These select the profiled tests.
     arguments: tuple[Argument, ...]
     problem_files: tuple[str, ...]
     test_files: tuple[str, ...]
@@ -65,6 +64,7 @@ def make_plan(
     positions: Mapping[pytest.Item, int],
     device: Device,
 ) -> Plan:
+    """Return the plan for these tests, which are those that use the `kernel` fixture."""
     settings = settings_of(config)
     assert settings.home is not None
 
@@ -72,18 +72,20 @@ def make_plan(
         return os.path.relpath(path, config.rootpath)
 
     bound = (markers.bind(item).problem for item in items)
-    problems = list({(each.reference, each.task_file): each for each in bound}.values())
+    problems = list({(problem.reference, problem.task_file): problem for problem in bound}.values())
     only, *others = {problem.task.ranking_by for problem in problems}
     ranking_by: Ranking = "geom" if others else only
     params = {item: markers.shape_param(item) or markers.ShapeParam() for item in items}
-    scope = Scope(
+    tests = sorted((record_name(item), records.dimensions(params[item])) for item in items)
+    problem_files = (file for problem in problems for file in problem.files())
+    scope = records.Scope(
         problem=problem_hash(problems),
-        shapes=shapes_hash(params.values()),
+        shapes=records.shapes_hash(params.values()),
         device=device.name,
-        tests=cache.digest(*sorted((record_name(i), dimensions(params[i])) for i in items)),
-        tolerance=str(settings.tolerance) or PROBLEMS_TOLERANCE,
+        tests=cache.digest(*tests),
+        tolerance=str(settings.tolerance) or records.PROBLEMS_TOLERANCE,
         ranking_by=ranking_by,
-        checks_off=checks_off_in_scope(settings.checks),
+        checks_off=records.checks_off_in_scope(settings.checks),
         ptr_size=settings.ptr_size,
     )
     if ranking_by == "last":  # It must be the same shape in whatever order they run.
@@ -93,14 +95,14 @@ def make_plan(
     test_files |= {path.with_name("conftest.py") for path in (*test_files, settings.home)}
     return Plan(
         scope=scope,
-        title=Title(problem_title(problems), shapes.describe(list(params.values()))),
+        title=records.Title(problem_title(problems), shapes.describe(list(params.values()))),
         positions=tuple(positions[item] for item in items),
         has_reference=all(problem.reference for problem in problems),
         arguments=tuple(
             Argument(prefix, relative(path) if path else None, suffix)
             for prefix, path, suffix in results.selecting_arguments(config, profiled)
         ),
-        problem_files=tuple(dict.fromkeys(relative(f) for p in problems for f in p.files())),
+        problem_files=tuple(dict.fromkeys(map(relative, problem_files))),
         test_files=tuple(sorted(map(relative, test_files))),
     )
 
@@ -111,11 +113,11 @@ def _place_in_task(item: pytest.Item) -> tuple[bool, int, str]:
 
 
 class Unfinished(SetupError):
-    pass
+    """The session stopped before all of the kernel's tests had run."""
 
 
 def read_version(settings: Settings) -> Version:
-    """Before the tests run, so that the snapshot is of the source that they load."""
+    """Read the kernel before its tests run, so that the snapshot is of the source they load."""
     assert settings.kernel is not None
     assert settings.home is not None
     sources = read_sources(settings.kernel)
@@ -127,23 +129,23 @@ def read_version(settings: Settings) -> Version:
     )
 
 
+@dataclass
 class Recording:
-    def __init__(
-        self, config: pytest.Config, plan: Plan, version: Version, results: SessionResults
-    ) -> None:
-        self._plan = plan
-        self._config = config
-        self._absolute = functools.partial(from_root, config)
-        self._settings = settings_of(config)
-        self._version = version
-        self._results = results
-        self._run = Run(version, plan.scope, plan.title, self._settings)
+    """The iteration that a session is about to add to its run."""
+
+    config: pytest.Config
+    plan: Plan
+    version: Version
+    results: SessionResults
+
+    def __post_init__(self) -> None:
+        self._absolute = functools.partial(from_root, self.config)
+        self._settings = settings_of(self.config)
+        self.run = Run(self.version, self.plan.scope, self.plan.title, self._settings)
 
     def needs_paired_timing(self) -> bool:
+        """Return whether the verdict depends on timing this version in turns with others."""
         return judge_alone(self._evaluation(())) is None
-
-    def other_versions(self) -> list[OtherVersion]:
-        return self._run.other_versions()
 
     def finish(
         self,
@@ -152,46 +154,46 @@ class Recording:
         profile: Sequence[KernelProfile],
         reports: Path | None,
     ) -> tuple[Path, list[str]]:
-        """Store the iteration. Returns its folder and the lines that announce it."""
+        """Store the iteration, and return its folder and the lines that announce it."""
         evaluation = self._evaluation(profile)
         hashes = {case.source_hash for test in evaluation.tests for case in test.cases}
-        if hashes - {None, self._version.source_hash}:
+        if hashes - {None, self.version.source_hash}:
             raise SetupError("the kernel was edited while its tests ran. Run them again.")
-        if not evaluation.failure and len(evaluation.tests) < len(self._plan.positions):
+        if not evaluation.failure and len(evaluation.tests) < len(self.plan.positions):
             raise Unfinished("the session stopped before all of the kernel's tests had run.")
         texts = {
             f"benchmark.{stream}.txt": "".join(
-                f"--- {entry.record.name}\n{text}\n"
-                for entry in self._entries()
-                if (text := getattr(entry, stream))
+                f"--- {test.record.name}\n{text}\n"
+                for test in self._tests()
+                if (text := getattr(test, stream))
             )
             for stream in ("stdout", "stderr")
         }
         arguments = [
-            (each.prefix, Path(self._absolute(each.path)) if each.path else None, each.suffix)
-            for each in self._plan.arguments
+            (arg.prefix, Path(self._absolute(arg.path)) if arg.path else None, arg.suffix)
+            for arg in self.plan.arguments
         ]
-        recorded = self._run.add(Session(evaluation, texts, reports, why_not_paired, arguments))
+        recorded = self.run.add(Session(evaluation, texts, reports, why_not_paired, arguments))
         with contextlib.suppress(OSError):  # The iteration is stored, and must be announced.
             preflight.write(recorded.run.folder)
         if self._settings.receipt is not None:
             write_record(self._settings.receipt, self._receipt(recorded))
-        lines = announce(recorded, functools.partial(display_path, self._config))
+        lines = announce(recorded, functools.partial(display_path, self.config))
         return recorded.run.folder / recorded.iteration.folder, lines
 
-    def _entries(self) -> list[FinishedTest]:
-        return list(filter(None, map(self._results.at, self._plan.positions)))
+    def _tests(self) -> list[FinishedTest]:
+        return list(filter(None, map(self.results.at, self.plan.positions)))
 
-    def _evaluation(self, profile: Sequence[KernelProfile]) -> Evaluation:
-        assert self._results.device is not None
-        return Evaluation(
-            source_hash=self._version.source_hash,
-            backend=self._version.backend,
-            has_reference=self._plan.has_reference,
-            device=self._results.device,
-            tests=tuple(entry.record for entry in self._entries()),
+    def _evaluation(self, profile: Sequence[KernelProfile]) -> records.Evaluation:
+        assert self.results.device is not None
+        return records.Evaluation(
+            source_hash=self.version.source_hash,
+            backend=self.version.backend,
+            has_reference=self.plan.has_reference,
+            device=self.results.device,
+            tests=tuple(test.record for test in self._tests()),
             profile=tuple(profile),
-            ranking_by=self._plan.scope.ranking_by,
+            ranking_by=self.plan.scope.ranking_by,
             arch=self._settings.build.arch,
             nvcc_flags=self._settings.build.nvcc_flags,
         )
@@ -200,9 +202,9 @@ class Recording:
         return SessionReport(
             run=str(recorded.run.folder),
             iteration=recorded.iteration.iteration,
-            memory=str(self._run.memory.path),
-            topic=self._run.topic,
-            problem_files=tuple(map(self._absolute, self._plan.problem_files)),
-            test_files=tuple(map(self._absolute, self._plan.test_files)),
+            memory=str(self.run.memory.path),
+            topic=self.run.topic,
+            problem_files=tuple(map(self._absolute, self.plan.problem_files)),
+            test_files=tuple(map(self._absolute, self.plan.test_files)),
             warnings=tuple(recorded.warnings),
         )

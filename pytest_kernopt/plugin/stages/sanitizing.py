@@ -1,4 +1,4 @@
-"""Running tests again under compute-sanitizer: on request, and to locate a stray access."""
+"""Runs tests again under compute-sanitizer: on request, and to locate a stray access."""
 
 import json
 import os
@@ -16,8 +16,7 @@ from pytest_kernopt.plugin import internals, markers, reports
 from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.worker import client
-from pytest_kernopt.plugin.worker.client import Worker
-from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.plugin.worker.protocol import Rerun
 from pytest_kernopt.profiling import sanitizer
 from pytest_kernopt.profiling.source_map import SourceMap
 
@@ -35,42 +34,41 @@ class _Tool:
         folder = Path(internals.new_temp_folder(config, f"kernopt-{name}") or tempfile.mkdtemp())
         self._log, self._tensors = folder / "log", folder / "tensors"
         self._read_up_to = 0
-        self.is_spent = False
+        self.must_restart = False
         program = sanitizer.find_sanitizer(settings_of(config).sanitizer_bin)
-        self.worker: Worker = client.start_worker(
-            config, sys_path, sanitizer.command(program, name, self._log)
-        )
+        command = sanitizer.command(program, name, self._log)
+        self.worker = client.start_worker(config, sys_path, command)
 
     def run(
         self, item: pytest.Item, files: Sequence[str], attachment: reports.Attachment
     ) -> list[str]:
-        """Lines on the errors that it found. Raises SetupError if it could not look."""
+        """Return lines on the errors that the tool finds. Raise SetupError if it could not look."""
         self._tensors.write_bytes(b"")
         self.worker.collect(files)
-        capture = Capture(
-            attachment.cases, (str(self._tensors),) * len(attachment.cases), "sanitizer"
-        )
+        labels = (str(self._tensors),) * len(attachment.cases)
+        rerun = Rerun(attachment.cases, labels, "sanitizer")
         timeout_s = settings_of(item.config).tool_timeout_s
-        ran = list(client.run_in_worker(self.worker, item, None, timeout_s, capture))
-        said = self._new_in_log()
+        ran = list(client.run_in_worker(self.worker, item, None, timeout_s, rerun))
+        log = self._new_in_log()
         # The limit on reports is for the whole process, where it would hide a later test's.
-        self.is_spent = sanitizer.has_reports(said)
-        if errors := sanitizer.errors_in(said, self.name):
+        self.must_restart = sanitizer.has_reports(log)
+        if errors := sanitizer.errors_in(log, self.name):
             listed = self._tensors.read_text("utf-8").splitlines()
             candidate = markers.bind(item).candidate if uses_kernel(item) else None
             names = _own_names(candidate, errors) if candidate else {}
-            return sanitizer.describe(
-                errors, [sanitizer.Extent(*json.loads(each)) for each in listed], names
-            )
-        failures = [sanitizer.tool_failure(said), *(reports.message_of(r) for r in ran if r.failed)]
+            extents = [sanitizer.Extent(*json.loads(line)) for line in listed]
+            return sanitizer.describe(errors, extents, names)
+        failures = [sanitizer.tool_failure(log)]
+        failures += [reports.message_of(report) for report in ran if report.failed]
         if why := next(filter(None, failures), None):
             raise SetupError(f"the test could not run under {self.name}: {why}")
         return []
 
     def _new_in_log(self) -> str:
-        """Another process writes it, so it is read once it has stopped growing."""
+        """Return the log's new text once it has stopped growing, as another process writes it."""
         size = -1
-        while size != (size := self._log.stat().st_size if self._log.exists() else 0):
+        while (new_size := self._log.stat().st_size if self._log.exists() else 0) != size:
+            size = new_size
             time.sleep(_QUIET_S)
         if not size:
             return ""
@@ -81,6 +79,7 @@ class _Tool:
 
 
 def _own_names(candidate: Path, errors: Sequence[sanitizer.Error]) -> dict[str, str]:
+    """Return the user's file name for each copy's name that the sanitizer may report."""
     source_map, names = SourceMap(candidate, read_sources(candidate)), {COPY_NAME: candidate.name}
     for error in errors:
         own = source_map.own_files(error.kernel, error.places)
@@ -89,49 +88,49 @@ def _own_names(candidate: Path, errors: Sequence[sanitizer.Error]) -> dict[str, 
 
 
 class Sanitizing:
+    """The sanitizer's workers, and the changes that their findings make to tests' reports."""
+
     def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
+        self.files: Sequence[str] = ()  # Each tool's worker collects these.
         self._config = config
         self._sys_path = sys_path
         self._is_asked_for = settings_of(config).sanitize
         self._tools: dict[str, _Tool] = {}
         self._located: set[str] = set()
 
-    def amended(
-        self, item: pytest.Item, files: Sequence[str], ran: Iterable[pytest.TestReport]
+    def amend_reports(
+        self, item: pytest.Item, ran: Iterable[pytest.TestReport]
     ) -> Iterator[pytest.TestReport]:
-        """The test's reports. From its call's on they wait, if the sanitizer has yet to speak."""
-        held = yield from reports.holding_back(ran, lambda report: self._wants(item, report))
+        """Yield a test's reports. If it is to run again, they wait from its call's report on."""
+        held = yield from reports.holding_back(ran, lambda report: self._is_to_rerun(item, report))
         if held:
             attachment = reports.attachment_of(held[-1])
             if held[0].failed:
-                held[0] = self._with_location(item, files, held[0], attachment)
+                held[0] = self._with_location(item, held[0], attachment)
             elif any(case.called for case in attachment.cases):
-                held[0] = self._verdict(item, files, held, attachment)
+                held[0] = self._verdict(item, held, attachment)
         yield from held
 
     def stop(self) -> None:
         while self._tools:
             self._tools.popitem()[1].worker.close()
 
-    def _wants(self, item: pytest.Item, report: pytest.TestReport) -> bool:
+    def _is_to_rerun(self, item: pytest.Item, report: pytest.TestReport) -> bool:
         if report.when != "call" or type(report) is not pytest.TestReport:
             return False
         if not report.failed:
             return report.passed and self._is_asked_for
         is_new = item.nodeid.partition("[")[0] not in self._located
-        has_turn = self._is_asked_for or (is_new and len(self._located) < _FUNCTIONS_LOCATED)
-        return has_turn and reports.attachment_of(report).is_stray_access
+        may_locate = self._is_asked_for or (is_new and len(self._located) < _FUNCTIONS_LOCATED)
+        return may_locate and reports.attachment_of(report).is_stray_access
 
     def _with_location(
-        self,
-        item: pytest.Item,
-        files: Sequence[str],
-        report: pytest.TestReport,
-        attachment: reports.Attachment,
+        self, item: pytest.Item, report: pytest.TestReport, attachment: reports.Attachment
     ) -> pytest.TestReport:
+        """Return the report of a stray access, with the source line if memcheck finds it."""
         self._located.add(item.nodeid.partition("[")[0])
         try:
-            found = self._errors(item, files, attachment, ["memcheck"])
+            found = self._errors(item, attachment, ["memcheck"])
         except SetupError:
             return report  # The verdict stands without a source line.
         finally:
@@ -143,41 +142,35 @@ class Sanitizing:
         return reports.failed_instead(item, report, "\n".join([what, *found, rest]), "wrong_result")
 
     def _verdict(
-        self,
-        item: pytest.Item,
-        files: Sequence[str],
-        held: list[pytest.TestReport],
-        attachment: reports.Attachment,
+        self, item: pytest.Item, held: list[pytest.TestReport], attachment: reports.Attachment
     ) -> pytest.TestReport:
+        """Return the call's report of a test that passed, or a failed one if a tool objects."""
         shape = markers.shape_param(item)
         names = ["memcheck"] if shape is not None and shape.is_benchmark else list(sanitizer.TOOLS)
         try:
-            found = self._errors(item, files, attachment, names)
+            found = self._errors(item, attachment, names)
         except SetupError as error:
             return reports.failed_instead(item, held[0], str(error), "setup")
         if found:
             return reports.failed_instead(item, held[0], "\n".join(found), "wrong_result")
-        cases = tuple(each.replace(sanitized_by=tuple(names)) for each in attachment.cases)
+        cases = tuple(case.replace(sanitized_by=tuple(names)) for case in attachment.cases)
         reports.attach(held[-1], attachment.replace(cases=cases))
         return held[0]
 
     def _errors(
-        self,
-        item: pytest.Item,
-        files: Sequence[str],
-        attachment: reports.Attachment,
-        names: list[str],
+        self, item: pytest.Item, attachment: reports.Attachment, names: list[str]
     ) -> list[str]:
-        for name in names:  # All at once, so that they import torch side by side.
+        """Run the test under each named tool, and return the lines of the first that objects."""
+        for name in names:  # All start at once, so that they import torch side by side.
             if name not in self._tools:
                 self._tools[name] = _Tool(name, self._config, self._sys_path)
         for name in names:
             self._tools[name].worker.device()  # None may still be starting while a test is timed.
         for name in names:
             try:
-                if lines := self._tools[name].run(item, files, attachment):
+                if lines := self._tools[name].run(item, self.files, attachment):
                     return [f"compute-sanitizer's {name} finds:", *lines]
             finally:
-                if self._tools[name].is_spent or not self._tools[name].worker.usable:
+                if self._tools[name].must_restart or not self._tools[name].worker.usable:
                     self._tools.pop(name).worker.close()
         return []

@@ -1,6 +1,7 @@
-"""The cases of one test, behind the `kernel`, `reference` and `kernopt` fixtures.
+"""Makes the cases of one test, for the `kernel`, `reference` and `kernopt` fixtures.
 
-A case that takes its samples when the controller says, in turns with another process's.
+When a test runs again under a tool or for paired timing, its cases are of another class. The one
+that is timed in turns with an earlier commit's process is defined here.
 """
 
 import contextlib
@@ -33,7 +34,6 @@ from pytest_kernopt.plugin import markers
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.extensions import formats_of
 from pytest_kernopt.plugin.worker import protocol
-from pytest_kernopt.plugin.worker.protocol import Capture
 from pytest_kernopt.problems import shapes
 from pytest_kernopt.problems.format import detect
 from pytest_kernopt.problems.request import Reference, Request
@@ -42,14 +42,17 @@ from pytest_kernopt.profiling.ncu.tool import range_name
 from pytest_kernopt.runs.gate.checkout import FilesUsed
 from pytest_kernopt.runs.history.layout import autotune_choices_of
 
-# Says something to the controller, and returns what that says next.
+# Such a function sends a message to the controller, and returns the controller's next one.
 Exchange = Callable[[object], object]
 
 _RANGES = itertools.count()
 
 
 class CommitPairedCase(RepeatedCase):
-    """Today's has passed its checks, as `earlier` records. The commit's is not checked."""
+    """A case that takes samples when the controller asks, in turns with another process's.
+
+    The current version has passed its checks, as `earlier` records. The commit's is not checked.
+    """
 
     def __init__(
         self,
@@ -63,59 +66,58 @@ class CommitPairedCase(RepeatedCase):
         self._exchange = exchange
 
     def benchmark(self) -> Result:
-        if isinstance(asked := self._say(protocol.Arrived(self._earlier.name)), protocol.WarmUp):
+        request = self._exchange_unlocked(protocol.AtBenchmark(self._earlier.name))
+        if isinstance(request, protocol.WarmUp):
             with self._reporting():
-                side = PairedVersion(self._reference, self._earlier_checks(), None)
-                warm = self._warm_up(side, asked.choices)
+                version = PairedVersion(self._reference, self._earlier_checks(), None)
+                warm = self._warm_up(version, request.choices)
                 with self._runtime.access.lock.released():
-                    self._take_turns(side, warm)
+                    self._take_turns(version, warm)
         return Result(self._earlier, self._conditions.skip)
 
-    def _take_turns(self, side: PairedVersion, reply: object) -> None:
-        while isinstance(asked := self._exchange(reply), protocol.Take):
+    def _take_turns(self, version: PairedVersion, reply: object) -> None:
+        """Send `reply`, then take samples for as long as the controller asks for them."""
+        while isinstance(request := self._exchange(reply), protocol.TakeSamples):
             try:
-                reply = protocol.Taken(self._median_us(side, asked.count))
+                reply = protocol.SamplesTaken(self._median_us(version, request.count))
             except BaseException as error:
-                self._exchange(protocol.Failed(f"{type(error).__name__}: {error}"))
+                self._exchange(protocol.SamplingFailed(f"{type(error).__name__}: {error}"))
                 raise
 
-    def _say(self, message: object) -> object:
+    def _exchange_unlocked(self, message: object) -> object:
         synchronize(self._runtime.device)
         with self._runtime.access.lock.released():
             return self._exchange(message)
 
-    def _warm_up(self, side: PairedVersion, choices: dict[str, str]) -> protocol.Warm:
+    def _warm_up(self, version: PairedVersion, choices: dict[str, str]) -> protocol.WarmedUp:
         with self._runtime.autotuners.sharing(choices) as chosen:
-            side.warm_up({})
-        functions, kernels = _files_run_by(side)
+            version.warm_up({})
+        functions, kernels = _files_run_by(version)
         timer = self._runtime.timer
-        self._median_us(side, 1)  # What the timer sets up must not fall outside this turn.
+        self._median_us(version, 1)  # What the timer sets up must not fall outside this turn.
         tensors = self._reference.first.arguments.tensors.values()
-        inputs = ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
+        inputs = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
         files = filter(None, map(file_of_module, list(sys.modules.values())))
         imported = frozenset(filter(is_users, files))
-        return protocol.Warm(
-            chosen,
-            timer.name,
-            inputs.replace("torch.", ""),
-            FilesUsed(functions, kernels, imported),
-        )
+        used = FilesUsed(functions, kernels, imported)
+        return protocol.WarmedUp(chosen, timer.name, inputs.replace("torch.", ""), used)
 
-    def _median_us(self, side: PairedVersion, count: int) -> float:
+    def _median_us(self, version: PairedVersion, count: int) -> float:
         ready: list[Call] = []
         with contextlib.ExitStack() as turn:
 
             def prepare() -> None:
                 turn.close()
-                ready[:] = [turn.enter_context(side.ready())]
+                ready[:] = [turn.enter_context(version.ready())]
 
             work = Workload(lambda: ready[0](), prepare)
-            samples = self._runtime.timer.sample(work, count, side.host_us)
+            samples = self._runtime.timer.sample(work, count, version.host_us)
         synchronize(self._runtime.device)
-        return statistics.median(each.duration_us for each in samples)
+        return statistics.median(sample.duration_us for sample in samples)
 
 
-def _files_run_by(side: PairedVersion) -> tuple[frozenset[str], frozenset[str]]:
+def _files_run_by(version: PairedVersion) -> tuple[frozenset[str], frozenset[str]]:
+    """Call the candidate, and return the files of the functions and Triton kernels that ran."""
     functions, kernels = set(), set()
 
     def note(frame: FrameType, event: str, argument: object) -> None:
@@ -124,7 +126,7 @@ def _files_run_by(side: PairedVersion) -> tuple[frozenset[str], frozenset[str]]:
             if kernel := file_of_launch(frame):
                 kernels.add(kernel)
 
-    with side.ready() as call:
+    with version.ready() as call:
         before = sys.getprofile()
         sys.setprofile(note)
         try:
@@ -134,33 +136,31 @@ def _files_run_by(side: PairedVersion) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(functions), frozenset(kernels)
 
 
+@dataclasses.dataclass
 class Cases:
-    def __init__(
-        self,
-        item: pytest.Item,
-        conditions: Conditions,
-        capture: Capture | None,
-        cuda_on_cpu: CudaOnCpu,
-        exchange: Exchange,
-    ) -> None:
-        self.runtime = conditions.runtime
+    """The cases of one test. Making this seeds torch for the test."""
+
+    item: pytest.Item
+    conditions: Conditions
+    rerun: protocol.Rerun | None
+    cuda_on_cpu: CudaOnCpu
+    exchange: Exchange
+
+    def __post_init__(self) -> None:
+        self.runtime = self.conditions.runtime
+        self.settings = settings_of(self.item.config)
+        self.seed = DEFAULT_SEED if self.settings.seed is None else self.settings.seed
         self.places: list[str] = []
-        self._item = item
-        self._conditions = conditions
-        self._capture = capture
-        self._cuda_on_cpu = cuda_on_cpu
-        self._exchange = exchange
         self._cases: list[Case] = []
-        self._seed = settings_of(item.config).seed
         memory.free_garbage(self.runtime.device.kind)
-        self.seed = DEFAULT_SEED if self._seed is None else self._seed
-        seed_torch(self.seed)  # So that the command to reproduce it sees the inputs that failed.
+        seed_torch(self.seed)  # The command that reproduces a failure must see the same inputs.
 
     def records(self) -> list[CaseRecord]:
         return [record_of(case) for case in self._cases]
 
     def kernel(self, shape: Any) -> Case:
-        binding = markers.bind(self._item)
+        """Return the `kernel` fixture's case on this shape."""
+        binding = markers.bind(self.item)
         if (candidate := binding.candidate) is None:
             raise SetupError(
                 'the `kernel` fixture has no candidate. Add @pytest.mark.kernel("FILE.py") '
@@ -171,24 +171,21 @@ class Cases:
                 f"the `kernel` fixture needs `shape` to be a dict of dimensions, not {shape!r}. "
                 "Rename this project's own `shape`, or make it a dict."
             )
-        dims = dict(shape) if self._seed is None else {**shape, "seed": self._seed}
-        settings = settings_of(self._item.config)
-        checks, _ = self._conditions.checks_on(self._conditions.switches)
-        request = Request(self.runtime, settings, checks, candidate, binding.problem, dims)
+        dims = self._with_seed(shape)
+        checks, _ = self.conditions.checks_on(self.conditions.switches)
+        request = Request(self.runtime, self.settings, checks, candidate, binding.problem, dims)
         load = functools.partial(request.spec, binding.detected.format)
-        self._cuda_on_cpu.poses_as_gpu = True
+        self.cuda_on_cpu.poses_as_gpu = True
         return self.add(f"{candidate.name} on {shapes.labels([dims])[0]}", None, load, request)
 
     def reference(self) -> Reference:
-        binding = markers.bind(self._item)
+        binding = markers.bind(self.item)
         if binding.problem.reference is None:
             raise SetupError(
                 "the `reference` fixture has no reference. Put a reference.py beside the kernel, "
                 'or name one with @pytest.mark.kernel(..., ref="FILE.py") or --ref.'
             )
-        shape = dict(markers.shape_param(self._item) or {})
-        if self._seed is not None:
-            shape["seed"] = self._seed
+        shape = self._with_seed(markers.shape_param(self.item) or {})
         return Reference(self.runtime, binding.problem, binding.detected.format, shape)
 
     def add(
@@ -198,55 +195,58 @@ class Cases:
         load: Callable[[], CaseSpec],
         request: Request | None = None,
     ) -> Case:
+        """Make the test's next case, of the class that this run of the test calls for."""
         index = len(self._cases)
         name = name or (str(index + 1) if index else "")
         if any(record.name == name for record in self.records()):
             raise SetupError(f"this test already has a case named {name!r}. Choose another name.")
-        capture, conditions = self._capture, self._conditions
+        rerun, conditions = self.rerun, self.conditions
         case: Case
-        if capture is None:
+        if rerun is None:
             shape = request.shape if request else None
-            dims = plain_value(dict(shape or markers.shape_param(self._item) or {}))
-            if (settings := settings_of(self._item.config)).under_ncu:
-                choices, why = autotune_choices_of(settings.kernel), conditions.why_not_timed
+            dims = plain_value(dict(shape or markers.shape_param(self.item) or {}))
+            if self.settings.under_ncu:
+                choices, why = autotune_choices_of(self.settings.kernel), conditions.why_not_timed
                 record = CaseRecord(name, dims, why_not_timed=why, autotune_choices=choices)
                 case = ProfiledCase(title, record, load, conditions, range_name(next(_RANGES)))
             else:
                 case = Case(title, CaseRecord(name, dims), load, conditions)
-        elif capture.tool == "commit":  # A commit's test may have other cases than today's.
-            earlier = next((each for each in capture.cases if each.name == name), CaseRecord(name))
-            case = CommitPairedCase(title, earlier, load, conditions, self._exchange)
-        elif index >= len(capture.cases):
+        elif rerun.purpose == "commit":  # A commit's test may have other cases than it has now.
+            earlier = next((old for old in rerun.cases if old.name == name), CaseRecord(name))
+            case = CommitPairedCase(title, earlier, load, conditions, self.exchange)
+        elif index >= len(rerun.cases):
             raise SetupError("the test made more cases when it ran again. Make it repeatable.")
-        elif capture.tool == "paired":
-            loads = (
-                {r: functools.partial(self._load_other, request, r) for r in capture.other_versions}
-                if request
-                else {}
-            )
-            case = PairedCase(title, capture.cases[index], load, conditions, loads)
+        elif rerun.purpose == "paired":
+            loads: dict[OtherVersion, Callable[[], CaseSpec]] = {}
+            if request:
+                for other in rerun.other_versions:
+                    loads[other] = functools.partial(self._load_other, request, other)
+            case = PairedCase(title, rerun.cases[index], load, conditions, loads)
         else:
-            kind = ProfiledCase if capture.tool == "ncu" else SanitizedCase
-            case = kind(title, capture.cases[index], load, conditions, capture.labels[index])
+            kind = ProfiledCase if rerun.purpose == "ncu" else SanitizedCase
+            case = kind(title, rerun.cases[index], load, conditions, rerun.labels[index])
         self._cases.append(case)
         return case
 
+    def _with_seed(self, shape: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(shape) if self.settings.seed is None else {**shape, "seed": self.seed}
+
     def _load_other(self, request: Request, other: OtherVersion) -> CaseSpec:
-        formats = formats_of(self._item, request.settings.home)
+        formats = formats_of(self.item, request.settings.home)
         settings = dataclasses.replace(request.settings, build=other.build)
         request = dataclasses.replace(request, settings=settings, candidate=other.path)
         return request.spec(detect(formats, other.path, request.problem.reference).format)
 
 
 class Kernopt:
-    """The `kernopt` fixture."""
+    """The `kernopt` fixture, which makes cases of functions that a project already has."""
 
     def __init__(self, cases: Cases) -> None:
         self._cases = cases
 
     @property
     def device(self) -> torch.device:
-        """Where to make tensors: the GPU, or the CPU if there is none."""
+        """The device to make tensors on: the GPU, or the CPU if there is none."""
         return torch.device(self._cases.runtime.device.kind)
 
     def case(
@@ -259,7 +259,23 @@ class Kernopt:
         rtol: float | None = None,
         name: str | None = None,
     ) -> Case:
-        """A case from two functions. `inputs` returns their arguments: a tuple, or a single one."""
+        """Make a case from two functions.
+
+        Args:
+            candidate: The function under test.
+            reference: The trusted function that the candidate must match, if there is one.
+            inputs: A function that returns the arguments, as a tuple, a list or a single one. It
+                is called again after other seeds, so it should draw new values each time.
+            atol: The absolute tolerance, in place of the default.
+            rtol: The relative tolerance, in place of the default.
+            name: The name that tells this case from the test's others in tables.
+
+        Returns:
+            The case, which can be called, checked and timed.
+
+        Raises:
+            SetupError: An argument is not valid, or the test already has a case of this name.
+        """
         if not callable(candidate) or not (reference is None or callable(reference)):
             raise SetupError("kernopt.case takes the two functions themselves, not their results.")
         if not callable(inputs):
@@ -272,11 +288,16 @@ class Kernopt:
                 seed_torch(self._cases.seed + number)
             return Inputs.of(inputs())
 
+        model = candidate if isinstance(candidate, torch.nn.Module) else None
         spec = CaseSpec(
-            *(candidate, reference, make_inputs, tolerance),
-            candidate_model=candidate if isinstance(candidate, torch.nn.Module) else None,
+            candidate,
+            reference,
+            make_inputs,
+            tolerance,
+            candidate_model=model,
             may_share_inputs=True,
         )
-        self._cases.places += filter(None, [place_of(candidate)])
+        if place := place_of(candidate):
+            self._cases.places.append(place)
         title = name or getattr(candidate, "__name__", "the candidate")
         return self._cases.add(title, name, lambda: spec)

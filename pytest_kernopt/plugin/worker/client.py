@@ -1,8 +1,7 @@
-"""The controller's conversation with one worker. The controller owns every deadline.
+"""The controller's side of the conversation with a worker. The controller owns every deadline.
 
-Carrying pytest-cov's measurement into the worker.
-
-Running a pytest item in a worker, and turning what comes back into reports.
+This module starts a worker, carries pytest-cov's measurement into it, runs a pytest item there, and
+turns what comes back into reports.
 """
 
 import contextlib
@@ -24,23 +23,15 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device, Fault
 from pytest_kernopt.plugin import benchmarks, internals, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.worker import protocol
-from pytest_kernopt.plugin.worker.process import (
-    WorkerExited,
-    WorkerProcess,
-    describe_exit,
-    describe_stack,
-)
+from pytest_kernopt.plugin.worker import process, protocol
 
 Reply = TypeVar("Reply")
 
 _STOP_WAIT_S = 20.0
 _MIN_START_WAIT_S = 120.0
-# By the out-of-memory killer, a scheduler or a person: no verdict on the kernel.
-_SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
-
-_WORKER_MODULE = "pytest_kernopt.plugin.worker.main"
 _QUIET_WAIT_S = 3.0
+# The out-of-memory killer, a scheduler or a person sends these, so they say nothing of the kernel.
+_SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 _HAS_TOLD_OF_WAIT = pytest.StashKey[bool]()
 
 
@@ -53,30 +44,28 @@ class WorkerLost(Exception):
 
 
 class Worker:
-    """`waiting` is entered while another process keeps the worker from its device."""
+    """The controller's handle on one worker. Once it is not `usable`, it must be replaced."""
 
     def __init__(
-        self,
-        process: WorkerProcess,
-        start: protocol.Start,
-        build_timeout_s: float,
-        waiting: Waiting,
+        self, config: pytest.Config, start: protocol.Start, started: process.WorkerProcess
     ) -> None:
-        self._waiting = waiting
         self.usable = True
-        self.process = process
-        self._build_timeout_s = build_timeout_s
+        self.process = started
+        self._waiting: Waiting = lambda: announcing_wait(config)
+        self._build_timeout_s = settings_of(config).build_timeout_s
         self._device: Device | None = None
         self._collected: protocol.Collected | None = None
         self._idle = False
-        process.send(start)
+        started.send(start)
 
     def device(self) -> Device:
+        """Wait until the worker has opened its device, and return that."""
         if self._device is None:
             self._device = self._await(protocol.Ready, "starting").device
         return self._device
 
     def collect(self, files: Sequence[str]) -> protocol.Collected:
+        """Have the worker collect these files. Later calls return the first call's answer."""
         if self._collected is None:
             self.device()
             self.process.send(protocol.Collect(tuple(files)))
@@ -86,7 +75,10 @@ class Worker:
         return self._collected
 
     def run(self, request: protocol.RunTest | protocol.Build) -> Iterator[object]:
-        """A test's reports and warnings, as they come. Building and waiting stop its clock."""
+        """Yield a test's reports and warnings as they come. Building and waiting stop its clock.
+
+        It raises WorkerLost if the worker dies, hangs or refuses the request.
+        """
         self._idle = False
         self.process.send(request)
         left_s, stage = request.timeout_s, "test"
@@ -95,19 +87,18 @@ class Worker:
             try:
                 limit_s = self._build_timeout_s if stage == "build" else left_s
                 message = self._receive(stage, began + limit_s)
-            except WorkerExited as exited:
-                what = f"crashed: the worker process {describe_exit(exited.returncode)}"
-                is_ours = (
-                    self.process.stage() == "problem" or exited.returncode in _SENT_FROM_OUTSIDE
-                )
-                raise self._lost("setup" if is_ours else "crashed", what) from None
+            except process.WorkerExited as exited:
+                what = f"crashed: the worker process {process.describe_exit(exited.returncode)}"
+                in_problem = self.process.stage() == "problem"
+                is_setup = in_problem or exited.returncode in _SENT_FROM_OUTSIDE
+                raise self._lost("setup" if is_setup else "crashed", what) from None
             except TimeoutError:
                 stage = self.process.stage()
                 self.process.request_stack()
                 raise self._hung(stage, request.timeout_s) from None
             if stage not in protocol.OFF_THE_CLOCK:
                 left_s -= time.monotonic() - began
-            if isinstance(message, protocol.Entered):
+            if isinstance(message, protocol.StageEntered):
                 stage = message.stage
             elif isinstance(message, protocol.Refused):
                 self.usable, self._idle = False, True
@@ -129,7 +120,7 @@ class Worker:
                     with contextlib.suppress(SetupError):
                         turn.enter_context(lock.shared())
                 self.process.send(protocol.Stop())
-                self.process.wait(timeout_s)
+                self.process.group.wait(timeout_s)
 
     def close(self) -> None:
         try:
@@ -145,8 +136,8 @@ class Worker:
 
     def _lost(self, fault: Fault, what: str) -> WorkerLost:
         self.usable = False
-        self.process.kill()  # At once, since it may hold its device's lock.
-        return WorkerLost(fault, f"{what}\n{describe_stack(self.process.stack())}".rstrip())
+        self.process.group.kill()  # It cannot wait, since it may hold its device's lock.
+        return WorkerLost(fault, f"{what}\n{process.describe_stack(self.process.stack())}".rstrip())
 
     def _hung(self, stage: str, timeout_s: float) -> WorkerLost:
         doing, limit_s, option = "running", timeout_s, "--kernopt-timeout"
@@ -161,21 +152,22 @@ class Worker:
         )
 
     def _await(self, kind: type[Reply], doing: str) -> Reply:
+        """Return the next message of this kind, or raise SetupError about what it was `doing`."""
         limit_s, stage = max(self._build_timeout_s, _MIN_START_WAIT_S), "test"
         try:
             while not isinstance(message := self._receive(stage, time.monotonic() + limit_s), kind):
-                if isinstance(message, protocol.Entered):
+                if isinstance(message, protocol.StageEntered):
                     stage = message.stage
                 elif isinstance(message, protocol.Refused):
                     self.usable = False
                     raise SetupError(message.reason)
             return message
-        except WorkerExited as exited:
+        except process.WorkerExited as exited:
             what = f"ended with status {exited.returncode}"
         except TimeoutError:
             what = "hung"
         self.usable = False
-        said = "".join([*self.process.take_output(), describe_stack(self.process.stack())])
+        said = "".join([*self.process.take_output(), process.describe_stack(self.process.stack())])
         raise SetupError(
             f"the worker process {what} while {doing}. "
             f"--kernopt-no-isolation runs without one. It printed:\n{said}"
@@ -183,7 +175,7 @@ class Worker:
 
 
 def coverage_options() -> dict[str, Any] | None:
-    """What the worker needs to write data that this process's coverage will combine."""
+    """Return what the worker needs to write data that this process's coverage will combine."""
     coverage = sys.modules.get("coverage")
     running = coverage.Coverage.current() if coverage else None
     if running is None:
@@ -194,7 +186,7 @@ def coverage_options() -> dict[str, Any] | None:
 
 
 def start_coverage(options: dict[str, Any] | None) -> Callable[[], object]:
-    """Start measuring. Returns what to call after each test, so that a crash loses only one."""
+    """Start measuring, and return what to call after each test so that a crash loses only one."""
     if options is None:
         return lambda: None
     import coverage
@@ -210,9 +202,11 @@ def start_coverage(options: dict[str, Any] | None) -> Callable[[], object]:
 def start_worker(
     config: pytest.Config, sys_path: Sequence[str], tool: Sequence[str] = ()
 ) -> Worker:
-    """Returns at once; the worker imports torch meanwhile. `tool` is a command to run it under."""
+    """Start a worker, under the command `tool` if there is one, and return while it imports."""
     start = start_message(config, under_tool=bool(tool))
-    return launch(config, sys_path, start, config.invocation_params.dir, tool)
+    return Worker(
+        config, start, process.WorkerProcess(sys_path, config.invocation_params.dir, tool)
+    )
 
 
 def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.Start:
@@ -237,23 +231,12 @@ def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.S
     )
 
 
-def launch(
-    config: pytest.Config,
-    sys_path: Sequence[str],
-    start: protocol.Start,
-    cwd: Path,
-    tool: Sequence[str] = (),
-    environment: dict[str, str] | None = None,
-) -> Worker:
-    process = WorkerProcess(_WORKER_MODULE, sys_path, cwd, tool, environment)
-    return Worker(
-        process, start, settings_of(config).build_timeout_s, lambda: telling_of_wait(config)
-    )
-
-
 @contextlib.contextmanager
-def telling_of_wait(config: pytest.Config) -> Iterator[None]:
-    """Say so, once, if it lasts. An xdist node says nothing: it waits for its fellows anyway."""
+def announcing_wait(config: pytest.Config) -> Iterator[None]:
+    """Say once in a session that it waits for the device, if the wait is long.
+
+    An xdist node says nothing, since it waits for the other nodes anyway.
+    """
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     if reporter is None or xdist.is_node(config) or _HAS_TOLD_OF_WAIT in config.stash:
         yield
@@ -261,9 +244,8 @@ def telling_of_wait(config: pytest.Config) -> Iterator[None]:
 
     def tell() -> None:
         config.stash[_HAS_TOLD_OF_WAIT] = True
-        reporter.write(
-            "\nkernopt: waiting for another session that is using the device ", flush=True
-        )
+        message = "\nkernopt: waiting for another session that is using the device "
+        reporter.write(message, flush=True)
 
     timer = threading.Timer(_QUIET_WAIT_S, tell)
     timer.start()
@@ -274,9 +256,18 @@ def telling_of_wait(config: pytest.Config) -> Iterator[None]:
 
 
 def files_of(items: Sequence[pytest.Item]) -> list[str]:
-    """What a worker must collect to find these items."""
-    files = (next(n for n in item.listchain() if isinstance(n, pytest.File)) for item in items)
+    """Return the files that a worker must collect to find these items."""
+    files = (
+        next(node for node in item.listchain() if isinstance(node, pytest.File)) for item in items
+    )
     return list(dict.fromkeys(str(file.path) for file in files))
+
+
+def run_request(
+    item: pytest.Item, nextitem: pytest.Item | None, timeout_s: float, rerun: protocol.Rerun | None
+) -> protocol.RunTest:
+    next_test = key_of(nextitem) if nextitem else None
+    return protocol.RunTest(key_of(item), next_test, timeout_s, rerun)
 
 
 def run_in_worker(
@@ -284,28 +275,25 @@ def run_in_worker(
     item: pytest.Item,
     nextitem: pytest.Item | None,
     timeout_s: float,
-    capture: protocol.Capture | None = None,
+    rerun: protocol.Rerun | None = None,
 ) -> Iterator[pytest.TestReport]:
-    """The item's reports, down to its teardown's, whatever becomes of the worker."""
+    """Run a test and yield its reports, down to its teardown's, whatever becomes of the worker."""
     config = item.config
-    request = protocol.RunTest(
-        key_of(item), key_of(nextitem) if nextitem else None, timeout_s, capture
-    )
     output = _Output(config)
     phase: reports.Phase = "setup"
     phase_began = time.monotonic()
     try:
-        for message in worker.run(request):
+        for message in worker.run(run_request(item, nextitem, timeout_s, rerun)):
             if isinstance(message, protocol.Report):
                 report = config.hook.pytest_report_from_serializable(
                     config=config,
                     data={**message.data, "nodeid": item.nodeid},  # xdist may have added a group.
                 )
                 output.add(report, worker.process.take_output(message.output_sizes))
-                if type(report) is pytest.TestReport:  # Not a subtest's.
+                if type(report) is pytest.TestReport:  # A subtest's report is of a subclass.
                     phase, phase_began = _phase_after(report), time.monotonic()
                 yield report
-            elif isinstance(message, protocol.Warned) and capture is None:
+            elif isinstance(message, protocol.Warned) and rerun is None:
                 _warn(item, message)
             elif isinstance(message, protocol.ExitRequested):
                 pytest.exit(message.reason, message.returncode)
@@ -339,26 +327,22 @@ class _Output:
 
 
 def key_of(item: pytest.Item) -> protocol.TestKey:
+    """Return what names a test in both processes."""
     return str(item.path), reports.name_in_file(item)
 
 
 def _phase_after(report: pytest.TestReport) -> reports.Phase:
+    """Return the phase that a test is in once it has made this report."""
     if getattr(report, "outcome", None) == "rerun":
         return "setup"
     return "call" if report.when == "setup" and report.passed else "teardown"
 
 
 def _warn(item: pytest.Item, warned: protocol.Warned) -> None:
-    """The worker's filters have had their say, so this only gets the warning into the summary."""
+    """Put a worker's warning into the summary. The worker's filters have already been applied."""
     category = type(warned.category, (Warning,), {})
     message = warnings.WarningMessage(
         category(warned.text), category, warned.filename, warned.lineno
     )
-    item.ihook.pytest_warning_recorded.call_historic(
-        kwargs={
-            "warning_message": message,
-            "when": "runtest",
-            "nodeid": item.nodeid,
-            "location": None,
-        }
-    )
+    details = {"when": "runtest", "nodeid": item.nodeid, "location": None}
+    item.ihook.pytest_warning_recorded.call_historic(kwargs={"warning_message": message, **details})

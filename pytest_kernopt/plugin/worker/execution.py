@@ -1,6 +1,7 @@
 """The hooks of the process that runs kernel tests: the worker, or pytest with no isolation.
 
-What becomes of a kernel test that needs a GPU and has none.
+They hold the device's lock, skip a test that needs a GPU and has none, and attach each test's cases
+and fault to its reports.
 """
 
 import contextlib
@@ -14,14 +15,7 @@ import pytest
 
 from pytest_kernopt.backends.device import still_works, synchronize
 from pytest_kernopt.backends.torch.cuda_on_cpu import CudaOnCpu, why_it_needs_a_gpu
-from pytest_kernopt.core.errors import (
-    CandidateError,
-    DeviceFault,
-    KernoptError,
-    NeedsGpu,
-    SetupError,
-    StrayAccess,
-)
+from pytest_kernopt.core import errors
 from pytest_kernopt.core.records import CaseRecord
 from pytest_kernopt.harness.case import Conditions
 from pytest_kernopt.harness.checks import built_in_checks
@@ -31,15 +25,15 @@ from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.extensions import checks_of
 from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.plugin.worker.cases import Cases
-from pytest_kernopt.plugin.worker.protocol import Capture
+from pytest_kernopt.plugin.worker.protocol import Rerun
 from pytest_kernopt.runs.tables import STRICT, strict_gaps
 
-# The rest is for the interpreter's estimate to be off by.
+# Triton's interpreter may plan on this much of a deadline, since its estimate may be off.
 _SHARE_OF_DEADLINE = 0.8
 
 
 class WithoutGpu:
-    """For one test. On a GPU, with Triton compiling, it changes nothing."""
+    """What one test does in place of using a GPU. On a GPU that Triton compiles for, it is idle."""
 
     def __init__(self, item: pytest.Item, runtime: Runtime, timeout_s: float | None) -> None:
         self.why_not_run: str | None = None
@@ -54,10 +48,11 @@ class WithoutGpu:
 
     @contextlib.contextmanager
     def skipping(self) -> Iterator[None]:
+        """Turn an exception that shows the need for a GPU into a skip."""
         try:
             yield
-        except (NeedsGpu, Exception) as error:
-            if isinstance(error, NeedsGpu):
+        except (errors.NeedsGpu, Exception) as error:
+            if isinstance(error, errors.NeedsGpu):
                 self.why_not_run = str(error)
             elif self._device.kind == "cpu":
                 self.why_not_run = why_it_needs_a_gpu(
@@ -72,15 +67,18 @@ class WithoutGpu:
         raise self._outcome(reason)
 
     def _outcome(self, reason: str) -> BaseException:
+        """Return the exception that skips the test, or fails it under --kernopt-require-gpu."""
         if (why := self._device.why_not_on_gpu) and settings_of(self._item.config).require_gpu:
-            return SetupError(f"--kernopt-require-gpu is given, and {why}: {reason}")
+            return errors.SetupError(f"--kernopt-require-gpu is given, and {why}: {reason}")
         return pytest.skip.Exception(reason)
 
 
 class Execution:
+    """The plugin that runs kernel tests on a device. The worker sets its attributes for a test."""
+
     def __init__(self, runtime: Runtime, why_not_timed: str | None, is_worker: bool) -> None:
         built_in_checks()  # Some note how things stand before any of the project's code runs.
-        self.capture: Capture | None = None
+        self.rerun: Rerun | None = None
         self.timeout_s: float | None = None
         self.exchange: Callable[[object], object] = lambda message: None
         self._runtime = runtime
@@ -92,7 +90,7 @@ class Execution:
         return tuple(self._cases.records()) if self._cases else ()
 
     def cases(self, item: pytest.Item) -> Cases:
-
+        """Make the `Cases` of the test that is being set up."""
         settings, shape = settings_of(item.config), markers.shape_param(item)
         conditions = Conditions(
             runtime=self._runtime,
@@ -105,12 +103,11 @@ class Execution:
             on_benchmark_shape=shape is not None and shape.is_benchmark,
             wants_profile=markers.wants_profile(item),
         )
-        self._cases = Cases(
-            item, conditions, self.capture, self._without_gpu.cuda_on_cpu, self.exchange
-        )
+        cuda_on_cpu = self._without_gpu.cuda_on_cpu
+        self._cases = Cases(item, conditions, self.rerun, cuda_on_cpu, self.exchange)
         return self._cases
 
-    # First, so that pytest-timeout does not count the wait.
+    # It comes first, so that pytest-timeout does not count the wait.
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
     def pytest_runtest_protocol_in_turn(self, item: pytest.Item) -> Generator[None, object, object]:
         if not is_kernel_test(item):
@@ -118,7 +115,7 @@ class Execution:
         try:
             with self._runtime.access.testing():
                 return (yield)
-        except SetupError as error:
+        except errors.SetupError as error:
             pytest.exit(f"kernopt: {error}", pytest.ExitCode.USAGE_ERROR)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -165,7 +162,7 @@ class Execution:
         if not is_kernel_test(item):
             return report
         cases, fault = self.records(), None
-        is_strict = settings_of(item.config).strict and self.capture is None
+        is_strict = settings_of(item.config).strict and self.rerun is None
         if is_strict and call.when == "call" and report.passed and (gaps := strict_gaps(cases)):
             report = reports.failed_instead(item, report, "\n".join([STRICT, *gaps]), None)
             reports.attach(report, reports.Attachment(is_kernel_right=True))
@@ -176,26 +173,26 @@ class Execution:
             if call.when == "setup" and not ran_candidate and settings_of(item.config).kernel:
                 fault = "setup"  # A broken fixture is no verdict on the kernel.
             full_trace = item.config.getoption("fulltrace", False)
-            if isinstance(call.excinfo.value, KernoptError) and not full_trace:
+            if isinstance(call.excinfo.value, errors.KernoptError) and not full_trace:
                 reports.show_message_only(report, call.excinfo)
         if call.when == "teardown":
-            places, self._cases = tuple(self._cases.places) if self._cases else (), None
+            places = tuple(self._cases.places) if self._cases else ()
+            self._cases = None
             rows = tuple(benchmarks.take_rows(item.config)) if self._is_worker else ()
             why_not_run = self._without_gpu.why_not_run
-            reports.attach(
-                report, reports.Attachment(fault, cases, rows, why_not_run, places=places)
-            )
+            attachment = reports.Attachment(fault, cases, rows, why_not_run, places=places)
         else:
-            is_stray = call.excinfo is not None and isinstance(call.excinfo.value, StrayAccess)
-            reports.attach(report, reports.Attachment(fault, is_stray_access=is_stray))
+            is_stray = call.excinfo is not None and call.excinfo.errisinstance(errors.StrayAccess)
+            attachment = reports.Attachment(fault, is_stray_access=is_stray)
+        reports.attach(report, attachment)
         return report
 
     def _wait_for_device(self) -> None:
-        """A launch that nobody waited for must fail its own test, and not the next."""
+        """Wait, so that a launch that nobody waited for fails its own test and not the next."""
         try:
             synchronize(self._runtime.device)
-        except DeviceFault as fault:
-            raise CandidateError(
+        except errors.DeviceFault as fault:
+            raise errors.CandidateError(
                 f"a launch that the test did not wait for faulted: {fault}"
             ) from fault
 

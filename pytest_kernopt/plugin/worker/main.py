@@ -1,7 +1,4 @@
-"""The worker: a second pytest, on the same command line, that runs the tests it is sent.
-
-The worker's end of its pipes and files.
-"""
+"""The worker: a second pytest, on the same command line, that runs the tests it is sent."""
 
 from __future__ import annotations
 
@@ -36,10 +33,11 @@ if TYPE_CHECKING:
 
 
 _OWN_ARGS = (
-    *("-p", "pytest_kernopt.plugin"),
-    # Straight to the controller's files, so that a crash loses none of it.
-    "--capture=no",
-    *("-W", "ignore:Module already imported:pytest.PytestAssertRewriteWarning"),
+    "-p",
+    "pytest_kernopt.plugin",
+    "--capture=no",  # Output goes straight to the controller's files, so a crash loses none.
+    "-W",
+    "ignore:Module already imported:pytest.PytestAssertRewriteWarning",
 )
 
 # Selection, reports and stored results are the controller's business.
@@ -66,6 +64,8 @@ _CACHE_WRITERS = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 
 class Link:
+    """The worker's end of the pipes and files that it shares with the controller."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._requests = os.open(folder / protocol.REQUESTS, os.O_RDONLY)
@@ -95,6 +95,7 @@ class Link:
                 unsent = unsent[os.write(self._replies, unsent) :]
 
     def receive(self) -> object:
+        """Wait for the controller's next message. A closed pipe counts as `Stop`."""
         while (message := protocol.take_message(self._received)) is None:
             if not (data := os.read(self._requests, 1 << 16)):
                 return protocol.Stop()
@@ -107,6 +108,7 @@ class Link:
 
     @contextlib.contextmanager
     def stage(self, stage: Stage) -> Iterator[None]:
+        """Note the stage that the worker is in, so that a crash or a hang is blamed rightly."""
         with self._sending:
             self._stages.append(stage)
             self._announce(self._stages[-2])
@@ -122,10 +124,10 @@ class Link:
         stage = self._stages[-1]
         os.pwrite(self._stage_file, f"{stage:16}".encode(), 0)
         if stage in protocol.OFF_THE_CLOCK or left in protocol.OFF_THE_CLOCK:
-            self.send(protocol.Entered(stage))
+            self.send(protocol.StageEntered(stage))
 
     def _unbuffer_c_stdout(self) -> None:
-        """Or what printf wrote just before a crash would be lost."""
+        """Keep what printf writes just before a crash from being lost."""
         if sys.platform == "linux":
             unbuffered = 2
             self._libc.setvbuf(ctypes.c_void_p.in_dll(self._libc, "stdout"), None, unbuffered, 0)
@@ -137,12 +139,13 @@ class Link:
 
 
 def main(folder: str) -> None:
+    """Open the device and run pytest. `folder` holds the pipes to the controller."""
     gc.disable()  # Importing torch makes many objects and little garbage.
     link = Link(Path(folder))
     start = link.receive()
     assert isinstance(start, protocol.Start)
     try:
-        # Before any conftest.py can import Triton.
+        # This must come before any conftest.py can import Triton.
         device = open_device(start.gpu, lambda: link.stage("waiting"))
         # It imports torch, which must wait until the device is chosen.
         from pytest_kernopt.harness.runtime import Runtime
@@ -152,7 +155,7 @@ def main(folder: str) -> None:
         link.send(protocol.Refused(str(error)))
         return
     link.send(protocol.Ready(device))
-    gc.freeze()  # Or every full collection walks torch's objects again.
+    gc.freeze()  # Otherwise every full collection would walk torch's objects again.
     gc.enable()
     # pytest would capture this logger's hundreds of empty lines from each torch.compile.
     logging.getLogger("torch.__trace").disabled = "TORCH_TRACE" not in os.environ
@@ -165,6 +168,8 @@ def main(folder: str) -> None:
 
 
 class WorkerRole:
+    """The plugin that has the worker's pytest collect and run what the controller asks for."""
+
     __name__ = options.ROLE
 
     def __init__(self, link: Link, start: protocol.Start, runtime: Runtime) -> None:
@@ -205,9 +210,7 @@ class WorkerRole:
         if not isinstance(request, protocol.Collect):
             pytest.exit("stopped")
         self._config.args = list(request.files)
-        with (
-            self._runtime.access.lock.shared()
-        ):  # A test file may use the device as it is imported.
+        with self._runtime.access.lock.shared():  # Importing a test file may use the device.
             return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -217,7 +220,7 @@ class WorkerRole:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        items = {(str(item.path), reports.name_in_file(item)): item for item in session.items}
+        items = {client.key_of(item): item for item in session.items}
         try:
             defaults = check_defaults(session.items, settings_of(self._config).home)
         except SetupError as error:
@@ -251,13 +254,13 @@ class WorkerRole:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: object) -> bool | None:
-        """The controller keeps pytest-timeout's deadline, unless it is for the body alone."""
+        """Leave pytest-timeout's deadline to the controller, unless it is for the body alone."""
         return None if getattr(settings, "func_only", False) else True
 
     def _run(
         self, item: pytest.Item, nextitem: pytest.Item | None, request: protocol.RunTest
     ) -> None:
-        self._execution.capture, self._execution.timeout_s = request.capture, request.timeout_s
+        self._execution.rerun, self._execution.timeout_s = request.rerun, request.timeout_s
         try:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         except pytest.exit.Exception as exit_:
@@ -280,6 +283,5 @@ class WorkerRole:
             f"the worker process did not collect {test[1]}. A test's id must be the same in every "
             "process: keep random values, addresses and times out of it."
         )
-        self._link.send(
-            protocol.Refused("\n".join([reason, *(text for _, text in self._collection_errors)]))
-        )
+        errors = [text for _, text in self._collection_errors]
+        self._link.send(protocol.Refused("\n".join([reason, *errors])))

@@ -1,6 +1,6 @@
 """The worker as the controller sees it: a process group with two pipes and four files.
 
-Words for a worker that died or hung.
+It also words the exit status and the stack of a worker that died or hung.
 """
 
 import contextlib
@@ -26,27 +26,33 @@ _POLL_S = 0.05
 _STACK_WAIT_S = 2.0
 
 # -c would put the current folder on sys.path, where a user's file could hide a real module.
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from {} import main; main(sys.argv[1])"
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from pytest_kernopt.plugin.worker.main import main; main(sys.argv[1])"
+)
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_HARNESS = re.compile(r"/(_pytest|pluggy)/|^<string>$|^<frozen |/(contextlib|functools)\.py$")
+_PYTEST_FRAME = re.compile(r"/(_pytest|pluggy)/|^<string>$|^<frozen |/(contextlib|functools)\.py$")
 
 
 class WorkerExited(Exception):
+    """The worker's process ended while the controller waited for a message."""
+
     def __init__(self, returncode: int) -> None:
         self.returncode = returncode
 
 
 class WorkerProcess:
+    """A running worker, with the private folder that holds its pipes and files."""
+
     def __init__(
         self,
-        module: str,
         sys_path: Sequence[str],
         cwd: Path,
         launcher: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        """Run `module.main(folder)` in a fresh interpreter, under `launcher` if there is one."""
+        """Start the worker in a fresh interpreter, under `launcher` if there is one."""
         self._folder = Path(tempfile.mkdtemp(prefix="kernopt-worker-"))
         self._requests = self._open_pipe(protocol.REQUESTS)
         self._replies = self._open_pipe(protocol.REPLIES)
@@ -54,12 +60,12 @@ class WorkerProcess:
         self._read_up_to = {protocol.STDOUT: 0, protocol.STDERR: 0}
         (self._folder / protocol.STACK).touch()
         (self._folder / protocol.STAGE).write_text("test")
-        python = [sys.executable, "-u", "-c", _BOOTSTRAP.format(module)]
+        python = [sys.executable, "-u", "-c", _BOOTSTRAP]
         with (
             (self._folder / protocol.STDOUT).open("ab") as stdout,
             (self._folder / protocol.STDERR).open("ab") as stderr,
         ):
-            self._group = ProcessGroup(
+            self.group = ProcessGroup(
                 [*launcher, *python, str(self._folder), *sys_path],
                 scratch=self._folder,
                 cwd=cwd,
@@ -70,14 +76,18 @@ class WorkerProcess:
             )
 
     def send(self, message: object) -> None:
-        """Never blocks: what the pipe cannot take now goes while waiting in `receive`."""
+        """Send a message without blocking. What the pipe cannot take now is sent in `receive`."""
         self._unsent += protocol.encode(message)
         self._write()
 
     def receive(self, deadline: float) -> object:
-        """The next message. Raises WorkerExited, or TimeoutError at the monotonic `deadline`."""
+        """Return the next message.
+
+        It raises WorkerExited if the worker has ended, and TimeoutError at the monotonic
+        `deadline`.
+        """
         while (message := protocol.take_message(self._received)) is None:
-            returncode = self._group.leader.poll()
+            returncode = self.group.leader.poll()
             wait_s = 0 if returncode is not None else _POLL_S
             # select() would fail on a descriptor above 1023.
             poller = select.poll()
@@ -96,7 +106,7 @@ class WorkerProcess:
         return message
 
     def take_output(self, sizes: tuple[int, int] | None = None) -> tuple[str, str]:
-        """What was printed to stdout and stderr since the last call, up to these file sizes."""
+        """Return what was printed to stdout and stderr since the last call, up to these sizes."""
         stdout_size, stderr_size = sizes or (None, None)
         return self._take(protocol.STDOUT, stdout_size), self._take(protocol.STDERR, stderr_size)
 
@@ -106,34 +116,29 @@ class WorkerProcess:
 
     def request_stack(self) -> None:
         """Have a worker that is stuck write where it is."""
-        self._group.leader.send_signal(protocol.STACK_SIGNAL)
+        self.group.leader.send_signal(protocol.STACK_SIGNAL)
         deadline, written = time.monotonic() + _STACK_WAIT_S, ""
         while time.monotonic() < deadline and (not written or written != self.stack()):
             written = self.stack()
             time.sleep(_POLL_S)
 
     def stack(self) -> str:
+        """Return the stack that the worker wrote when it crashed or was asked for it."""
         return (self._folder / protocol.STACK).read_text("utf-8", "replace")
 
     def stage(self) -> str:
         return (self._folder / protocol.STAGE).read_text().strip()
 
-    def wait(self, timeout_s: float) -> None:
-        self._group.wait(timeout_s)
-
-    def kill(self) -> None:
-        self._group.kill()
-
     def close(self) -> None:
         """Kill the worker and all that it started, and remove its files."""
-        self._group.close()
+        self.group.close()
         os.close(self._requests)
         os.close(self._replies)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _open_pipe(self, name: str) -> int:
         os.mkfifo(self._folder / name)
-        # Read-write, so that opening does not wait for the other side.
+        # It is opened read-write, so that opening does not wait for the other side.
         return os.open(self._folder / name, os.O_RDWR | os.O_NONBLOCK)
 
     def _write(self) -> None:
@@ -141,6 +146,7 @@ class WorkerProcess:
             del self._unsent[: os.write(self._requests, self._unsent)]
 
     def _take(self, name: str, end: int | None) -> str:
+        """Return a file's unread text up to `end`, without its middle if it is too long."""
         if end == self._read_up_to[name]:
             return ""
         with (self._folder / name).open("rb") as file:
@@ -153,22 +159,22 @@ class WorkerProcess:
             head = file.read(MAX_OUTPUT_BYTES // 2)
             file.seek(excess, os.SEEK_CUR)
             tail = file.read(MAX_OUTPUT_BYTES // 2)
-        return (head + f"\n[{excess:,} bytes left out]\n".encode() + tail).decode(
-            "utf-8", "replace"
-        )
+        shortened = head + f"\n[{excess:,} bytes left out]\n".encode() + tail
+        return shortened.decode("utf-8", "replace")
 
 
 def describe_exit(returncode: int) -> str:
+    """Return how a worker ended, as words that follow "the worker process"."""
     if returncode >= 0:
         return f"exited with status {returncode} before the test was over"
     number = -returncode
-    name = next((each.name for each in signal.Signals if each == number), f"signal {number}")
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
     hint = ", as when the machine runs out of memory" if number == signal.SIGKILL else ""
     return f"was killed by {name} ({signal.strsignal(number)}){hint}"
 
 
 def describe_stack(dump: str) -> str:
-    """faulthandler's dump as a traceback, without the frames of pytest and of this plugin."""
+    """Return faulthandler's dump as a traceback, without the frames of pytest and this plugin."""
     threads = [block for block in dump.split("\n\n") if _FRAME.search(block)]
     current = [block for block in threads if "Current thread" in block]
     stacks: list[str] = []
@@ -176,7 +182,7 @@ def describe_stack(dump: str) -> str:
         lines = []
         for escaped, line, function in reversed(_FRAME.findall(block)):
             file = escaped.encode("ascii", "replace").decode("unicode_escape", "replace")
-            if not _HARNESS.search(file) and not file.startswith(OUR_FOLDER):
+            if not _PYTEST_FRAME.search(file) and not file.startswith(OUR_FOLDER):
                 lines.append(f'  File "{file}", line {line}, in {function}')
                 if source := linecache.getline(file, int(line)).strip():
                     lines.append(f"    {source}")

@@ -1,6 +1,7 @@
-"""What the controller and the worker say to each other, and the files that they share.
+"""The messages between the controller and a worker, and the files that the two share.
 
-What the controller says to the two workers that it times in turns, and what they answer.
+The controller sends `Start`, `Collect`, any number of `RunTest` and `Build`, and `Stop`. The
+messages from `AtBenchmark` on are for timing two workers in turns.
 """
 
 import pickle
@@ -13,22 +14,24 @@ from pytest_kernopt.core.records import CaseRecord, Device, Record, Stage
 from pytest_kernopt.core.settings import OtherVersion
 from pytest_kernopt.runs.gate.checkout import FilesUsed
 
-# In the worker's private folder. Named pipes, since ncu stands between the two processes.
+# These lie in the worker's folder. The pipes are named, since ncu stands between the processes.
 REQUESTS, REPLIES = "requests", "replies"
 STDOUT, STDERR, STACK, STAGE = "stdout", "stderr", "stack", "stage"
 # The controller is told of these. It reads any other stage from its file, and only after a loss.
 OFF_THE_CLOCK = ("build", "waiting")
 
-# Asks the worker for its stack. Not SIGUSR1, which LLVM takes over when Triton compiles.
+# This asks the worker for its stack. It avoids SIGUSR1, which LLVM takes when Triton compiles.
 STACK_SIGNAL = signal.SIGPWR if hasattr(signal, "SIGPWR") else signal.SIGUSR1
 
 _LENGTH = struct.Struct("<Q")
 
-# A test's file, and the rest of its id. Whole ids depend on the paths that pytest was given.
+# This is a test's file and the rest of its id. Whole ids depend on the paths given to pytest.
 TestKey = tuple[str, str]
 
 
 class Start(Record, frozen=True):
+    """The first message, which says how to open the device and how to start pytest."""
+
     args: tuple[str, ...]
     extra_args: tuple[str, ...]
     options: dict[str, Any]
@@ -37,9 +40,9 @@ class Start(Record, frozen=True):
     why_not_timed: str | None
     under_tool: bool
     coverage: dict[str, Any] | None
-    # A sweep's copies by their settings, from before any edit to the kernel.
+    # These are a sweep's copies by their settings, from before any edit to the kernel.
     swept: dict[str, Path]
-    # For the tests, if it is not the one that the plugin itself is found by.
+    # It is set if the tests need another sys.path than the one that the plugin is found by.
     sys_path: tuple[str, ...] | None = None
 
 
@@ -47,13 +50,13 @@ class Collect(Record, frozen=True):
     files: tuple[str, ...]
 
 
-class Capture(Record, frozen=True):
-    """Run again a test whose cases went as `cases` records: for a tool, or for duels."""
+class Rerun(Record, frozen=True):
+    """A request to run a test again, under a tool or for paired timing."""
 
-    cases: tuple[CaseRecord, ...]
-    # What each case is called to the tool.
+    cases: tuple[CaseRecord, ...]  # These record how the test's first run went.
+    # Each case has one: its NVTX range under ncu, or its file of tensors under the sanitizer.
     labels: tuple[str, ...] = ()
-    tool: Literal["ncu", "sanitizer", "paired", "commit"] = "ncu"
+    purpose: Literal["ncu", "sanitizer", "paired", "commit"] = "ncu"
     other_versions: tuple[OtherVersion, ...] = ()
 
 
@@ -61,29 +64,31 @@ class RunTest(Record, frozen=True):
     test: TestKey
     next_test: TestKey | None
     timeout_s: float
-    capture: Capture | None = None
+    rerun: Rerun | None = None
 
 
 class Build(Record, frozen=True):
-    """Fill the build cache for these .cu files, but for those that another process is building."""
+    """A request to build .cu files into the cache, but for those that another process builds."""
 
     files: tuple[Path, ...]
     timeout_s: float
 
 
 class Stop(Record, frozen=True):
-    pass
+    """A request to tear down the fixtures and exit."""
 
 
 class Ready(Record, frozen=True):
+    """The reply to `Start`, which is sent once the device is open."""
+
     device: Device
 
 
 class Collected(Record, frozen=True):
     tests: frozenset[TestKey]
-    # Each a file, and why it was not collected.
+    # Each is a file and the reason why it was not collected.
     errors: tuple[tuple[str, str], ...]
-    # Whether each of the tests' checks is on by default.
+    # It says whether each of the tests' checks is on by default.
     check_defaults: dict[str, bool]
 
 
@@ -93,7 +98,9 @@ class Refused(Record, frozen=True):
     reason: str
 
 
-class Entered(Record, frozen=True):
+class StageEntered(Record, frozen=True):
+    """The worker has entered or left a stage that does not count towards the test's deadline."""
+
     stage: Stage
 
 
@@ -117,10 +124,57 @@ class ExitRequested(Record, frozen=True):
 
 
 class Finished(Record, frozen=True):
+    """The last reply to `RunTest` or `Build`."""
+
     device_works: bool
 
 
+class AtBenchmark(Record, frozen=True):
+    """A test has come to `benchmark()`, and waits for `WarmUp` or `Continue`."""
+
+    case: str
+
+
+class WarmUp(Record, frozen=True):
+    # These are the current version's autotune choices, for the kernels that have not changed.
+    choices: dict[str, str]
+
+
+class WarmedUp(Record, frozen=True):
+    """The reply to `WarmUp`, with what decides whether the two versions can be compared."""
+
+    choices: dict[str, str]
+    timer: str
+    # It lists the shapes and dtypes of the tensors.
+    inputs: str
+    files: FilesUsed
+
+
+class TakeSamples(Record, frozen=True):
+    """A request for the median of some samples. The controller holds the device's lock for it."""
+
+    count: int
+
+
+class SamplesTaken(Record, frozen=True):
+    median_us: float
+
+
+class SamplingFailed(Record, frozen=True):
+    """The reply in place of `SamplesTaken` after an exception.
+
+    The test cannot go on to fail until the controller releases the device's lock.
+    """
+
+    why: str
+
+
+class Continue(Record, frozen=True):
+    """A request to return from `benchmark()` and go on with the test."""
+
+
 def encode(message: object) -> bytes:
+    """Return a message's pickle, after its length."""
     body = pickle.dumps(message)
     return _LENGTH.pack(len(body)) + body
 
@@ -135,42 +189,3 @@ def take_message(received: bytearray) -> object | None:
     message: object = pickle.loads(received[_LENGTH.size : end])
     del received[:end]
     return message
-
-
-class Arrived(Record, frozen=True):
-    """A test has come to `benchmark()`, and waits."""
-
-    case: str
-
-
-class WarmUp(Record, frozen=True):
-    # Today's autotune choices, for the kernels that have not changed.
-    choices: dict[str, str]
-
-
-class Warm(Record, frozen=True):
-    choices: dict[str, str]
-    timer: str
-    # The shapes and dtypes of its tensors.
-    inputs: str
-    files: FilesUsed
-
-
-class Take(Record, frozen=True):
-    """Answered with the samples' median. The controller holds the device's lock meanwhile."""
-
-    count: int
-
-
-class Taken(Record, frozen=True):
-    median_us: float
-
-
-class Failed(Record, frozen=True):
-    """In place of `Taken`. The test cannot go on to fail until the controller lets the lock go."""
-
-    why: str
-
-
-class Leave(Record, frozen=True):
-    pass
