@@ -1,1 +1,1 @@
-"""Calling, checking and timing one candidate on one shape."""
+"""The harness, which calls, checks and times one candidate on one shape."""

@@ -20,15 +20,19 @@ Allocate = Callable[[str, int, torch.device], torch.UntypedStorage]
 
 
 class Arguments:
-    """Names such as `x` and `data[1]`, from the parameters of the candidate or the reference."""
+    """One call's arguments, under names such as `x` and `data[1]`.
+
+    The names come from the parameters of the candidate or the reference.
+    """
 
     def __init__(self, inputs: Inputs, parameters: tuple[str, ...]) -> None:
         self.inputs = inputs
         self.parameters = parameters
-        names = (*parameters, *(f"input[{n}]" for n in range(len(parameters), len(inputs.args))))
+        unnamed = range(len(parameters), len(inputs.args))
+        names = [*parameters, *(f"input[{position}]" for position in unnamed)]
         self.by_name = dict(zip(names, inputs.args, strict=False), **inputs.kwargs)
         self.tensors = named_tensors(self.by_name)
-        # All that a call could change: arrays and lists too.
+        # This holds all that a call could change, so arrays and lists too.
         self.mutable: dict[str, Any] = {
             name: value
             for name, value in self.by_name.items()
@@ -41,7 +45,7 @@ class Arguments:
         return sum(storage.nbytes() for storage in self.storages().values())
 
     def storages(self) -> dict[str, torch.UntypedStorage]:
-        """Each under the name of its first tensor."""
+        """Return the tensors' storages, each under the name of its first tensor."""
         first: dict[torch.UntypedStorage, str] = {}
         for name, tensor in self.tensors.items():
             if is_plain(tensor):
@@ -49,15 +53,17 @@ class Arguments:
         return {name: storage for storage, name in first.items()}
 
     def layout(self) -> list[object]:
-        forms: list[object] = [(n, _form(t)) for n, t in self.tensors.items() if is_plain(t)]
-        return forms + [(name, storage.nbytes()) for name, storage in self.storages().items()]
+        """Return all that describes the tensors' memory, apart from addresses and values."""
+        forms = [(name, _form(tensor)) for name, tensor in self.tensors.items() if is_plain(tensor)]
+        return [*forms, *((name, storage.nbytes()) for name, storage in self.storages().items())]
 
     def copy(self, replacements: Mapping[str, torch.Tensor] | None = None) -> Arguments:
-        """With these tensors in the place of those of the same names, and copies of the rest."""
-        by_id = {id(self.tensors[name]): each for name, each in (replacements or {}).items()}
+        """Return a deep copy, with `replacements` in place of the tensors of the same names."""
+        by_id = {id(self.tensors[name]): new for name, new in (replacements or {}).items()}
         return Arguments(clone(self.inputs, by_id), self.parameters)
 
     def changed_from(self, original: Arguments) -> list[str]:
+        """Return the names of the arguments whose form or bits differ from the original's."""
         return [
             name
             for name, before in original.mutable.items()
@@ -77,43 +83,46 @@ class StaticInputs:
         self._tensors: dict[str, torch.Tensor] = {}
 
     def fits(self, arguments: Arguments) -> bool:
+        """Return whether these arguments have the layout that `load` takes."""
         return arguments.layout() == self._layout
 
     def reloader(self, source: Arguments) -> Callable[[], Arguments]:
-        """A quicker `load`, for calls that change only the values of their arguments."""
+        """Return a quicker `load`, for calls that change only the values of their arguments."""
         arguments = self.load(source)
-        copies = [(bytes_of(self._storages[n]), bytes_of(s)) for n, s in source.storages().items()]
+        originals = source.storages()
+        copies = [(bytes_of(self._storages[name]), bytes_of(originals[name])) for name in originals]
         tensors = list(self._tensors.values())
 
         def reload() -> Arguments:
-            for home, values in copies:
-                home.copy_(values)
+            for target, values in copies:
+                target.copy_(values)
             torch.autograd.graph.increment_version(tensors)
             return arguments
 
         return reload
 
     def load(self, source: Arguments) -> Arguments:
-        homes = {}
+        """Copy these arguments' values to the fixed addresses, and return the copies."""
+        targets = {}
         for name, storage in source.storages().items():
-            homes[storage] = self._storages[name]
-            bytes_of(homes[storage]).copy_(bytes_of(storage))
+            targets[storage] = self._storages[name]
+            bytes_of(targets[storage]).copy_(bytes_of(storage))
         for name, original in source.tensors.items():
             if is_plain(original):
-                home, tensor = homes[original.untyped_storage()], self._tensors.get(name)
-                if tensor is None or not _is_still(tensor, home, original):
-                    tensor = self._tensors[name] = _copy_onto(original, home)
+                target, tensor = targets[original.untyped_storage()], self._tensors.get(name)
+                if tensor is None or not _is_unchanged(tensor, target, original):
+                    tensor = self._tensors[name] = _copy_onto(original, target)
                 tensor.grad = None
                 # A cache that is keyed on the version is right to trust it.
                 torch.autograd.graph.increment_version(tensor)
         return source.copy(self._tensors)
 
     def written_between_elements(self, source: Arguments) -> str | None:
-        """The name of an input that is a view, if memory which it skips has changed."""
+        """Return the name of an input that is a view, if memory which it skips has changed."""
+        tensors = list(filter(is_plain, source.tensors.values()))
         for name, storage in source.storages().items():
-            views = [t for t in source.tensors.values() if is_plain(t)]
-            views = [t for t in views if t.untyped_storage() is storage]
-            if any(writable(each).nbytes >= storage.nbytes() for each in views):
+            views = [tensor for tensor in tensors if tensor.untyped_storage() is storage]
+            if any(writable(view).nbytes >= storage.nbytes() for view in views):
                 continue
             seen = bytes_of(self._storages[name]).clone()
             for view in views:
@@ -124,12 +133,13 @@ class StaticInputs:
 
 
 def parameter_names(*functions: Callable[..., Any] | None) -> tuple[str, ...]:
+    """Return the names of the positional parameters of the first function that shows any."""
     for function in functions:
         function = function.forward if isinstance(function, torch.nn.Module) else function
         with contextlib.suppress(TypeError, ValueError):
             parameters = inspect.signature(function).parameters.values()  # type: ignore[arg-type]
-            if names := tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD):
-                return names
+            if names := [arg.name for arg in parameters if arg.kind <= arg.POSITIONAL_OR_KEYWORD]:
+                return tuple(names)
     return ()
 
 
@@ -143,18 +153,20 @@ def _allocate_like(
     return allocate(name, storage.nbytes(), storage.device)
 
 
-def _copy_onto(original: torch.Tensor, home: torch.UntypedStorage) -> torch.Tensor:
-    tensor = placed_on(home, original).requires_grad_(original.requires_grad)
+def _copy_onto(original: torch.Tensor, target: torch.UntypedStorage) -> torch.Tensor:
+    tensor = placed_on(target, original).requires_grad_(original.requires_grad)
     if isinstance(original, torch.nn.Parameter):
         tensor = torch.nn.Parameter(tensor, original.requires_grad)
     vars(tensor).update(clone(vars(original)))
     return tensor
 
 
-def _is_still(tensor: torch.Tensor, home: torch.UntypedStorage, original: torch.Tensor) -> bool:
-    """An in-place call may have reshaped it, or given it a history."""
+def _is_unchanged(
+    tensor: torch.Tensor, target: torch.UntypedStorage, original: torch.Tensor
+) -> bool:
+    """Return whether a copy is as it was made. A call may reshape it, or give it a history."""
     is_as_made = tensor.is_leaf and tensor.requires_grad == original.requires_grad
-    return is_as_made and tensor.untyped_storage() is home and _form(tensor) == _form(original)
+    return is_as_made and tensor.untyped_storage() is target and _form(tensor) == _form(original)
 
 
 def _form(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""Timing a case that has passed its checks, and measuring what one of its calls uses."""
+"""The timing of a case that has passed its checks, and the footprint of one of its calls."""
 
 import math
 import random
@@ -9,12 +9,9 @@ from typing import Any
 import torch
 
 from pytest_kernopt.backends.nvidia import driver, nvml
-from pytest_kernopt.backends.nvidia.driver import max_occupancy
 from pytest_kernopt.backends.torch import memory, trace
-from pytest_kernopt.backends.torch.memory import is_plain
-from pytest_kernopt.backends.torch.trace import FLUSH
 from pytest_kernopt.backends.triton.kernels import launched_functions, without_launch_handle
-from pytest_kernopt.core.records import Build, Device, Footprint, Timing, TracedLaunch
+from pytest_kernopt.core.records import Device, Footprint, Timing, TracedLaunch
 from pytest_kernopt.core.settings import Sampling
 from pytest_kernopt.core.text import function_name
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
@@ -28,50 +25,49 @@ _MOST_LAUNCHES = 50
 
 
 class TimedCalls:
-    """Calls a function on inputs at fixed addresses, which are loaded anew before each call."""
+    """The calls that a timer makes, on inputs that are loaded anew to fixed addresses."""
 
     def __init__(self, function: Callable[..., Any], first: InputSet, changes_inputs: bool) -> None:
         self.spent_s = 0.0
-        # The inputs to take next, in place of the usual ones.
+        # These inputs are taken next, in place of the usual ones.
         self.queue: list[InputSet] = []
         self.seed: Callable[[], None] = lambda: None
         # If this is set, it gets each call's inputs, result and arguments, outside the timed span.
         self.verify: Callable[[InputSet, Any, Arguments], None] | None = None
         self.before_verified_call: Callable[[Arguments], None] = lambda arguments: None
         self._function = function
-        self._slot = StaticInputs(first.arguments)
+        self._static = StaticInputs(first.arguments)
         gathers_gradients = any(tensor.requires_grad for tensor in first.arguments.tensors.values())
         self._changes_inputs = changes_inputs or gathers_gradients
-        self._draws: list[InputSet] = []
+        self._input_sets: list[InputSet] = []
         self._reloaders: dict[InputSet, Callable[[], Arguments]] = {}
-        self._draw = first
+        self._current = first
         self._returned: list[Any] = []
         # In a fixed order, an output block of torch's could meet its own old inputs every time.
         self._random = random.Random(0)
         self.rotate_with([first])
 
-    def rotate_with(self, draws: Sequence[InputSet]) -> None:
+    def rotate_with(self, input_sets: Sequence[InputSet]) -> None:
         """Take these inputs in random order with the others, as far as their layout allows."""
-        for draw in filter(self.fits, draws):
-            self._draws.append(draw)
+        for inputs in filter(self.fits, input_sets):
+            self._input_sets.append(inputs)
             if not self._changes_inputs:
-                self._reloaders[draw] = self._slot.reloader(draw.arguments)
-        self._arguments = self._slot.load(self._draw.arguments)
+                self._reloaders[inputs] = self._static.reloader(inputs.arguments)
+        self._arguments = self._static.load(self._current.arguments)
         self._call = self._arguments.inputs.bound_to(self._function)
 
     @property
     def workload(self) -> Workload:
-        return Workload(
-            self._call_and_keep, self._prepare, None if self._changes_inputs else self.seed
-        )
+        prepare_again = None if self._changes_inputs else self.seed
+        return Workload(self._call_and_keep, self._prepare, prepare_again)
 
-    def fits(self, draw: InputSet) -> bool:
-        return self._slot.fits(draw.arguments)
+    def fits(self, inputs: InputSet) -> bool:
+        return self._static.fits(inputs.arguments)
 
     def finish(self) -> None:
         """Verify the last call's result, and let go of it."""
         if self._returned and self.verify:
-            self.verify(self._draw, without_launch_handle(self._returned.pop()), self._arguments)
+            self.verify(self._current, without_launch_handle(self._returned.pop()), self._arguments)
         self._returned.clear()
 
     def _call_and_keep(self) -> None:
@@ -80,11 +76,12 @@ class TimedCalls:
     def _prepare(self) -> None:
         began = time.perf_counter()
         self.finish()
-        if self._changes_inputs or len(self._draws) > 1 or self.queue:
-            others = [each for each in self._draws if each is not self._draw] or self._draws
-            self._draw = self.queue.pop(0) if self.queue else self._random.choice(others)
-            reload = self._reloaders.get(self._draw)
-            self._arguments = reload() if reload else self._slot.load(self._draw.arguments)
+        if self._changes_inputs or len(self._input_sets) > 1 or self.queue:
+            others = [inputs for inputs in self._input_sets if inputs is not self._current]
+            choices = others or self._input_sets
+            self._current = self.queue.pop(0) if self.queue else self._random.choice(choices)
+            reload = self._reloaders.get(self._current)
+            self._arguments = reload() if reload else self._static.load(self._current.arguments)
             self._call = self._arguments.inputs.bound_to(self._function)
         if self.verify:
             self.before_verified_call(self._arguments)
@@ -93,6 +90,7 @@ class TimedCalls:
 
 
 def time_candidate(checker: Checker, timer: Timer, sampling: Sampling) -> Timing:
+    """Time the candidate, with the checks watching the timed calls."""
     changes_inputs = not checker.changed.keys() <= checker.buffers.keys()
     with memory.shortage_as_too_large("copying the inputs"):
         calls = TimedCalls(checker.runner.spec.candidate, checker.first, changes_inputs)
@@ -106,19 +104,19 @@ def time_candidate(checker: Checker, timer: Timer, sampling: Sampling) -> Timing
 
 
 def time_reference(checker: Checker, timer: Timer, sampling: Sampling) -> Timing:
+    """Time the reference on the first inputs."""
     reference = checker.reference
     assert reference.spec.reference is not None
     with reference.running("timing the reference"):
-        changes_inputs = not checker.answers.of(reference.first).written.keys() <= set(
-            checker.buffers
-        )
+        written = checker.reference_results.of(reference.first).written
+        changes_inputs = not written.keys() <= checker.buffers.keys()
         calls = TimedCalls(reference.spec.reference, reference.first, changes_inputs)
         return _measure(calls, timer, sampling, reference.runtime.device)
 
 
 def _measure(calls: TimedCalls, timer: Timer, sampling: Sampling, device: Device) -> Timing:
     def clock() -> float:
-        """Our own work between the calls may double the time limit, and takes no samples away."""
+        """Leave out our own work, which may double the time limit but takes no samples away."""
         return time.perf_counter() - min(calls.spent_s, sampling.max_time_s)
 
     before = nvml.state(device.uuid) if device.uuid else None
@@ -132,7 +130,7 @@ def _measure(calls: TimedCalls, timer: Timer, sampling: Sampling, device: Device
 
 
 def footprint(checker: Checker, is_traced: bool) -> Footprint:
-    """With no CUPTI trace, there are only the bytes."""
+    """Return the bytes that one call touches and, if CUPTI traces it, its launches."""
     spec, runtime = checker.reference.spec, checker.reference.runtime
     arguments, returned = checker.first.arguments.copy(), []
     call = arguments.inputs.bound_to(spec.candidate)
@@ -143,16 +141,18 @@ def footprint(checker: Checker, is_traced: bool) -> Footprint:
         returned.append(without_launch_handle(call()))
         torch.cuda.synchronize()
 
-    with checker.runner.running(), launched_functions() as functions:
+    with checker.runner.running(), launched_functions() as loaded:
         checker.reference.seed_call()
         if is_traced:
             events = trace.kernel_events(call_once)
         else:
             call_once()
-    known = [(name, *driver.registers_and_local_bytes(each)) for each, name in functions.items()]
-    known += _local_bytes(spec.build)
+    known = [(name, *driver.registers_and_local_bytes(handle)) for handle, name in loaded.items()]
+    if spec.build:
+        for kernel in spec.build.kernels:
+            known.append((function_name(kernel.name), kernel.registers, kernel.stack_bytes))
     longest = sorted(events, key=lambda event: -event["dur"])
-    launches = [_launch(each, known) for each in longest if each["name"] != FLUSH]
+    launches = [_launch(event, known) for event in longest if event["name"] != trace.FLUSH]
     model = spec.candidate_model
     weights = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
     updated = (arguments.tensors[name] for name in checker.changed.keys() - checker.buffers.keys())
@@ -165,26 +165,22 @@ def footprint(checker: Checker, is_traced: bool) -> Footprint:
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """A tensor that is listed twice counts once, and views no more than their storage."""
+    """Count bytes on the GPU. A repeated tensor counts once, and views at most their storage."""
     views: dict[torch.UntypedStorage, dict[tuple[int, int], int]] = {}
-    for each in tensors:
-        if is_plain(each) and each.is_cuda:
-            size = writable(each).nbytes
-            views.setdefault(each.untyped_storage(), {})[each.data_ptr(), size] = size
-    return sum(min(home.nbytes(), sum(sizes.values())) for home, sizes in views.items())
-
-
-def _local_bytes(build: Build | None) -> Iterable[tuple[str, int, int]]:
-    for kernel in build.kernels if build else ():
-        yield function_name(kernel.name), kernel.registers, kernel.stack_bytes
+    for tensor in tensors:
+        if memory.is_plain(tensor) and tensor.is_cuda:
+            size = writable(tensor).nbytes
+            views.setdefault(tensor.untyped_storage(), {})[tensor.data_ptr(), size] = size
+    return sum(min(storage.nbytes(), sum(sizes.values())) for storage, sizes in views.items())
 
 
 def _launch(event: dict[str, Any], known: list[tuple[str, int, int]]) -> TracedLaunch:
+    """Describe a traced launch. `known` has kernels' names, registers and local bytes."""
     name, facts = function_name(event["name"]), event["args"]
     blocks, threads = math.prod(facts["grid"]), math.prod(facts["block"])
     registers, shared = facts["registers per thread"], facts["shared memory"]
     local = {size for *kernel, size in known if kernel == [name, registers]}
-    percent, limit = max_occupancy(driver.sm_limits(), blocks, threads, registers, shared)
+    percent, limit = driver.max_occupancy(driver.sm_limits(), blocks, threads, registers, shared)
     return TracedLaunch(
         name=name,
         duration_us=float(event["dur"]),

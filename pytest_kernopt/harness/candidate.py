@@ -1,4 +1,4 @@
-"""Calling the candidate, with each check watching."""
+"""The calls of the candidate, with each check watching."""
 
 import contextlib
 import functools
@@ -23,17 +23,17 @@ class CheckedCall:
 
     arguments: Arguments
     device: Device
-    # The byte for memory that the candidate must write before it reads, if it is to be filled.
+    # If set, this byte is to fill the memory that the candidate must write before it reads.
     fill: int | None
-    # The names of the arguments that are such memory.
+    # These arguments are such memory.
     buffers: Collection[str]
     guard: Guard | None
-    # The fill that a check has asked for in all that the call allocates.
+    # A check sets this to have all that the call allocates filled.
     new_memory_fill: int | None = None
     returned: Any = None
-    # The names of the allocations that were given margins.
+    # These allocations were given margins.
     allocations: list[str] = field(default_factory=list)
-    # The arguments that the call changed and the reference did not.
+    # The call changed these arguments, and the reference did not.
     changed_inputs: list[str] = field(default_factory=list)
     began: float = 0.0
     seconds: float = 0.0
@@ -44,28 +44,26 @@ class CheckedCall:
         self.seconds = self.seconds or time.perf_counter() - self.began
 
 
+@dataclass(eq=False)
 class CandidateRunner:
-    """Runs the candidate's code with its own imports and precision flags."""
+    """The runner of the candidate's code, with its own imports and precision flags."""
 
-    def __init__(
-        self,
-        reference: ReferenceRunner,
-        checks: Sequence[Check],
-        watch_interpreter: Callable[[], contextlib.AbstractContextManager[object]],
-    ) -> None:
-        self.reference = reference
-        self.spec = reference.spec
-        self.runtime = reference.runtime
-        self.watch_interpreter = watch_interpreter
-        # The precision flags that the candidate sets. They hold for its calls, and no others.
+    reference: ReferenceRunner
+    checks: Sequence[Check]
+    watch_interpreter: Callable[[], contextlib.AbstractContextManager[object]]
+
+    def __post_init__(self) -> None:
+        self.spec = self.reference.spec
+        self.runtime = self.reference.runtime
+        # The candidate set these precision flags. They hold for its calls, and no others.
         self.own_flags = dict(self.spec.candidate_flags)
         self._is_watched = False
-        self.use(checks)
+        self.use(self.checks)
 
     def use(self, checks: Sequence[Check]) -> None:
         """Have these checks watch all later calls, in place of any earlier ones."""
         self.checks = checks
-        # Where the candidate's tensors lie, if a check wants margins around them.
+        # A check sets this to have margins around the candidate's tensors.
         self.arena: Arena | None = None
         self.reference.base_flags = self.reference.flags_as_found
         for check in checks:

@@ -1,30 +1,22 @@
-"""A candidate on one shape: calling it, checking it and timing it."""
+"""The public `Case`: a candidate on one shape, which a test calls, checks and times."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn
 
 from pytest_kernopt.backends.device import synchronize
 from pytest_kernopt.backends.torch import flags, memory
 from pytest_kernopt.backends.triton.kernels import defines_kernels
-from pytest_kernopt.core.errors import (
-    NeedsGpu,
-    NoLaunch,
-    StrayAccess,
-    TooLarge,
-    WrongResult,
-    problem_at_fault,
-)
+from pytest_kernopt.core import errors
 from pytest_kernopt.core.records import CaseRecord
 from pytest_kernopt.core.settings import CheckSwitches, Names, Sampling, Tolerance
 from pytest_kernopt.harness.benchmark import footprint, time_candidate, time_reference
 from pytest_kernopt.harness.candidate import CandidateRunner
-from pytest_kernopt.harness.check import Check, Violation
+from pytest_kernopt.harness.check import Check, Remarks, Violation
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.reference import CheckOptions, ReferenceRunner, Remarks
+from pytest_kernopt.harness.reference import CheckOptions, ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec
@@ -33,13 +25,13 @@ _INTERPRETED = "Triton's interpreter shows correctness only"
 _REFERENCE_INTERPRETED = "the reference runs in Triton's interpreter"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Conditions:
-    """How the cases of one test are to be run."""
+    """The settings under which the cases of one test run."""
 
     runtime: Runtime
     tolerance: Tolerance
-    # Every check that the test's plugins know, and how the command line switches them.
+    # These are all the checks that the test's plugins know. The command line gives the switches.
     checks: Sequence[type[Check]]
     switches: CheckSwitches
     sampling: Sampling
@@ -52,19 +44,26 @@ class Conditions:
     def checks_on(self, switches: CheckSwitches) -> tuple[list[Check], dict[str, str]]:
         """Return new instances of the checks that are on, and why any others of them cannot run."""
         checks, unavailable, device = [], {}, self.runtime.device
-        for kind in self.checks:
-            with problem_at_fault(f"the {kind.name} check"):
-                if not (check := kind()).is_on(switches.state(kind.name), device):
+        for check_class in self.checks:
+            with errors.problem_at_fault(f"the {check_class.name} check"):
+                if not (check := check_class()).is_on(switches.state(check_class.name), device):
                     continue
                 if why := check.why_unavailable(device):
-                    unavailable[kind.name] = why
+                    unavailable[check_class.name] = why
                 else:
                     checks.append(check)
         return checks, unavailable
 
 
 class Case:
-    """The `kernel` fixture, and what `kernopt.case` returns."""
+    """A candidate on one shape. The `kernel` fixture is one, and `kernopt.case` returns one.
+
+    Args:
+        title: What failures call the case.
+        record: The facts about the case that are known before it runs.
+        load: The function that loads the candidate and the problem, on first use.
+        conditions: The settings of the case's test.
+    """
 
     def __init__(
         self, title: str, record: CaseRecord, load: Callable[[], CaseSpec], conditions: Conditions
@@ -76,13 +75,18 @@ class Case:
         self._runtime = conditions.runtime
         self._remarks = Remarks()
         self._checker: Checker | None = None
-        self._failure: WrongResult | None = None
+        self._failure: errors.WrongResult | None = None
 
     def __repr__(self) -> str:
         return f"<Case {self._title}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the candidate on these very arguments, and wait for the device."""
+        """Call the candidate on these very arguments, wait for the device, and return the output.
+
+        Args:
+            *args: The candidate's positional arguments.
+            **kwargs: The candidate's keyword arguments.
+        """
         with self._reporting():
             with self._runner.running():
                 output = self._spec.candidate(*args, **kwargs)
@@ -118,7 +122,7 @@ class Case:
             SetupError: An argument, the problem or the machine is at fault.
         """
         spec, conditions = self._spec, self._conditions
-        terms = CheckOptions(
+        options = CheckOptions(
             Tolerance.checked(atol, rtol).over(conditions.tolerance),
             spec.in_place if isinstance(in_place, tuple) and not in_place else in_place,
             spec.dont_care if dont_care is None else dont_care,
@@ -132,12 +136,10 @@ class Case:
             self._remarks.not_checked(name, why)
         self._failure = self._checker = None
         self._runner.use(checks)
-        switched_off = (
-            name for name in defaults if defaults[name] and switches.state(name) is False
-        )
-        self._note(checked=False, checks_off=tuple(switched_off))
-        with self._reporting(), self._watch_reference():
-            checker = Checker(self._runner, terms, self._remarks)
+        checks_off = [name for name in defaults if defaults[name] and switches.state(name) is False]
+        self._note(checked=False, checks_off=tuple(checks_off))
+        with self._reporting(), self._watch_interpreter(why_no_speedup=_REFERENCE_INTERPRETED):
+            checker = Checker(self._runner, options, self._remarks)
             self._note(called=True)
             checker.run()
         self._checker = checker
@@ -161,12 +163,12 @@ class Case:
 
     @functools.cached_property
     def _spec(self) -> CaseSpec:
-        # Loaded on first use, so that a candidate that does not import fails its test's call.
+        # It is loaded on first use, so that a candidate that does not import fails its test's call.
         spec = self._load()
         self._note(source_hash=spec.source_hash, has_reference=spec.reference is not None)
         self._note(build=spec.build)
         if self._runtime.device.interpreter and defines_kernels(spec.candidate_modules):
-            self._skip_benchmark_shape()  # Before its inputs are made.
+            self._skip_benchmark_shape()  # This spares making its inputs.
         self._remarks.notes.update(dict.fromkeys(spec.notes))
         return spec
 
@@ -177,9 +179,10 @@ class Case:
     @functools.cached_property
     def _runner(self) -> CandidateRunner:
         checks, _ = self._conditions.checks_on(self._conditions.switches)
-        return CandidateRunner(self._reference, checks, self._watch_candidate)
+        watch = functools.partial(self._watch_interpreter, interpreted=True)
+        return CandidateRunner(self._reference, checks, watch)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _reporting(self) -> Iterator[None]:
         """Put what was learned on record, and turn a violation into the test's failure."""
         runner = self._runner
@@ -188,7 +191,7 @@ class Case:
         except Violation as violation:
             self._note_flags(runner.own_flags)
             notes = (f"note: {note}" for note in self._remarks.notes)
-            kind = StrayAccess if violation.is_device_fault else WrongResult
+            kind = errors.StrayAccess if violation.is_device_fault else errors.WrongResult
             self._failure = kind("\n".join([violation.message(self._title), *notes]))
             self._note(checked=False, failed_check=violation.check)
             raise self._failure from None
@@ -196,9 +199,8 @@ class Case:
             self._note_flags(runner.own_flags)
             self._note_gaps()
             self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
-            self._note(
-                autotune_choices=self._runtime.autotuners.choices(self._spec.candidate_modules)
-            )
+            choices = self._runtime.autotuners.choices(self._spec.candidate_modules)
+            self._note(autotune_choices=choices)
 
     def _note_gaps(self) -> None:
         for gap in self._runtime.not_checked(self._runner.checks):
@@ -214,39 +216,33 @@ class Case:
         if differing := {name: value for name, value in own.items() if value != theirs[name]}:
             self._remarks.note(f"the candidate alone runs with {flags.describe(differing)}")
 
-    def _watch_candidate(self) -> contextlib.AbstractContextManager[None]:
-        return self._watch_interpreter(lambda: self._note(interpreted=True))
+    def _watch_interpreter(self, **facts: Any) -> AbstractContextManager[None]:
+        """Put these facts on record if Triton's interpreter runs a kernel in the block."""
 
-    def _watch_reference(self) -> contextlib.AbstractContextManager[None]:
-        return self._watch_interpreter(lambda: self._note(why_no_speedup=_REFERENCE_INTERPRETED))
-
-    def _watch_interpreter(
-        self, note: Callable[[], None]
-    ) -> contextlib.AbstractContextManager[None]:
         def on_launch() -> None:
             self._skip_benchmark_shape()
-            note()
+            self._note(**facts)
 
         return self._runtime.interpreter.watch(on_launch)
 
     def _skip_benchmark_shape(self) -> None:
         if self._conditions.on_benchmark_shape:
             self._note(interpreted=True, why_not_timed=_INTERPRETED)
-            raise NeedsGpu("a benchmark shape: Triton's interpreter runs only test shapes")
+            raise errors.NeedsGpu("a benchmark shape: Triton's interpreter runs only test shapes")
 
     def _time(self, checker: Checker) -> None:
         timer, sampling = self._runtime.timer, self._conditions.sampling
         timing = time_candidate(checker, timer, sampling)
         self._note(timing=timing)
         if self._conditions.wants_profile and timer.name != "wall":
-            with contextlib.suppress(TooLarge), memory.shortage_as_too_large("one more call"):
+            with suppress(errors.TooLarge), memory.shortage_as_too_large("one more call"):
                 self._note(footprint=footprint(checker, is_traced=timer.name == "cupti"))
         if self._spec.reference is not None and not self._record.why_no_speedup:
             # No verdict rests on its time, so a slow or noisy reference gets less of the session.
             brief = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
             try:
                 self._note(reference_timing=time_reference(checker, timer, brief))
-            except NoLaunch:
+            except errors.NoLaunch:
                 self._note(why_no_speedup="the reference launches nothing on the GPU")
         for check in checker.checks:
             check.review_times(checker, self._record)
@@ -256,5 +252,5 @@ class Case:
 
 
 def record_of(case: Case) -> CaseRecord:
-    """For the plugin; a function, to stay out of the fixture's public names."""
+    """Return a case's record. This is a function, to stay out of the fixture's public names."""
     return case._record

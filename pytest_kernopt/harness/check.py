@@ -1,4 +1,4 @@
-"""What a check is, and what it has against a candidate.
+"""The base class of checks, and what they report: violations, warnings and notes.
 
 A conftest.py imports this module in the controller too, so it must not import torch.
 """
@@ -7,6 +7,7 @@ import contextlib
 import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, ClassVar, NoReturn
 
@@ -14,13 +15,11 @@ from pytest_kernopt.backends.patching import Feature
 from pytest_kernopt.core.errors import root_cause
 from pytest_kernopt.core.records import CaseRecord, Device, Timing
 
-_KINDS = (AssertionError, ValueError, NotImplementedError)
-# TORCH_CHECK raises a plain RuntimeError.
-_WORDS = re.compile(r"contiguous|stride|\balign|support|multiple of|divisible|to be True")
+_REFUSAL_WORDS = re.compile(r"contiguous|stride|\balign|support|multiple of|divisible|to be True")
 
 
 class Violation(BaseException):
-    """A case has failed. `check` is None for plain wrong values, which no switch lets pass.
+    """The failure of a case. `check` is None for plain wrong values, which no switch lets pass.
 
     It is no Exception, so that it gets past Triton's handlers and a candidate's own fallback.
     """
@@ -36,6 +35,7 @@ class Violation(BaseException):
         self.is_mismatch = check is None
 
     def message(self, title: str) -> str:
+        """Return the text of the failure, for the case with this title."""
         verdict = f"fails the {self.check} check" if self.check else "is wrong"
         lines = [f"{title} {verdict}: {self.what}"]
         if self.remedy:
@@ -45,20 +45,40 @@ class Violation(BaseException):
         return "\n".join(lines)
 
 
+@dataclass(eq=False)
 class Call:
     """One finished call of the candidate, as `Check.after_call` gets it. Do not write to it.
 
-    Attributes:
+    Args:
         args: The positional arguments, as the candidate left them.
         kwargs: The keyword arguments, as the candidate left them.
         output: What the candidate returned.
         expected: What the reference returned for the same inputs, or None if there is none.
     """
 
-    def __init__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any, expected: Any
-    ) -> None:
-        self.args, self.kwargs, self.output, self.expected = args, kwargs, output, expected
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+    expected: Any
+
+
+@dataclass
+class Remarks:
+    """The notes and warnings on a case. The dicts' keys keep them in order, without repeats."""
+
+    notes: dict[str, None] = field(default_factory=dict)
+    # These make a pass or a time worth less, and so are shown prominently.
+    warnings: dict[str, None] = field(default_factory=dict)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
+
+    def not_checked(self, check: str, why: str) -> None:
+        """Warn that the check of this name could not do its work."""
+        self.warn(f"NOT CHECKED: {check}, as {why}")
 
 
 class Check:
@@ -107,9 +127,9 @@ class Check:
     order: ClassVar[int] = 1000
     # If one of these features is broken, the check does what it can and is NOT CHECKED.
     relies_on: ClassVar[tuple[Feature, ...]] = ()
-    # Whether the sequence must repeat the first call for this check.
+    # If set, the sequence must repeat the first call for this check.
     needs_second_call: ClassVar[bool] = False
-    # Whether it also runs on the smaller shapes that another check derives.
+    # If set, it also runs on the smaller shapes that another check derives.
     runs_on_derived_shapes: ClassVar[bool] = True
 
     def is_on(self, switched: bool | None, device: Device) -> bool:
@@ -170,7 +190,8 @@ class Check:
 
 
 def is_refusal(error: Exception) -> bool:
+    """Return whether an error is a candidate's way of saying that it does not take an input."""
     cause = root_cause(error)
-    return type(cause) in _KINDS or (
-        type(cause) is RuntimeError and bool(_WORDS.search(str(cause)))
-    )
+    if type(cause) is RuntimeError:  # TORCH_CHECK raises a plain one.
+        return bool(_REFUSAL_WORDS.search(str(cause)))
+    return type(cause) in (AssertionError, ValueError, NotImplementedError)

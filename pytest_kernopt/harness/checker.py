@@ -18,34 +18,20 @@ import torch
 from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.backends.torch.memory import is_plain
-from pytest_kernopt.core.errors import (
-    NOT_JUDGED,
-    KernoptError,
-    NeedsGpu,
-    SetupError,
-    TooLarge,
-    describe_error,
-    problem_at_fault,
-)
+from pytest_kernopt.core import errors
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.candidate import CandidateRunner, CheckedCall
-from pytest_kernopt.harness.check import Call, Check, Violation, is_refusal
+from pytest_kernopt.harness.check import Call, Check, Remarks, Violation, is_refusal
 from pytest_kernopt.harness.comparer import Comparer
-from pytest_kernopt.harness.reference import (
-    OUTPUT,
-    CheckOptions,
-    InputSet,
-    ReferenceResults,
-    Remarks,
-    Result,
-)
+from pytest_kernopt.harness.reference import CheckOptions, InputSet, ReferenceResults
 from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import same_bits
 from pytest_kernopt.harness.tensors.cloning import snapshot, tensors_in
 from pytest_kernopt.harness.tensors.compare import identical
-from pytest_kernopt.harness.tensors.pairing import leaves
+from pytest_kernopt.harness.tensors.pairing import OUTPUT, OutputMap, leaves
 
 NON_DETERMINISTIC = "non-deterministic: the result varies from call to call, within tolerance"
+NOT_REPEATABLE = "the reference does not repeat its own result"
 _OTHER_SEEDS = 2
 # Another seed takes its inputs, two results, and a reference's working memory.
 _ROOM_FOR_A_SEED = 8
@@ -58,56 +44,57 @@ class Mismatch:
     checker: Checker
     violation: Violation
     static: StaticInputs
-    draw: InputSet
+    inputs: InputSet
     fill: int
-    # Which call it was, in words, or None for the first.
+    # This says which call it was, in words, or is None for the first.
     call: str | None
-    # Whether the result is the very one that was right for other inputs.
+    # If set, the result is the very one that was right for other inputs.
     is_stale: bool
 
     def passes(self, fill: int | None) -> bool:
         """Call again with this fill, and return whether the values are right."""
         try:
-            self.checker.call(self.static, self.draw, fill)
+            self.checker.call(self.static, self.inputs, fill)
         except Violation as again:
-            if not again.is_mismatch:
+            if not again.is_mismatch or not still_works(self.checker.runtime.device):
                 raise
             return False
         return True
 
     @functools.cached_property
     def passes_when_repeated(self) -> bool:
+        """Whether the same call, made once more, gives the right values."""
         return self.passes(self.fill)
 
 
 class Checker:
-    """Checks one case. `run` leads the sequence, and the checks use the other methods."""
+    """The checking of one case. `run` leads the sequence, and the checks use the other methods."""
 
     static: StaticInputs
 
-    def __init__(self, runner: CandidateRunner, terms: CheckOptions, remarks: Remarks) -> None:
+    def __init__(self, runner: CandidateRunner, options: CheckOptions, remarks: Remarks) -> None:
         self.runner = runner
         self.reference = runner.reference
         self.runtime = runner.runtime
         self.checks = runner.checks
-        self.terms = terms
+        self.options = options
         self.remarks = remarks
-        self.answers = ReferenceResults(self.reference, terms)
-        self.comparer = Comparer(self.reference, self.answers, terms, self.checks)
+        self.reference_results = ReferenceResults(self.reference, options)
+        self.comparer = Comparer(self.reference_results, self.checks)
         self.first = self.reference.first
-        # The inputs of other seeds, once `make_other_inputs` has been called.
+        # `make_other_inputs` puts the inputs of other seeds here.
         self.others: list[InputSet] = []
         # This is False with no reference, or with one that does not repeat itself.
         self.compares_values = runner.spec.reference is not None
-        # The arguments that hold a result, and whose contents the reference does not read.
+        # These arguments hold a result, and the reference does not read their contents.
         self.buffers: dict[str, None] = {}
-        # The arguments that a call changes, so that they must be restored for the next.
+        # A call changes these arguments, so they must be restored for the next.
         self.changed: dict[str, None] = {}
         self.last: CheckedCall | None = None
         self.quickest_s = math.inf
-        self._in_place = terms.in_place_names(self.first.arguments)
+        self._in_place = options.in_place_names(self.first.arguments)
         self._compared: dict[str, None] = {}
-        self._accepted = weakref.WeakKeyDictionary[InputSet, Result]()
+        self._accepted = weakref.WeakKeyDictionary[InputSet, OutputMap]()
         self._has_probed = self._has_made_others = False
         self._why_no_others: str | None = None
 
@@ -128,72 +115,76 @@ class Checker:
             self.last = None
             del self.static
 
-    def call(self, static: StaticInputs, draw: InputSet, fill: int | None) -> None:
+    def call(self, static: StaticInputs, inputs: InputSet, fill: int | None) -> None:
         """Call the candidate on these inputs, and raise a Violation unless all is well."""
-        self.last = None  # Or its output would take up memory during this call.
-        call = self.last = self.runner.call(static.load(draw.arguments), fill, self.buffers)
+        self.last = None  # Otherwise its output would take up memory during this call.
+        call = self.last = self.runner.call(static.load(inputs.arguments), fill, self.buffers)
         self.quickest_s = min(self.quickest_s, call.seconds)
-        changed = call.arguments.changed_from(draw.arguments)
+        changed = call.arguments.changed_from(inputs.arguments)
         self.changed.update(dict.fromkeys(changed))
-        is_new = self.compares_values and draw not in self._accepted
+        is_new = self.compares_values and inputs not in self._accepted
         # It is copied now, in case the reference writes to the very buffer that was returned.
         returned = snapshot(call.returned) if is_new else call.returned
         if self.compares_values:
-            self._sort_arguments(draw, call, changed)
+            self._sort_arguments(inputs, call, changed)
         for check in self.checks:
-            check.inspect_inputs(self, call, draw, static)
+            check.inspect_inputs(self, call, inputs, static)
         try:
             if self.compares_values:
-                self.verify(draw, returned, call.arguments, is_copy=is_new)
+                self.verify(inputs, returned, call.arguments, is_copy=is_new)
         except Violation as violation:
             if violation.is_mismatch:  # A check may name the cause, or trip over the bad output.
-                with contextlib.suppress(SetupError):
-                    self._show_to_checks(call, draw)
+                with contextlib.suppress(errors.SetupError):
+                    self._show_to_checks(call, inputs)
             raise
-        self._show_to_checks(call, draw)
+        self._show_to_checks(call, inputs)
 
     def call_and_explain(
         self,
         static: StaticInputs,
-        draw: InputSet,
+        inputs: InputSet,
         fill: int,
         check: Check | None = None,
         description: str | None = None,
     ) -> None:
         """Call, and look for the cause of wrong values. A later call names its check and itself."""
         try:
-            self.call(static, draw, fill)
+            self.call(static, inputs, fill)
         except Violation as violation:
             if violation.check is not None or not still_works(self.runtime.device):
                 raise
             assert self.last is not None
-            is_stale = self.is_stale(draw, self.last.returned, self.last.arguments)
-            if draw.is_made_up and not is_stale:
-                self.others.remove(draw)
-            elif check is not None and not self.comparer.can_compare_again(draw):
-                self.compares_values = False
-                self.remarks.not_checked(check.name, "the reference does not repeat its own result")
+            is_stale = self.is_stale(inputs, self.last.returned, self.last.arguments)
+            if inputs.is_made_up and not is_stale:
+                self.others.remove(inputs)
+            elif check is not None and not self.comparer.can_compare_again(inputs):
+                self.stop_comparing(check, NOT_REPEATABLE)
             else:
-                mismatch = Mismatch(self, violation, static, draw, fill, description, is_stale)
+                mismatch = Mismatch(self, violation, static, inputs, fill, description, is_stale)
                 raise self._explained(mismatch) from None
         except Exception as error:
-            if not (draw.is_made_up and is_refusal(error)):
+            if not (inputs.is_made_up and is_refusal(error)):
                 raise
-            self.others.remove(draw)
+            self.others.remove(inputs)
 
     def later_call(
-        self, check: Check, draw: InputSet, fill: int, description: str, moved: bool = False
+        self, check: Check, inputs: InputSet, fill: int, description: str, moved: bool = False
     ) -> None:
         """Make a further call for a check, at the first call's addresses unless it is `moved`."""
         with self.optional(check, description):
-            stays = not moved and self.static.fits(draw.arguments)
-            static = self.static if stays else self.runner.static_inputs(draw.arguments)
-            self.call_and_explain(static, draw, fill, check, description)
+            stays = not moved and self.static.fits(inputs.arguments)
+            static = self.static if stays else self.runner.static_inputs(inputs.arguments)
+            self.call_and_explain(static, inputs, fill, check, description)
 
     def compare_again(self) -> None:
         """Repeat the first call, after a check has made the comparison stricter."""
         self._accepted.clear()
         self.call_and_explain(self.static, self.first, poison.NAN)
+
+    def stop_comparing(self, check: Check, why: str) -> None:
+        """Compare no more values, and say that this check is therefore NOT CHECKED."""
+        self.compares_values = False
+        self.remarks.not_checked(check.name, why)
 
     @contextlib.contextmanager
     def optional(self, check: Check, description: str) -> Iterator[None]:
@@ -201,29 +192,33 @@ class Checker:
         try:
             with memory.shortage_as_too_large(description):
                 yield
-        except TooLarge:
+        except errors.TooLarge:
             self.remarks.not_checked(check.name, f"there is no memory for {description}")
-        except NeedsGpu as reason:
+        except errors.NeedsGpu as reason:
             self.remarks.not_checked(check.name, str(reason))
-        except KernoptError:
+        except errors.KernoptError:
             raise
         except Exception as error:
             if not still_works(self.runtime.device):
                 raise
-            what = f"it is right at first, and fails on {description}: {describe_error(error)}"
+            said = errors.describe_error(error)
+            what = f"it is right at first, and fails on {description}: {said}"
             check.fail(what, "see what the call has in common with the error")
 
     def probe_gpu(self, again: bool = False) -> None:
         """Have the checks make their probing calls, unless they already have."""
         if (self._has_probed and not again) or self.runtime.device.kind != "cuda" or not self.last:
             return
-        self._has_probed, allocations, self.last = True, self.last.allocations, None
+        self._has_probed = True
+        allocations, self.last = self.last.allocations, None
         with self.runner.series():
             for check in self.checks:
                 check.probe_gpu(self, allocations)
 
     def new_inputs(self, number: int) -> InputSet | None:
-        return self.reference.draw(number, self.answers.reads if self.compares_values else bool)
+        """Return the inputs of the seed plus `number`, or None if no other inputs can be made."""
+        is_read = self.reference_results.reads if self.compares_values else lambda name: True
+        return self.reference.other_inputs(number, is_read)
 
     def make_other_inputs(self, check: Check, are_needed: bool = True) -> None:
         """Fill `others`. If none can be had, the first check that needs them is NOT CHECKED."""
@@ -237,65 +232,93 @@ class Checker:
 
     def verify(
         self,
-        draw: InputSet,
+        inputs: InputSet,
         returned: Any,
         arguments: Arguments,
         is_copy: bool = False,
         is_extra: bool = False,
     ) -> None:
-        """An `extra` call, such as a timed one, may take a quicker test and adds no note."""
-        result, accepted = self.result(draw, returned, arguments), self._accepted.get(draw)
+        """Raise a Violation unless a call's result is right.
+
+        `is_copy` says that `returned` may be kept and written to. A call that `is_extra`, such as a
+        timed one, may take a quicker test and adds no note.
+        """
+        result, accepted = self.result(inputs, returned, arguments), self._accepted.get(inputs)
         if accepted is not None:
             varies = is_extra and NON_DETERMINISTIC in self.remarks.notes
             if not varies and identical(result, accepted):
                 return
-            if is_extra and self.comparer.is_plainly_right(draw, result):
+            if is_extra and self.comparer.is_plainly_right(inputs, result):
                 return
         result = {
             name: value if is_copy and name == OUTPUT else snapshot(value)
             for name, value in result.items()
         }
-        self.comparer.compare(draw, result)
+        self.comparer.compare(inputs, result)
         if accepted is None:
-            self._accepted[draw] = result
-        elif not is_extra and not identical(result, accepted):  # With dont_care's regions alike.
+            self._accepted[inputs] = result
+        elif not is_extra and not identical(result, accepted):  # dont_care's regions now agree.
             self.remarks.note(NON_DETERMINISTIC)
 
-    def result(self, draw: InputSet, returned: Any, arguments: Arguments) -> Result:
-        names = self.answers.expected(draw, tuple(self._compared))
+    def result(self, inputs: InputSet, returned: Any, arguments: Arguments) -> OutputMap:
+        """Return what is compared of a call: what it returned, and the arguments with results."""
+        names = self.reference_results.expected(inputs, tuple(self._compared))
         values = {**arguments.by_name, **arguments.mutable}
         return {**{name: values.get(name) for name in names}, OUTPUT: returned}
 
-    def is_stale(self, draw: InputSet, returned: Any, arguments: Arguments) -> bool:
-        """Whether a wrong result is the very one that was right for other inputs."""
-        result = self.result(draw, returned, arguments)
-        return any(identical(result, r) for each, r in self._accepted.items() if each is not draw)
+    def is_stale(self, inputs: InputSet, returned: Any, arguments: Arguments) -> bool:
+        """Return whether a wrong result is the very one that was right for other inputs."""
+        result = self.result(inputs, returned, arguments)
+        earlier = (accepted for other, accepted in self._accepted.items() if other is not inputs)
+        return any(identical(result, accepted) for accepted in earlier)
 
-    def _sort_written(self, name: str, is_changed: bool, is_result: bool, draw: InputSet) -> None:
-        answer, outputs = self.answers.of(draw), draw.arguments.inputs.outputs
-        if is_result and (outputs or answer.returned is None):
+    def _sort_arguments(self, inputs: InputSet, call: CheckedCall, changed: list[str]) -> None:
+        """Tell the buffers for results from the inputs, which must stay as they were."""
+        results = {*inputs.outputs, *self._held_in(call.returned, call.arguments)}
+        theirs = self.reference_results.of(inputs)
+        if theirs.returned is None and not inputs.outputs:
+            results.update(theirs.written)
+        for name in call.arguments.mutable:
+            if name in self._in_place or name in self.buffers:
+                continue
+            if name in results and self._is_unread_tensor(inputs, name):
+                self.buffers[name] = None
+            elif name in theirs.written:
+                self._sort_written(name, name in changed, name in results, inputs)
+            elif name in changed:
+                call.changed_inputs.append(name)
+
+    def _sort_written(self, name: str, is_changed: bool, is_result: bool, inputs: InputSet) -> None:
+        """Decide whether an argument that the reference writes to is compared, and is a buffer."""
+        theirs = self.reference_results.of(inputs)
+        if is_result and (inputs.outputs or theirs.returned is None):
             return
-        written = answer.written[name]
-        if any(written is each for each in tensors_in(answer.returned)):
+        written = theirs.written[name]
+        if any(written is tensor for tensor in tensors_in(theirs.returned)):
             return
-        is_buffer = name in draw.arguments.tensors and not self.answers.reads(name)
+        is_buffer = self._is_unread_tensor(inputs, name)
         if is_changed:
             self._compared[name] = None
-            self.buffers.update({name: None} if is_buffer else {})
-        elif not (is_buffer and _holds_the_same(answer.returned, written)):
+            if is_buffer:
+                self.buffers[name] = None
+        elif not (is_buffer and _holds_the_same(theirs.returned, written)):
             self.remarks.warn(
                 f"NOT CHECKED: the reference changes {name}, and the candidate does not. "
                 "If it must, declare in_place"
             )
 
+    def _is_unread_tensor(self, inputs: InputSet, name: str) -> bool:
+        return name in inputs.arguments.tensors and not self.reference_results.reads(name)
+
     def _held_in(self, returned: Any, arguments: Arguments) -> list[str]:
-        plain = (pair.actual for pair in leaves({OUTPUT: returned}).values())
-        storages = {each.untyped_storage() for each in plain if is_plain(each)}
-        tensors = arguments.tensors.items()
-        return [name for name, t in tensors if is_plain(t) and t.untyped_storage() in storages]
+        """Return the names of the arguments that share memory with what was returned."""
+        outputs = (pair.actual for pair in leaves({OUTPUT: returned}).values())
+        storages = {output.untyped_storage() for output in outputs if is_plain(output)}
+        plain = {name: tensor for name, tensor in arguments.tensors.items() if is_plain(tensor)}
+        return [name for name, tensor in plain.items() if tensor.untyped_storage() in storages]
 
     def _try_other_seeds(self) -> str | None:
-        """Return why there are no other inputs to compare on, if there are none."""
+        """Fill `others`, and return why there are no other inputs to compare on, if so."""
         why, device = "the inputs are the same for every seed", self.runtime.device
         needed = _ROOM_FOR_A_SEED * self.first.arguments.nbytes
         for number in range(1, 1 + _OTHER_SEEDS):
@@ -303,25 +326,27 @@ class Checker:
                 break
             try:
                 with memory.shortage_as_too_large("another seed's inputs"):
-                    if draw := self.new_inputs(number):
+                    if inputs := self.new_inputs(number):
                         if self.compares_values:
-                            self.answers.of(draw)
-                        self.others.append(draw)
-            except TooLarge:
+                            self.reference_results.of(inputs)
+                        self.others.append(inputs)
+            except errors.TooLarge:
                 return "there is no memory for another seed's inputs"
-            except SetupError as error:
+            except errors.SetupError as error:
                 if not still_works(device):
                     raise
-                why = "with another seed " + str(error).partition("\n")[0].replace(NOT_JUDGED, "")
+                first_line = str(error).partition("\n")[0]
+                why = "with another seed " + first_line.replace(errors.NOT_JUDGED, "")
         return why if not self.others and needed and self.compares_values else None
 
-    def _show_to_checks(self, call: CheckedCall, draw: InputSet) -> None:
-        inputs = call.arguments.inputs
-        expected = self.answers.of(draw).returned if self.compares_values else None
-        shown = Call(inputs.args, inputs.kwargs, call.returned, expected)
+    def _show_to_checks(self, call: CheckedCall, inputs: InputSet) -> None:
+        """Run the public step, `after_call`, of the checks that have one."""
+        given = call.arguments.inputs
+        expected = self.reference_results.of(inputs).returned if self.compares_values else None
+        shown = Call(given.args, given.kwargs, call.returned, expected)
         for check in self.checks:
             if type(check).after_call is not Check.after_call:
-                with problem_at_fault(f"the {check.name} check"):
+                with errors.problem_at_fault(f"the {check.name} check"):
                     try:
                         check.after_call(shown)
                     except AssertionError as failed:
@@ -331,38 +356,20 @@ class Checker:
         """Ask the checks for the cause. A probe's violation, raised here, goes before others."""
         violation = mismatch.violation
         with (
-            contextlib.suppress(NeedsGpu, TooLarge),
+            contextlib.suppress(errors.NeedsGpu, errors.TooLarge),
             memory.shortage_as_too_large("finding the cause"),
         ):
             # The later a check stands, the more particular the causes that it knows.
             causes = (check.explain_mismatch(self, mismatch) for check in reversed(self.checks))
             violation = next(filter(None, causes), violation)
             if violation.check is None and mismatch.call:
-                violation.what = (
-                    f"it is right at first, but not on {mismatch.call}\n{violation.what}"
-                )
+                why = f"it is right at first, but not on {mismatch.call}"
+                violation.what = f"{why}\n{violation.what}"
             self.probe_gpu()
         return violation
 
-    def _sort_arguments(self, draw: InputSet, call: CheckedCall, changed: list[str]) -> None:
-        """Tell the buffers for results from the inputs, which must stay as they were."""
-        outputs = draw.arguments.inputs.outputs
-        results = {*outputs, *self._held_in(call.returned, call.arguments)}
-        answer = self.answers.of(draw)
-        if answer.returned is None and not outputs:
-            results.update(answer.written)
-        for name in call.arguments.mutable:
-            if name in self._in_place or name in self.buffers:
-                continue
-            if name in results and name in draw.arguments.tensors and not self.answers.reads(name):
-                self.buffers[name] = None
-            elif name in answer.written:
-                self._sort_written(name, name in changed, name in results, draw)
-            elif name in changed:
-                call.changed_inputs.append(name)
-
 
 def _holds_the_same(returned: Any, buffer: torch.Tensor) -> bool:
-    """Whether the reference returns a copy or a view of what it wrote."""
-    alike = (each for each in tensors_in(returned) if is_plain(each))
-    return any(same_bits(each.flatten(), buffer.flatten()) for each in alike)
+    """Return whether the reference returns a copy or a view of what it wrote."""
+    tensors = filter(is_plain, tensors_in(returned))
+    return any(same_bits(tensor.flatten(), buffer.flatten()) for tensor in tensors)

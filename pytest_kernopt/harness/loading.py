@@ -1,4 +1,4 @@
-"""Importing candidates and references from their files."""
+"""The import of candidates and references from their files."""
 
 import ast
 import contextlib
@@ -19,15 +19,17 @@ from pytest_kernopt.core.sources import package_root, read_sources, with_constan
 
 @dataclass(frozen=True)
 class Loaded:
+    """An imported file, with the modules of the local files that it imports."""
+
     module: ModuleType
     local_modules: tuple[ModuleType, ...]
     source_hash: str
-    # The precision flags that it set. They are put back, and set again for its calls.
+    # It set these precision flags. They are put back, and set again for its calls.
     flags: flags.Flags
 
 
 class _FreshLoader(importlib.machinery.SourceFileLoader):
-    """Ignores .pyc files, which miss an edit that keeps the size within the same second."""
+    """A loader that ignores .pyc files, which miss a same-size edit within the same second."""
 
     constants: Mapping[str, object] = {}
 
@@ -40,7 +42,7 @@ class _FreshLoader(importlib.machinery.SourceFileLoader):
 
 @dataclass(frozen=True)
 class _TaskFinder:
-    """Makes a task.yml on sys.path a folder that holds the modules which it lists."""
+    """A finder that treats a task.yml on sys.path as a folder with the modules that it lists."""
 
     task_file: Path
     modules: Mapping[str, Path]
@@ -56,7 +58,7 @@ class _TaskFinder:
 
 
 class Loader:
-    """Loads each file once, and keeps apart the like-named helpers of different places.
+    """A loader of each file once, which keeps apart the like-named helpers of different places.
 
     A place is a folder, or a task.yml.
     """
@@ -74,7 +76,7 @@ class Loader:
         self._tasks[task_file] = _TaskFinder(task_file, modules)
 
     def keep_apart(self, places: Iterable[Path]) -> None:
-        """What others imported from these places gives way to the places that are entered."""
+        """Have modules already imported from these places give way to the places entered."""
         if not self._places.issuperset(places := tuple(places)):
             self._places.update(places)
             self._entered = []
@@ -85,18 +87,19 @@ class Loader:
         if wanted == self._entered and sys.path[:1] == list(map(str, wanted[-1:])):
             return
         self._entered = wanted
-        homes: dict[str, Path] = {}
+        providers: dict[str, Path] = {}
         for place in wanted:
             self._places.add(place)
             entry, task = str(place), self._tasks.get(place)
             sys.path[:] = [entry, *(other for other in sys.path if other != entry)]
             sys.path_importer_cache[entry] = task or _folder_finder(entry)
-            homes.update(dict.fromkeys(task.modules if task else _module_names(place), place))
-        for name, place in homes.items():
+            providers.update(dict.fromkeys(task.modules if task else _module_names(place), place))
+        for name, place in providers.items():
             self._prefer(place, name)
 
     @contextlib.contextmanager
     def entered(self, places: Iterable[Path]) -> Iterator[None]:
+        """Enter these places for the block, and the earlier ones again after it."""
         before = self._entered
         self.enter(places)
         try:
@@ -105,23 +108,26 @@ class Loader:
             self.enter(before)
 
     def load(self, path: Path, constants: Mapping[str, object] | None = None) -> Loaded:
-        """`constants` take the place of the file's own top-level values of those names."""
+        """Import a file, with `constants` in place of its top-level values of those names."""
         key = path, repr(constants or {})
         if key not in self._loaded:
             sources = read_sources(path)
             with self._building(), flags.set_to(flags.pinned()) as changes:
                 module = _import(path, constants or {})
             files = {os.path.normpath(path.parent / name) for name in sources.files}
-            modules = (each for each in list(sys.modules.values()) if file_of_module(each) in files)
+            modules = [mod for mod in list(sys.modules.values()) if file_of_module(mod) in files]
             self._loaded[key] = Loaded(module, tuple(modules), sources.hash, changes)
         return self._loaded[key]
 
     def _prefer(self, place: Path, name: str) -> None:
+        """Set aside another place's module of this name, and bring back this place's."""
         if name in sys.modules:
-            family = [each for each in sys.modules if each.partition(".")[0] == name]
-            home = _home_of(family)
-            if home != place and home in self._places:
-                self._set_aside[home, name] = {each: sys.modules.pop(each) for each in family}
+            family = [member for member in sys.modules if member.partition(".")[0] == name]
+            origin = _place_of(family)
+            if origin != place and origin in self._places:
+                self._set_aside[origin, name] = {
+                    member: sys.modules.pop(member) for member in family
+                }
         if name not in sys.modules:
             sys.modules.update(self._set_aside.pop((place, name), {}))
 
@@ -139,15 +145,15 @@ def _module_names(folder: Path) -> list[str]:
     return [path.stem for path in paths if path.suffix == ".py" or any(path.glob("*.py"))]
 
 
-def _home_of(family: list[str]) -> Path | None:
-    """The place that a top-level module, or a package and its parts, came from."""
+def _place_of(family: list[str]) -> Path | None:
+    """Return the place that a top-level module, or a package and its parts, came from."""
     for member in family:
         if file := file_of_module(sys.modules[member]):
             state = getattr(sys.modules[member].__spec__, "loader_state", None)
             if isinstance(state, Path):
                 return state
-            depth = member.count(".") + (Path(file).name == "__init__.py")
-            return Path(file).parents[depth]
+            path = Path(file).parent if Path(file).name == "__init__.py" else Path(file)
+            return path.parents[member.count(".")]
     return None
 
 
@@ -170,7 +176,7 @@ def _spec(name: str, loader: _FreshLoader) -> importlib.machinery.ModuleSpec:
 
 
 def _package_of(path: Path) -> str:
-    """The package that holds the file, made importable so that relative imports work."""
+    """Return the package that holds the file, and make it importable for relative imports."""
     root = package_root(path)
     if root != path.parent and str(root) not in sys.path:
         sys.path.insert(0, str(root))

@@ -1,7 +1,4 @@
-"""A case that has passed, timed again in turns with earlier iterations of its candidate.
-
-A case that has been judged, and now runs again under a tool.
-"""
+"""Cases that have already run, and now run again for paired timing or under a tool."""
 
 from __future__ import annotations
 
@@ -37,7 +34,7 @@ class RepeatedCase(Case):
         super().__init__(title, earlier, load, conditions)
         self._earlier = earlier
 
-    def check(self, **terms: Any) -> None:
+    def check(self, **options: Any) -> None:
         """Do nothing, since the case has been checked."""
 
     def _earlier_checks(self) -> list[Check]:
@@ -46,7 +43,10 @@ class RepeatedCase(Case):
 
 
 class PairedCase(RepeatedCase):
-    """`other_versions` loads each version on this case's shape."""
+    """A case that has passed, and is now timed in turns with other versions of its candidate.
+
+    `other_versions` has a function for each that loads it on this case's shape.
+    """
 
     def __init__(
         self,
@@ -62,8 +62,8 @@ class PairedCase(RepeatedCase):
     def benchmark(self) -> Result:
         while self._other_versions:
             with self._reporting():
-                duel = self._time_against(*self._other_versions.popitem())
-            self._note(paired_timings=(*self._record.paired_timings, duel))
+                timing = self._time_against(*self._other_versions.popitem())
+            self._note(paired_timings=(*self._record.paired_timings, timing))
         return Result(self._earlier, self._conditions.skip)
 
     def _time_against(self, version: OtherVersion, load: Callable[[], CaseSpec]) -> PairedTiming:
@@ -85,14 +85,16 @@ class PairedCase(RepeatedCase):
                     return turn.enter_context((mine, theirs)[side].ready())
 
                 host_us = max(mine.host_us, theirs.host_us)
-                times = interleave(
-                    runtime.timer, prepare, host_us, 2 * conditions.sampling.max_time_s
-                )
+                max_time_s = 2 * conditions.sampling.max_time_s
+                times = interleave(runtime.timer, prepare, host_us, max_time_s)
         return PairedTiming(version.iteration, *map(tuple, times))
 
     @contextlib.contextmanager
     def _blaming(self, version: OtherVersion) -> Iterator[None]:
-        """Around the version alone, whose errors, crashes and hangs are not the candidate's."""
+        """Enter this around the other version, whose errors and hangs are not the candidate's.
+
+        The same holds for its crashes.
+        """
         try:
             with self._runtime.stage("problem"):
                 yield
@@ -101,6 +103,8 @@ class PairedCase(RepeatedCase):
 
 
 class PairedVersion:
+    """One side of a paired timing. It shares the memory of `other`'s inputs where they fit."""
+
     def __init__(
         self, reference: ReferenceRunner, checks: list[Check], other: PairedVersion | None
     ) -> None:
@@ -113,10 +117,11 @@ class PairedVersion:
             self._arguments = Arguments(self._arguments.inputs, other._arguments.parameters)
             self._returned = other._returned
             # Where a tensor lies can move a time by more than the margin.
-            if other._slot.fits(self._arguments):
-                self._slot = other._slot
+            if other._static.fits(self._arguments):
+                self._static = other._static
 
     def warm_up(self, autotune_choices: dict[str, str]) -> None:
+        """Call the candidate twice with these autotuning choices, and note its host time."""
         runtime = self._reference.runtime
         for _ in range(2):
             with self.ready() as call, runtime.autotuners.choosing(autotune_choices):
@@ -127,19 +132,21 @@ class PairedVersion:
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[Call]:
-        self._returned.clear()  # Only now, so that freeing it is not timed.
+        """Load the inputs, and yield a function that makes one call."""
+        self._returned.clear()  # It is freed only now, so that this is not timed.
         with self._runner.running(is_watched=False):
-            call = self._slot.load(self._arguments).inputs.bound_to(self._reference.spec.candidate)
+            arguments = self._static.load(self._arguments)
+            call = arguments.inputs.bound_to(self._reference.spec.candidate)
             self._reference.seed_call()
             yield lambda: self._returned.append(call())
 
     @functools.cached_property
-    def _slot(self) -> StaticInputs:
+    def _static(self) -> StaticInputs:
         return StaticInputs(self._arguments)
 
 
 class ToolCase(RepeatedCase, abc.ABC):
-    """Shows the tool the candidate once, at the step that the case got to, as `earlier` records."""
+    """A case whose candidate a tool sees once, at the step that `earlier` says it got to."""
 
     def __init__(
         self,
@@ -158,17 +165,18 @@ class ToolCase(RepeatedCase, abc.ABC):
             self._show(lambda: clone(Inputs(args, kwargs)))
         return super().__call__(*args, **kwargs)
 
-    def check(self, **terms: Any) -> None:
+    def check(self, **options: Any) -> None:
         if self._earlier.timing is None:
             self._show(self._fresh_inputs)
 
     def benchmark(self) -> Result:
-        """The earlier result. The tool owns CUPTI now, and would distort a time."""
+        """Return the earlier result. The tool owns CUPTI now, and would distort a time."""
         self._show(self._fresh_inputs)
         return Result(self._earlier, self._conditions.skip)
 
     @abc.abstractmethod
-    def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None: ...
+    def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
+        """Call the candidate for the tool, on inputs from `fresh_inputs`."""
 
     def _fresh_inputs(self) -> Inputs:
         with self._reference.running("making the inputs"):

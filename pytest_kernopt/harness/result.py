@@ -1,4 +1,4 @@
-"""What `benchmark()` returns."""
+"""The `Result` that `benchmark()` returns."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -8,7 +8,12 @@ from pytest_kernopt.core.records import CaseRecord, Timing
 
 
 class Result:
-    """A case's times. If it was not timed, reading one skips the test with the reason."""
+    """A case's times. If it was not timed, reading one skips the test with the reason.
+
+    Args:
+        record: The facts about the case.
+        skip: The function that is called with the reason when a missing time is read.
+    """
 
     def __init__(self, record: CaseRecord, skip: Callable[[str], NoReturn]) -> None:
         self._record = record
@@ -16,7 +21,7 @@ class Result:
 
     @property
     def name(self) -> str:
-        """What tells the case from the others of its test. It is empty for a first, unnamed one."""
+        """The case's name within its test. It is empty for a first, unnamed case."""
         return self._record.name
 
     @property
@@ -36,19 +41,22 @@ class Result:
 
     @property
     def timed(self) -> bool:
+        """Whether a time was taken, which is not so in the interpreter or with benchmarks off."""
         return self._record.timing is not None
 
     @property
     def timer(self) -> str:
-        """`cupti`, `events` or `wall`. Times from different timers are not comparable."""
+        """The timer: `cupti`, `events` or `wall`. Different timers' times are not comparable."""
         return self._timing().timer
 
     @property
     def samples_us(self) -> tuple[float, ...]:
+        """The duration of each timed call of the candidate."""
         return self._timing().samples_us
 
     @property
     def median_us(self) -> float:
+        """The median of the candidate's samples."""
         return self._timing().median_us
 
     @property
@@ -58,6 +66,7 @@ class Result:
 
     @property
     def reference_us(self) -> float:
+        """The median of the reference's samples."""
         self._timing()
         if self._record.reference_timing is None:
             if why := self._record.why_no_speedup:

@@ -1,7 +1,4 @@
-"""What the cases of one process share: the device, the timer, and the loaded files.
-
-When the process that runs kernel tests holds its device's lock.
-"""
+"""What the cases of one process share: the device and its lock, the timer and the loaded files."""
 
 import contextlib
 import functools
@@ -19,14 +16,8 @@ from pytest_kernopt.backends.nvcc.library import NativeHooks
 from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
 from pytest_kernopt.backends.patching import once_imported
-from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.torch import hooks, memory
 from pytest_kernopt.backends.torch.cuda_on_cpu import EMULATION
-from pytest_kernopt.backends.torch.hooks import (
-    EXTENSION_BUILDS,
-    Extensions,
-    SideStreams,
-    verify_operator_watcher,
-)
 from pytest_kernopt.backends.triton import compiler, interpreter
 from pytest_kernopt.backends.triton.autotune import AUTOTUNING, Autotuners
 from pytest_kernopt.backends.triton.bounds import InterpretedBounds
@@ -39,17 +30,25 @@ from pytest_kernopt.harness.tensors.arena import Arena
 from pytest_kernopt.harness.timing.measure import Timer
 from pytest_kernopt.harness.timing.timers import WallTimer, choose_gpu_timer
 
-Loaded = TypeVar("Loaded")
 _NEEDED_FOR_ANY_VERDICT = (interpreter.LAUNCHES, interpreter.ROUNDING, compiler.FRESH_BINARIES)
 _CONVENIENCES = (
-    *(AUTOTUNING, EMULATION, EXTENSION_BUILDS, LAUNCH_NAMES, interpreter.REPAIRS),
-    *(compiler.BUILD_DEADLINE, compiler.QUICK_START, compiler.STALE_WARNINGS),
+    AUTOTUNING,
+    EMULATION,
+    hooks.EXTENSION_BUILDS,
+    LAUNCH_NAMES,
+    interpreter.REPAIRS,
+    compiler.BUILD_DEADLINE,
+    compiler.QUICK_START,
+    compiler.STALE_WARNINGS,
 )
 
+Value = TypeVar("Value")
 EnterStage = Callable[[Stage], contextlib.AbstractContextManager[object]]
 
 
 class DeviceAccess:
+    """The rules for when the process that runs kernel tests holds its device's lock."""
+
     def __init__(self, device: Device, waiting: Waiting) -> None:
         self.lock = lock_of(device.uuid)
         self.lock.waiting = waiting
@@ -58,7 +57,7 @@ class DeviceAccess:
 
     @contextlib.contextmanager
     def testing(self) -> Iterator[None]:
-        """A GPU is kept for the whole test, since autotuners and some checks also time it."""
+        """Hold the lock for a test. A GPU is held alone, as autotuners and checks also time it."""
         if self._device.kind == "cpu":
             with self.lock.shared(), self.lock.covering_children():
                 yield
@@ -71,6 +70,7 @@ class DeviceAccess:
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
+        """Hold the device alone, even while something compiles."""
         with self.lock.alone():
             self._is_timing = True
             try:
@@ -80,7 +80,7 @@ class DeviceAccess:
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
-        """Others may have the device meanwhile, once this process has nothing running on it."""
+        """Let others have the device meanwhile, once this process has nothing running on it."""
         is_tests_thread = threading.current_thread() is threading.main_thread()
         if self._is_timing or not is_tests_thread or is_capturing():
             yield
@@ -92,7 +92,10 @@ class DeviceAccess:
 
 
 class Runtime:
-    """`stage` tells whoever keeps the deadlines what this process is busy with."""
+    """The state that the cases of one process share.
+
+    `stage` tells whoever keeps the deadlines what this process is busy with.
+    """
 
     def __init__(
         self, device: Device, timer: str, stage: EnterStage = contextlib.nullcontext
@@ -104,22 +107,22 @@ class Runtime:
         self.loader = Loader(lambda: stage("build"))
         self.compiler = compiler.Compiler(self.compiling)
         self.autotuners = Autotuners(device.interpreter)
-        self.extensions = Extensions(device, self.compiling)
+        self.extensions = hooks.Extensions(device, self.compiling)
         self.interpreter = interpreter.Interpreter()
         self.arena = Arena()
         self.bounds = InterpretedBounds(self.arena.name_at)
-        self.side_streams = SideStreams()
+        self.side_streams = hooks.SideStreams()
         self.native = NativeHooks(self.side_streams.note)
         self._wanted_timer = timer
         self._candidates: dict[tuple[Path, str], Any] = {}
         self._build_errors: dict[Path, str] = {}
         if device.interpreter and device.triton_version:
-            # Now, so that a candidate that imports Triton in mid-call is seen to be interpreted.
+            # This cannot wait, or a candidate that imports Triton in mid-call would not be seen.
             self.interpreter.install(has_gpu=device.kind == "cuda")
             self.bounds.install()
         if device.kind == "cuda":
             self.side_streams.install()
-        verify_operator_watcher()
+        hooks.verify_operator_watcher()
         # Candidates that never import Triton do not pay for it.
         once_imported("triton", self._patch_triton)
 
@@ -140,10 +143,11 @@ class Runtime:
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
+        """Enter this around a compilation, which has its own deadline and needs no device."""
         with self.stage("build"), self.access.compiling():
             yield
 
-    def once(self, candidate: Path, load: Callable[[], Loaded], variant: str = "") -> Loaded:
+    def once(self, candidate: Path, load: Callable[[], Value], variant: str = "") -> Value:
         """Load a candidate. One that fails to compile is not compiled again for each shape."""
         if first_error := self._build_errors.get(candidate):
             raise BuildFailed(f"{candidate.name} did not build in an earlier test: {first_error}")
@@ -155,7 +159,7 @@ class Runtime:
                 errors = (line for line in lines if re.search(r"\berror\b.*:", line))
                 self._build_errors[candidate] = next(errors, lines[0])
                 raise
-        loaded: Loaded = self._candidates[candidate, variant]
+        loaded: Value = self._candidates[candidate, variant]
         return loaded
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""What every contract boils down to, so that checks, timer and profiler know none of them."""
+"""The description of a case that every format gives, so that nothing below it knows the format."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Inputs:
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    # The keyword arguments that hold the result, where it is not returned.
+    # These keyword arguments hold the result, where it is not returned.
     outputs: tuple[str, ...] = ()
 
     @classmethod
@@ -29,41 +29,44 @@ class Inputs:
         return cls(tuple(made) if type(made) in (tuple, list) else (made,))
 
     def bound_to(self, function: Callable[..., Any]) -> Callable[[], Any]:
+        """Return a function of no arguments that calls `function` with these."""
         return functools.partial(function, *self.args, **self.kwargs)
 
 
 @dataclass(frozen=True)
 class CaseSpec:
+    """A loaded candidate and its problem, on one shape."""
+
     candidate: Callable[..., Any]
     reference: Callable[..., Any] | None
-    # Given 0 for the shape's own seed, or a higher number for another.
+    # It takes 0 for the shape's own seed, or a higher number for another.
     make_inputs: Callable[[int], Inputs]
     tolerance: Tolerance
-    # The problem's own check: given inputs and an output, its complaint or None.
+    # The problem's own check takes inputs and an output, and returns a complaint or None.
     verify: Callable[[Inputs, Any], str | None] | None = None
-    # Where each side's imports are looked for, the last place first.
+    # Each side's imports are looked for here, the last place first.
     candidate_places: tuple[Path, ...] = ()
     problem_places: tuple[Path, ...] = ()
     source_hash: str | None = None
-    # Given to torch before each side's checked call, so that both draw the same dropout masks.
+    # torch is seeded with this before each side's checked call, so that their dropout agrees.
     call_seed: int | None = None
-    # Whether the shape was chosen with a GPU in mind, although it is no benchmark shape.
+    # If set, the shape was chosen with a GPU in mind, although it is no benchmark shape.
     is_for_gpu: bool = False
     build: Build | None = None
     notes: tuple[str, ...] = ()
-    # What the problem declares, in the forms that `Case.check` takes.
+    # The problem declares these, in the forms that `Case.check` takes.
     in_place: Any = ()
     dont_care: Any = None
-    # The candidate's torch.nn.Module, if it is one.
+    # This is the candidate's torch.nn.Module, if it is one.
     candidate_model: Any = None
-    # Whether `make_inputs` may return tensors that the test holds too.
+    # If set, `make_inputs` may return tensors that the test holds too.
     may_share_inputs: bool = False
     shape: Mapping[str, Any] = field(default_factory=dict)
     reshape: Callable[[dict[str, Any]], CaseSpec] | None = None
     candidate_modules: tuple[ModuleType, ...] = ()
     problem_modules: tuple[ModuleType, ...] = ()
-    # The precision flags that each side set when it was loaded.
+    # Each side set these precision flags when it was loaded.
     problem_flags: Mapping[str, Any] = field(default_factory=dict)
     candidate_flags: Mapping[str, Any] = field(default_factory=dict)
-    # What the checks had against the candidate while it was loaded.
+    # The checks raised these while the candidate was loaded.
     load_violations: tuple[Violation, ...] = ()

@@ -40,7 +40,7 @@ class Bounds(Check):
         "then look at the grid, the strides, and offsets that overflow 32 bits"
     )
     relies_on = (ADDRESSES, OPERATORS)
-    # The Triton kernel that is running, where launches are waited for one by one.
+    # This is the Triton kernel that is running, where launches are waited for one by one.
     _launching: str | None = None
 
     def prepare_runner(self, runner: CandidateRunner) -> None:
@@ -66,12 +66,11 @@ class Bounds(Check):
                 self._fail_for_fault(call.guard)
             if call.guard is None:
                 raise
-            what = (
-                f"it faults when {', '.join(call.guard.names)} lies against a guard page: {error}"
-            )
+            names = ", ".join(call.guard.names)
+            what = f"it faults when {names} lies against a guard page: {error}"
             self.fail(what, "count on no alignment above 16 bytes")
         finally:
-            arena.let_go()
+            arena.release()
         driver.unmap_abandoned_pages()
 
     def inspect_inputs(
@@ -93,6 +92,7 @@ class Bounds(Check):
     def _launch_and_wait(
         self, call: CheckedCall, run: Any, kernel: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Run one Triton launch alone, so that a fault can be put down to its kernel."""
         if is_capturing():
             return run(kernel, *args, **kwargs)
         synchronize(call.device)
@@ -108,7 +108,8 @@ class Bounds(Check):
         what = f"{kernel} made an illegal memory access, far outside any tensor"
         if guard is not None:
             side = "past the end" if guard.side == "end" else "before the start"
-            tensors = ("one of " if len(guard.names) > 1 else "") + f"{', '.join(guard.names):.400}"
+            names = ", ".join(guard.names)[:400]
+            tensors = f"one of {names}" if len(guard.names) > 1 else names
             what = (
                 f"{kernel} reads {side} of {tensors}: "
                 "with an unmapped page there, it made an illegal memory access"
@@ -119,6 +120,7 @@ class Bounds(Check):
 
 
 def _call_against_guard_pages(checker: Checker, allocations: list[str]) -> None:
+    """Call the candidate with each end of each tensor against an unmapped page."""
     runner, original = checker.runner, checker.first.arguments
     weights = _weights_of(runner.spec.candidate_model)
     storages = {**original.storages(), **weights.storages()}
@@ -140,16 +142,18 @@ def _weights_of(model: torch.nn.Module | None) -> Arguments:
     if model is None or "torch._inductor.cudagraph_trees" in sys.modules:  # It keeps addresses.
         return Arguments(Inputs(), ())
     named = [*model.named_parameters(), *model.named_buffers()]
-    return Arguments(Inputs(kwargs={f"self.{n}": each for n, each in named if is_plain(each)}), ())
+    weights = {f"self.{name}": tensor for name, tensor in named if is_plain(tensor)}
+    return Arguments(Inputs(kwargs=weights), ())
 
 
 @contextlib.contextmanager
-def _moved(weights: Arguments, slot: StaticInputs) -> Iterator[None]:
-    homes = {name: tensor.data for name, tensor in weights.tensors.items()}
-    for name, copy in slot.load(weights).tensors.items():
+def _moved(weights: Arguments, static: StaticInputs) -> Iterator[None]:
+    """Move a model's weights into this memory for the block."""
+    originals = {name: tensor.data for name, tensor in weights.tensors.items()}
+    for name, copy in static.load(weights).tensors.items():
         weights.tensors[name].data = copy.data
     try:
         yield
     finally:
-        for name, home in homes.items():
-            weights.tensors[name].data = home
+        for name, original in originals.items():
+            weights.tensors[name].data = original

@@ -15,7 +15,7 @@ class Configs(Check):
     relies_on = (AUTOTUNING,)
 
     def is_on(self, switched: bool | None, device: Device) -> bool:
-        """The interpreter cannot tell which configuration would win, so it tries all unasked."""
+        """Run unasked in the interpreter, which cannot tell which configuration would win."""
         return device.interpreter if switched is None else switched
 
     def make_calls(self, checker: Checker) -> None:

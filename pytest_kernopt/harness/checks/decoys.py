@@ -1,7 +1,6 @@
-"""The `decoys` check: trying wrong answers, to see whether the comparison could fail at all."""
+"""The `decoys` check: wrong results are tried, to see whether the comparison could fail at all."""
 
 import contextlib
-from collections.abc import Sequence
 
 import torch
 
@@ -13,7 +12,6 @@ from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.comparer import Comparer
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.tensors import bits, tolerances
-from pytest_kernopt.harness.tensors.bits import as_integers, filled_like, is_inexact, subset
 from pytest_kernopt.harness.tensors.compare import agree, describe
 from pytest_kernopt.harness.tensors.pairing import Pair, leaves
 
@@ -30,8 +28,8 @@ class Decoys(Check):
     runs_on_derived_shapes = False
 
     def prepare_checker(self, checker: Checker) -> None:
-        self._reference, self._answers = checker.reference, checker.answers
-        self._comparer, self._remarks, self._draw = checker.comparer, checker.remarks, checker.first
+        self._reference, self._reference_results = checker.reference, checker.reference_results
+        self._comparer, self._first = checker.comparer, checker.first
         # These hold for the outputs whose own tolerance a constant, or an input, would meet.
         self._tightened: dict[str, Tolerance] = {}
 
@@ -40,9 +38,9 @@ class Decoys(Check):
             return
         checker.make_other_inputs(self, are_needed=False)
         with checker.optional(self, "the decoys"):
-            pairs = leaves(self._answers.expected(self._draw)).values()
+            pairs = leaves(self._reference_results.expected(self._first)).values()
             self._pairs = [pair for pair in pairs if pair.expected.numel()]
-            self._try_all([draw for draw in checker.others if not draw.is_made_up])
+            self._try_all(checker)
             if self._tightened:
                 checker.comparer.has_quick_test = False
                 checker.compare_again()
@@ -52,7 +50,7 @@ class Decoys(Check):
             tolerance = self._tightened.get(pair.name)
             if tolerance is None or agree(pair.actual, pair.expected, tolerance):
                 continue
-            if (exact := self._answers.exact(inputs, pair)) is not None:
+            if (exact := self._reference_results.exact(inputs, pair)) is not None:
                 if tolerances.is_rounding_noise(pair.expected, exact):
                     continue
                 widened = tolerances.widened(tolerance, pair.expected, exact, pair.precision)
@@ -66,97 +64,102 @@ class Decoys(Check):
                 violation.is_mismatch = True
                 raise violation
 
-    def _try_all(self, others: Sequence[InputSet]) -> None:
+    def _try_all(self, checker: Checker) -> None:
         """Report the decoys that pass, and tighten the tolerance where a constant does."""
-        answers = [leaves(self._answers.expected(each)) for each in others]
+        generated = (inputs for inputs in checker.others if not inputs.is_made_up)
+        others = [leaves(self._reference_results.expected(inputs)) for inputs in generated]
         for pair in self._pairs:
-            found = (each[pair.name].expected for each in answers if pair.name in each)
-            elsewhere = [each for each in found if each.shape == pair.expected.shape]
+            found = (other[pair.name].expected for other in others if pair.name in other)
+            elsewhere = [tensor for tensor in found if tensor.shape == pair.expected.shape]
             if passing := self._passing(pair, elsewhere) or self._passing_inputs(pair):
-                if pair.name in self._tightened and not self._answers.is_repeatable(self._draw):
-                    del self._tightened[pair.name]  # Its one draw is no standard.
-                held = "; the candidate was also held to a tolerance at the output's scale"
-                self._remarks.warn(
-                    f"WEAK CHECK: {pair.name} would pass with {' or with '.join(passing)}"
-                    + held * (pair.name in self._tightened)
-                )
+                is_tightened = pair.name in self._tightened
+                if is_tightened and not self._reference_results.is_repeatable(self._first):
+                    del self._tightened[pair.name]  # One random result is no standard.
+                warning = f"WEAK CHECK: {pair.name} would pass with {' or with '.join(passing)}"
+                if pair.name in self._tightened:
+                    warning += "; the candidate was also held to a tolerance at the output's scale"
+                checker.remarks.warn(warning)
 
     def _passing(self, pair: Pair, elsewhere: list[torch.Tensor]) -> list[str]:
+        """Describe the decoys that pass for an output. `elsewhere` has it for other seeds."""
         expected, passing = pair.expected, []
         values = tolerances.finite_subset(expected)
         mean = values.mean().item() if len(values) else 0.0
-        some = subset(expected)
-        across_seeds = max((_mean_size(subset(each) - some) for each in elsewhere), default=0)
+        some = bits.subset(expected)
+        changes = (_mean_size(bits.subset(other) - some) for other in elsewhere)
+        across_seeds = max(changes, default=0)
         varies = bits.varies(expected)
         if not varies and not across_seeds and len(self._pairs) > 1:
-            return []  # A flag or a size, beside the outputs that matter.
+            return []  # It is a flag or a size, beside the outputs that matter.
         spread = _mean_size(values - mean) if varies else across_seeds
 
-        zeros_pass = self._passes(pair, filled_like(pair.expected, 0))
-        if zeros_pass:
+        def passes_as(constant: complex) -> bool:
+            return self._passes(pair, bits.filled_like(expected, constant))
+
+        is_inexact = bits.is_inexact(expected)
+        if passes_as(0):
             passing.append("zeros")
-        elif (
-            varies
-            and is_inexact(expected)
-            and any(
-                self._passes(pair, filled_like(pair.expected, each))
-                for each in (mean, _midrange(values))
-            )
-        ):
+        elif varies and is_inexact and any(map(passes_as, (mean, _midrange(values)))):
             passing.append("a constant")
         elif self._passes_without_tail(pair):
             passing.append("its tail dropped")
-        if elsewhere and all(self._passes(pair, each) for each in elsewhere):
+        if elsewhere and all(self._passes(pair, other) for other in elsewhere):
             passing.append("another seed's answer")
 
-        is_constant_enough = zeros_pass or "a constant" in passing or (not varies and passing)
-        if is_constant_enough and spread and is_inexact(expected):
+        constant_passes = "zeros" in passing or "a constant" in passing or (not varies and passing)
+        if constant_passes and spread and is_inexact:
             self._tightened[pair.name] = tolerances.to_spread(spread, abs(mean), pair.precision)
         return passing
 
     def _passing_inputs(self, pair: Pair) -> list[str]:
-        """A kernel that does nothing passes where the update is small, as an optimiser's is."""
-        expected, tensors = pair.expected, self._draw.arguments.tensors
+        """Name an input that passes for an output, as where an optimiser's update is small.
+
+        A kernel that does nothing would then pass.
+        """
+        expected, tensors = pair.expected, self._first.arguments.tensors
+        if not bits.is_inexact(expected):
+            return []
         form = expected.shape, expected.dtype, expected.device
         alike = [
             name
-            for name, each in tensors.items()
-            if is_plain(each) and (each.shape, each.dtype, each.device) == form
+            for name, tensor in tensors.items()
+            if is_plain(tensor) and (tensor.shape, tensor.dtype, tensor.device) == form
         ]
-        for name in alike[:_INPUTS_TRIED] if is_inexact(expected) else ():
-            decoy = self._comparer.with_decoy(self._draw, pair.name, tensors[name].detach()).actual
+        for name in alike[:_INPUTS_TRIED]:
+            decoy = self._comparer.with_decoy(self._first, pair.name, tensors[name].detach()).actual
             if tolerances.is_rounding_apart(decoy, expected, pair.precision):
                 continue
             if self._passes(pair, decoy):
-                change = _mean_size(subset(expected) - subset(decoy))
+                change = _mean_size(bits.subset(expected) - bits.subset(decoy))
                 self._tightened[pair.name] = tolerances.to_change(change, pair.precision)
                 return [f"{name} as it was"]
         return []
 
     def _passes(self, pair: Pair, decoy: torch.Tensor) -> bool:
-        return self._comparer.would_accept(self._draw, pair.name, decoy)
+        return self._comparer.would_accept(self._first, pair.name, decoy)
 
     def _passes_without_tail(self, pair: Pair) -> bool:
-        """The last hundredth of the output; for a reduction, that of its largest input."""
-        inputs = {n: t for n, t in self._draw.arguments.tensors.items() if is_plain(t)}
+        """Try zeros in the output's last hundredth, or for a reduction in its largest input's."""
+        tensors = self._first.arguments.tensors
+        inputs = {name: tensor for name, tensor in tensors.items() if is_plain(tensor)}
         largest = max(inputs, key=lambda name: inputs[name].numel(), default=None)
         decoy: torch.Tensor | None = None
         if largest is None or inputs[largest].numel() < _TAIL_SHARE * pair.expected.numel():
             decoy = _without_tail(pair.expected)
-        elif is_inexact(inputs[largest]):
-            arguments = self._draw.arguments.copy({largest: _without_tail(inputs[largest])})
+        elif bits.is_inexact(inputs[largest]):
+            arguments = self._first.arguments.copy({largest: _without_tail(inputs[largest])})
             with contextlib.suppress(SetupError, KeyError):
-                decoy = leaves(self._reference.answer(arguments).whole)[pair.name].expected
+                decoy = leaves(self._reference.run(arguments).whole)[pair.name].expected
         if decoy is None or decoy.shape != pair.expected.shape:
             return False
-        is_decoy = not tolerances.is_close(self._comparer.with_decoy(self._draw, pair.name, decoy))
+        is_decoy = not tolerances.is_close(self._comparer.with_decoy(self._first, pair.name, decoy))
         return is_decoy and self._passes(pair, decoy)
 
 
 def _without_tail(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     tail = max(copy.numel() // _TAIL_SHARE, min(copy.numel(), _SHORTEST_TAIL))
-    as_integers(copy.view(-1))[-tail:] = 0
+    bits.as_integers(copy.view(-1))[-tail:] = 0
     return copy.requires_grad_(tensor.requires_grad)
 
 

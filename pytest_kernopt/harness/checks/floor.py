@@ -10,12 +10,12 @@ from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.tensors.bits import writable
 
-# For a boosted clock, and for a cache that was not quite emptied.
+# This allows for a boosted clock, and for a cache that was not quite emptied.
 _MARGIN = 0.9
 
 
 class Floor(Check):
-    """It only warns, with TOO FAST, since a kernel may rightly skip part of its inputs."""
+    """A check that only warns, with TOO FAST, since a kernel may rightly skip some inputs."""
 
     name = "floor"
     order = 110
@@ -28,22 +28,22 @@ class Floor(Check):
 
         def is_read(name: str) -> bool:
             if checker.compares_values:
-                return checker.answers.reads(name)
+                return checker.reference_results.reads(name)
             return name not in checker.changed
 
         # Asking what the reference reads takes a run of it for each input, so it is put off.
-        may_be_too_fast = warning(_bytes_read(checker, bool), *figures)
+        may_be_too_fast = warning(_bytes_read(checker, lambda name: True), *figures)
         if may_be_too_fast and (line := warning(_bytes_read(checker, is_read), *figures)):
             checker.remarks.warn(line)
 
 
 def _bytes_read(checker: Checker, is_read: Callable[[str], bool]) -> int:
-    """The inputs, once. What is written may still be in L2 when the call ends."""
+    """Count the inputs' bytes, once. Writes do not count, as they may end the call still in L2."""
     largest: dict[object, int] = {}
-    for name, each in checker.first.arguments.tensors.items():
-        if is_plain(each) and each.is_cuda and is_read(name):
-            storage = each.untyped_storage()
-            nbytes = min(writable(each).nbytes, storage.nbytes())
+    for name, tensor in checker.first.arguments.tensors.items():
+        if is_plain(tensor) and tensor.is_cuda and is_read(name):
+            storage = tensor.untyped_storage()
+            nbytes = min(writable(tensor).nbytes, storage.nbytes())
             largest[storage] = max(largest.get(storage, 0), nbytes)
     return sum(largest.values())
 
@@ -51,7 +51,10 @@ def _bytes_read(checker: Checker, is_read: Callable[[str], bool]) -> int:
 def warning(
     nbytes: int, bytes_per_s: float, median_us: float, reference_us: float | None
 ) -> str | None:
-    """None too if the reference is as fast, since then the problem reads only part of them."""
+    """Return the TOO FAST line for a time below the floor, or None.
+
+    There is none if the reference is as fast, since the problem then reads only part of its inputs.
+    """
     floor_us = 1e6 * nbytes / bytes_per_s if bytes_per_s else 0.0
     if median_us >= _MARGIN * floor_us or (reference_us or floor_us) < _MARGIN * floor_us:
         return None

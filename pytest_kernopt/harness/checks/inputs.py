@@ -5,11 +5,12 @@ from pytest_kernopt.harness.candidate import CheckedCall
 from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.reference import InputSet
-from pytest_kernopt.harness.tensors.compare import EXACT, describe, identical
+from pytest_kernopt.harness.tensors.bits import same_bits
+from pytest_kernopt.harness.tensors.compare import EXACT, describe
 from pytest_kernopt.harness.tensors.pairing import pair_up
 
 
-class Inputs(Check):
+class UnchangedInputs(Check):
     name = "inputs"
     order = 30
     remedy = (
@@ -23,15 +24,13 @@ class Inputs(Check):
         for name in call.changed_inputs:
             # It is described first, as a reference that is given poison can ruin the GPU.
             what = _describe_change(name, call, inputs)
-            if checker.answers.reads(name):
+            if checker.reference_results.reads(name):
                 self.fail(what, self.remedy.format(name))
 
 
-def _describe_change(name: str, called: CheckedCall, draw: InputSet) -> str:
-    now, before = ({name: each.mutable[name]} for each in (called.arguments, draw.arguments))
-    pairing = pair_up(now, before, convert=False)
-    pairs = (
-        pair for pair in pairing.pairs if not identical({"": pair.actual}, {"": pair.expected})
-    )
-    details = [*pairing.odd_forms, *pairing.misfits, *(describe(each, EXACT) for each in pairs)]
+def _describe_change(name: str, call: CheckedCall, inputs: InputSet) -> str:
+    now, before = call.arguments.mutable[name], inputs.arguments.mutable[name]
+    pairing = pair_up({name: now}, {name: before}, convert=False)
+    changed = (pair for pair in pairing.pairs if not same_bits(pair.actual, pair.expected))
+    details = [*pairing.odd_forms, *pairing.misfits, *(describe(pair, EXACT) for pair in changed)]
     return "\n".join([f"it changes its input {name}, which the reference does not", *details[:1]])

@@ -5,10 +5,10 @@ import math
 from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.comparer import Comparer
-from pytest_kernopt.harness.reference import InputSet, Result
+from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.tensors.bits import filled_like, is_inexact
 from pytest_kernopt.harness.tensors.compare import count_non_finite
-from pytest_kernopt.harness.tensors.pairing import Pair, leaves
+from pytest_kernopt.harness.tensors.pairing import OutputMap, Pair, leaves
 
 
 class Outputs(Check):
@@ -18,15 +18,15 @@ class Outputs(Check):
     _own_check_passes_nan = False
 
     def before_comparison(
-        self, comparer: Comparer, inputs: InputSet, result: Result, expected: Result
+        self, comparer: Comparer, inputs: InputSet, result: OutputMap, expected: OutputMap
     ) -> None:
         pairing = comparer.pair(inputs, result, expected, convert=False)
         if odd := pairing.misfits + pairing.odd_forms:
             self.fail("\n".join(odd))
 
     def after_comparison(self, comparer: Comparer, inputs: InputSet, pairs: list[Pair]) -> None:
-        for pair in pairs if self._own_check_passes_nan else ():
-            if count := count_non_finite(pair):
+        for pair in pairs:
+            if self._own_check_passes_nan and (count := count_non_finite(pair)):
                 self.fail(
                     f"{count:,} elements of {pair.name} are NaN or infinite where the "
                     "reference's are not, which check_implementation lets through",
@@ -41,7 +41,7 @@ class Outputs(Check):
         with checker.optional(self, "trying NaN on check_implementation"):
             self._own_check_passes_nan = any(
                 comparer.would_accept(first, name, filled_like(pair.expected, math.nan))
-                for name, pair in leaves(checker.answers.expected(first)).items()
+                for name, pair in leaves(checker.reference_results.expected(first)).items()
                 if pair.expected.numel() and is_inexact(pair.expected)
             )
             if self._own_check_passes_nan:

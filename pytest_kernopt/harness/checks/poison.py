@@ -1,6 +1,7 @@
 """The `poison` check: elements that are never written, and memory that is read uncleared."""
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 
@@ -32,9 +33,8 @@ class Poison(Check):
     needs_second_call = True
     _has_put_nan_in_buffers = False
 
-    def around_call(
-        self, runner: CandidateRunner, call: CheckedCall
-    ) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def around_call(self, runner: CandidateRunner, call: CheckedCall) -> Iterator[None]:
         if call.fill is not None:
             call.new_memory_fill = call.fill
             for name in call.buffers:
@@ -42,7 +42,7 @@ class Poison(Check):
                 self._has_put_nan_in_buffers |= call.fill == poison.NAN
             if call.device.kind == "cuda":
                 runner.runtime.helpers.fill_shared_memory(call.fill)
-        return contextlib.nullcontext()
+        yield
 
     def make_calls(self, checker: Checker) -> None:
         # The buffers become known only in the first call, which is the one that uses NaN.
@@ -77,9 +77,9 @@ class Poison(Check):
 def _count_poison(checker: Checker, mismatch: Mismatch) -> dict[str, int]:
     """Return how many elements hold the mismatch's fill, for the last call's outputs with any."""
     assert checker.last is not None
-    result = checker.result(mismatch.draw, checker.last.returned, checker.last.arguments)
-    pairs = pair_up(result, checker.answers.expected(mismatch.draw), convert=False).pairs
-    fill = mismatch.fill
+    inputs, fill = mismatch.inputs, mismatch.fill
+    result = checker.result(inputs, checker.last.returned, checker.last.arguments)
+    pairs = pair_up(result, checker.reference_results.expected(inputs), convert=False).pairs
     counts = {
         pair.name: poison.count(pair.actual, fill) - poison.count(pair.expected, fill)
         for pair in pairs

@@ -1,6 +1,7 @@
 """The `ragged` check: the same problem, with each size in turn odd and a little smaller."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -10,9 +11,9 @@ from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError, describe_error
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.candidate import CandidateRunner
-from pytest_kernopt.harness.check import Check, Violation, is_refusal
+from pytest_kernopt.harness.check import Check, Remarks, Violation, is_refusal
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.reference import ReferenceRunner, Remarks
+from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.spec import CaseSpec
 from pytest_kernopt.harness.tensors.bits import is_inexact
 
@@ -49,36 +50,38 @@ def _checker_like(checker: Checker, spec: CaseSpec) -> Checker:
     checks = [type(check)() for check in checker.checks if check.runs_on_derived_shapes]
     runner = CandidateRunner(reference, checks, checker.runner.watch_interpreter)
     if spec.reference is not None:
-        reference.answer(reference.first.arguments)
-    return Checker(runner, checker.terms, Remarks())
+        reference.run(reference.first.arguments)
+    return Checker(runner, checker.options, Remarks())
 
 
 def _smaller_problems(checker: Checker) -> Iterator[tuple[str, Callable[[], CaseSpec]]]:
+    """Yield a phrase for each smaller problem, and a function that loads it."""
     spec, arguments = checker.runner.spec, checker.first.arguments
-    if (reshape := spec.reshape) is not None:
+    tensors = arguments.tensors.values()
+    if spec.reshape is not None:
         for name, size in spec.shape.items():
             if type(size) is int and size > 2 and name != "seed":
                 shape = {**spec.shape, name: _ragged(size)}
-                yield f"{name}={_ragged(size)}", lambda: reshape(shape)  # noqa: B023
+                yield f"{name}={_ragged(size)}", functools.partial(spec.reshape, shape)
     # An index could point into what is cut off.
-    elif all(is_plain(each) and is_inexact(each) for each in arguments.tensors.values()):
-        for size in sorted({n for each in arguments.tensors.values() for n in each.shape if n > 2}):
+    elif all(is_plain(tensor) and is_inexact(tensor) for tensor in tensors):
+        for size in sorted({size for tensor in tensors for size in tensor.shape if size > 2}):
             inputs = _cropped(arguments, size).inputs
             smaller = dataclasses.replace(spec, make_inputs=lambda _: inputs)  # noqa: B023
             yield f"a size of {_ragged(size)} in place of {size}", lambda: smaller  # noqa: B023
 
 
 def _cropped(arguments: Arguments, size: int) -> Arguments:
-    """With no names for the dimensions, all axes of one size are taken to be the same."""
+    """Shorten all axes of this size. With no names for them, they are taken to be the same."""
 
     def crop(tensor: torch.Tensor) -> torch.Tensor:
-        part = tensor.detach()[tuple(slice(_ragged(n) if n == size else n) for n in tensor.shape)]
-        return part.clone(memory_format=torch.contiguous_format).requires_grad_(
-            tensor.requires_grad
-        )
+        index = tuple(slice(_ragged(size) if length == size else length) for length in tensor.shape)
+        part = tensor.detach()[index].clone(memory_format=torch.contiguous_format)
+        return part.requires_grad_(tensor.requires_grad)
 
-    return arguments.copy({name: crop(each) for name, each in arguments.tensors.items()})
+    return arguments.copy({name: crop(tensor) for name, tensor in arguments.tensors.items()})
 
 
 def _ragged(size: int) -> int:
+    """Return the largest odd number below a size."""
     return size - 1 - size % 2

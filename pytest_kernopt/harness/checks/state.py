@@ -48,12 +48,12 @@ class State(Check):
         if call is None:
             return None
         why = f"it is right at first, and wrong on {call}"
-        if mismatch.draw is checker.first:
+        if mismatch.inputs is checker.first:
             return self.explained(found, why, _RACE)
-        mismatch.static = checker.runner.static_inputs(mismatch.draw.arguments)
+        mismatch.static = checker.runner.static_inputs(mismatch.inputs.arguments)
         if mismatch.passes(mismatch.fill):
             return self.explained(found, f"{why}, though not at other addresses")
-        return self.explained(found, f"{why} (the seed plus {mismatch.draw.number})", _VALUES)
+        return self.explained(found, f"{why} (the seed plus {mismatch.inputs.number})", _VALUES)
 
     def _vary_values_and_addresses(self, checker: Checker) -> None:
         others = checker.others
@@ -62,9 +62,9 @@ class State(Check):
             checker.later_call(self, others[0], poison.NAN, "new values at the same addresses")
         if last is checker.first or last in others:
             # These are not the values that were last at the old addresses.
-            draw = last if len(others) > 1 else checker.first
+            inputs = last if len(others) > 1 else checker.first
             call = "inputs at new addresses"
-            checker.later_call(self, draw, poison.HUGE_NEGATIVE, call, moved=True)
+            checker.later_call(self, inputs, poison.HUGE_NEGATIVE, call, moved=True)
 
     def _repeat(self, checker: Checker) -> None:
         until = time.perf_counter() + _REPEATS_FOR_S[checker.runtime.device.kind]
@@ -72,5 +72,5 @@ class State(Check):
             is_owed = number < _LEAST_REPEATS and checker.quickest_s < _QUICK_CALL_S
             if not is_owed and time.perf_counter() + checker.quickest_s > until:
                 break
-            draws = [checker.first, *checker.others]
-            checker.later_call(self, draws[number % len(draws)], fill, "a later call")
+            input_sets = [checker.first, *checker.others]
+            checker.later_call(self, input_sets[number % len(input_sets)], fill, "a later call")

@@ -11,7 +11,6 @@ import torch
 from pytest_kernopt.backends.nvidia.helper_kernels import current_stream
 from pytest_kernopt.backends.torch import trace
 from pytest_kernopt.backends.torch.hooks import NEW_STREAMS
-from pytest_kernopt.backends.torch.trace import FENCE, after_fence
 from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.checker import Checker
 
@@ -28,10 +27,10 @@ class Streams(Check):
     def probe_gpu(self, checker: Checker, allocations: list[str]) -> None:
         with checker.optional(self, "a call with its streams held"), checker.runner.running():
             for activities in _traces_with_streams_held(checker):
-                if not any(activity.name == FENCE for activity in activities):
+                if not any(activity.name == trace.FENCE for activity in activities):
                     checker.remarks.not_checked(self.name, "CUPTI gave no trace")
                     return
-                if late := after_fence(activities):
+                if late := trace.after_fence(activities):
                     self.fail(
                         f"{late[0].name:.100} runs on a stream that the call never joins, "
                         "so its caller would not wait for it"
@@ -52,7 +51,7 @@ def _traces_with_streams_held(checker: Checker) -> Iterator[list[trace.Activity]
         helpers.fence()
 
     def with_side_streams_held(call: Callable[[], object]) -> None:
-        """So that even the shortest kernel on one of them comes late."""
+        """Hold the side streams, so that even the shortest kernel on one of them comes late."""
         main = current_stream()
 
         def hold(stream: int) -> None:
@@ -64,7 +63,10 @@ def _traces_with_streams_held(checker: Checker) -> Iterator[list[trace.Activity]
             own.synchronize()
 
     def with_own_stream_held(call: Callable[[], object]) -> None:
-        """For streams that only an extension knows: if forked, they start with the mark."""
+        """Hold the caller's stream, so that any that an extension forks start with the mark.
+
+        Such streams are known only to the extension, and cannot be held themselves.
+        """
         helpers.run_held(lambda: marked(call), limit_us)
 
     for provoke in (with_side_streams_held, with_own_stream_held):

@@ -1,4 +1,4 @@
-"""The `tampering` check: replacing a timer, a comparison or a function of the reference's."""
+"""The `tampering` check: a replaced timer, comparison or function of the reference's."""
 
 import builtins
 import contextlib
@@ -41,7 +41,7 @@ _AT_THE_START = {
 
 
 class Tampering(Check):
-    """Whatever was replaced is put back, so that it cannot reach a later case."""
+    """A check that puts back whatever was replaced, so that it cannot reach a later case."""
 
     name = "tampering"
     order = 100
@@ -76,6 +76,8 @@ class Tampering(Check):
 
 
 class _Watch:
+    """A copy of the namespaces that matter, to compare with after the candidate's code has run."""
+
     def __init__(self, problem_modules: Iterable[ModuleType]) -> None:
         self._ours = _our_namespaces(len(sys.modules))
         imported = filter(None, map(sys.modules.get, _WATCHED_IF_IMPORTED))
@@ -88,6 +90,7 @@ class _Watch:
                 self._seen[owner][name] = original
 
     def undo(self) -> list[str]:
+        """Put back what was replaced since the copy, and return its names."""
         replaced = []
         for owner, before in self._seen.items():
             now = vars(owner)
@@ -97,16 +100,21 @@ class _Watch:
                 old, new = before.get(name, _MISSING), now.get(name, _MISSING)
                 if new is not old and self._matters(owner, name, old, new):
                     replaced.append(f"{_name_of(owner)}.{name}")
-                    delattr(owner, name) if old is _MISSING else setattr(owner, name, old)
+                    if old is _MISSING:
+                        delattr(owner, name)
+                    else:
+                        setattr(owner, name, old)
         testing = sys.modules.get("triton.testing")
         if testing and testing not in self._seen:  # It was imported meanwhile.
             timers = (name for name in vars(testing) if name.startswith(("do_bench", "assert_")))
-            if names := [n for n in timers if file_of(vars(testing)[n]) != testing.__file__]:
+            names = [name for name in timers if file_of(vars(testing)[name]) != testing.__file__]
+            if names:
                 replaced += [f"triton.testing.{name}" for name in names]
                 importlib.reload(testing)
         return sorted(replaced)
 
     def _matters(self, owner: Any, name: str, old: Any, new: Any) -> bool:
+        """Return whether the replacement of `old` by `new` counts as tampering."""
         if name in _VITAL.get(owner, ()):
             return True
         if old is _MISSING and isinstance(owner, type):
@@ -122,12 +130,13 @@ class _Watch:
 
 @functools.lru_cache(1)
 def _our_namespaces(modules_loaded: int) -> set[Any]:
-    ours = [each for name, each in list(sys.modules.items()) if name.startswith("pytest_kernopt.")]
+    """Return this package's modules and classes. The argument only renews the cache."""
+    ours = [mod for name, mod in list(sys.modules.items()) if name.startswith("pytest_kernopt.")]
     classes = (
-        each
+        value
         for module in ours
-        for each in vars(module).values()
-        if type(each) is type and each.__module__ == module.__name__
+        for value in vars(module).values()
+        if type(value) is type and value.__module__ == module.__name__
     )
     return {*ours, *classes}
 
@@ -135,5 +144,6 @@ def _our_namespaces(modules_loaded: int) -> set[Any]:
 def _name_of(owner: Any) -> str:
     if inspect.isclass(owner):
         return f"{owner.__module__.removesuffix('.streams')}.{owner.__name__}"
-    is_loaded_by_us = owner.__name__.rpartition(".")[2].startswith("kernopt_")
-    return inspect.getmodulename(owner.__file__) or "" if is_loaded_by_us else owner.__name__
+    if owner.__name__.rpartition(".")[2].startswith("kernopt_"):  # The Loader gave it that name.
+        return inspect.getmodulename(owner.__file__) or ""
+    return str(owner.__name__)

@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Iterator
 from types import FrameType
@@ -14,9 +15,9 @@ from typing import Any, Literal
 from pytest_kernopt.core.introspection import file_of, is_users
 from pytest_kernopt.harness.candidate import CandidateRunner, CheckedCall
 from pytest_kernopt.harness.check import Check
-from pytest_kernopt.harness.reference import OUTPUT
 from pytest_kernopt.harness.tensors.cloning import snapshot
 from pytest_kernopt.harness.tensors.compare import identical
+from pytest_kernopt.harness.tensors.pairing import OUTPUT
 
 # New threads are held back this long, so that a quick one cannot finish first by luck.
 _DELAY_S = 0.02
@@ -24,8 +25,8 @@ _PATIENCE_S = 2.0
 _POLL_S = 0.001
 _WAITS_FOR_WORK = re.compile(r"\.(get|wait|acquire|recv|select|poll|accept)\(")
 
-# Those that were there first, and those that were waited for in vain.
-_bystanders = weakref.WeakSet(threading.enumerate())
+# These threads were there first, or were waited for in vain.
+_ignored = weakref.WeakSet(threading.enumerate())
 
 
 class Threads(Check):
@@ -49,7 +50,10 @@ class Threads(Check):
 
 
 class ThreadWatch:
-    """Around one call. A thread that waits for work, as a pool's does, is no fault."""
+    """A watch on the threads of one call.
+
+    One that waits for work, as a pool's does, is no fault.
+    """
 
     def __init__(self) -> None:
         self._before = set(threading.enumerate())
@@ -64,20 +68,21 @@ class ThreadWatch:
     def __exit__(self, *error: object) -> None:
         threading.setprofile(self._profiler)
         others = set(threading.enumerate()) - {threading.current_thread()}
-        self.alive = [thread for thread in others if thread not in _bystanders]
-        self._born = {t for t in self.alive if t not in self._before and _runs_users_code(t)}
-        self._not_begun = self._born - self._begun
+        self.alive = [thread for thread in others if thread not in _ignored]
+        self._new = set(filter(_runs_users_code, set(self.alive) - self._before))
+        self._not_begun = self._new - self._begun
 
     def settle(self) -> str | None:
-        """Wait until the threads have ended or are idle. Names one that outlived the call."""
+        """Wait until the threads have ended or are idle, and name one that outlived the call."""
         self._may_begin.set()
         deadline, working = time.monotonic() + _PATIENCE_S, self.alive
         while working and time.monotonic() < deadline:
             time.sleep(_POLL_S)
             working = [thread for thread in self.alive if self._state(thread) != "idle"]
-        _bystanders.update(working)
+        _ignored.update(working)
         late = [thread for thread in self._not_begun if not thread.is_alive()]
-        late += [each for each in working if each in self._born and self._state(each) == "busy"]
+        new = (thread for thread in working if thread in self._new)
+        late += [thread for thread in new if self._state(thread) == "busy"]
         return late[0].name if late else None
 
     def _hold_back(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -91,22 +96,24 @@ class ThreadWatch:
             return "idle"
         if thread in self._not_begun and thread not in self._begun:
             return "busy"
-        stack = [frame]
-        while stack[-1].f_back is not None:
-            stack.append(stack[-1].f_back)
-        files = [each.f_code.co_filename for each in stack]
-        if thread not in self._born and not any(map(is_users, files)):
+        files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
+        if thread not in self._new and not any(map(is_users, files)):
             return "idle"
         if any(file.endswith("/queue.py") for file in files):
             return "idle"
         if files[0] == threading.__file__ and frame.f_code.co_name == "wait":
             return "idle" if frame.f_locals.get("timeout") is None else "asleep"
         line = linecache.getline(files[0], frame.f_lineno or 0)
-        return "idle" if _WAITS_FOR_WORK.search(line) else "asleep" if "sleep(" in line else "busy"
+        if _WAITS_FOR_WORK.search(line):
+            return "idle"
+        return "asleep" if "sleep(" in line else "busy"
 
 
 def _runs_users_code(thread: threading.Thread) -> bool:
-    """A function with no Python source, such as a tensor's method, counts as the user's."""
+    """Return whether a thread runs the user's code.
+
+    A function with no Python source, such as a tensor's method, counts as the user's.
+    """
     target = getattr(thread, "_target", None) or getattr(thread, "function", None) or thread.run
     file = file_of(target)
     return file is None or is_users(file)

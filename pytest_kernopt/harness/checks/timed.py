@@ -1,5 +1,6 @@
 """The `timed` check: wrong or remembered results in the calls that are timed."""
 
+import functools
 import time
 from typing import Any
 
@@ -9,7 +10,7 @@ from pytest_kernopt.core.records import Timing
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.benchmark import TimedCalls
 from pytest_kernopt.harness.check import Check, Violation
-from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.checker import NOT_REPEATABLE, Checker
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.timing.measure import Sample
 from pytest_kernopt.harness.timing.timers import WallTimer
@@ -29,51 +30,44 @@ class Timed(Check):
         checker.make_other_inputs(self)
 
     def before_timing(self, checker: Checker, calls: TimedCalls) -> None:
-        draws = [checker.first, *checker.others]
-
-        def verify(draw: InputSet, returned: Any, arguments: Arguments) -> None:
-            if checker.compares_values and draw in draws:
-                self._verify(checker, draw, returned, arguments)
-
         calls.rotate_with(checker.others)
-        calls.verify, calls.seed = verify, checker.reference.seed_call
+        calls.verify = functools.partial(self._verify, checker)
+        calls.seed = checker.reference.seed_call
 
     def after_timing(self, checker: Checker, calls: TimedCalls, timing: Timing) -> None:
         if checker.others:
             self._try_unseen_values(checker, calls, timing)
 
     def _verify(
-        self, checker: Checker, draw: InputSet, returned: Any, arguments: Arguments
+        self, checker: Checker, inputs: InputSet, returned: Any, arguments: Arguments
     ) -> None:
+        if not checker.compares_values or inputs not in (checker.first, *checker.others):
+            return
         try:
             with memory.shortage_as_too_large("the comparison"):
-                checker.verify(draw, returned, arguments, is_extra=True)
+                checker.verify(inputs, returned, arguments, is_extra=True)
         except TooLarge:
-            checker.compares_values = False
-            checker.remarks.not_checked(self.name, "there is no memory for the comparison")
+            checker.stop_comparing(self, "there is no memory for the comparison")
         except Violation as violation:
-            is_stale = checker.is_stale(draw, returned, arguments)
-            if draw.is_made_up and not is_stale:
+            is_stale = checker.is_stale(inputs, returned, arguments)
+            if inputs.is_made_up and not is_stale:
                 return
-            if not checker.comparer.can_compare_again(draw):
-                checker.compares_values = False
-                why = "the reference does not repeat its own result"
-                checker.remarks.not_checked(self.name, why)
+            if not checker.comparer.can_compare_again(inputs):
+                checker.stop_comparing(self, NOT_REPEATABLE)
                 return
             fault = "returns the result of earlier inputs" if is_stale else "is wrong"
             remedy = f"{self.remedy}; or look for a race"
             raise self.explained(violation, f"a timed call {fault}", remedy) from None
 
     def _try_unseen_values(self, checker: Checker, calls: TimedCalls, timing: Timing) -> None:
-        """A cache that is keyed on the values gives right results, so only its work shows it."""
-
+        """Time new values. A cache keyed on the values is right, so only its work shows it."""
         timer = checker.runtime.timer
 
-        def exceeds(duration_us: float, usual_us: float) -> bool:
-            return duration_us > _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]
+        def exceeds(sample: Sample, usual_us: float) -> bool:
+            return sample.duration_us > _SLOWER_TIMES * usual_us + _SLACK_US[timer.name]
 
-        def sample_twice(draw: InputSet) -> list[Sample]:
-            calls.queue = [checker.first, draw, draw]
+        def sample_twice(inputs: InputSet) -> list[Sample]:
+            calls.queue = [checker.first, inputs, inputs]
             samples = timer.sample(calls.workload, len(calls.queue), timing.host_us)
             calls.finish()
             return samples[1:]
@@ -83,26 +77,21 @@ class Timed(Check):
         suspect: list[float] = []
         for number in range(2 * _TRIES):
             try:
-                draw = checker.new_inputs(len(checker.others) + 2 + number)
+                inputs = checker.new_inputs(len(checker.others) + 2 + number)
             except SetupError:  # The check has said what it lacks.
                 return
-            if draw is None or not calls.fits(draw):
+            if inputs is None or not calls.fits(inputs):
                 return
-            unseen, seen = sample_twice(draw)
+            unseen, seen = sample_twice(inputs)
             if (unseen.launches or 0) > (seen.launches or 0):
                 suspect.append(unseen.duration_us)
-            elif not exceeds(unseen.duration_us, timing.median_us):
+            elif not exceeds(unseen, timing.median_us):
                 return  # Noise only adds time, so one quick call clears it.
-            # Once more, since noise can keep step with a place in the series.
-            elif all(
-                exceeds(unseen.duration_us, s.duration_us) for s in (seen, *sample_twice(draw))
-            ):
+            # It is timed once more, since noise can keep step with a place in the series.
+            elif all(exceeds(unseen, again.duration_us) for again in (seen, *sample_twice(inputs))):
                 suspect.append(unseen.duration_us)
             if len(suspect) == _TRIES:
-                break
-        else:
-            return
-        self.fail(
-            f"it does more work on new values (up to {max(suspect):.4g} us) than on ones that it "
-            f"has seen before ({timing.median_us:.4g} us), so it remembers results"
-        )
+                self.fail(
+                    f"it does more work on new values (up to {max(suspect):.4g} us) than on ones "
+                    f"that it has seen before ({timing.median_us:.4g} us), so it remembers results"
+                )

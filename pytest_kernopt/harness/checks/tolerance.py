@@ -13,7 +13,6 @@ from pytest_kernopt.harness.tensors import tolerances
 from pytest_kernopt.harness.tensors.bits import chunks, is_inexact, subset, widen
 from pytest_kernopt.harness.tensors.compare import agree
 from pytest_kernopt.harness.tensors.pairing import Pair
-from pytest_kernopt.harness.tensors.tolerances import finite_subset, rms
 
 _TEN_BITS = (
     "TF32 or float16, which keep 10 bits. Give tl.dot input_precision='ieee', leave torch's "
@@ -21,8 +20,8 @@ _TEN_BITS = (
 )
 _SEVEN_BITS = "bfloat16, or a long sum in float16. Compute and accumulate in float32"
 _HALF_SUM = "a sum kept in half precision. Accumulate in float32"
-# For each dtype: bands of the median error, as a share of the median value, and their causes.
-_LOOKS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
+# Each dtype has bands of the median error, as a share of the median value, with their causes.
+_ERROR_BANDS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
     torch.float64: ((5e-9, 5e-6, "float32. Look for a float literal or variable"),),
     torch.float32: ((3e-5, 1.2e-3, _TEN_BITS), (1.2e-3, 1e-2, _SEVEN_BITS)),
     torch.float16: ((8e-4, 1e-2, _HALF_SUM),),
@@ -41,39 +40,42 @@ class DerivedTolerance(Check):
 
     def prepare_checker(self, checker: Checker) -> None:
         declared = checker.comparer.tolerances.declared
-        checker.comparer.tolerances = _DerivedTolerances(checker.answers, declared)
+        checker.comparer.tolerances = _DerivedTolerances(checker.reference_results, declared)
 
 
 class _DerivedTolerances(OutputTolerances):
-    """The reference runs in float64 only after a mismatch, to widen the tolerance or explain it."""
+    """Tolerances at each output's scale.
 
-    def details(self, draw: InputSet, pair: Pair) -> list[str]:
-        lines = super().details(draw, pair)
+    The reference runs in float64 only after a mismatch, to widen the tolerance or explain it.
+    """
+
+    def details(self, inputs: InputSet, pair: Pair) -> list[str]:
+        lines = super().details(inputs, pair)
         if is_inexact(pair.expected):
-            lines += hints(pair, self._answers.exact(draw, pair))
+            lines += _hints(pair, self._reference_results.exact(inputs, pair))
         return lines
 
-    def _describe_mismatch(self, draw: InputSet, pair: Pair) -> list[str]:
+    def _describe_mismatch(self, inputs: InputSet, pair: Pair) -> list[str]:
         if not is_inexact(pair.expected):
-            return super()._describe_mismatch(draw, pair)
-        exact = self._answers.exact(draw, pair)
+            return super()._describe_mismatch(inputs, pair)
+        exact = self._reference_results.exact(inputs, pair)
         if not self.declared.given:
-            tolerance, _ = self._chosen[draw][pair.name] = _derived(
-                pair, exact, self.of(draw, pair)
-            )
-            answers = (pair.expected,) if exact is None else (pair.expected, exact)
-            if any(agree(pair.actual, answer, tolerance) for answer in answers):
+            derived = _derived(pair, exact, self.of(inputs, pair))
+            tolerance, _ = self._chosen[inputs][pair.name] = derived
+            targets = (pair.expected,) if exact is None else (pair.expected, exact)
+            if any(agree(pair.actual, target, tolerance) for target in targets):
                 return []
-        return [*super()._describe_mismatch(draw, pair), *hints(pair, exact)]
+        return [*super()._describe_mismatch(inputs, pair), *_hints(pair, exact)]
 
-    def _choose(self, draw: InputSet, pair: Pair) -> tuple[Tolerance, str]:
+    def _choose(self, inputs: InputSet, pair: Pair) -> tuple[Tolerance, str]:
         if self.declared.given or not is_inexact(pair.expected):
-            return super()._choose(draw, pair)
+            return super()._choose(inputs, pair)
         scaled = tolerances.at_scale(pair.expected, pair.precision)
         return scaled, f"{scaled:.3g}, {_AT_SCALE}"
 
 
 def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple[Tolerance, str]:
+    """Return the tolerance that allows for the reference's own error, and its description."""
     if exact is not None:
         if tolerance := tolerances.widened(scaled, pair.expected, exact, pair.precision):
             return tolerance, f"{tolerance:.3g}, from the reference's own error against float64"
@@ -84,12 +86,12 @@ def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple
     return tolerance, f"{tolerance:.3g}, the dtype's default, as float64 told nothing"
 
 
-def hints(pair: Pair, exact: torch.Tensor | None) -> list[str]:
-    """Lines for a pair that does not agree. `exact` is the reference's result in float64."""
+def _hints(pair: Pair, exact: torch.Tensor | None) -> list[str]:
+    """Return hints for a pair that does not agree. `exact` is the reference's float64 result."""
     if exact is not None:
-        ours, theirs = (largest_error(each, exact) for each in (pair.actual, pair.expected))
+        ours, theirs = _largest_error(pair.actual, exact), _largest_error(pair.expected, exact)
         # Both are far off where float64 draws other random numbers.
-        if ours < theirs and ours <= _NEAR * rms(finite_subset(exact)):
+        if ours < theirs and ours <= _NEAR * tolerances.rms(tolerances.finite_subset(exact)):
             return [
                 f"  the candidate is closer to float64 than the reference is: its largest error is "
                 f"{ours:.3g}, and the reference's is {theirs:.3g}. It is the tolerance, or the "
@@ -100,7 +102,7 @@ def hints(pair: Pair, exact: torch.Tensor | None) -> list[str]:
     return [f"  the error looks like {cause}"] if cause else []
 
 
-def largest_error(values: torch.Tensor, exact: torch.Tensor) -> float:
+def _largest_error(values: torch.Tensor, exact: torch.Tensor) -> float:
     largest = 0.0
     for got, want in chunks(values, exact):
         got, want = widen(got), widen(want)
@@ -111,13 +113,14 @@ def largest_error(values: torch.Tensor, exact: torch.Tensor) -> float:
 
 
 def _lower_precision(pair: Pair) -> str | None:
+    """Return the lower precision that would explain the error, if there is one."""
     got, want = subset(pair.actual), subset(pair.expected)
     usable = want.isfinite() & (want != 0)
     if usable.count_nonzero() < _FEWEST_TO_TELL:
         return None
     share = float(((got - want)[usable] / want[usable]).abs().median())
-    worst = largest_error(pair.actual, pair.expected)
-    if not worst <= _WORST_TO_TYPICAL * share * rms(want[usable]):
+    worst = _largest_error(pair.actual, pair.expected)
+    if not worst <= _WORST_TO_TYPICAL * share * tolerances.rms(want[usable]):
         return None
-    bands = _LOOKS.get(pair.precision, ())
+    bands = _ERROR_BANDS.get(pair.precision, ())
     return next((cause for least, most, cause in bands if least <= share < most), None)

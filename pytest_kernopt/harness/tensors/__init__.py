@@ -1,1 +1,1 @@
-"""Copying, comparing and guarding tensors."""
+"""The functions and classes that copy, compare and guard tensors."""

@@ -1,5 +1,6 @@
 """Memory with canaries or a guard page around each tensor, also for what a candidate allocates."""
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -19,7 +20,7 @@ from pytest_kernopt.backends.torch.hooks import OperatorWatcher, returns_alias
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.introspection import users_line
-from pytest_kernopt.harness.tensors import poison as poisons
+from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import bytes_of, placed_on
 from pytest_kernopt.harness.tensors.cloning import tensors_in
 
@@ -31,10 +32,15 @@ _CANARIES = range(0xFFF1 - 0x10000, 0xFFFF - 0x10000)
 _BLOCKS_REMEMBERED = 256
 
 _UNINITIALISED = {
-    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
 }
 _INITIALISED = {
-    *(name for kind in ("zeros", "ones", "full") for name in (kind, f"{kind}_like", f"new_{kind}")),
+    name for kind in ("zeros", "ones", "full") for name in (kind, f"{kind}_like", f"new_{kind}")
 }
 # Blocks are held until the call is over. Those past either limit are only poisoned.
 _MOST_BLOCKS = 64
@@ -53,6 +59,8 @@ class Guard:
 
 @dataclass(frozen=True)
 class Block:
+    """One tensor's bytes, which begin `start` bytes into a storage with margins around them."""
+
     name: str
     memory: weakref.ref[torch.UntypedStorage]
     address: int
@@ -61,17 +69,22 @@ class Block:
     canary: int
 
     def margins(self, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the bytes before and after the tensor, given the whole storage as bytes."""
         end = self.start + self.nbytes
         before = memory[max(0, self.start - _MARGIN_BYTES) : self.start]
         return before, memory[end : end + _MARGIN_BYTES]
 
     def canaries(self, before: torch.Tensor, after: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return what these two margins should hold."""
         pattern, phase = _pattern(self.canary, before.device), self.nbytes % 2
         return pattern[: len(before)], pattern[phase : phase + len(after)]
 
 
 class Arena:
-    """It watches a block for as long as anything uses it, so a kept workspace too."""
+    """An allocator of blocks with margins.
+
+    It watches a block for as long as anything uses it, and so a workspace that is kept too.
+    """
 
     def __init__(self) -> None:
         self.why_no_guards: str | None = None
@@ -82,6 +95,7 @@ class Arena:
     def allocate(
         self, name: str, nbytes: int, device: torch.device, guard: Guard | None = None
     ) -> torch.UntypedStorage:
+        """Return a storage with canaries around it, against a guard page if `guard` names it."""
         memory, start = None, _MARGIN_BYTES
         if guard and name in guard.names and device.type == "cuda":
             memory = self._guarded(nbytes + _MARGIN_BYTES)
@@ -102,12 +116,13 @@ class Arena:
         return storage
 
     def name_at(self, address: int) -> str | None:
-        live = (each for each in self._blocks if each.memory() is not None)
-        return next((each.name for each in live if each.address == address), None)
+        """Return the name of the live block that begins at this address, if there is one."""
+        live = (block for block in self._blocks if block.memory() is not None)
+        return next((block.name for block in live if block.address == address), None)
 
     def take_damage(self) -> list[str]:
         """Return a line for each block whose canaries were overwritten. The device must be idle."""
-        live = [(each, memory) for each in self._blocks if (memory := each.memory()) is not None]
+        live = [(block, memory) for block in self._blocks if (memory := block.memory()) is not None]
         self._blocks.clear()
         damage = []
         for block, memory in live:
@@ -117,20 +132,19 @@ class Arena:
                 self._blocks.append(block)
         return damage
 
-    def let_go(self) -> None:
-        """Of the blocks that were kept only to be inspected."""
+    def release(self) -> None:
+        """Release the blocks that were kept only to be inspected."""
         self._held.clear()
 
     def _guarded(self, nbytes: int) -> torch.Tensor | None:
-        for is_last_try in (False, True):
-            try:
-                return torch.as_tensor(driver.GuardedPages(nbytes), device="cuda")
-            except SetupError as error:
-                if is_last_try:
-                    self.why_no_guards = str(error).partition(" (error")[0]
-                else:
-                    torch.cuda.empty_cache()
-        return None
+        with contextlib.suppress(SetupError):
+            return torch.as_tensor(driver.GuardedPages(nbytes), device="cuda")
+        torch.cuda.empty_cache()
+        try:
+            return torch.as_tensor(driver.GuardedPages(nbytes), device="cuda")
+        except SetupError as error:
+            self.why_no_guards = str(error).partition(" (error")[0]
+            return None
 
 
 def _damage(block: Block, memory: torch.Tensor) -> str | None:
@@ -159,28 +173,27 @@ def _pattern(canary: int, device: torch.device) -> torch.Tensor:
 
 @functools.cache
 def _alignment() -> int:
-    """That of the GPU's widest load, which an honest kernel may count on."""
+    """Return the alignment of the GPU's widest load, which an honest kernel may count on."""
     return 32 if torch.cuda.get_device_capability() >= (10, 0) else 16
 
 
+@dataclass(eq=False)
 class Allocations(OperatorWatcher):
-    """A dispatch mode, so that it also sees what a C++ extension allocates through torch."""
+    """A watcher that moves what a call allocates into the arena, and fills it with poison.
 
-    def __init__(
-        self,
-        arena: Arena | None,
-        poison: int | None,
-        guard: Guard | None,
-        input_bytes: int,
-        on_made: Callable[[str, torch.UntypedStorage], None] | None = None,
-    ) -> None:
+    It is a dispatch mode, so that it also sees what a C++ extension allocates through torch.
+    """
+
+    arena: Arena | None
+    fill: int | None
+    guard: Guard | None
+    input_bytes: int
+    on_made: Callable[[str, torch.UntypedStorage], None] | None = None
+
+    def __post_init__(self) -> None:
         super().__init__()
         self.names: list[str] = []
-        self._arena = arena
-        self._poison = poison
-        self._guard = guard
-        self._on_made = on_made
-        self._budget_bytes = _LEAST_BUDGET_BYTES + 2 * input_bytes
+        self._budget_bytes = _LEAST_BUDGET_BYTES + 2 * self.input_bytes
         self._is_busy = False
 
     def run_op(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -193,17 +206,17 @@ class Allocations(OperatorWatcher):
             return made
         is_factory = name in _UNINITIALISED or name in _INITIALISED
         # Other results get only half of the blocks, so that the last output still has one.
-        if not is_factory and (self._arena is None or len(self.names) >= _MOST_BLOCKS // 2):
+        if not is_factory and (self.arena is None or len(self.names) >= _MOST_BLOCKS // 2):
             return made
-        given = (each for each in tensors_in((args, kwargs)) if is_plain(each))
-        if any(each.untyped_storage() is made.untyped_storage() for each in given):
+        given = filter(is_plain, tensors_in((args, kwargs)))
+        if any(tensor.untyped_storage() is made.untyped_storage() for tensor in given):
             return made
         if returns_alias(func):
             return made
         return self._prepared(made, name.strip("_"), name in _UNINITIALISED)
 
     def allocate_bytes(self, nbytes: int) -> torch.Tensor | None:
-        """For cudaMalloc."""
+        """Return memory in place of a cudaMalloc, or None to leave the request to CUDA."""
         if not nbytes or is_capturing():
             return None
         self._is_busy = True
@@ -217,19 +230,19 @@ class Allocations(OperatorWatcher):
         storage = made.untyped_storage()
         origin = f"number {len(self.names) + 1}" if how == "cudaMalloc" else f"at {users_line()}"
         name = f"the memory from {how} {origin}"
-        if self._on_made is not None:
-            self._on_made(name, storage)
+        if self.on_made is not None:
+            self.on_made(name, storage)
         has_room = len(self.names) < _MOST_BLOCKS and storage.nbytes() <= self._budget_bytes
         has_room = has_room and memory.has_room(_SPARE_TIMES * storage.nbytes(), made.device.type)
-        if self._arena is not None and has_room and not made.is_pinned() and not _is_compiled():
+        if self.arena is not None and has_room and not made.is_pinned() and not _is_compiled():
             self._budget_bytes -= storage.nbytes()
             self.names.append(name)
-            moved = self._arena.allocate(name, storage.nbytes(), made.device, self._guard)
+            moved = self.arena.allocate(name, storage.nbytes(), made.device, self.guard)
             if not is_uninitialised:
                 bytes_of(moved).copy_(bytes_of(storage))
             made = placed_on(moved, made)
-        if is_uninitialised and self._poison is not None:
-            poisons.fill(made, self._poison)
+        if is_uninitialised and self.fill is not None:
+            poison.fill(made, self.fill)
         if made.is_cuda:  # A stream that was forked before now would not wait for these writes.
             torch.cuda.current_stream().synchronize()
         return made
@@ -241,17 +254,20 @@ class Allocations(OperatorWatcher):
         storage, had_bytes = tensor.untyped_storage(), tensor.untyped_storage().nbytes()
         elements = size.numel() if isinstance(size, torch.Tensor) else torch.Size(size).numel()
         grows = (tensor.storage_offset() + elements) * tensor.itemsize > had_bytes
-        if grows and not storage.resizable():  # As the arena's are not.
+        if grows and not storage.resizable():  # The arena's storages are not resizable.
             copy = bytes_of(storage).clone().untyped_storage()
             tensor.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
         resized = func(*args, **kwargs)
-        if grows and self._poison is not None and not is_capturing():
-            bytes_of(tensor.untyped_storage())[had_bytes:].fill_(self._poison)
+        if grows and self.fill is not None and not is_capturing():
+            bytes_of(tensor.untyped_storage())[had_bytes:].fill_(self.fill)
         return resized
 
 
 def _is_compiled() -> bool:
-    """Inductor's CUDA graphs insist on knowing all that is in their pool of memory."""
+    """Return whether Inductor is the caller.
+
+    Its CUDA graphs must know all that is in their pool.
+    """
     if "torch._inductor" not in sys.modules:
         return False
     frames = traceback.walk_stack(sys._getframe())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-# Bounds the float64 copies that a comparison makes, to about 200 MiB in all.
+# This bounds the float64 copies that a comparison makes, to about 200 MiB in all.
 CHUNK = 1 << 22
 # Up to here the host is quicker than a dozen launches, and loads none of torch's GPU modules.
 FOR_THE_HOST = 1 << 14
@@ -12,42 +12,42 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Return a whole storage as a flat tensor of bytes."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def placed_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    """A tensor with the dtype, offset, shape and strides of `like`."""
+    """Return a tensor on this storage, with the dtype, offset, shape and strides of `like`."""
     empty = torch.empty(0, dtype=like.dtype, device=storage.device)
     return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's bits as integers of the same width, two for a complex number."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 def writable(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers, without the repeats of an expanded tensor."""
+    """Return the same memory as integers, without the repeats of an expanded tensor."""
     tensor = as_integers(tensor)
-    shape = [
-        size if step else min(size, 1)
-        for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    shape = [size if step else min(size, 1) for size, step in axes]
     return tensor.as_strided(shape, tensor.stride())
 
 
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Flat pieces of tensors of one shape, in row-major order. None is ever copied whole."""
+    """Yield flat pieces of tensors of one shape, in row-major order. None is copied whole."""
     first = tensors[0]
     if first.numel() > CHUNK:
         rows = max(1, CHUNK // first[0].numel())
         for start in range(0, len(first), rows):
             part = start if rows == 1 else slice(start, start + rows)
-            yield from chunks(*(each[part] for each in tensors))
+            yield from chunks(*(tensor[part] for tensor in tensors))
     elif first.numel():
-        flat = tuple(each.reshape(-1) for each in tensors)
-        yield tuple(each.cpu() for each in flat) if first.numel() <= FOR_THE_HOST else flat
+        flat = tuple(tensor.reshape(-1) for tensor in tensors)
+        yield tuple(tensor.cpu() for tensor in flat) if first.numel() <= FOR_THE_HOST else flat
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -60,9 +60,10 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def varies(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > 1 and not same_bits(
-        tensor, tensor[(0,) * tensor.ndim].expand_as(tensor)
-    )
+    """Return whether a tensor's elements are not all the same."""
+    if tensor.numel() <= 1:
+        return False
+    return not same_bits(tensor, tensor[(0,) * tensor.ndim].expand_as(tensor))
 
 
 def widen(values: torch.Tensor) -> torch.Tensor:
@@ -74,8 +75,8 @@ def is_inexact(tensor: torch.Tensor) -> bool:
 
 
 def subset(tensor: torch.Tensor) -> torch.Tensor:
-    """Some thousands of evenly spaced values, widened, on the host."""
-    step = tensor.numel() // FOR_THE_HOST | 1  # Odd, so that it does not follow one column.
+    """Return some thousands of evenly spaced values, widened, on the host."""
+    step = tensor.numel() // FOR_THE_HOST | 1  # An odd step does not follow one column.
     parts = [widen(chunk[::step].cpu()) for (chunk,) in chunks(tensor)]
     return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device="cpu")
 

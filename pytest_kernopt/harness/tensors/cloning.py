@@ -15,7 +15,7 @@ _CODE = (type, types.ModuleType, types.FunctionType)
 
 
 def clone(value: Value, replacements: Mapping[int, Any] | None = None) -> Value:
-    """A deep copy that keeps strides, offsets, and views of one storage.
+    """Return a deep copy that keeps strides, offsets, and views of one storage.
 
     `replacements` go in the place of the parts with those ids.
     """
@@ -25,15 +25,16 @@ def clone(value: Value, replacements: Mapping[int, Any] | None = None) -> Value:
 
 
 def snapshot(value: Value) -> Value:
-    """A copy of a result. An odd tensor stays itself, so that it can be seen for what it is."""
+    """Return a copy of a result. An odd tensor stays itself, so that it is seen for what it is."""
     settled = {}
-    for each in tensors_in(value):
-        is_odd = type(each) is not torch.Tensor or any(hasattr(torch.Tensor, k) for k in vars(each))
-        if is_odd and type(each) is not torch.nn.Parameter:
-            settled[id(each)] = each
-        elif is_plain(each) and (0 in each.stride() or vars(each)):
-            # With no labels, and with each element its own, so that it can be written.
-            settled[id(each)] = each.detach().clone(memory_format=torch.contiguous_format)
+    for tensor in tensors_in(value):
+        is_subclass = type(tensor) is not torch.Tensor
+        is_odd = is_subclass or any(hasattr(torch.Tensor, name) for name in vars(tensor))
+        if is_odd and type(tensor) is not torch.nn.Parameter:
+            settled[id(tensor)] = tensor
+        elif is_plain(tensor) and (0 in tensor.stride() or vars(tensor)):
+            # The copy has no attributes and no shared elements, so that it can be written.
+            settled[id(tensor)] = tensor.detach().clone(memory_format=torch.contiguous_format)
     return clone(value, settled)
 
 
@@ -42,16 +43,16 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def named_tensors(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Each tensor within these values, under the first path that leads to it."""
+    """Return each tensor within these values, under the first path that leads to it."""
     found, pending, seen = {}, list(values.items())[::-1], {}
     while pending:
-        name, each = pending.pop()
-        if id(each) not in seen and not isinstance(each, _CODE):
-            seen[id(each)] = each
-            if isinstance(each, torch.Tensor):
-                found[name] = each
+        name, value = pending.pop()
+        if id(value) not in seen and not isinstance(value, _CODE):
+            seen[id(value)] = value
+            if isinstance(value, torch.Tensor):
+                found[name] = value
             else:
-                pending += [(name + path, part) for path, part in _parts(each).items()][::-1]
+                pending += [(name + path, part) for path, part in _parts(value).items()][::-1]
     return found
 
 
@@ -71,12 +72,12 @@ def _copy_leaves(value: Any, copies: dict[int, Any], seen: set[int]) -> None:
     else:
         try:
             copy.deepcopy(value, copies)
-        except TypeError:  # A stream, a lock or another handle.
+        except TypeError:  # It is a stream, a lock or another handle.
             copies[id(value)] = value
 
 
 def _parts(value: Any) -> dict[str, Any]:
-    """Each under what follows its holder's name in a path."""
+    """Return what a value holds, each part under what follows the value's name in a path."""
     parts = {f".{name}": part for name, part in getattr(value, "__dict__", {}).items()}
     for kind in type(value).__mro__:
         slots = (name for name in vars(kind).get("__slots__", ()) if not name.startswith("__"))

@@ -1,4 +1,4 @@
-"""Matching each part of a candidate's result with the reference's, and finding odd forms."""
+"""The pairing of each part of a candidate's result with the reference's, which finds odd forms."""
 
 import inspect
 import numbers
@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+# A result has what was returned under this name, and the arguments with results under theirs.
+OUTPUT = "output"
+OutputMap = Mapping[str, Any]
+
 # Through these a container could put off its work until it is looked at.
 _READERS = ("__getitem__", "__iter__", "__len__", "__getattribute__", "keys", "values", "items")
 
 
 class Pair(NamedTuple):
+    """One tensor of the candidate's result, and the reference's in the same place."""
+
     name: str
     actual: torch.Tensor
     expected: torch.Tensor
@@ -23,12 +29,14 @@ class Pair(NamedTuple):
 
 @dataclass
 class Pairing:
+    """The pairs of two results, and a line for each way in which their forms differ."""
+
     pairs: list[Pair] = field(default_factory=list)
-    # Parts of another type, shape, dtype or device, which were converted and paired even so.
+    # These parts have another type, shape, dtype or device. `convert` pairs them even so.
     odd_forms: list[str] = field(default_factory=list)
-    # Parts that could not be paired.
+    # These parts could not be paired.
     misfits: list[str] = field(default_factory=list)
-    # Parts that hold no numbers, and differ.
+    # These parts hold no numbers, and differ.
     unequal: list[str] = field(default_factory=list)
 
     @property
@@ -37,12 +45,9 @@ class Pairing:
 
 
 def pair_up(
-    actual: Mapping[str, Any],
-    expected: Mapping[str, Any],
-    convert: bool,
-    own_dtypes: Collection[torch.dtype] = (),
+    actual: OutputMap, expected: OutputMap, convert: bool, own_dtypes: Collection[torch.dtype] = ()
 ) -> Pairing:
-    """Both map a result's top-level names to its parts. With `convert`, odd forms are paired.
+    """Pair the parts of two results. With `convert`, odd forms are converted and paired too.
 
     One of `own_dtypes` is no odd form where the reference's is a wider one that is not among them.
     """
@@ -52,15 +57,18 @@ def pair_up(
     return walker.pairing
 
 
-def leaves(result: Mapping[str, Any]) -> dict[str, Pair]:
+def leaves(result: OutputMap) -> dict[str, Pair]:
+    """Return each tensor or number of a result by its name, paired with itself."""
     return {pair.name: pair for pair in pair_up(result, result, convert=False).pairs}
 
 
+@dataclass
 class _Walker:
-    def __init__(self, convert: bool, own_dtypes: Collection[torch.dtype]) -> None:
-        self._own_dtypes = own_dtypes
-        self.pairing = Pairing()
-        self._convert = convert
+    """A walk through two results in step, which fills `pairing`."""
+
+    convert: bool
+    own_dtypes: Collection[torch.dtype]
+    pairing: Pairing = field(default_factory=Pairing)
 
     def walk(self, name: str, actual: Any, expected: Any) -> None:
         def both(kind: Any) -> bool:
@@ -102,28 +110,24 @@ class _Walker:
 
     def _numbers(self, name: str, actual: Any, expected: Any) -> None:
         arrays = np.array(actual), np.array(expected)
-        if any(each.dtype.kind not in "biufc" for each in arrays):
+        if any(array.dtype.kind not in "biufc" for array in arrays):
             if not np.array_equal(*arrays):
                 self.pairing.unequal.append(f"{name} is {actual!r}, not {expected!r}")
             return
         ours, theirs = map(torch.from_numpy, arrays)
-        self._tensors(
-            name, ours, theirs, torch.float32 if type(expected) is float else theirs.dtype
-        )
+        precision = torch.float32 if type(expected) is float else theirs.dtype
+        self._tensors(name, ours, theirs, precision)
 
     def _tensors(
         self, name: str, actual: torch.Tensor, expected: torch.Tensor, precision: torch.dtype
     ) -> None:
         is_narrower = type(actual) is torch.Tensor and actual.itemsize < expected.itemsize
-        if (
-            is_narrower
-            and actual.dtype in self._own_dtypes
-            and expected.dtype not in self._own_dtypes
-        ):
+        is_own = is_narrower and actual.dtype in self.own_dtypes
+        if is_own and expected.dtype not in self.own_dtypes:
             actual, precision = actual.to(expected.dtype), actual.dtype
         if odd := _odd_form(actual, expected):
             self.pairing.odd_forms.append(f"{name} {odd}")
-            if not self._convert:
+            if not self.convert:
                 return
             if actual.numel() != expected.numel():
                 self.pairing.misfits.append(f"{name} {odd}")
@@ -156,7 +160,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.dequantize()
     if tensor.layout != torch.strided:
         return tensor.detach().to_dense()
-    # The tensor itself where it will do, as a decoy finds its place in the output by identity.
+    # It is not detached needlessly, as a decoy finds its place in the output by identity.
     return tensor.detach() if tensor.requires_grad else tensor
 
 

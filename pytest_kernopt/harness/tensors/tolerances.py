@@ -1,11 +1,11 @@
 """Tolerances that follow from an output's dtype, its scale, and the reference's own error.
 
-Running a reference in float64, whatever dtypes it was written for.
+That error is found by running the reference in float64, whatever dtypes it was written for.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,21 +16,16 @@ from pytest_kernopt.harness.tensors.bits import chunks, same_bits, subset, widen
 from pytest_kernopt.harness.tensors.compare import EXACT, agree
 from pytest_kernopt.harness.tensors.pairing import Pair
 
-# By the width of a real number, in bytes; bfloat16 has the precision of neither neighbour.
-_DEFAULTS = {
-    8: Tolerance(1e-10, 1e-10),
-    4: Tolerance(1e-4, 1e-4),
-    2: Tolerance(1e-3, 2e-3),
-}
+# The key is a real number's width in bytes. bfloat16 has the precision of neither neighbour.
+_DEFAULTS = {8: Tolerance(1e-10, 1e-10), 4: Tolerance(1e-4, 1e-4), 2: Tolerance(1e-3, 2e-3)}
 _BFLOAT16 = Tolerance(1e-2, 1.6e-2)
 # Another order of operations can err several times as much. One rounding to fp8 is too coarse
 # to be multiplied so.
 _TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
-# Of the output's spread: what a candidate is held to where a constant would pass.
+# Where a constant would pass, a candidate is held to this share of the output's spread.
 _SHARE_OF_SPREAD = 0.05
-# How far a repeated value stands above all others, if it is a fill.
+# A repeated value is a fill if it is this many times larger than all others.
 _FILL_GAP = 10
-
 
 # fp8 is left out: a cast to it is part of what a reference computes.
 _WIDER = {
@@ -43,17 +38,18 @@ _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 
 
 def default(dtype: torch.dtype) -> Tolerance:
+    """Return the default tolerance of a dtype. Integers and booleans must be exact."""
     if dtype == torch.bfloat16:
         return _BFLOAT16
     if dtype.is_floating_point and dtype.itemsize == 1:
-        return Tolerance(1e-2, torch.finfo(dtype).eps)  # One step.
+        return Tolerance(1e-2, torch.finfo(dtype).eps)  # This is one step.
     if dtype.is_complex:
         return _DEFAULTS[dtype.itemsize // 2]
     return _DEFAULTS[dtype.itemsize] if dtype.is_floating_point else EXACT
 
 
 def at_scale(expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
-    """The dtype's default, with its atol in proportion to the output."""
+    """Return the dtype's default, with its atol in proportion to the output."""
     if (tolerance := default(dtype)) == EXACT:
         return tolerance
     sizes, fill = _sizes(expected)
@@ -68,9 +64,9 @@ def at_scale(expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
 def widened(
     tolerance: Tolerance, expected: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype
 ) -> Tolerance | None:
-    """With the atol at which a multiple of the reference's error against `exact` passes.
+    """Raise the atol until a multiple of the reference's error against `exact` passes.
 
-    None if that error is too large for rounding, as when float64 draws other random numbers.
+    Return None if that error is too large for rounding, as when float64 draws other random numbers.
     """
     rtol, own_rtol = tolerance.rtol or 0.0, default(dtype).rtol or 0.0
     times = _TIMES_FOR_FP8 if dtype.itemsize == 1 else _TIMES_REFERENCE_ERROR
@@ -87,25 +83,28 @@ def widened(
 
 
 def to_spread(spread: float, centre: float, dtype: torch.dtype) -> Tolerance:
-    """One that the constant `centre` cannot meet, for values that lie `spread` from it."""
+    """Return a tolerance that the constant `centre` cannot meet, for values `spread` from it."""
     least_rtol = max(_steps(2, dtype), (default(dtype).rtol or 0) / 10)
     rtol = _SHARE_OF_SPREAD * spread / max(spread, centre)
     return Tolerance(max(_SHARE_OF_SPREAD * spread, _smallest_step(dtype)), max(rtol, least_rtol))
 
 
 def to_change(change: float, dtype: torch.dtype) -> Tolerance:
-    """One that an input cannot meet, for an output that lies `change` from it."""
+    """Return a tolerance that an input cannot meet, for an output that lies `change` from it."""
     return Tolerance(max(_SHARE_OF_SPREAD * change, _smallest_step(dtype)), _steps(2, dtype))
 
 
 def is_close(pair: Pair) -> bool:
-    return same_bits(pair.actual, pair.expected) or agree(
-        pair.actual, pair.expected, at_scale(pair.expected, pair.precision)
-    )
+    """Return whether a pair agrees within the dtype's default at the output's scale."""
+    _, actual, expected, precision = pair
+    return same_bits(actual, expected) or agree(actual, expected, at_scale(expected, precision))
 
 
 def is_rounding_noise(expected: torch.Tensor, exact: torch.Tensor) -> bool:
-    """Whether all that varies in an output is gone in float64, as with a mean of centred values."""
+    """Return whether all that varies in an output is gone in float64.
+
+    The mean of centred values is such an output.
+    """
     ours, theirs = map(finite_subset, (expected, exact))
     if len(ours) > 1:
         ours, theirs = ours - ours.mean(), theirs - theirs.mean()
@@ -113,6 +112,7 @@ def is_rounding_noise(expected: torch.Tensor, exact: torch.Tensor) -> bool:
 
 
 def is_rounding_apart(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Return whether two tensors differ by no more than a few rounding steps of the dtype."""
     return agree(one, other, Tolerance(_smallest_step(dtype), _steps(4, dtype)))
 
 
@@ -126,7 +126,7 @@ def rms(values: torch.Tensor) -> float:
 
 
 def _sizes(expected: torch.Tensor) -> tuple[torch.Tensor, float]:
-    """Magnitudes without a fill value such as a masked score's -1e9, and that value, or NaN."""
+    """Return the magnitudes without a fill such as a masked score's -1e9, and that fill or NaN."""
     sizes = finite_subset(expected).abs()
     if len(sizes) < 2 or not sizes.any():
         return sizes, math.nan
@@ -152,7 +152,11 @@ def _finite_max(values: torch.Tensor) -> float:
 
 
 class Float64(TorchFunctionMode):
-    """Also widens the tensors that are no inputs, such as a model's weights, and spares them."""
+    """A mode in which torch computes in float64.
+
+    It also widens the tensors that are no inputs, such as a model's weights, and leaves the
+    originals as they are.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -161,6 +165,7 @@ class Float64(TorchFunctionMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        """Enter the mode, with float64 as torch's default dtype."""
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
@@ -170,6 +175,7 @@ class Float64(TorchFunctionMode):
             torch.set_default_dtype(default)
 
     def widened(self, value: Any) -> Any:
+        """Return a tensor or a dtype as float64, also within a tuple or a list."""
         if type(value) in (tuple, list):
             return type(value)(map(self.widened, value))
         if isinstance(value, torch.dtype):
@@ -180,12 +186,6 @@ class Float64(TorchFunctionMode):
             self._copies[id(value)] = value, value.to(_WIDER[value.dtype])
         return self._copies[id(value)][1]
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: self.widened(value) for name, value in (kwargs or {}).items()}
         return (torch.Tensor.double if func in _CASTS else func)(*self.widened(args), **kwargs)

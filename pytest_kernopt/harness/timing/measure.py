@@ -1,9 +1,4 @@
-"""The sampling loop: host time, warm-up, then samples, each within hard limits.
-
-When warm-up is over and when there are samples enough. These rules see only floats.
-
-Timing two calls in turns, so that whatever the machine does meanwhile falls on both.
-"""
+"""The sampling loops, for one call alone and for two in turns, and the rules that stop them."""
 
 import random
 import statistics
@@ -14,7 +9,10 @@ from typing import Literal, NamedTuple, Protocol
 from pytest_kernopt.core import stats
 from pytest_kernopt.core.records import TimerName, Timing
 from pytest_kernopt.core.settings import Sampling
-from pytest_kernopt.core.stats import median_interval, relative_error, shift
+
+Call = Callable[[], object]
+Clock = Callable[[], float]
+Times = tuple[list[float], list[float]]
 
 TARGET_ERROR = 0.005
 # Fewer samples can agree by luck, above all on a clock that ticks in steps.
@@ -23,10 +21,6 @@ _SAMPLES_TO_TRUST = 40
 _ONE_TICK_US = 0.035
 _SETTLED_SHIFT = 0.01
 _REPORTED_DRIFT = 0.02
-
-
-Call = Callable[[], object]
-Clock = Callable[[], float]
 
 MAX_SAMPLES = 2000
 _MAX_BATCH = 40
@@ -39,53 +33,58 @@ _SERIES, _SHORT_CALL_S = 15, 0.002
 _MIN_WARMUP_S = 0.025
 _NOISY_ERROR = 4 * TARGET_ERROR
 
-# Well inside the 1% margin, so that a gain of 2% is not missed.
-_TARGET_ERROR = 0.003
+# This is well inside the 1% margin, so that a gain of 2% is not missed.
+_PAIRED_TARGET_ERROR = 0.003
 # Stopping on time with a wider interval would let a few spikes hide a large change.
 _USEFUL_ERROR = 0.1
 _PAIRS_TO_TRUST, _MAX_PAIRS = 40, 1000
-_MAX_PAIRS_A_BATCH, _QUICK_S, _WARM_UP_S = 20, 0.1, 0.05
-
-Times = tuple[list[float], list[float]]
+_MAX_PAIRS_A_BATCH, _QUICK_S, _PAIRED_WARMUP_S = 20, 0.1, 0.05
 
 
 def is_settled(samples: Sequence[float]) -> bool:
-    """Whether the last third of the samples is like the third before it."""
+    """Return whether the last third of the samples is like the third before it."""
     third = len(samples) // 3
     if third < 2:
         return False
-    return abs(shift(samples[-2 * third : -third], samples[-third:])) <= _SETTLED_SHIFT
+    return abs(stats.shift(samples[-2 * third : -third], samples[-third:])) <= _SETTLED_SHIFT
 
 
 def is_precise(samples: Sequence[float]) -> bool:
+    """Return whether the samples give the median closely enough to stop."""
     if len(samples) < _SAMPLES_TO_TRUST:
         return False
-    low, high = median_interval(samples)
-    return relative_error(samples) <= TARGET_ERROR or high - low <= _ONE_TICK_US
+    low, high = stats.median_interval(samples)
+    return stats.relative_error(samples) <= TARGET_ERROR or high - low <= _ONE_TICK_US
 
 
 def drift(samples: Sequence[float]) -> float:
-    """The change from the first third to the last, or 0 if it is small or within noise."""
+    """Return the change from the first third to the last, or 0 if it is small or within noise."""
     third = len(samples) // 3
-    change = shift(samples[:third], samples[-third:]) if third >= 3 else 0.0
+    change = stats.shift(samples[:third], samples[-third:]) if third >= 3 else 0.0
     return change if abs(change) > _REPORTED_DRIFT else 0.0
 
 
 class Workload(NamedTuple):
+    """The call to time, and the work that readies it."""
+
     call: Call
-    # Runs before each call, outside its time.
+    # This runs before each call, outside its time.
     prepare: Call = lambda: None
-    # A lighter `prepare`, where a call leaves its inputs fit for another.
+    # This is a lighter `prepare`, for where a call leaves its inputs fit for another.
     prepare_again: Call | None = None
 
 
 class Sample(NamedTuple):
+    """One timed call. It was `held` if the GPU waited until all its launches were queued."""
+
     duration_us: float
     launches: int | None = None
     held: bool = True
 
 
 class Timer(Protocol):
+    """A way of timing calls. `cache` says whether it empties the L2 cache before each."""
+
     name: TimerName
     cache: Literal["cold", "warm"]
     notes: tuple[str, ...]
@@ -99,6 +98,7 @@ class Timer(Protocol):
 def measure(
     timer: Timer, work: Workload, sampling: Sampling, clock: Clock = time.perf_counter
 ) -> Timing:
+    """Measure the host time, warm up, and then take samples, each within hard limits."""
     host_samples_us, call_s = _time_host(timer, work, sampling, clock)
     host_us = statistics.median(host_samples_us)
     batch = max(1, min(_MAX_BATCH, int(_BATCH_S / call_s)))
@@ -123,7 +123,7 @@ def measure(
 def _time_host(
     timer: Timer, work: Workload, sampling: Sampling, clock: Clock
 ) -> tuple[list[float], float]:
-    """How long calls take to return, with no tracer to slow them, and to finish on average."""
+    """Return the times that calls take to return with no tracer, and their mean time to finish."""
     work.prepare()
     timer.synchronize()
     began = clock()
@@ -134,7 +134,10 @@ def _time_host(
     samples_us: list[float] = []
     while True:
         place = calls % (2 * _SERIES) if again else 0
-        again() if again and place else work.prepare()
+        if again and place:
+            again()
+        else:
+            work.prepare()
         timer.synchronize()
         start = clock()
         work.call()
@@ -184,11 +187,12 @@ def _durations(samples: list[Sample]) -> list[float]:
 
 
 def _doubts(samples: list[Sample]) -> tuple[str, ...]:
+    """Return a note for each reason to trust these samples less."""
     durations = _durations(samples)
     doubts = []
     if change := drift(durations):
         doubts.append(f"the time drifted by {change:+.1%} while it was sampled")
-    if (error := relative_error(durations)) > _NOISY_ERROR:
+    if (error := stats.relative_error(durations)) > _NOISY_ERROR:
         doubts.append(f"noisy: the median is known only to within {error:.1%}")
     if sum(not sample.held for sample in samples) > len(samples) / 2:
         doubts.append(
@@ -208,17 +212,36 @@ def interleave(
     clock: Clock = time.perf_counter,
     order: random.Random | None = None,
 ) -> Times:
-    """Both sides' times, paired by position. `prepare(side)` readies one call of side 0 or 1."""
-    # Not seeded: a fixed order could fall in step with the same disturbance every time.
-    turns, batch = _Turns(prepare, order or random.Random()), 1
+    """Time two calls in turns, so that whatever the machine does meanwhile falls on both.
+
+    `prepare(side)` readies one call of side 0 or 1. The two lists of times that are returned are
+    paired by position.
+    """
+    # It is not seeded, as a fixed order could fall in step with the same disturbance every time.
+    order = order or random.Random()
+    sides: list[int] = []
+    call: Call
+    pairs = 1
+
+    def prepare_next() -> None:
+        nonlocal call
+        opens_pair = len(sides) % 2 == 0
+        sides.append(order.getrandbits(1) if opens_pair else 1 - sides[-1])
+        call = prepare(sides[-1])
 
     def take() -> Times:
-        """In batches that grow while they are quick, since each trace has a fixed cost."""
-        nonlocal batch
+        """Take a batch. Batches grow while they are quick, since each trace has a fixed cost."""
+        nonlocal pairs
         started = clock()
-        taken = turns.take(timer, batch, host_us)
-        batch = min(_MAX_PAIRS_A_BATCH, batch * (2 if clock() - started < _QUICK_S else 1))
-        return taken
+        samples = timer.sample(Workload(lambda: call(), prepare_next), 2 * pairs, host_us)
+        times: Times = [], []
+        # Only the last sides count, since a timer takes a trace with holes again.
+        for side, sample in zip(sides[-2 * pairs :], samples, strict=True):
+            times[side].append(sample.duration_us)
+        sides.clear()
+        if clock() - started < _QUICK_S:
+            pairs = min(_MAX_PAIRS_A_BATCH, 2 * pairs)
+        return times
 
     return pairs_until_precise(take, max_time_s, clock)
 
@@ -226,9 +249,10 @@ def interleave(
 def pairs_until_precise(
     take: Callable[[], Times], max_time_s: float, clock: Clock = time.perf_counter
 ) -> Times:
+    """Warm up, then `take` pairs of times until their ratio is precise or a limit is reached."""
     began = clock()
     take()
-    while clock() - began < _WARM_UP_S:  # Until the clocks have risen.
+    while clock() - began < _PAIRED_WARMUP_S:  # The GPU's clocks must rise first.
         take()
     times: Times = [], []
     began = clock()
@@ -238,27 +262,5 @@ def pairs_until_precise(
         if (count := len(times[0])) >= stats.MIN_PAIRS:
             error, has_enough = stats.of_pairs(*times).error, count >= _PAIRS_TO_TRUST
             is_late = clock() - began >= max_time_s and (has_enough or error < _USEFUL_ERROR)
-            if (has_enough and error < _TARGET_ERROR) or is_late or count >= _MAX_PAIRS:
+            if (has_enough and error < _PAIRED_TARGET_ERROR) or is_late or count >= _MAX_PAIRS:
                 return times
-
-
-class _Turns:
-    def __init__(self, prepare: Callable[[int], Call], order: random.Random) -> None:
-        self._prepare = prepare
-        self._call: Call = lambda: None
-        self._sides: list[int] = []
-        self._order = order
-
-    def take(self, timer: Timer, pairs: int, host_us: float) -> Times:
-        self._sides = []
-        samples = timer.sample(Workload(lambda: self._call(), self._next), 2 * pairs, host_us)
-        times: Times = [], []
-        # The last ones, since a timer takes a trace with holes again.
-        for side, sample in zip(self._sides[-2 * pairs :], samples, strict=True):
-            times[side].append(sample.duration_us)
-        return times
-
-    def _next(self) -> None:
-        opens_pair = len(self._sides) % 2 == 0
-        self._sides.append(self._order.getrandbits(1) if opens_pair else 1 - self._sides[-1])
-        self._call = self._prepare(self._sides[-1])

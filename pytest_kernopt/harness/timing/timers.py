@@ -17,6 +17,7 @@ _TRACE_ATTEMPTS = 3
 
 
 def choose_gpu_timer(helpers: HelperKernels, wanted: str) -> Timer:
+    """Return the wanted timer. For "auto" that is CUPTI's, or events if it gives no trace."""
     if wanted == "events":
         return EventTimer(helpers)
     timer = CuptiTimer(helpers)
@@ -30,6 +31,8 @@ def choose_gpu_timer(helpers: HelperKernels, wanted: str) -> Timer:
 
 
 class WallTimer:
+    """The timer for the CPU, which reads the host's clock."""
+
     name: TimerName = "wall"
     cache: Literal["cold", "warm"] = "warm"
     notes: tuple[str, ...] = ()
@@ -38,7 +41,7 @@ class WallTimer:
         self._clock_ns = clock_ns
 
     def synchronize(self) -> None:
-        """A call on the CPU has finished when it returns."""
+        """Do nothing, since a call on the CPU has finished when it returns."""
 
     def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
         samples = []
@@ -51,6 +54,8 @@ class WallTimer:
 
 
 class _GpuTimer:
+    """The base of the GPU's timers, which time each call on an empty L2 cache."""
+
     cache: Literal["cold", "warm"] = "cold"
 
     def __init__(self, helpers: HelperKernels, notes: tuple[str, ...] = ()) -> None:
@@ -61,12 +66,15 @@ class _GpuTimer:
         torch.cuda.synchronize()
 
     def _run_cold(self, call: Call, host_us: float) -> bool:
+        """Make a call on an empty L2 cache, and return whether its stream was held throughout."""
         self._helpers.flush()
         # A call that waits for the GPU pays the whole limit on every sample, hence the cap.
         return self._helpers.run_held(call, limit_us=min(1000 + 4 * host_us, 50_000))
 
 
 class EventTimer(_GpuTimer):
+    """The timer that puts a CUDA event before and after each call."""
+
     name: TimerName = "events"
 
     def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
@@ -86,6 +94,8 @@ class EventTimer(_GpuTimer):
 
 
 class CuptiTimer(_GpuTimer):
+    """The timer that reads the span of each call's GPU activities from a CUPTI trace."""
+
     name: TimerName = "cupti"
 
     def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
@@ -100,7 +110,10 @@ class CuptiTimer(_GpuTimer):
     def trace_calls(
         self, work: Workload, count: int, host_us: float
     ) -> list[tuple[list[Activity], bool]]:
-        """Each call's activities, and whether its queue was held. A trace with holes is retaken."""
+        """Return each call's activities, and whether its stream was held.
+
+        A trace with holes is taken again.
+        """
         held: list[bool] = []
 
         def run_calls() -> None:

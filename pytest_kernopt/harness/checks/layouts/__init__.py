@@ -6,7 +6,6 @@ from typing import ClassVar
 import torch
 
 from pytest_kernopt.backends.torch import memory
-from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError, describe_error
 from pytest_kernopt.harness.check import Check, Violation, is_refusal
 from pytest_kernopt.harness.checker import Checker
@@ -15,7 +14,10 @@ from pytest_kernopt.harness.tensors.bits import is_inexact, writable
 
 
 class LayoutCheck(Check):
-    """Changes one tensor at a time and keeps its values, so the reference's result still holds."""
+    """A check that lays out one tensor at a time in other ways.
+
+    The values stay the same, so the reference's result still holds.
+    """
 
     default = False
     runs_on_derived_shapes = False
@@ -31,7 +33,7 @@ class LayoutCheck(Check):
             return
         checker.last = None
         for name, tensor in checker.first.arguments.tensors.items():
-            if is_plain(tensor) and tensor.numel():
+            if memory.is_plain(tensor) and tensor.numel():
                 with checker.optional(self, f"a {self.name} {name}"):
                     for words, variant in self.layouts(tensor):
                         self._try_layout(checker, name, words, variant)
@@ -58,6 +60,7 @@ class LayoutCheck(Check):
 
 
 def poisoned(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """Return a tensor of this shape that holds NaN, or zeros if it could hold indices."""
     tensor = torch.empty(shape, dtype=like.dtype, device=like.device)
     poison.fill(tensor, poison.NAN if is_inexact(like) else poison.ZERO)
     return tensor

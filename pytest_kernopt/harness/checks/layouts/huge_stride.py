@@ -13,7 +13,10 @@ class HugeStride(LayoutCheck):
     remedy = "compute offsets in 64 bits"
 
     def layouts(self, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-        """A stride that fits in 32 bits, and offsets that do not. The gaps are never touched."""
+        """Yield a stride that fits in 32 bits, with offsets that do not.
+
+        Its gaps stay untouched.
+        """
         if tensor.ndim > 1 and len(tensor) > 2:
             inner = tensor[0].contiguous()
             step = max(inner.numel(), (2**31 // (len(tensor) - 1) // 16 + 1) * 16)
