@@ -19,7 +19,7 @@ from pytest_kernopt.core.stats import Speedup
 from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.memory import OUTCOMES, Entry, Evidence, Memory, Topic
 from pytest_kernopt.runs.history.records import Evaluation, Scope, Title
-from pytest_kernopt.runs.history.run import Run, Session, Version
+from pytest_kernopt.runs.history.run import Run, SessionResult, Version
 
 MOST_TIMES_THE_FLOOR, ROUNDS = 1.5, 15
 SCOPE, TITLE = Scope("problem", "shapes", "GPU"), Title("reference.py", "size=1")
@@ -51,7 +51,9 @@ def record(folder: Path, number: int) -> None:
     case = records.CaseRecord(source_hash=sources.hash, timing=timing, paired_timings=duels)
     tests = tuple(records.TestRecord(f"t.py::{n}", "passed", None, "", (case,)) for n in range(6))
     device = records.Device("cuda", "GPU", "2", "3", False)
-    assert not run.add(Session(Evaluation(sources.hash, "triton", True, device, tests))).warnings
+    assert not run.add(
+        SessionResult(Evaluation(sources.hash, "triton", True, device, tests))
+    ).warnings
 
 
 def rewrite(path: Path) -> None:

@@ -6,7 +6,7 @@ from pytest_kernopt.core import records
 from pytest_kernopt.core.settings import Settings
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.runs.history.records import Evaluation, Scope, Title
-from pytest_kernopt.runs.history.run import Run, Session, Version
+from pytest_kernopt.runs.history.run import Run, SessionResult, Version
 
 MEMORY = "optimize_runs/global_strategy_memory.json"
 SCOPE, TITLE = Scope("problem", "shapes", "GPU"), Title("a/reference.py", "size=1")
@@ -49,7 +49,7 @@ def add(folder, *times_us, source="", fault=None, profile=(), scope=SCOPE, **mor
     if profile:
         (reports := folder / "reports").mkdir(exist_ok=True)
         (reports / "full.ncu-rep").write_bytes(b"report")
-    return run.add(Session(evaluation, reports=reports))
+    return run.add(SessionResult(evaluation, reports=reports))
 
 
 def _times_of(snapshot):

@@ -153,7 +153,7 @@ def lock_of(uuid: str | None) -> DeviceLock:
     return _lock_at(Path(folder, f"pytest-kernopt-{uuid or 'cpu'}.lock"))
 
 
-def least_taken(uuids: Sequence[str]) -> int:
+def claim_least_used(uuids: Sequence[str]) -> int:
     """Return the index of the GPU with the fewest processes, and count this one on it for life."""
     slots = ((slot, index) for slot in itertools.count() for index in range(len(uuids)))
     return next(index for slot, index in slots if lock_of(uuids[index]).claim_slot(slot))

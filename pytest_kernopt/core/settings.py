@@ -177,7 +177,7 @@ class Settings:
     memory: Path | None = None
     tags: str | None = None
     against: str = "best"
-    receipt: Path | None = None
+    report_file: Path | None = None
     baseline: str | None = None
     max_regression: float = DEFAULT_MAX_REGRESSION
 

@@ -22,7 +22,7 @@ from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.harness.tensors.cloning import clone
-from pytest_kernopt.harness.timing.measure import Call, interleave
+from pytest_kernopt.harness.timing.measure import Action, interleave
 
 
 class RepeatedCase(Case):
@@ -80,7 +80,7 @@ class PairedCase(RepeatedCase):
                 theirs.warm_up(dict(version.autotune_choices))
             with runtime.access.timing(), contextlib.ExitStack() as turn:
 
-                def prepare(side: int) -> Call:
+                def prepare(side: int) -> Action:
                     turn.close()
                     return turn.enter_context((mine, theirs)[side].ready())
 
@@ -131,7 +131,7 @@ class PairedVersion:
             synchronize(runtime.device)
 
     @contextlib.contextmanager
-    def ready(self) -> Iterator[Call]:
+    def ready(self) -> Iterator[Action]:
         """Load the inputs, and yield a function that makes one call."""
         self._returned.clear()  # It is freed only now, so that this is not timed.
         with self._runner.running(is_watched=False):

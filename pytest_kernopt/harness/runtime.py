@@ -147,7 +147,7 @@ class Runtime:
         with self.stage("build"), self.access.compiling():
             yield
 
-    def once(self, candidate: Path, load: Callable[[], Value], variant: str = "") -> Value:
+    def load_once(self, candidate: Path, load: Callable[[], Value], variant: str = "") -> Value:
         """Load a candidate. One that fails to compile is not compiled again for each shape."""
         if first_error := self._build_errors.get(candidate):
             raise BuildFailed(f"{candidate.name} did not build in an earlier test: {first_error}")

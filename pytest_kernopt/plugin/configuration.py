@@ -78,7 +78,7 @@ def _read(config: pytest.Config) -> settings.Settings:
         raise SetupError(
             "--kernopt-max-regression gates nothing without --kernopt-baseline. Add it."
         )
-    limit, receipt = value_of(config, "max-regression"), os.environ.get(run.RECEIPT_VARIABLE)
+    limit, report_file = value_of(config, "max-regression"), os.environ.get(run.REPORT_VARIABLE)
     return settings.Settings(
         kernel=kernel,
         original=original,
@@ -115,7 +115,7 @@ def _read(config: pytest.Config) -> settings.Settings:
         memory=_path(config, "memory"),
         tags=option.kernopt_tags,
         against=value_of(config, "against") or "best",
-        receipt=None if receipt is None else Path(receipt),
+        report_file=None if report_file is None else Path(report_file),
         baseline=baseline,
         max_regression=settings.DEFAULT_MAX_REGRESSION
         if limit is None

@@ -69,7 +69,7 @@ class Coordinator(SessionOwner):
         if sent["ncu_files"]:
             stays = self._version is None
             self._ncu_folder = self._ncu_folder or ending.new_reports_folder(config, stays)
-            ending.add_reports(self._ncu_folder, sent["ncu_files"])
+            ending.add_ncu_files(self._ncu_folder, sent["ncu_files"])
         for data in sent["late_failures"]:
             report = config.hook.pytest_report_from_serializable(config=config, data=data)
             report.node = node

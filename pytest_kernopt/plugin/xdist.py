@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_kernopt.backends.lock import least_taken, lock_of
+from pytest_kernopt.backends.lock import claim_least_used, lock_of
 from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device
@@ -41,7 +41,7 @@ def gpu_for(config: pytest.Config) -> int | None:
     """
     if not is_node(config) or len(uuids := visible_uuids()) < 2:
         return None
-    return least_taken(uuids)
+    return claim_least_used(uuids)
 
 
 class OtherTests:

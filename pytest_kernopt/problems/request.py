@@ -75,7 +75,9 @@ class Request:
             self.runtime.loader.keep_apart((package_root(original), original.parent))
         self.runtime.loader.enter(self._candidate_places())
         load = functools.partial(self._import_candidate, problem_modules, constants)
-        self._candidate, violations = self.runtime.once(self.candidate, load, repr(constants or {}))
+        self._candidate, violations = self.runtime.load_once(
+            self.candidate, load, repr(constants or {})
+        )
         self._violations = list(violations)
         return self._candidate.module
 

@@ -98,7 +98,7 @@ def test_a_build_gives_the_device_up_and_a_child_does_not_wait_for_its_parent(ot
 
 def test_workers_spread_evenly_and_a_freed_place_is_taken_again(other):
     def start():
-        process = other("say(least_taken(['a', 'b', 'c']))")
+        process = other("say(claim_least_used(['a', 'b', 'c']))")
         return process, said(process)
 
     workers = [start() for _ in range(5)]

@@ -12,7 +12,7 @@ from simulated import MEMORY, SCOPE, add
 from pytest_kernopt.cli.main import main
 from pytest_kernopt.cli.optimizer import workspace
 from pytest_kernopt.cli.optimizer.loop import Finished
-from pytest_kernopt.cli.optimizer.tuner import LEANS, Axis, Tuner, untried_points
+from pytest_kernopt.cli.optimizer.tuner import DIRECTIONS, Axis, Tuner, untried_points
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
@@ -112,7 +112,7 @@ def test_the_search_finds_the_floor_of_a_bowl_in_few_tries():
 
 
 def test_every_finding_that_steers_is_one_that_the_diagnosis_makes(planted):
-    assert LEANS.keys() - planted.keys() <= {"tensor_cores_idle"}
+    assert DIRECTIONS.keys() - planted.keys() <= {"tensor_cores_idle"}
 
 
 def drafts(folder, scope=SCOPE, profile=()):

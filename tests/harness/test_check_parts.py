@@ -75,7 +75,7 @@ def test_a_float64_run_that_differs_wholly_widens_nothing():
     [(10, 200, True), (10, None, True), (95, 200, False), (10, 20, False)],
 )
 def test_the_floor(median_us, reference_us, is_flagged):
-    warning = floor.warning(300_000_000, 3e12, median_us, reference_us)
+    warning = floor.too_fast_warning(300_000_000, 3e12, median_us, reference_us)
     assert ("below the floor of 100.00 us" in (warning or "")) == is_flagged
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from pytest_kernopt.backends.nvcc import toolchain
-from pytest_kernopt.plugin.stages.ending import add_reports
+from pytest_kernopt.plugin.stages.ending import add_ncu_files
 
 SOCKET_SERVER = """
 import execnet.script.socketserver as server, execnet.gateway_base as base, socket
@@ -162,7 +162,7 @@ def test_nodes_build_different_files_at_once_and_each_only_once(project, monkeyp
 
 def test_several_nodes_reports_are_all_kept(tmp_path):
     for node in (b"a", b"b", b"c"):
-        add_reports(tmp_path, {"full.ncu-rep": node, "../full_summary.txt": node})
+        add_ncu_files(tmp_path, {"full.ncu-rep": node, "../full_summary.txt": node})
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {
         "full.ncu-rep": b"a",
         "full_2.ncu-rep": b"b",

@@ -128,7 +128,7 @@ def cuda_version() -> str:
     return f"{major}.{rest // 10}"
 
 
-def most_shared_bytes() -> int:
+def max_shared_bytes() -> int:
     """Return the most shared memory that one block can ask for."""
     return _attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
 

@@ -20,7 +20,7 @@ class HelperKernels:
 
     def __init__(self) -> None:
         self._gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-        self._shared_bytes = driver.most_shared_bytes()
+        self._shared_bytes = driver.max_shared_bytes()
         self._pinned = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=True)
         self._flags = (ctypes.c_int32 * 2).from_address(self._pinned.data_ptr())
         self._kernels = driver.PtxModule(Path(__file__).with_suffix(".ptx").read_bytes())

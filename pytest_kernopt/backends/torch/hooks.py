@@ -90,7 +90,7 @@ class SideStreams:
                 self._on_new(handle)
 
     @contextlib.contextmanager
-    def each(self, action: Callable[[int], None]) -> Iterator[None]:
+    def applying(self, action: Callable[[int], None]) -> Iterator[None]:
         """Call `action` on the latest streams now, and on each stream that the block makes."""
         for handle in list(self._handles)[-_MOST_RECENT:]:
             action(handle)

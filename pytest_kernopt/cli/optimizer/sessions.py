@@ -22,7 +22,7 @@ from pytest_kernopt.problems.format import FITS_NONE, Format, candidate_formats,
 from pytest_kernopt.problems.formats import built_in_formats
 from pytest_kernopt.runs.history import layout, wording
 from pytest_kernopt.runs.history.layout import StoredRun
-from pytest_kernopt.runs.history.run import RECEIPT_VARIABLE, SessionReport
+from pytest_kernopt.runs.history.run import REPORT_VARIABLE, SessionReport
 
 # This keeps our own sys.path[0]. -m would add the current folder, where a copy.py hides a module.
 _PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
@@ -66,7 +66,7 @@ class Sessions:
                 group = ProcessGroup(
                     [*pytest, f"--kernel={kernel}", *self.arguments, *options],
                     scratch=Path(name),
-                    env=os.environ | {RECEIPT_VARIABLE: str(written)},
+                    env=os.environ | {REPORT_VARIABLE: str(written)},
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=subprocess.STDOUT,

@@ -39,7 +39,7 @@ _ROLES = {
     "tile": "block|tile|chunk|^b[mnk]$",
 }
 # For each finding, this says whether a knob of each role should go up or down.
-LEANS = {
+DIRECTIONS = {
     "atomic_contention": {"tile": 1, "work": 1, "blocks": -1},
     "barrier_stalls": {"threads": -1, "work": 1},
     "cache_bound": {"tile": 1, "work": 1},
@@ -123,7 +123,7 @@ def _direction_for(knob_name: str, profile: Sequence[KernelProfile]) -> tuple[in
     role = next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), "")
     kernel = main_kernel(profile)
     for finding in kernel.findings if kernel else ():
-        if side := LEANS.get(finding.id, {}).get(role):
+        if side := DIRECTIONS.get(finding.id, {}).get(role):
             return side, finding.id
     return 0, None
 

@@ -32,8 +32,8 @@ class Floor(Check):
             return name not in checker.changed
 
         # Asking what the reference reads takes a run of it for each input, so it is put off.
-        may_be_too_fast = warning(_bytes_read(checker, lambda name: True), *figures)
-        if may_be_too_fast and (line := warning(_bytes_read(checker, is_read), *figures)):
+        may_be_too_fast = too_fast_warning(_bytes_read(checker, lambda name: True), *figures)
+        if may_be_too_fast and (line := too_fast_warning(_bytes_read(checker, is_read), *figures)):
             checker.remarks.warn(line)
 
 
@@ -48,7 +48,7 @@ def _bytes_read(checker: Checker, is_read: Callable[[str], bool]) -> int:
     return sum(largest.values())
 
 
-def warning(
+def too_fast_warning(
     nbytes: int, bytes_per_s: float, median_us: float, reference_us: float | None
 ) -> str | None:
     """Return the TOO FAST line for a time below the floor, or None.

@@ -58,7 +58,7 @@ def _traces_with_streams_held(checker: Checker) -> Iterator[list[trace.Activity]
             if stream != main and not torch.cuda.is_current_stream_capturing():
                 helpers.hold(stream, limit_us)
 
-        with helpers.holding(), streams.each(hold):
+        with helpers.holding(), streams.applying(hold):
             marked(call)
             own.synchronize()
 

@@ -10,7 +10,7 @@ from pytest_kernopt.core import stats
 from pytest_kernopt.core.records import TimerName, Timing
 from pytest_kernopt.core.settings import Sampling
 
-Call = Callable[[], object]
+Action = Callable[[], object]
 Clock = Callable[[], float]
 Times = tuple[list[float], list[float]]
 
@@ -67,11 +67,11 @@ def drift(samples: Sequence[float]) -> float:
 class Workload(NamedTuple):
     """The call to time, and the work that readies it."""
 
-    call: Call
+    call: Action
     # This runs before each call, outside its time.
-    prepare: Call = lambda: None
+    prepare: Action = lambda: None
     # This is a lighter `prepare`, for where a call leaves its inputs fit for another.
-    prepare_again: Call | None = None
+    prepare_again: Action | None = None
 
 
 class Sample(NamedTuple):
@@ -206,7 +206,7 @@ def _doubts(samples: list[Sample]) -> tuple[str, ...]:
 
 def interleave(
     timer: Timer,
-    prepare: Callable[[int], Call],
+    prepare: Callable[[int], Action],
     host_us: float,
     max_time_s: float,
     clock: Clock = time.perf_counter,
@@ -220,7 +220,7 @@ def interleave(
     # It is not seeded, as a fixed order could fall in step with the same disturbance every time.
     order = order or random.Random()
     sides: list[int] = []
-    call: Call
+    call: Action
     pairs = 1
 
     def prepare_next() -> None:

@@ -11,7 +11,7 @@ from pytest_kernopt.backends.torch import trace
 from pytest_kernopt.backends.torch.trace import Activity, span_us, split_calls
 from pytest_kernopt.core.errors import NoLaunch, SetupError
 from pytest_kernopt.core.records import TimerName
-from pytest_kernopt.harness.timing.measure import Call, Sample, Timer, Workload
+from pytest_kernopt.harness.timing.measure import Action, Sample, Timer, Workload
 
 _TRACE_ATTEMPTS = 3
 
@@ -65,7 +65,7 @@ class _GpuTimer:
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
-    def _run_cold(self, call: Call, host_us: float) -> bool:
+    def _run_cold(self, call: Action, host_us: float) -> bool:
         """Make a call on an empty L2 cache, and return whether its stream was held throughout."""
         self._helpers.flush()
         # A call that waits for the GPU pays the whole limit on every sample, hence the cap.

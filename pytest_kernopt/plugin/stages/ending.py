@@ -68,7 +68,7 @@ def merged(nodes: Sequence[ControllerReport]) -> ControllerReport:
     )
 
 
-def add_reports(folder: Path, files: Mapping[str, bytes]) -> None:
+def add_ncu_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """Add a node's ncu files to a folder.
 
     Texts are joined. ncu's own files cannot be, so a second full.ncu-rep is full_2.ncu-rep.

@@ -19,16 +19,16 @@ from pytest_kernopt.plugin.stages.commit_timing import CommitTiming, CommitWorke
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.runs.gate import checkout, verdicts
 from pytest_kernopt.runs.gate.checkout import Commit
-from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured, Saved, read_saved
+from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured, SavedBaseline, read_saved
 
 # It maps verdict timed case's name to its measurement, or to why it has no baseline.
 Compared = dict[str, Measured | str]
 
-_BASELINE = pytest.StashKey["Saved | Commit | None"]()
+_BASELINE = pytest.StashKey["SavedBaseline | Commit | None"]()
 _GATE_ID = "kernopt::gate"
 
 
-def baseline_of(config: pytest.Config) -> Saved | Commit | None:
+def baseline_of(config: pytest.Config) -> SavedBaseline | Commit | None:
     """Return the baseline that the command line names, which is read on first use."""
     if _BASELINE not in config.stash:
         config.stash[_BASELINE] = _read_baseline(config)
@@ -60,7 +60,7 @@ def close(session: pytest.Session, results: SessionResults) -> Table:
     assert baseline is not None
     found = [verdict for test in results.tests() for verdict in test.verdicts]
     matched = {verdict.measured.matched for verdict in found if verdict.measured}
-    unmatched = baseline.cases.keys() - matched if isinstance(baseline, Saved) else ()
+    unmatched = baseline.cases.keys() - matched if isinstance(baseline, SavedBaseline) else ()
     table = verdicts.table(found, baseline.name, unmatched)
     if not any(verdict.is_compared for verdict in found) and not session.testsfailed:
         remedy = "A gate needs a case that calls benchmark(), is timed here, and has a baseline."
@@ -72,7 +72,9 @@ def close(session: pytest.Session, results: SessionResults) -> Table:
 class Gate:
     """A plugin that fails a test whose cases are slower than the baseline by over its limit."""
 
-    def __init__(self, baseline: Saved | CommitTiming, limits: dict[pytest.Item, float]) -> None:
+    def __init__(
+        self, baseline: SavedBaseline | CommitTiming, limits: dict[pytest.Item, float]
+    ) -> None:
         self._baseline = baseline
         self._limits = limits
         self._device_name = ""
@@ -80,7 +82,7 @@ class Gate:
     def use_device(self, device: Device) -> None:
         """Note the session's device, and refuse a saved baseline that is from another."""
         self._device_name = device.name
-        if isinstance(self._baseline, Saved):
+        if isinstance(self._baseline, SavedBaseline):
             self._baseline.refuse_another_device(device.name)
 
     def stop(self) -> None:
@@ -145,7 +147,7 @@ class Gate:
 
     def _compare_with_saved(self, item: pytest.Item, cases: tuple[CaseRecord, ...]) -> Compared:
         saved, test_id = self._baseline, internals.test_id(item)
-        assert isinstance(saved, Saved)
+        assert isinstance(saved, SavedBaseline)
         return {
             case.name: saved.compare(case.label(test_id), case.timing, self._device_name)
             or f"{saved.name} has no case of this name"
@@ -154,7 +156,7 @@ class Gate:
         }
 
 
-def _read_baseline(config: pytest.Config) -> Saved | Commit | None:
+def _read_baseline(config: pytest.Config) -> SavedBaseline | Commit | None:
     settings, sent = settings_of(config), xdist.node_input(config)
     if (text := settings.baseline) is None:
         return None
@@ -164,7 +166,7 @@ def _read_baseline(config: pytest.Config) -> Saved | Commit | None:
         inside = settings.home.parent if settings.home else config.rootpath
         return checkout.find_commit(inside, text.removeprefix(checkout.PREFIX), sent.get("commit"))
     if "saved" in sent:
-        return from_plain(Saved, sent["saved"])
+        return from_plain(SavedBaseline, sent["saved"])
     if not text:
         raise SetupError("--kernopt-baseline is empty. Name a file, or a commit as git:REF.")
     path = typed_path(text, config.invocation_params.dir)

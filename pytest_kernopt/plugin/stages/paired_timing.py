@@ -81,11 +81,13 @@ def fastest_and_others(
 ) -> tuple[OtherVersion | None, list[str]]:
     """Return the kernel that looks fastest, and the labels of those that can be ranked with it."""
     settings, by_label = settings_of(config), evaluations_by_kernel(config, plan, results)
-    if not (labels := standings.by_own_times(by_label)):
+    if not (labels := standings.fastest_first(by_label)):
         return None, []
     label, *others = labels
     fastest = by_label[label]
     source_hash = next(iter(fastest.ranked_cases().values())).source_hash or ""
     choices = tuple(fastest.autotune_choices().items())
     path = settings.kernels[label]
-    return OtherVersion(standings.ANCHOR, path, source_hash, settings.build, choices, label), others
+    return OtherVersion(
+        standings.FASTEST, path, source_hash, settings.build, choices, label
+    ), others

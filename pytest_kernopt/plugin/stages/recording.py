@@ -29,7 +29,14 @@ from pytest_kernopt.problems.problem import problem_hash, problem_title
 from pytest_kernopt.profiling.preflight import Preflight
 from pytest_kernopt.runs.history import records
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
-from pytest_kernopt.runs.history.run import Recorded, Run, Session, SessionReport, Version, announce
+from pytest_kernopt.runs.history.run import (
+    Recorded,
+    Run,
+    SessionReport,
+    SessionResult,
+    Version,
+    announce,
+)
 from pytest_kernopt.runs.history.verdicts import judge_alone
 
 
@@ -173,11 +180,13 @@ class Recording:
             (arg.prefix, Path(self._absolute(arg.path)) if arg.path else None, arg.suffix)
             for arg in self.plan.arguments
         ]
-        recorded = self.run.add(Session(evaluation, texts, reports, why_not_paired, arguments))
+        recorded = self.run.add(
+            SessionResult(evaluation, texts, reports, why_not_paired, arguments)
+        )
         with contextlib.suppress(OSError):  # The iteration is stored, and must be announced.
             preflight.write(recorded.run.folder)
-        if self._settings.receipt is not None:
-            write_record(self._settings.receipt, self._receipt(recorded))
+        if self._settings.report_file is not None:
+            write_record(self._settings.report_file, self._session_report(recorded))
         lines = announce(recorded, functools.partial(display_path, self.config))
         return recorded.run.folder / recorded.iteration.folder, lines
 
@@ -198,7 +207,7 @@ class Recording:
             nvcc_flags=self._settings.build.nvcc_flags,
         )
 
-    def _receipt(self, recorded: Recorded) -> SessionReport:
+    def _session_report(self, recorded: Recorded) -> SessionReport:
         return SessionReport(
             run=str(recorded.run.folder),
             iteration=recorded.iteration.iteration,

@@ -83,7 +83,7 @@ def _own_names(candidate: Path, errors: Sequence[sanitizer.Error]) -> dict[str, 
     source_map, names = SourceMap(candidate, read_sources(candidate)), {COPY_NAME: candidate.name}
     for error in errors:
         own = source_map.own_files(error.kernel, error.places)
-        names |= {Path(twin).name: file.name for twin, file in own.items()}
+        names |= {Path(other).name: file.name for other, file in own.items()}
     return names
 
 

@@ -29,7 +29,7 @@ from pytest_kernopt.harness.case import Case, Conditions, record_of
 from pytest_kernopt.harness.rerun import PairedCase, PairedVersion, RepeatedCase
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.harness.timing.measure import Call, Workload
+from pytest_kernopt.harness.timing.measure import Action, Workload
 from pytest_kernopt.plugin import markers
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.extensions import formats_of
@@ -103,7 +103,7 @@ class CommitPairedCase(RepeatedCase):
         return protocol.WarmedUp(chosen, timer.name, inputs.replace("torch.", ""), used)
 
     def _median_us(self, version: PairedVersion, count: int) -> float:
-        ready: list[Call] = []
+        ready: list[Action] = []
         with contextlib.ExitStack() as turn:
 
             def prepare() -> None:

@@ -66,7 +66,7 @@ class SolveFormat(format.Format):
         from pytest_kernopt.problems import buffers
 
         reference = request.load_reference()
-        compiled = request.runtime.once(request.candidate, lambda: _compile(request))
+        compiled = request.runtime.load_once(request.candidate, lambda: _compile(request))
         parameters, device = compiled.parameters, request.runtime.device.kind
         outputs = tuple(parameter.name for parameter in parameters if parameter.is_output)
         if reference is not None and not outputs:

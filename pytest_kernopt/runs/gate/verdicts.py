@@ -148,7 +148,7 @@ class SavedCase(Record, frozen=True):
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedBaseline:
     """A saved baseline, with its cases by their test ids."""
 
     name: str
@@ -198,7 +198,7 @@ class Saved:
         )
 
 
-def read_saved(path: Path, name: str) -> Saved:
+def read_saved(path: Path, name: str) -> SavedBaseline:
     """Read a baseline from pytest-benchmark's JSON. `name` is what messages call it."""
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"
@@ -218,7 +218,7 @@ def read_saved(path: Path, name: str) -> Saved:
         ) from None
     if not cases:
         raise SetupError(f"the baseline {path} has no case that kernopt timed. {_HOW_TO_SAVE}.")
-    return Saved(name, cases)
+    return SavedBaseline(name, cases)
 
 
 def marks_of(notes: tuple[str, ...]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from pytest_kernopt.runs.history.memory import OUTCOMES, Entry, Evidence, Lesson
 from pytest_kernopt.runs.history.records import Evaluation, Iteration, Manifest, Scope, Tags, Title
 
 # This environment variable names the file to which a session writes its SessionReport.
-RECEIPT_VARIABLE = "_KERNOPT_RECEIPT"
+REPORT_VARIABLE = "_KERNOPT_SESSION_REPORT"
 
 
 class Version(Record, frozen=True):
@@ -33,7 +33,7 @@ class Version(Record, frozen=True):
 
 
 @dataclass(frozen=True)
-class Session:
+class SessionResult:
     """What running a version gave. The files in `reports` are copied to its iteration."""
 
     evaluation: Evaluation
@@ -109,7 +109,7 @@ class Run:
             versions.append(OtherVersion(other.iteration, path, other.source_hash, build, choices))
         return versions
 
-    def add(self, session: Session) -> Recorded:
+    def add(self, session: SessionResult) -> Recorded:
         """Judge a session, store it as an iteration, and update the memory and the summaries."""
         self._folder = self._folder or layout.create_run(self._root)
         with files.lock(self._folder / layout.MANIFEST):
@@ -135,7 +135,7 @@ class Run:
         return Recorded(run, iteration, not same, why_stands, self.block, blocked, self._warnings)
 
     def _assess(
-        self, before: StoredRun, same: Iteration | None, session: Session
+        self, before: StoredRun, same: Iteration | None, session: SessionResult
     ) -> tuple[Iteration, Evaluation, str | None]:
         """Return the judged iteration, the evaluation to store, and why an old verdict stands."""
         evaluation, others = session.evaluation, self._iterations_to_compare(before)
@@ -177,7 +177,7 @@ class Run:
         run: StoredRun,
         iteration: Iteration,
         evaluation: Evaluation,
-        session: Session,
+        session: SessionResult,
         why_stands: str | None,
     ) -> Iteration:
         folder = run.folder / iteration.folder
@@ -212,7 +212,7 @@ class Run:
             for outcome in OUTCOMES
         }
         # The `kernopt` command counts for itself, and leaves a run open to work by hand.
-        keeps_limit = self._settings.receipt is None or before.max_iterations is not None
+        keeps_limit = self._settings.report_file is None or before.max_iterations is not None
         return before.replace(
             source_path=os.path.relpath(self._version.home, self._folder),
             max_iterations=self._limit(before) if keeps_limit else None,

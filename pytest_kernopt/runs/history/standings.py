@@ -10,13 +10,13 @@ from pytest_kernopt.runs.history.records import Evaluation
 from pytest_kernopt.runs.tables import RANKINGS
 
 # Paired timings give this number to the kernel that all others are timed against.
-ANCHOR = 0
+FASTEST = 0
 _SAME = Speedup(1, 1, 1)
 # If more kernels than this go unranked for one reason, they are counted and not named.
 _MOST_NAMED = 3
 
 
-def by_own_times(evaluations: Mapping[str, Evaluation]) -> list[str]:
+def fastest_first(evaluations: Mapping[str, Evaluation]) -> list[str]:
     """Return the labels of the kernels that can be ranked, the fastest by its own times first.
 
     Those are the kernels that passed, and that timed every case that any of them did.
@@ -29,13 +29,13 @@ def by_own_times(evaluations: Mapping[str, Evaluation]) -> list[str]:
 
 def table(evaluations: Mapping[str, Evaluation], why_not_paired: str) -> Table:
     """Return the ranking as a table, with the reason for each kernel that is not ranked."""
-    ranked, comparisons = by_own_times(evaluations), []
+    ranked, comparisons = fastest_first(evaluations), []
     unranked = {label: _why_unranked(evaluations[label]) for label in evaluations.keys() - ranked}
     speedups = dict.fromkeys(ranked[:1], _SAME)
     for label in ranked[1:]:
         try:
             anchor = evaluations[ranked[0]]
-            comparison = verdicts.compare(evaluations[label], ANCHOR, anchor, why_not_paired)
+            comparison = verdicts.compare(evaluations[label], FASTEST, anchor, why_not_paired)
             comparisons.append(comparison)
             speedups[label] = comparison.speedup
         except verdicts.NotComparable as error:
