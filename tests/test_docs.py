@@ -95,6 +95,8 @@ def test_the_commands(project, page):
                 project.run("--kernel=a.py", "--kernopt-new-run", f"--kernopt-tags={tags}")
         if program == "pytest":
             assert project.run(*arguments, *QUICK).ret == 0, arguments
+        elif arguments[0] == "doctor":  # It patches Triton, which must not outlast this test.
+            assert project.kernopt(*arguments).ret == 0, arguments
         else:
             assert (program, main(arguments)) == ("kernopt", 0), arguments
 

@@ -43,7 +43,7 @@ class TimedCalls:
         self._reloaders: dict[InputSet, Callable[[], Arguments]] = {}
         self._current = first
         self._returned: list[Any] = []
-        # In a fixed order, an output block of torch's could meet its own old inputs every time.
+        # In a fixed order, torch could hand out an output that still holds the right result.
         self._random = random.Random(0)
         self.rotate_with([first])
 
@@ -116,7 +116,7 @@ def time_reference(checker: Checker, timer: Timer, sampling: Sampling) -> Timing
 
 def _measure(calls: TimedCalls, timer: Timer, sampling: Sampling, device: Device) -> Timing:
     def clock() -> float:
-        """Leave out our own work, which may double the time limit but takes no samples away."""
+        """Stop the clock during our own work between calls, for up to one time limit."""
         return time.perf_counter() - min(calls.spent_s, sampling.max_time_s)
 
     before = nvml.state(device.uuid) if device.uuid else None

@@ -147,7 +147,10 @@ class Checker:
         check: Check | None = None,
         description: str | None = None,
     ) -> None:
-        """Call, and look for the cause of wrong values. A later call names its check and itself."""
+        """Make a call, and if its values are wrong, have the checks look for the cause.
+
+        For any call but the first, `check` asked for it and `description` says which one it is.
+        """
         try:
             self.call(static, inputs, fill)
         except Violation as violation:
@@ -188,7 +191,10 @@ class Checker:
 
     @contextlib.contextmanager
     def optional(self, check: Check, description: str) -> Iterator[None]:
-        """Enter this around work after the first call. What we lack for it is NOT CHECKED."""
+        """Run a check's further work. If memory or a GPU is lacking, the check is NOT CHECKED.
+
+        An exception from the candidate fails the check, since its first call has passed.
+        """
         try:
             with memory.shortage_as_too_large(description):
                 yield

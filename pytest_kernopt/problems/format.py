@@ -136,7 +136,7 @@ def fits_a_format(formats: Sequence[Format], path: Path) -> bool:
 
 
 def _for_any_python(formats: Sequence[Format]) -> list[Format]:
-    """Return the formats for a candidate whose names do not show. Ours are the likelier then."""
+    """Return every Python format, the built-in ones first, for a file whose names are hidden."""
     python = (format for format in formats if format.suffix == ".py")
     return sorted(python, key=lambda format: not format.order)
 

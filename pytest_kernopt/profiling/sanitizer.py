@@ -27,7 +27,7 @@ _PLACE = re.compile(
 )
 _ADDRESS = re.compile(r"(?:Address|Access (?:to|at)) (0x[0-9a-f]+)")
 # These kernels have no source lines, and synchronise in ways that racecheck and synccheck do not
-# follow. There are fewer names here than the diagnosis knows, since a match hides an error.
+# follow. The list is kept short, since the errors of a kernel that matches it are ignored.
 _LIBRARY_KERNEL = re.compile(r"cublas|cudnn|nvjet|xmma|cutlass_\d|^(void )?at::")
 _TOOL_FAILED = re.compile(r"not supported|Internal Sanitizer Error|Failed to|Unable to", re.I)
 _ERRORS_SHOWN = 3

@@ -22,7 +22,7 @@ class UnchangedInputs(Check):
         self, checker: Checker, call: CheckedCall, inputs: InputSet, static: StaticInputs
     ) -> None:
         for name in call.changed_inputs:
-            # It is described first, as a reference that is given poison can ruin the GPU.
+            # This comes first, since `reads` gives the reference NaN, which can fault the GPU.
             what = _describe_change(name, call, inputs)
             if checker.reference_results.reads(name):
                 self.fail(what, self.remedy.format(name))

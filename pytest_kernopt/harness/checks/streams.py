@@ -63,7 +63,7 @@ def _traces_with_streams_held(checker: Checker) -> Iterator[list[trace.Activity]
             own.synchronize()
 
     def with_own_stream_held(call: Callable[[], object]) -> None:
-        """Hold the caller's stream, so that any that an extension forks start with the mark.
+        """Hold the caller's stream, to delay side streams that only an extension knows of.
 
         Such streams are known only to the extension, and cannot be held themselves.
         """
