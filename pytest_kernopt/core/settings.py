@@ -191,6 +191,11 @@ class Settings:
         return self.original or self.kernel
 
     @property
+    def users_kernels(self) -> list[Path]:
+        """The files that `--kernel` names, or the original if they are copies of one."""
+        return [self.original] if self.original else self.every_kernel
+
+    @property
     def tool_timeout_s(self) -> float:
         """A test's deadline under ncu, the sanitizer or paired timing, which take far longer."""
         return max(self.build_timeout_s, self.timeout_s or 0)

@@ -104,12 +104,13 @@ class Check:
         """
         return None
 
-    def after_call(self, call: Call) -> None:
-        """Look at a call that `check()` made. To fail the case, call `fail` or use `assert`.
+    def after_call(self, call: Call) -> bool | None:
+        """Look at a call that `check()` made. To fail it, call `fail`, assert or return False.
 
         Args:
             call: The call's arguments, its output and the reference's.
         """
+        return None
 
     def fail(self, what: str, remedy: str | None = None) -> NoReturn:
         """Fail the case under this check's name.

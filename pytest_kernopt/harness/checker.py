@@ -106,6 +106,8 @@ class Checker:
             self.static = self.runner.static_inputs(self.first.arguments)
         try:
             self.call_and_explain(self.static, self.first, poison.NAN)
+            if self.compares_values and not self.reference_results.expected(self.first):
+                self.remarks.not_checked("the values", "neither side returns or changes anything")
             if repeating := [check for check in self.checks if check.needs_second_call]:
                 self.later_call(repeating[0], self.first, poison.HUGE, "its second call")
             self.probe_gpu()
@@ -354,9 +356,11 @@ class Checker:
             if type(check).after_call is not Check.after_call:
                 with errors.problem_at_fault(f"the {check.name} check"):
                     try:
-                        check.after_call(shown)
+                        returned = check.after_call(shown)
                     except AssertionError as failed:
                         check.fail(str(failed) or "an assertion failed")
+                    if returned is not None and not returned:
+                        check.fail(f"its after_call returned {returned!r}")
 
     def _explained(self, mismatch: Mismatch) -> Violation:
         """Ask the checks for the cause. A probe's violation, raised here, goes before others."""

@@ -241,6 +241,8 @@ class CheckOptions:
 
 
 def _mask_region(pair: Pair, region: Any) -> None:
+    if region is None:  # As an index, it would select every element.
+        return
     actual, expected = pair.actual, pair.expected
     if expected.dtype != actual.dtype:
         expected = expected.to(actual.dtype)

@@ -86,5 +86,6 @@ class Result:
 
     def _timing(self) -> Timing:
         if self._record.timing is None:
-            self._skip(f"the test needs a time, and none was taken: {self._record.why_not_timed}")
+            why = self._record.why_not_timed or "the case was not benchmarked"
+            self._skip(f"the test needs a time, and none was taken: {why}")
         return self._record.timing

@@ -49,10 +49,11 @@ def pytest_load_initial_conftests(
     early_config.stash[options.ENVIRONMENT] = dict(os.environ)
     if not any(arg.partition("=")[0] == "--kernel" for arg in args):
         return (yield)
-    from pytest_kernopt.plugin import extensions, kernel_files
+    from pytest_kernopt.plugin import configuration, extensions, kernel_files
     from pytest_kernopt.problems.format import fits_a_format
 
-    fits = functools.partial(fits_a_format, extensions.known_formats(early_config, None))
+    with configuration.as_usage_error():
+        fits = functools.partial(fits_a_format, extensions.known_formats(early_config))
     args[:] = kernel_files.gather_kernels(args, early_config.getini("python_files"), fits)
     args[:] = kernel_files.expand_options(args)
     result = yield

@@ -129,7 +129,7 @@ def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
         return [], []
     base, test_patterns = config.invocation_params.dir, config.getini("python_files")
     kernels, passed_over = kernel_files.named_by(
-        values, base, test_patterns, lambda path: fits_a_format(known_formats(config, path), path)
+        values, base, test_patterns, lambda path: fits_a_format(known_formats(config, [path]), path)
     )
     if len(kernels) > 1 and (config.option.kernopt_ncu or config.option.kernopt_under_ncu):
         raise SetupError(f"ncu profiles one kernel file, and --kernel names {len(kernels)}.")

@@ -64,7 +64,7 @@ class SessionPreflight:
         self._settings = settings_of(config)
         self._inspection = Inspection(
             self._settings,
-            known_formats(config, self._settings.home),
+            known_formats(config, self._settings.users_kernels),
             waiting=lambda: client.announcing_wait(config),
         )
 
@@ -249,7 +249,7 @@ class Controller(SessionOwner):
         """Return whether each check is on by default. Only a process with torch can list them."""
         settings = settings_of(self._config)
         if not settings.isolate:
-            return check_defaults(items, settings.home)
+            return check_defaults(items, settings)
         return self._isolated_runner().worker().collect(client.files_of(items)).check_defaults
 
     def _lacks_required_gpu(self) -> bool:

@@ -1,6 +1,7 @@
 """Gathers the checks and formats that the plugin, other plugins and conftest files register."""
 
 import functools
+import inspect
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any, TypeVar
 
 import pytest
 
-from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.errors import SetupError, problem_at_fault
+from pytest_kernopt.core.settings import Settings
 from pytest_kernopt.core.sources import read_source
 from pytest_kernopt.harness.check import Check
 from pytest_kernopt.plugin import internals
@@ -16,10 +18,18 @@ from pytest_kernopt.problems.format import Format
 
 Extension = TypeVar("Extension", Check, Format)
 
+# What another package's subclass may set. The other members are for the built-in ones.
+_PUBLIC = {
+    *("name", "default", "remedy", "after_call", "why_unavailable", "fail"),
+    *("candidate_names", "reference_names", "load"),
+}
+# A conftest.py can get a hook from another module without naming it.
+_MAY_EXTEND = re.compile(rb"pytest_kernopt_(checks|formats|result)|import\s+\*")
 
-def checks_of(item: pytest.Item, kernel: Path | None) -> list[type[Check]]:
+
+def checks_of(item: pytest.Item, settings: Settings) -> list[type[Check]]:
     """Return a test's checks in their order, whether they are on or off."""
-    checks = _gather(Check, item.config, _hooks_of(item, kernel))
+    checks = _gather(Check, item.config, _hooks_of(item, settings))
     names = [check.name for check in checks]
     for name in names:
         if not re.fullmatch(r"[\w-]+", name) or name == "all":
@@ -31,58 +41,82 @@ def checks_of(item: pytest.Item, kernel: Path | None) -> list[type[Check]]:
     return checks
 
 
-def check_defaults(items: Iterable[pytest.Item], kernel: Path | None) -> dict[str, bool]:
+def check_defaults(items: Iterable[pytest.Item], settings: Settings) -> dict[str, bool]:
     """Return each check that any of these tests has, and whether it is on by default."""
     per_folder = {item.path.parent: item for item in items}.values()
-    return {check.name: check.default for item in per_folder for check in checks_of(item, kernel)}
+    return {check.name: check.default for item in per_folder for check in checks_of(item, settings)}
 
 
-def formats_of(item: pytest.Item, kernel: Path | None) -> list[Format]:
+def formats_of(item: pytest.Item, settings: Settings) -> list[Format]:
     """Return the formats that a test's files may be in, in the order in which they are tried."""
-    return [format() for format in _gather(Format, item.config, _hooks_of(item, kernel))]
+    return [format() for format in _gather(Format, item.config, _hooks_of(item, settings))]
 
 
-def known_formats(config: pytest.Config, kernel: Path | None) -> list[Format]:
-    """Return every format that is known before collection, with those beside `kernel`."""
-    _load_conftests(config, kernel)
+def known_formats(config: pytest.Config, kernels: Iterable[Path] = ()) -> list[Format]:
+    """Return every format that is known before collection, with those beside `kernels`."""
+    _load_conftests(config, kernels)
     return [format() for format in _gather(Format, config, [config.hook])]
 
 
-def _hooks_of(item: pytest.Item, kernel: Path | None) -> list[Any]:
-    """Return the hooks of the conftest files above the test, and above the `--kernel` file."""
-    _load_conftests(item.config, kernel)
-    return [item.ihook, *([item.session.gethookproxy(kernel)] if kernel else [])]
+def _hooks_of(item: pytest.Item, settings: Settings) -> list[Any]:
+    """Return the hooks of the conftest files above the test, and above any `--kernel` file."""
+    per_folder = {kernel.parent: kernel for kernel in settings.users_kernels}.values()
+    _load_conftests(item.config, per_folder)
+    return [item.ihook, *map(item.session.gethookproxy, per_folder)]
 
 
-def _load_conftests(config: pytest.Config, kernel: Path | None) -> None:
-    """Load those above the kernel. pytest would only in collection, if a test lay beside them."""
-    if kernel is not None and _has_extending_conftest(kernel.parent):
-        internals.load_conftests(config, kernel.parent)
+def _load_conftests(config: pytest.Config, kernels: Iterable[Path]) -> None:
+    """Load the conftest files above these kernels, which pytest does only for tests beside them."""
+    for folder in filter(_has_extending_conftest, (kernel.parent for kernel in kernels)):
+        internals.load_conftests(config, folder)
 
 
 @functools.cache
 def _has_extending_conftest(folder: Path) -> bool:
     conftests = filter(Path.is_file, (above / "conftest.py" for above in (folder, *folder.parents)))
-    return any(
-        re.search(rb"pytest_kernopt_(checks|formats|result)", read_source(file))
-        for file in conftests
-    )
+    return any(_MAY_EXTEND.search(read_source(file)) for file in conftests)
 
 
 def _gather(
     base: type[Extension], config: pytest.Config, hooks: list[Any]
 ) -> list[type[Extension]]:
     """Return the subclasses of `base` that the hooks name, each once and in their order."""
-    hook_name, found = f"pytest_kernopt_{base.__name__.lower()}s", []
-    answers = (answer for hook in hooks for answer in getattr(hook, hook_name)(config=config))
-    for returned in answers:
-        for kind in returned if isinstance(returned, Iterable) else [returned]:
+    hook_name, found = f"pytest_kernopt_{base.__name__.lower()}s", list[Any]()
+    with problem_at_fault(hook_name):
+        for hook in hooks:
+            for returned in getattr(hook, hook_name)(config=config):
+                found += returned if isinstance(returned, Iterable) else [returned]
+        for kind in found:
             if not (isinstance(kind, type) and issubclass(kind, base)):
                 raise SetupError(
                     f"{hook_name} returned {kind!r:.80}. It must return a list of classes that "
                     f"derive from pytest_kernopt.{base.__name__}."
                 )
-            if not isinstance(getattr(kind, "name", None), str):
-                raise SetupError(f'{kind.__name__} has no name. Give it one, as in name = "mine".')
-            found.append(kind)
+            if not kind.__module__.startswith("pytest_kernopt.") or kind is base:
+                _refuse_mistakes(kind, base)
     return sorted(dict.fromkeys(found), key=lambda kind: kind.order)
+
+
+def _refuse_mistakes(kind: Any, base: type) -> None:
+    """Raise for another package's class that would crash later, or could never fail."""
+    if not isinstance(getattr(kind, "name", None), str):
+        raise SetupError(f'{kind.__name__} has no name as text. Give it one, as in name = "mine".')
+    own = {name for name in vars(base) if getattr(kind, name) is not getattr(base, name)}
+    if taken := sorted(name for name in own - _PUBLIC if not name.startswith("__")):
+        raise SetupError(f"{kind.__name__}.{taken[0]} has a name that kernopt uses. Rename it.")
+    needed = "after_call" if base is Check else "load"
+    method = getattr(kind, needed)
+    if (
+        needed not in own
+        or inspect.isgeneratorfunction(method)
+        or inspect.iscoroutinefunction(method)
+    ):
+        raise SetupError(f"{kind.__name__} must define {needed}, as a plain method.")
+    if base is Format:
+        for names in (kind.candidate_names, kind.reference_names):
+            if isinstance(names, str) or not names:
+                raise SetupError(
+                    f"{kind.__name__} needs candidate_names and reference_names, each a tuple "
+                    'such as ("forward",).'
+                )
+    kind()  # An __init__ that needs arguments raises here, where the error names the hook.

@@ -64,7 +64,7 @@ def bind(node: pytest.Item) -> Binding:
     candidate, ref = kernel or marked, settings.ref or marked_ref
     known = node.config.stash.setdefault(_BINDINGS, {})
     if (key := (candidate, ref, marked, node.path)) not in known:
-        formats = formats_of(node, settings.home)
+        formats = formats_of(node, settings)
         if candidate is not None:
             candidate_formats(formats, candidate)  # A missing kernel must be named first.
         if not marked or not (problem := problem_of(node.config, marked, ref)).reference:

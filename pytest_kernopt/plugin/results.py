@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import pytest
 
-from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.errors import NOT_JUDGED, SetupError, problem_at_fault
 from pytest_kernopt.core.records import CaseRecord, Device, Record, TestRecord, to_plain
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.plugin import benchmarks, markers, options, reports, xdist
@@ -109,17 +109,24 @@ class SessionResults:
         for test in tests:
             for row in test.rows:
                 benchmarks.add_row(config, row)
-            for case in test.record.cases:
-                config.hook.pytest_kernopt_result(
-                    config=config,
-                    nodeid=test.nodeid,
-                    outcome=test.record.status,
-                    result=Result(case, _refuse_missing_time),
-                )
         # The action always asks for a file, and pytest-benchmark warns if it would be empty.
         if is_node or (config.option.kernopt_digest and not benchmarks.has_rows(config)):
             benchmarks.save_nothing(config)
-        return (yield)
+        yield
+        # This comes last, so that an error in a user's hook loses none of the session's files.
+        try:
+            with problem_at_fault("pytest_kernopt_result"):
+                for test in tests:
+                    for case in test.record.cases:
+                        config.hook.pytest_kernopt_result(
+                            config=config,
+                            nodeid=test.nodeid,
+                            outcome=test.record.status,
+                            result=Result(case, _refuse_missing_time),
+                        )
+        except SetupError as error:
+            message = str(error).replace(NOT_JUDGED, "")
+            pytest.exit(f"kernopt: {message}", pytest.ExitCode.USAGE_ERROR)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_benchmark_update_json(self, output_json: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -121,7 +122,15 @@ class Request:
 
     def spec(self, format: Format) -> CaseSpec:
         """Have a format load the files, and add to its `CaseSpec` what every format shares."""
-        spec = format.load(self)
+        try:
+            spec = format.load(self)
+        except Exception as error:
+            files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+            if format.order or str(self.candidate) in files:
+                raise
+            # Another package's format has failed outside the candidate's code.
+            with errors.problem_at_fault(f"the format {format.name}"):
+                raise
         if not isinstance(spec, CaseSpec):
             raise errors.SetupError(
                 f"load of the format {format.name} must return request.case(...)."

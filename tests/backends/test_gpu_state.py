@@ -36,6 +36,7 @@ int cuInit(int flags) { return 0; }
 int cuDeviceGetCount(int* count) { *count = 2; return 0; }
 int cuDeviceGet(int* device, int index) { *device = 7 + index; return 0; }
 int cuDeviceGetUuid_v2(char* uuid, int device) { memset(uuid, 0, 16); uuid[15] = device; return 0; }
+int cuGetProcAddress() __attribute__((alias("cuGetProcAddress_v2")));
 int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
 int cuGetProcAddress_v2(const char* name, void** found, int version, long flags, int* status) {
   *found = strcmp(name, "cuDeviceGetUuid") ? dlsym(dlopen("libcuda.so.1", RTLD_NOW), name)

@@ -64,6 +64,12 @@ def test_what_a_check_can_say_and_where_it_applies(project):
                 assert call.expected.equal(call.args[0].abs())
                 assert (call.output >= 0).all(), "an element is negative"
 
+        class Answers(Check):
+            name, default = "answers", False
+
+            def after_call(self, call):
+                return (call.output < 0).all()
+
         class Broken(Check):
             name, default = "broken", False
 
@@ -80,7 +86,7 @@ def test_what_a_check_can_say_and_where_it_applies(project):
                 self.fail("it ran")
 
         def pytest_kernopt_checks(config):
-            return [Positive, Broken, OnGpu]
+            return [Positive, Answers, Broken, OnGpu]
     """
     common = """
         import pytest, torch
@@ -98,6 +104,8 @@ def test_what_a_check_can_say_and_where_it_applies(project):
                 check(kernopt, torch.clone)
             with pytest.raises(WrongResult, match="the outputs check"):
                 check(kernopt, lambda x: None, on="positive")
+            with pytest.raises(WrongResult, match="the answers check.*False"):
+                check(kernopt, torch.abs, on="answers")
             with pytest.raises(SetupError, match="the broken check.*ZeroDivisionError"):
                 check(kernopt, torch.abs, on="broken")
             with pytest.raises(WrongResult, match="is wrong"):
@@ -116,20 +124,64 @@ def test_what_a_check_can_say_and_where_it_applies(project):
     result.stdout.fnmatch_lines(["NOT CHECKED: on-gpu, as it needs a GPU*"])
 
 
-def test_what_a_hook_must_not_return(project):
-    faults = {
-        "[Check()]": "classes that derive from pytest_kernopt.Check",
-        "[Check]": "Check has no name",
-        "[type('Mine', (Check,), {'name': 'bounds'})]": "two checks are named 'bounds'",
-        "[type('Mine', (Check,), {'name': 'a,b'})]": "a check is named 'a,b'",
-    }
-    for number, returned in enumerate(faults):
-        hook = f"from pytest_kernopt import Check\ndef pytest_kernopt_checks(): return {returned}"
-        project.write(f"case{number}/conftest.py", hook)
-        project.write(f"case{number}/test_{number}.py", "def test_it(kernopt): pass")
+def test_mistakes_in_an_extension_are_named_and_are_not_the_kernels(project):
+    check, format = "def after_call(self, call): pass", "def load(self, request): pass"
+    names = "candidate_names = reference_names"
+    mistakes = [
+        ("Check", ["name = 'a'", check], "[Mine()]", "derive from pytest_kernopt.Check"),
+        ("Check", [check], "[Mine]", "Mine has no name"),
+        ("Check", ["name = 'bounds'", check], "[Mine]", "two checks are named 'bounds'"),
+        ("Check", ["name = 'a,b'", check], "[Mine]", "a check is named 'a,b'"),
+        ("Check", ["name = 'a'", "def afterCall(self): pass"], "[Mine]", "must define after_call"),
+        ("Check", ["name = 'a'", f"async {check}"], "[Mine]", "plain method"),
+        ("Check", ["name = 'a'", check, "order = 'C'"], "[Mine]", "Mine.order"),
+        ("Check", ["name = 'a'", check], "[Mien]", "pytest_kernopt_checks failed*Mien"),
+        ("Format", ["name = 'a'", format, f"{names} = 'f'"], "[Mine]", "each a tuple"),
+        ("Format", ["name = 'a'", format], "[Mine]", "each a tuple"),
+        ("Format", ["name = 'a'", format, "dimensions = ()"], "[Mine]", "Mine.dimensions"),
+        (
+            "Format",
+            ["name = 'a'", "def load(self, request): request.typo", f"{names} = ('f',)"],
+            "[Mine]",
+            "the format a failed*not judged*typo",
+        ),
+    ]
+    test = "import pytest\n@pytest.mark.kernel('double.py')\ndef test_it(kernel): kernel()"
+    for number, (base, body, returned, _) in enumerate(mistakes):
+        lines = [f"from pytest_kernopt import {base}", f"class Mine({base}):"]
+        lines += [f"    {line}" for line in body]
+        lines.append(f"def pytest_kernopt_{base.lower()}s(): return {returned}")
+        folder = f"case{number:02}"
+        project.write(f"{folder}/conftest.py", "\n".join(lines))
+        if base == "Check":
+            project.doubling(folder)
+        else:
+            project.write(f"{folder}/double.py", "def f(): pass")
+            project.write(f"{folder}/reference.py", "def f(): pass")
+        project.write(f"{folder}/test_{number}.py", test)
     result = project.run()
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.stdout.fnmatch_lines([f"*{words}*" for words in faults.values()])
+    result.stdout.fnmatch_lines([f"*{mistake[-1]}*" for mistake in mistakes])
+
+
+def test_the_check_of_any_ranked_kernel_holds_for_all_even_through_a_star_import(project):
+    project.doubling("problem").write("ours.py", CHECK)
+    project.write("second/conftest.py", "from ours import *")
+    project.write("second/transposed.py", TRANSPOSED)
+    kernels = "--kernel=problem/double.py", "--kernel=second/transposed.py"
+    result = project.run(*kernels, "--ref=problem", "-k", "test_check")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["transposed.py * fails the contiguous check*"])
+
+
+def test_an_error_in_the_result_hook_loses_no_file(project):
+    project.doubling().write("conftest.py", "def pytest_kernopt_result(result): result.median_us")
+    result = project.run(
+        "--kernel=double.py", "--junitxml=out.xml", "--benchmark-json=b.json", *QUICK
+    )
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*not benchmarked*result.timed*"])
+    assert (project.failures(), len(project.json("b.json")["benchmarks"])) == ({}, 2)
 
 
 @pytest.mark.needs_worker

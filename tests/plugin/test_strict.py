@@ -16,6 +16,8 @@ GAPS = """
     def test_weak(kernopt): case(kernopt, atol=100).check()
     def test_no_reference(kernopt): case(kernopt, None).check()
     def test_off(kernopt): case(kernopt).check(off="threads")
+    def test_nothing(kernopt):
+        kernopt.case(lambda x: None, lambda x: None, inputs=lambda: torch.rand(2)).check()
     def test_one_input(kernopt):
         kernopt.case(torch.neg, torch.neg, inputs=lambda: torch.arange(64)).check()
 """
@@ -23,11 +25,17 @@ GAPS = """
 
 def test_every_gap_fails_its_own_test(project):
     project.write("test_gaps.py", GAPS)
-    project.run().assert_outcomes(passed=5)
+    project.run().assert_outcomes(passed=6)
     project.write("pytest.ini", "[pytest]\nkernopt_strict = true")
     assert project.run("--junitxml=out.xml").ret == pytest.ExitCode.TESTS_FAILED
     gaps = {name: text.splitlines()[1] for name, text in project.failures().items()}
-    assert gaps.keys() == {"test_weak", "test_no_reference", "test_off", "test_one_input"}
+    assert gaps.keys() == {
+        "test_weak",
+        "test_no_reference",
+        "test_off",
+        "test_one_input",
+        "test_nothing",
+    }
     assert gaps["test_weak"].startswith("WEAK CHECK")
     assert "no reference" in gaps["test_no_reference"]
     assert "threads" in gaps["test_off"]
@@ -59,6 +67,11 @@ def test_bad_arguments_get_a_message_of_ours(project):
             with pytest.raises(SetupError, match=name):
                 case.check(**{name: value})
 
+        def test_a_region_of_none_masks_nothing(kernopt):
+            case = kernopt.case(torch.sin, torch.exp, inputs=lambda: torch.randn(4), name=128)
+            with pytest.raises(AssertionError, match="128 is wrong"):
+                case.check(dont_care=lambda x: None)
+
         def test_case(kernopt):
             with pytest.raises(SetupError, match="atol"):
                 kernopt.case(torch.exp, torch.exp, inputs=torch.rand, atol=-1)
@@ -66,7 +79,7 @@ def test_bad_arguments_get_a_message_of_ours(project):
                 kernopt.case(torch.ones(1), torch.exp, inputs=torch.rand)
     """
     project.write("test_arguments.py", tests)
-    project.run().assert_outcomes(passed=16)
+    project.run().assert_outcomes(passed=17)
 
 
 @pytest.mark.parametrize(

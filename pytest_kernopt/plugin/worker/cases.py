@@ -232,7 +232,7 @@ class Cases:
         return dict(shape) if self.settings.seed is None else {**shape, "seed": self.seed}
 
     def _load_other(self, request: Request, other: OtherVersion) -> CaseSpec:
-        formats = formats_of(self.item, request.settings.home)
+        formats = formats_of(self.item, request.settings)
         settings = dataclasses.replace(request.settings, build=other.build)
         request = dataclasses.replace(request, settings=settings, candidate=other.path)
         return request.spec(detect(formats, other.path, request.problem.reference).format)
@@ -299,5 +299,6 @@ class Kernopt:
         )
         if place := place_of(candidate):
             self._cases.places.append(place)
+        name = None if name is None else str(name)
         title = name or getattr(candidate, "__name__", "the candidate")
         return self._cases.add(title, name, lambda: spec)

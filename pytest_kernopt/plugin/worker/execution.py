@@ -95,7 +95,7 @@ class Execution:
         conditions = Conditions(
             runtime=self._runtime,
             tolerance=settings.tolerance,
-            checks=checks_of(item, settings.home),
+            checks=checks_of(item, settings),
             switches=settings.checks,
             sampling=benchmarks.sampling_for(item, settings),
             why_not_timed=self._why_not_timed,

@@ -222,7 +222,7 @@ class WorkerRole:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {client.key_of(item): item for item in session.items}
         try:
-            defaults = check_defaults(session.items, settings_of(self._config).home)
+            defaults = check_defaults(session.items, settings_of(self._config))
         except SetupError as error:
             self._link.send(protocol.Refused(str(error)))
             return True
