@@ -112,12 +112,19 @@ class Lessons(Record, frozen=True):
     left_out: int = 0
 
 
-class _EntryOutline(msgspec.Struct):
-    """What every entry must have for the memory to be searched."""
+class _AnyObject(msgspec.Struct, gc=False):
+    """A JSON object whose keys are not read."""
 
-    tags: list[str]
+
+class _EntryOutline(msgspec.Struct, gc=False):
+    """What every entry must have for the memory to be searched.
+
+    Tuples and `gc=False` keep the garbage collector from scanning thousands of these.
+    """
+
+    tags: tuple[str, ...]
     outcome: Literal["positive", "negative", "rejected"]
-    evidence: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+    evidence: Annotated[tuple[_AnyObject, ...], msgspec.Meta(min_length=1)]
 
 
 class _ScopeOutline(msgspec.Struct):
