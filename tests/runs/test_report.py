@@ -13,6 +13,8 @@ from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
 from pytest_kernopt.profiling.ncu.report import read_report
 
 MARKUP = '</pre><script>alert("$x^$")</script>{{7*7}}分块'
+# On a new machine, matplotlib starts a process to list the fonts.
+draws = pytest.mark.slow
 
 
 class Page(html.parser.HTMLParser):
@@ -35,6 +37,7 @@ class Page(html.parser.HTMLParser):
         return ["".join(ElementTree.fromstring(base64.b64decode(i)).itertext()) for i in images]
 
 
+@draws
 def test_the_page_is_whole_in_itself_and_users_text_stays_text(tmp_path):
     kernels = diagnose_all(
         read_report(Path(__file__).parents[1] / "data/planted_cuda.csv", None), None
@@ -56,6 +59,7 @@ def test_the_page_is_whole_in_itself_and_users_text_stays_text(tmp_path):
     assert "iteration 2, the best" in roofline
 
 
+@draws
 def test_a_run_with_no_time_and_a_damaged_iteration(tmp_path, capsys):
     add(tmp_path, 1, fault="crashed")
     folder = add(tmp_path, 2, fault="hung").run.folder
