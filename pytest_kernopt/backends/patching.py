@@ -24,7 +24,6 @@ class Feature:
 
     def __init__(self, package: str, purpose: str) -> None:
         self.purpose = purpose
-        self.targets: dict[str, None] = {}
         self._package = package
         self._faults: dict[str, None] = {}
 
@@ -42,7 +41,6 @@ class Feature:
 
     def find(self, target: str, *parameters: str) -> Any:
         """Return the target, or None if it is gone or no longer begins with these parameters."""
-        self.targets[target] = None
         name = target.replace(":", ".")
         try:
             found = pkgutil.resolve_name(target)
