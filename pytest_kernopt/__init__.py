@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_kernopt import compare
     from pytest_kernopt.core.errors import (
         BuildFailed,
         CandidateError,
@@ -35,6 +36,7 @@ __all__ = [
     "Result",
     "SetupError",
     "WrongResult",
+    "compare",
 ]
 
 _ERRORS = ("BuildFailed", "CandidateError", "KernoptError", "SetupError", "WrongResult")
@@ -52,6 +54,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compare":
+        return importlib.import_module(f"{__name__}.compare")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -151,3 +151,12 @@ def seed_torch(seed: int) -> None:
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
     torch.default_generator.manual_seed(seed)
+
+
+def keeping_the_random_state() -> contextlib.AbstractContextManager[object]:
+    """Undo the seeding in a block, or a test that draws inputs in a loop would get the same."""
+    import torch
+
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    forked: contextlib.AbstractContextManager[object] = torch.random.fork_rng(gpus)
+    return forked

@@ -78,7 +78,8 @@ def run(options: argparse.Namespace) -> bool:
     sessions.refuse_non_candidate(kernel, options.for_pytest)
     if original := layout.original_of(kernel):
         raise SetupError(f"{kernel} belongs to a run. Name {original}, and that run goes on.")
-    sources, pytest = read_sources(kernel), sessions.Sessions(options.for_pytest)
+    sources = read_sources(kernel)
+    pytest = sessions.Sessions(["--kernopt-hold-values", *options.for_pytest])
     author: Author = (
         Tuner(kernel, sources)
         if options.agent is None

@@ -20,6 +20,7 @@ Stage = Literal["test", "build", "problem", "waiting"]
 # A task's shapes make one figure by the last shape's time, the mean or the geometric mean.
 Ranking = Literal["last", "mean", "geom"]
 Status = Literal["passed", "failed", "skipped"]
+VariationOutcome = Literal["passed", "failed", "refused", "dropped"]
 # "setup" blames the command, the problem or the machine; the others blame the candidate.
 Fault = Literal[
     "wrong_result", "crashed", "hung", "build_failed", "failed", "profile_failed", "setup"
@@ -269,6 +270,22 @@ class PairedTiming(Record, frozen=True):
     other_us: tuple[float, ...] = msgspec.field(name="rival_us")
 
 
+class OutputErrors(Record, frozen=True):
+    """The L2 errors of one output, as shares of its L2 norm, or of its change from an input.
+
+    The two errors are against the reference in float64, and are None if it was not run so.
+    """
+
+    # This is the candidate's distance from the reference.
+    difference: float
+    candidate: float | None
+    reference: float | None
+    # This is what one rounding to the output's dtype gives.
+    rounding: float
+    # If the output is an update, this names the input that it changes.
+    change_from: str | None
+
+
 class CaseRecord(Record, frozen=True):
     """What is known of one candidate on one shape. `name` tells a test's cases apart."""
 
@@ -288,6 +305,9 @@ class CaseRecord(Record, frozen=True):
     sanitized_by: tuple[str, ...] = ()
     # Each output's tolerance is given in words.
     tolerances: dict[str, str] = msgspec.field(default_factory=dict)
+    errors: dict[str, OutputErrors] = msgspec.field(default_factory=dict)
+    # These are the `values` check's variations that were tried, with what came of each.
+    variations: dict[str, VariationOutcome] = msgspec.field(default_factory=dict)
     reference_flags: dict[str, Any] = msgspec.field(default_factory=dict)
     candidate_flags: dict[str, Any] = msgspec.field(default_factory=dict)
     timing: Timing | None = None

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pytest_kernopt.core.errors import SetupError
 
 Names = str | Iterable[str]
+# An atol or an rtol is one number for every output, or a dict of numbers by output.
+Allowance = float | Mapping[Any, float] | None
 
 ALL_CHECKS = "all"
 DEFAULT_SEED = 42
@@ -64,39 +68,62 @@ class Tolerance:
 
     atol: float | None = None
     rtol: float | None = None
+    # A declared tolerance may have these for single outputs, which `of` applies.
+    by_output: tuple[tuple[str, Tolerance], ...] = ()
 
     @classmethod
     def checked(cls, atol: object, rtol: object, whose: str = "") -> Tolerance:
-        """Return a tolerance from a user's values, or raise SetupError if one cannot be right."""
-        values = {}
-        for name, value in (("atol", atol), ("rtol", rtol)):
-            try:
-                # Through float, which also takes the scalars of numpy and torch.
-                values[name] = None if value is None else float(value)  # type: ignore[arg-type]
-                is_valid = not isinstance(value, str) and (values[name] or 0) >= 0
-            except (TypeError, ValueError, RuntimeError):
-                is_valid = False
-            if not is_valid:
-                raise SetupError(f"{whose}{name} must be a number from 0 up, not {value!r:.60}.")
-        return cls(**values)
+        """Return a tolerance from a user's values, or raise SetupError if one cannot be right.
+
+        Each is a number, or a dict of numbers by an output's name or position.
+        """
+        general: dict[str, Any] = {}
+        by_output: dict[str, dict[str, Any]] = {}
+        for name, given in (("atol", atol), ("rtol", rtol)):
+            if not isinstance(given, Mapping):
+                general[name] = _from_zero_up(given, f"{whose}{name}")
+                continue
+            for key, value in given.items():
+                output = f"output[{key}]" if type(key) is int else str(key)
+                number = _from_zero_up(value, f"{whose}{name} of {output:.60}")
+                by_output.setdefault(output, {})[name] = number
+        return cls(**general, by_output=tuple((key, cls(**own)) for key, own in by_output.items()))
 
     @property
     def given(self) -> bool:
-        return self.atol is not None or self.rtol is not None
+        return self.atol is not None or self.rtol is not None or bool(self.by_output)
 
     def __format__(self, digits: str) -> str:
-        given = ((name, value) for name, value in vars(self).items() if value is not None)
+        values = (("atol", self.atol), ("rtol", self.rtol))
+        given = ((name, value) for name, value in values if value is not None)
         return ", ".join(f"{name}={value:{digits or 'g'}}" for name, value in given)
 
     def __str__(self) -> str:
         return format(self)
 
+    def of(self, output: str) -> Tolerance:
+        """Return what is declared for the output of this name."""
+        general, own = Tolerance(self.atol, self.rtol), dict(self.by_output).get(output)
+        return general if own is None else own.over(general)
+
     def over(self, fallback: Tolerance) -> Tolerance:
         """Return this tolerance with its gaps filled from `fallback`."""
+        outputs = dict(self.by_output + fallback.by_output)
         return Tolerance(
             fallback.atol if self.atol is None else self.atol,
             fallback.rtol if self.rtol is None else self.rtol,
+            tuple((name, self.of(name).over(fallback.of(name))) for name in outputs),
         )
+
+
+def _from_zero_up(value: object, what: str) -> float | None:
+    if value is None:
+        return None
+    # Through float, which also takes the scalars of numpy and torch.
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if not isinstance(value, str) and (number := float(value)) >= 0:  # type: ignore[arg-type]
+            return number
+    raise SetupError(f"{what} must be a number from 0 up, not {value!r:.60}.")
 
 
 @dataclass(frozen=True)
@@ -107,6 +134,30 @@ class Sampling:
     repeat: int | None = None
     min_samples: int = 5
     max_time_s: float = 1.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A variation that the `values` check tries unasked, so that its outcome must fail nothing."""
+
+    case: str
+    variation: str
+    # It counts as a hang after this long.
+    limit_s: float
+
+
+@dataclass(frozen=True)
+class VariationPlan:
+    """What the `values` check of one test is told, besides whether it is on."""
+
+    # If set, it tries every variation, and not only the cheap ones.
+    is_thorough: bool = False
+    # A mismatch fails on these variations, which are listed by the name of the case.
+    held: Mapping[str, Collection[str]] = field(default_factory=dict)
+    # This trial ruined the test's first worker. If the candidate did that, `loss` says how.
+    lost: Trial | None = None
+    loss: str | None = None
+    deadline_s: float = DEFAULT_TIMEOUT_S
 
 
 @dataclass(frozen=True)
@@ -152,6 +203,7 @@ class Settings:
     seed: int | None = None
     tolerance: Tolerance = Tolerance()
     checks: CheckSwitches = field(default_factory=CheckSwitches)
+    hold_values: bool = False
     strict: bool = False
     sanitize: bool = False
     sanitizer_bin: str | None = None

@@ -10,13 +10,14 @@ import torch
 
 from pytest_kernopt.backends.nvidia import driver, nvml
 from pytest_kernopt.backends.torch import memory, trace
-from pytest_kernopt.backends.triton.kernels import launched_functions, without_launch_handle
+from pytest_kernopt.backends.triton.kernels import launched_functions
 from pytest_kernopt.core.records import Device, Footprint, Timing, TracedLaunch
 from pytest_kernopt.core.settings import Sampling
 from pytest_kernopt.core.text import function_name
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.reference import InputSet
+from pytest_kernopt.harness.spec import as_result
 from pytest_kernopt.harness.tensors.bits import writable
 from pytest_kernopt.harness.tensors.cloning import tensors_in
 from pytest_kernopt.harness.timing.measure import Timer, Workload, measure
@@ -67,7 +68,7 @@ class TimedCalls:
     def finish(self) -> None:
         """Verify the last call's result, and let go of it."""
         if self._returned and self.verify:
-            self.verify(self._current, without_launch_handle(self._returned.pop()), self._arguments)
+            self.verify(self._current, as_result(self._returned.pop()), self._arguments)
         self._returned.clear()
 
     def _call_and_keep(self) -> None:
@@ -138,7 +139,7 @@ def footprint(checker: Checker, is_traced: bool) -> Footprint:
 
     def call_once() -> None:
         runtime.helpers.flush()
-        returned.append(without_launch_handle(call()))
+        returned.append(as_result(call()))
         torch.cuda.synchronize()
 
     with checker.runner.running(), launched_functions() as loaded:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytest_kernopt.backends import arrays
 from pytest_kernopt.backends.device import keeping_the_stream, synchronize
 from pytest_kernopt.backends.torch import flags
-from pytest_kernopt.backends.triton.kernels import without_launch_handle
 from pytest_kernopt.core.records import Device
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.reference import ReferenceRunner
+from pytest_kernopt.harness.spec import as_result
 from pytest_kernopt.harness.tensors.arena import Allocations, Arena, Guard
 
 
@@ -31,6 +32,8 @@ class CheckedCall:
     # A check sets this to have all that the call allocates filled.
     new_memory_fill: int | None = None
     returned: Any = None
+    # What was returned came as arrays of these libraries.
+    libraries: Collection[str] = ()
     # These allocations were given margins.
     allocations: list[str] = field(default_factory=list)
     # The call changed these arguments, and the reference did not.
@@ -112,12 +115,14 @@ class CandidateRunner:
         with self.running(), contextlib.ExitStack() as watches:
             for check in self.checks:
                 watches.enter_context(check.around_call(self, call))
+            bound = arguments.inputs.bound_to(self.spec.candidate)
             self.reference.seed_call()
             synchronize(call.device)
             with keeping_the_stream(call.device), self._watching_allocations(call):
                 call.began = time.perf_counter()
-                returned = arguments.inputs.bound_to(self.spec.candidate)()
-                call.returned = without_launch_handle(returned)
+                returned = bound()
+            call.libraries = set(filter(None, arrays.libraries_in(returned)))
+            call.returned = as_result(returned)
         call.wait()
         return call
 
@@ -128,5 +133,9 @@ class CandidateRunner:
             return
         watcher = Allocations(self.arena, call.new_memory_fill, call.guard, call.arguments.nbytes)
         call.allocations = watcher.names
-        with watcher, self.runtime.native.allocating(watcher.allocate_bytes):
+        with (
+            watcher,
+            self.runtime.native.allocating(watcher.allocate_bytes),
+            arrays.allocating_for_cupy(functools.partial(watcher.allocate_bytes, how="CuPy")),
+        ):
             yield

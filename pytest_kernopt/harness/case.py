@@ -6,17 +6,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn
 
-from pytest_kernopt.backends.device import synchronize
+from pytest_kernopt.backends.device import keeping_the_random_state, synchronize
 from pytest_kernopt.backends.torch import flags, memory
 from pytest_kernopt.backends.triton.kernels import defines_kernels
 from pytest_kernopt.core import errors
 from pytest_kernopt.core.records import CaseRecord
-from pytest_kernopt.core.settings import CheckSwitches, Names, Sampling, Tolerance
+from pytest_kernopt.core.settings import (
+    Allowance,
+    CheckSwitches,
+    Names,
+    Sampling,
+    Tolerance,
+    VariationPlan,
+)
 from pytest_kernopt.harness.benchmark import footprint, time_candidate, time_reference
 from pytest_kernopt.harness.candidate import CandidateRunner
 from pytest_kernopt.harness.check import Check, Remarks, Violation
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.reference import CheckOptions, ReferenceRunner
+from pytest_kernopt.harness.options import CheckOptions
+from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec
@@ -40,6 +48,7 @@ class Conditions:
     # Benchmark shapes would take the interpreter hours.
     on_benchmark_shape: bool
     wants_profile: bool
+    variations: VariationPlan
 
     def checks_on(self, switches: CheckSwitches) -> tuple[list[Check], dict[str, str]]:
         """Return new instances of the checks that are on, and why any others of them cannot run."""
@@ -97,8 +106,9 @@ class Case:
     def check(
         self,
         *,
-        atol: float | None = None,
-        rtol: float | None = None,
+        atol: Allowance = None,
+        rtol: Allowance = None,
+        compare: Callable[..., Any] | None = None,
         in_place: str | int | Sequence[str | int] = (),
         dont_care: Any = None,
         on: Names = (),
@@ -109,8 +119,10 @@ class Case:
         The arguments also hold for a later `benchmark()`.
 
         Args:
-            atol: The absolute tolerance, in place of the problem's.
-            rtol: The relative tolerance, in place of the problem's.
+            atol: The absolute tolerance, in place of the problem's, or a dict of them by output.
+            rtol: The relative tolerance, in the same forms.
+            compare: A function of `(actual, expected, *inputs)` that asserts or returns False if
+                a result is wrong. It takes the place of the tolerance.
             in_place: The names or positions of the arguments that are both read and written.
             dont_care: An index or a mask of the elements that are not compared, a dict of those by
                 output, or a function of the inputs that returns either.
@@ -126,6 +138,9 @@ class Case:
             Tolerance.checked(atol, rtol).over(conditions.tolerance),
             spec.in_place if isinstance(in_place, tuple) and not in_place else in_place,
             spec.dont_care if dont_care is None else dont_care,
+            spec.compare if compare is None else compare,
+            conditions.variations,
+            self._record.name,
         )
         defaults = {check.name: check.default for check in conditions.checks}
         own = CheckSwitches().switched(on, off)
@@ -141,7 +156,8 @@ class Case:
         with self._reporting(), self._watch_interpreter(why_no_speedup=_REFERENCE_INTERPRETED):
             checker = Checker(self._runner, options, self._remarks)
             self._note(called=True)
-            checker.run()
+            with keeping_the_random_state():
+                checker.run()
         self._checker = checker
         used = checker.comparer.tolerances_used(checker.first)
         self._note(checked=spec.reference is not None, tolerances=used)
@@ -157,7 +173,7 @@ class Case:
         if why_not_timed:
             self._note(why_not_timed=why_not_timed)
         else:
-            with self._reporting(), self._runtime.access.timing():
+            with self._reporting(), self._runtime.access.timing(), keeping_the_random_state():
                 self._time(self._checker)
         return Result(self._record, self._conditions.skip)
 
@@ -198,6 +214,7 @@ class Case:
         finally:
             self._note_flags(runner.own_flags)
             self._note_gaps()
+            self._note(**self._remarks.facts)
             self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
             choices = self._runtime.autotuners.choices(self._spec.candidate_modules)
             self._note(autotune_choices=choices)

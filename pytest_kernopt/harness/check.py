@@ -64,11 +64,13 @@ class Call:
 
 @dataclass
 class Remarks:
-    """The notes and warnings on a case. The dicts' keys keep them in order, without repeats."""
+    """What the checks say of a case. The dicts' keys keep the lines in order, without repeats."""
 
     notes: dict[str, None] = field(default_factory=dict)
     # These make a pass or a time worth less, and so are shown prominently.
     warnings: dict[str, None] = field(default_factory=dict)
+    # The checks found these, which go into the fields of the same names in the case's record.
+    facts: dict[str, Any] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
         self.notes[text] = None

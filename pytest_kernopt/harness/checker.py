@@ -23,7 +23,10 @@ from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.candidate import CandidateRunner, CheckedCall
 from pytest_kernopt.harness.check import Call, Check, Remarks, Violation, is_refusal
 from pytest_kernopt.harness.comparer import Comparer
-from pytest_kernopt.harness.reference import CheckOptions, InputSet, ReferenceResults
+from pytest_kernopt.harness.comparisons.hints import hint_for
+from pytest_kernopt.harness.options import CheckOptions
+from pytest_kernopt.harness.reference import InputSet, ReferenceResults, ReferenceRunner
+from pytest_kernopt.harness.spec import CaseSpec
 from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import same_bits
 from pytest_kernopt.harness.tensors.cloning import snapshot, tensors_in
@@ -223,6 +226,16 @@ class Checker:
             for check in self.checks:
                 check.probe_gpu(self, allocations)
 
+    def on_another_shape(self, spec: CaseSpec) -> Checker:
+        """Return a checker for a derived shape. Raise SetupError if the reference cannot run it."""
+        reference = ReferenceRunner(spec, self.runtime, on_benchmark_shape=False)
+        checks = [type(check)() for check in self.checks if check.runs_on_derived_shapes]
+        runner = CandidateRunner(reference, checks, self.runner.watch_interpreter)
+        checker = Checker(runner, self.options, Remarks())
+        if spec.reference is not None:
+            checker.reference_results.of(checker.first)
+        return checker
+
     def new_inputs(self, number: int) -> InputSet | None:
         """Return the inputs of the seed plus `number`, or None if no other inputs can be made."""
         is_read = self.reference_results.reads if self.compares_values else lambda name: True
@@ -273,6 +286,10 @@ class Checker:
         names = self.reference_results.expected(inputs, tuple(self._compared))
         values = {**arguments.by_name, **arguments.mutable}
         return {**{name: values.get(name) for name in names}, OUTPUT: returned}
+
+    def accepted(self, inputs: InputSet) -> OutputMap:
+        """Return the first result that passed on these inputs. It is empty if none has."""
+        return self._accepted.get(inputs, {})
 
     def is_stale(self, inputs: InputSet, returned: Any, arguments: Arguments) -> bool:
         """Return whether a wrong result is the very one that was right for other inputs."""
@@ -372,11 +389,26 @@ class Checker:
             # The later a check stands, the more particular the causes that it knows.
             causes = (check.explain_mismatch(self, mismatch) for check in reversed(self.checks))
             violation = next(filter(None, causes), violation)
+            if violation.check is None and not self.comparer.uses_own_check:
+                self._point_to_a_comparison(mismatch)
             if violation.check is None and mismatch.call:
                 why = f"it is right at first, but not on {mismatch.call}"
                 violation.what = f"{why}\n{violation.what}"
             self.probe_gpu()
         return violation
+
+    def _point_to_a_comparison(self, mismatch: Mismatch) -> None:
+        """Say so if the result may be one of several right answers, and name the comparison."""
+        if self.last is None:
+            return
+        inputs = mismatch.inputs
+        result = self.result(inputs, self.last.returned, self.last.arguments)
+        expected = self.reference_results.expected(inputs, tuple(result))
+        with contextlib.suppress(errors.SetupError):
+            is_random = self.reference_results.is_random(inputs)
+            if hint := hint_for(result, expected, inputs.arguments.inputs, is_random):
+                mismatch.violation.what += f"\n  {hint.cause}"
+                mismatch.violation.remedy = hint.remedy
 
 
 def _holds_the_same(returned: Any, buffer: torch.Tensor) -> bool:

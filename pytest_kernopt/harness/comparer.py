@@ -10,9 +10,10 @@ from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.check import Check, Violation
+from pytest_kernopt.harness.comparisons.calling import complaint_of
 from pytest_kernopt.harness.reference import InputSet, ReferenceResults
 from pytest_kernopt.harness.tensors import tolerances
-from pytest_kernopt.harness.tensors.bits import is_inexact, same_bits
+from pytest_kernopt.harness.tensors.bits import PACKED_FP4, is_inexact, same_bits
 from pytest_kernopt.harness.tensors.cloning import clone, tensors_in
 from pytest_kernopt.harness.tensors.compare import EXACT, Interval, agree, describe
 from pytest_kernopt.harness.tensors.pairing import OUTPUT, OutputMap, Pair, Pairing, leaves, pair_up
@@ -36,6 +37,10 @@ class OutputTolerances:
             chosen[pair.name] = self._choose(inputs, pair)
         return chosen[pair.name][0]
 
+    def is_derived(self, name: str) -> bool:
+        """Return whether an output is held to what rounding explains, and to no given figure."""
+        return False
+
     def in_words(self, inputs: InputSet) -> dict[str, str]:
         """Return a description of each tolerance that was chosen for these inputs, by output."""
         return {name: words for name, (_, words) in self._chosen.get(inputs, {}).items()}
@@ -50,7 +55,7 @@ class OutputTolerances:
         return [describe(pair, *self._chosen[inputs][pair.name]), *_untouched(inputs, pair)]
 
     def details(self, inputs: InputSet, pair: Pair) -> list[str]:
-        """Return details for a complaint of check_implementation, whose tolerance is unknown."""
+        """Return details for a complaint of an own check, whose tolerance is unknown."""
         tolerance, _ = self._choose(inputs, pair)
         return [] if agree(pair.actual, pair.expected, tolerance) else [describe(pair, tolerance)]
 
@@ -58,19 +63,20 @@ class OutputTolerances:
         default = tolerances.default(pair.precision)
         if default == EXACT:
             return self._for_integers(inputs, pair)
-        if not self.declared.given:
+        if not (declared := self.declared.of(pair.name)).given:
             return default, f"{default}, the dtype's default, as the tolerance check is off"
         if inputs.outputs and pair.precision == torch.float32:
             default = _FLOAT32_IN_PLACE
-        return self.declared.over(default), str(self.declared.over(default))
+        return declared.over(default), str(declared.over(default))
 
     def _for_integers(self, inputs: InputSet, pair: Pair) -> tuple[Tolerance, str]:
         """Apply a declared atol to quantised values, but not to indices that come with floats."""
         others = leaves(self._reference_results.expected(inputs)).values()
         has_floats = any(is_inexact(other.expected) for other in others)
-        is_meant = pair.expected.itemsize == 1 or not has_floats
-        steps = int(min(self.declared.atol or 0, 2**53))
-        if steps and is_meant and pair.precision != torch.bool:
+        is_named = pair.name in dict(self.declared.by_output)
+        is_meant = is_named or pair.expected.itemsize == 1 or not has_floats
+        steps = int(min(self.declared.of(pair.name).atol or 0, 2**53))
+        if steps and is_meant and pair.precision not in (torch.bool, PACKED_FP4):
             return Tolerance(steps, 0.0), f"a difference of {steps}"
         return EXACT, "no difference"
 
@@ -87,7 +93,10 @@ def _untouched(inputs: InputSet, pair: Pair) -> list[str]:
 
 
 class Comparer:
-    """The comparison of one case's results, by tolerance or by the problem's own check."""
+    """The comparison of one case's results, by tolerance or by an own check.
+
+    An own check is a `compare` function, or else the problem's check_implementation.
+    """
 
     def __init__(self, reference_results: ReferenceResults, checks: Sequence[Check]) -> None:
         self._reference_results = reference_results
@@ -95,7 +104,9 @@ class Comparer:
         self._checks = checks
         spec, tolerance = self._reference.spec, self._options.tolerance
         self.tolerances = OutputTolerances(reference_results, tolerance.over(spec.tolerance))
-        self.uses_own_check = spec.verify is not None and not tolerance.given
+        self.uses_compare = self._options.compare is not None
+        self.uses_own_check = self.uses_compare or (spec.verify is not None and not tolerance.given)
+        self.own_check_name = "compare" if self.uses_compare else "check_implementation"
         # A check clears this once a result within tolerance may still fail.
         self.has_quick_test = True
         self._intervals = weakref.WeakKeyDictionary[InputSet, dict[str, Interval]]()
@@ -126,6 +137,12 @@ class Comparer:
 
     def compare(self, inputs: InputSet, result: OutputMap) -> None:
         """Raise a Violation unless the result is right. It may be written to."""
+        try:
+            self._compare(inputs, result)
+        finally:
+            self._reference_results.forget_float64()
+
+    def _compare(self, inputs: InputSet, result: OutputMap) -> None:
         expected = self._reference_results.expected(inputs, tuple(result))
         if not expected and result.get(OUTPUT) is not None:
             raise SetupError(
@@ -138,10 +155,11 @@ class Comparer:
         if not self.uses_own_check and (faults := pairing.misfits + pairing.unequal):
             raise Violation(None, "\n".join(faults))
         pairs = pairing.pairs
+        self._refuse_unknown_outputs(expected)
         self._options.mask_dont_care(inputs.arguments, pairs)
         if self.uses_own_check:
             self._ask_own_check(inputs, result, pairs)
-        held = [pair for pair in pairs if not self._is_for_own_check(pair.name)]
+        held = [pair for pair in pairs if not self.is_for_own_check(pair.name)]
         if lines := [line for pair in held for line in self.tolerances.differences(inputs, pair)]:
             raise Violation(None, "\n".join(lines))
         for check in self._checks:
@@ -152,13 +170,14 @@ class Comparer:
     ) -> Pairing:
         """Pair the parts of a result with the reference's, as `pair_up` does."""
         # Some tasks compute their reference in float64, and leave the dtype to their own check.
-        tensors = inputs.arguments.tensors.values() if self.uses_own_check else ()
+        is_tasks_own = self.uses_own_check and not self.uses_compare
+        tensors = inputs.arguments.tensors.values() if is_tasks_own else ()
         return pair_up(result, expected, convert, {tensor.dtype for tensor in tensors})
 
     def with_decoy(self, inputs: InputSet, name: str, decoy: torch.Tensor) -> Pair:
         """Return the named output's pair, with `decoy` in place of the candidate's tensor."""
         pair = leaves(self._reference_results.expected(inputs))[name]._replace(actual=decoy)
-        if self._options.dont_care is not None or self._is_for_own_check(name):
+        if self._options.dont_care is not None or self.is_for_own_check(name):
             pair = pair._replace(actual=decoy.clone(memory_format=torch.contiguous_format))
             self._options.mask_dont_care(inputs.arguments, [pair], is_whole=False)
         return pair
@@ -167,43 +186,70 @@ class Comparer:
         """Return whether the right result would pass with `decoy` in place of the named output."""
         expected = self._reference_results.expected(inputs)
         pair = self.with_decoy(inputs, name, decoy)
-        if not self._is_for_own_check(name):
+        if not self.is_for_own_check(name):
             return agree(pair.actual, pair.expected, self.tolerances.of(inputs, pair))
-        if not any(pair.expected is tensor for tensor in tensors_in(expected[OUTPUT])):
+        if not any(pair.expected is tensor for tensor in tensors_in(expected)):
             return False  # It is a number or an array, which cannot be swapped.
-        output = clone(expected[OUTPUT], {id(pair.expected): pair.actual})
+        return self.own_check_accepts(inputs, clone(expected, {id(pair.expected): pair.actual}))
+
+    def own_check_accepts(self, inputs: InputSet, result: OutputMap) -> bool:
+        """Return whether the own check passes this result. If it raises, it does not."""
         try:
-            return self._reference.complaint(inputs.arguments, output) is None
+            return self._complaint(inputs, result) is None
         except SetupError:
             return False
+
+    def is_for_own_check(self, name: str) -> bool:
+        """Return whether the own check judges the output of this name."""
+        if self.uses_compare and OUTPUT not in self._first_expected():
+            return True  # With nothing returned, the arguments are the result.
+        return self.uses_own_check and re.split(r"[\[.]", name)[0] == OUTPUT
 
     def tolerances_used(self, inputs: InputSet) -> dict[str, str]:
         """Return what each output was held to on these inputs, in words."""
         used = self.tolerances.in_words(inputs)
-        return {OUTPUT: "check_implementation", **used} if self.uses_own_check else used
+        return {OUTPUT: self.own_check_name, **used} if self.uses_own_check else used
 
     def _plain_tolerance(self, inputs: InputSet, pair: Pair) -> Tolerance:
-        if self._is_for_own_check(pair.name):
+        if self.is_for_own_check(pair.name):
             return tolerances.at_scale(pair.expected, pair.precision)
         return self.tolerances.of(inputs, pair)
 
-    def _is_for_own_check(self, name: str) -> bool:
-        return self.uses_own_check and re.split(r"[\[.]", name)[0] == OUTPUT
+    def _first_expected(self) -> OutputMap:
+        return self._reference_results.expected(self._reference.first)
+
+    def _refuse_unknown_outputs(self, expected: OutputMap) -> None:
+        for name, _ in self.tolerances.declared.by_output:
+            if name not in (outputs := leaves(expected)):
+                raise SetupError(
+                    f"atol or rtol is given for {name!r:.60}, and the outputs are: "
+                    f"{', '.join(outputs)}. Make it a dict by those names."
+                )
+
+    def _complaint(self, inputs: InputSet, result: OutputMap) -> str | None:
+        if self._options.compare is None:
+            return self._reference.complaint(inputs.arguments, result.get(OUTPUT))
+        expected = self._reference_results.expected(inputs, tuple(result))
+        with self._reference.running("compare"):
+            given = inputs.arguments.copy().inputs
+            return complaint_of(self._options.compare, result, clone(expected), given)
 
     def _ask_own_check(self, inputs: InputSet, result: OutputMap, pairs: list[Pair]) -> None:
         def details() -> list[str]:
             return [fault for pair in pairs for fault in self.tolerances.details(inputs, pair)]
 
         try:
-            complaint = self._reference.complaint(inputs.arguments, result.get(OUTPUT))
+            complaint = self._complaint(inputs, result)
         except SetupError as error:
             if not still_works(self._reference.runtime.device):
-                what = "check_implementation faults on the GPU with this output"
+                what = f"{self.own_check_name} faults on the GPU with this output"
                 raise Violation(None, what, "look for a wrong or unwritten index") from None
             # Such checks often trip over a bad output; only a sound one clears the candidate.
             if error.__cause__ is None or not (faults := details()):
                 raise
-            said = f"check_implementation raised {error.__cause__!r}"
+            said = f"{self.own_check_name} raised {error.__cause__!r}"
             raise Violation(None, "\n".join([said, *faults])) from None
         if complaint is not None:
-            raise Violation(None, "\n".join([f"check_implementation: {complaint}", *details()]))
+            # Where several answers are right, the elements that differ say nothing.
+            more = [] if self.uses_compare else details()
+            raise Violation(None, "\n".join([f"{self.own_check_name}: {complaint}", *more]))

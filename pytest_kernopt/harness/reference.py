@@ -2,28 +2,36 @@
 
 import contextlib
 import functools
+import math
+import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from pytest_kernopt.backends.device import seed_torch, synchronize
+from pytest_kernopt.backends.patching import assigned
 from pytest_kernopt.backends.torch import flags, memory
+from pytest_kernopt.backends.torch.device_asserts import AssertsOnHost
 from pytest_kernopt.backends.torch.hooks import write_count
 from pytest_kernopt.backends.torch.memory import is_plain
-from pytest_kernopt.backends.triton.kernels import without_launch_handle
+from pytest_kernopt.backends.triton.kernels import launched_functions
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
-from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.arguments import Arguments, parameter_names
+from pytest_kernopt.harness.options import CheckOptions
 from pytest_kernopt.harness.runtime import Runtime
-from pytest_kernopt.harness.spec import CaseSpec
+from pytest_kernopt.harness.spec import CaseSpec, as_result
 from pytest_kernopt.harness.tensors import poison, tolerances
-from pytest_kernopt.harness.tensors.bits import as_integers, is_inexact, varies, writable
+from pytest_kernopt.harness.tensors.bits import is_inexact, varies, writable
 from pytest_kernopt.harness.tensors.cloning import clone
 from pytest_kernopt.harness.tensors.compare import count_non_finite
+from pytest_kernopt.harness.tensors.jitter import Jitter
 from pytest_kernopt.harness.tensors.pairing import OUTPUT, OutputMap, Pair, leaves, pair_up
+
+# It is no seed that people give to inputs, or a dropout mask would follow their values.
+_CALL_SEED = 0x5EED_CA11
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +74,9 @@ class ReferenceRunner:
         self.flags_as_found = flags.read()
         # Both sides start from these precision flags.
         self.base_flags: flags.Flags = self.flags_as_found
+        self.quickest_s = math.inf
+        self.launches_triton = False
+        self._has_other_values = False
 
     @property
     def flags(self) -> flags.Flags:
@@ -119,17 +130,16 @@ class ReferenceRunner:
             torch.empty(0, dtype=dtype, device=storage.device).set_(storage).mul_(0.5**number)
         return InputSet(arguments, number, is_made_up=True)
 
-    def seed_call(self) -> None:
-        """Seed torch before a call of either side, if the format asks for that."""
-        if self.spec.call_seed is not None:
-            seed_torch(self.spec.call_seed)
+    def seed_call(self, offset: int = 0) -> None:
+        """Seed torch before a call of either side, so that their dropout agrees."""
+        seed_torch((_CALL_SEED if self.spec.call_seed is None else self.spec.call_seed) + offset)
 
-    def run(self, arguments: Arguments) -> ReferenceResult:
+    def run(self, arguments: Arguments, seed_offset: int = 0) -> ReferenceResult:
         """Run the reference on a copy of these arguments."""
         with self.running("the reference"):
             theirs = arguments.copy()
             versions = _versions(theirs)
-            returned = self._call(theirs)
+            returned = self.call(theirs, seed_offset)
             # torch's count of writes also sees those that change nothing.
             touched = [name for name, count in _versions(theirs).items() if count != versions[name]]
             names = dict.fromkeys([*touched, *theirs.changed_from(arguments)])
@@ -142,20 +152,24 @@ class ReferenceRunner:
         untouched = tuple(name for name in outputs if id(written[name]) not in changed)
         return ReferenceResult(None if outputs else returned, written, untouched)
 
-    def run_in_float64(self, arguments: Arguments) -> ReferenceResult | None:
+    def run_in_float64(
+        self, arguments: Arguments, jitter: Jitter | None = None
+    ) -> ReferenceResult | None:
         """Run the reference in float64. Return None if it cannot run so, or has no room."""
         mode = tolerances.Float64()
         try:
             with self.running("the reference in float64"):
                 wider = {}
                 for name, tensor in arguments.tensors.items():
-                    if (widened := mode.widened(tensor)) is not tensor:
+                    if jitter is not None and jitter.suits(tensor):
+                        wider[name] = jitter.moved(tensor)
+                    elif (widened := mode.widened(tensor)) is not tensor:
                         wider[name] = widened.detach()
                 theirs = arguments.copy(wider)
                 for name, tensor in theirs.tensors.items():
                     tensor.requires_grad_(arguments.tensors[name].requires_grad)
-                with mode.active():
-                    returned = self._call(theirs)
+                with mode.active(), self.on_other_values(jitter is not None):
+                    returned = self.call(theirs)
         except SetupError:
             synchronize(self.runtime.device)
             return None
@@ -168,94 +182,41 @@ class ReferenceRunner:
             self.seed_call()
             return self.spec.verify(arguments.copy().inputs, output)
 
-    def _call(self, arguments: Arguments) -> Any:
+    def call(self, arguments: Arguments, seed_offset: int = 0) -> Any:
+        """Call the reference on these very arguments. The caller has entered `running`."""
         assert self.spec.reference is not None
-        self.seed_call()
-        return without_launch_handle(arguments.inputs.bound_to(self.spec.reference)())
+        self.seed_call(seed_offset)
+        call = arguments.inputs.bound_to(self.spec.reference)
+        began = time.perf_counter()
+        guard = AssertsOnHost() if self._has_other_values else contextlib.nullcontext()
+        with guard, launched_functions() as compiled:
+            interpreted = self.runtime.interpreter.launches
+            returned = call()
+        self.launches_triton |= bool(compiled) or self.runtime.interpreter.launches > interpreted
+        synchronize(self.runtime.device)
+        self.quickest_s = min(self.quickest_s, time.perf_counter() - began)
+        return as_result(returned)
+
+    def on_other_values(self, are_other: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Enter this while the reference gets values that may lie outside its domain.
+
+        A device-side assert would ruin the CUDA context, so the host tests its condition first.
+        """
+        needs_guard = are_other and self.runtime.device.kind == "cuda"
+        return assigned(self, "_has_other_values", self._has_other_values or needs_guard)
 
     def _make(self, number: int) -> Arguments:
         with self.running("making the inputs"):
             with self._size_limit:
-                inputs = self.spec.make_inputs(number)
+                inputs = self.spec.make_inputs(number).as_tensors()
             self._size_limit.admit_copies(Arguments(inputs, ()).tensors.values())
-            if self.spec.may_share_inputs:
+            if self.spec.may_share_inputs or inputs.libraries:
                 inputs = clone(inputs)
         return Arguments(inputs, self.parameters)
 
 
 def _versions(arguments: Arguments) -> dict[str, int | None]:
     return {name: write_count(tensor) for name, tensor in arguments.tensors.items()}
-
-
-@dataclass(frozen=True)
-class CheckOptions:
-    """What a test or a problem declares about the comparison, as `Case.check` takes it."""
-
-    tolerance: Tolerance
-    # The arguments of these names or positions are both read and written.
-    in_place: Any = ()
-    # This is an index or a mask, a dict of them by output, or a function that gives either.
-    dont_care: Any = None
-
-    def in_place_names(self, arguments: Arguments) -> list[str]:
-        """Return the names of all that `in_place` stands for among these arguments."""
-        given, names = self.in_place, []
-        for entry in given if isinstance(given, (tuple, list, set)) else [given]:
-            if type(entry) is int and -len(arguments.by_name) <= entry < len(arguments.by_name):
-                entry = list(arguments.by_name)[entry]
-            whole, parts = str(entry), (f"{entry}[", f"{entry}.")
-            found = [name for name in arguments.mutable if name == whole or name.startswith(parts)]
-            if not found:
-                raise SetupError(
-                    f"in_place names {entry!r:.60}, and the inputs are: "
-                    f"{', '.join(arguments.mutable) or 'none'}. Give such a name, or an argument's "
-                    "position, or a list of them."
-                )
-            names += found
-        return names
-
-    def mask_dont_care(
-        self, arguments: Arguments, pairs: Sequence[Pair], is_whole: bool = True
-    ) -> None:
-        """Give the actual tensors the expected values in the regions that do not matter.
-
-        With `is_whole`, the pairs are all the outputs, so a region for any other is an error.
-        """
-        if self.dont_care is None:
-            return
-        regions, by_name = self.dont_care, {pair.name: pair for pair in pairs}
-        if callable(regions):
-            with problem_at_fault("dont_care"):
-                regions = arguments.inputs.bound_to(regions)()
-        if not isinstance(regions, Mapping):
-            outputs = arguments.inputs.outputs
-            regions = {outputs[0] if outputs else OUTPUT: regions}
-        for name, region in regions.items():
-            if name in by_name:
-                _mask_region(by_name[name], region)
-            elif is_whole:
-                raise SetupError(
-                    f"dont_care is for {name!r:.60}, and the outputs are: {', '.join(by_name)}. "
-                    "Make it a dict by those names."
-                )
-
-
-def _mask_region(pair: Pair, region: Any) -> None:
-    if region is None:  # As an index, it would select every element.
-        return
-    actual, expected = pair.actual, pair.expected
-    if expected.dtype != actual.dtype:
-        expected = expected.to(actual.dtype)
-    elif expected.itemsize == 1:  # torch cannot index fp8.
-        actual, expected = as_integers(actual), as_integers(expected)
-    try:
-        region = region.to(actual.device) if isinstance(region, torch.Tensor) else region
-        actual[region] = expected[region]
-    except (IndexError, TypeError, RuntimeError) as error:
-        raise SetupError(
-            f"dont_care does not index {pair.name}, of shape {list(actual.shape)}: {error}. "
-            "Give a mask, or an index such as numpy.s_[:, 10:]."
-        ) from None
 
 
 class ReferenceResults:
@@ -266,6 +227,7 @@ class ReferenceResults:
         self.options = options
         self._results = weakref.WeakKeyDictionary[InputSet, ReferenceResult]()
         self._is_read: dict[str, bool] = {}
+        self._in_float64: dict[InputSet, ReferenceResult | None] = {}
 
     def of(self, inputs: InputSet) -> ReferenceResult:
         """Return the reference's result for these inputs, which is computed once."""
@@ -292,16 +254,49 @@ class ReferenceResults:
         return written if outputs else {OUTPUT: result.returned, **written}
 
     def exact(self, inputs: InputSet, pair: Pair) -> torch.Tensor | None:
-        """Return an output as computed in float64. It is large and seldom needed, so not kept."""
-        if (result := self.reference.run_in_float64(inputs.arguments)) is None:
+        """Return an output as computed in float64, or None if it is no more exact there."""
+        values = self.part_of(self.in_float64(inputs), inputs, pair)
+        if values is None:
             return None
-        exact = leaves(result.whole).get(pair.name)
-        if exact is None or exact.expected.shape != pair.expected.shape:
+        is_wider = values.itemsize > pair.expected.itemsize
+        return values if is_wider or pair.precision != pair.expected.dtype else None
+
+    def in_float64(self, inputs: InputSet) -> ReferenceResult | None:
+        """Return the result in float64, if there is one. It is kept until `forget_float64`."""
+        if inputs not in self._in_float64:
+            self.forget_float64()
+            self._in_float64[inputs] = self._run_in_float64(inputs, None)
+        return self._in_float64[inputs]
+
+    def forget_float64(self) -> None:
+        """Free the result in float64, which is large."""
+        self._in_float64.clear()
+
+    def jittered(self, inputs: InputSet, jitter: Jitter) -> ReferenceResult | None:
+        """Return the result for inputs that are moved a little, in float64 if the reference can.
+
+        It shows how far a rounding anywhere inside can move the result.
+        """
+        arguments = inputs.arguments
+        if self.in_float64(inputs) is not None:
+            return self._run_in_float64(inputs, jitter)
+        suited = {name: one for name, one in arguments.tensors.items() if jitter.suits(one)}
+        try:
+            with self.reference.on_other_values(), memory.shortage_as_too_large("the reference"):
+                moved = {name: jitter.rounded(tensor) for name, tensor in suited.items()}
+                return self.reference.run(arguments.copy(moved))
+        except SetupError:
+            synchronize(self.reference.runtime.device)
             return None
-        is_wider = exact.expected.itemsize > pair.expected.itemsize
-        if not is_wider and pair.precision == pair.expected.dtype:
+
+    def part_of(
+        self, result: ReferenceResult | None, inputs: InputSet, pair: Pair
+    ) -> torch.Tensor | None:
+        """Return what another run has in the place of this pair, if it has the same shape."""
+        part = leaves(result.whole).get(pair.name) if result else None
+        if part is None or part.expected.shape != pair.expected.shape:
             return None
-        values = exact.expected.to(pair.expected.device)
+        values = part.expected.to(pair.expected.device)
         pair = pair._replace(actual=values)
         self.options.mask_dont_care(inputs.arguments, [pair], is_whole=False)
         return values
@@ -313,8 +308,19 @@ class ReferenceResults:
         return self._is_read[name]
 
     def is_repeatable(self, inputs: InputSet) -> bool:
-        """Return False for a reference that keeps a state or draws random numbers."""
+        """Return False for a reference that keeps a state, or draws numbers but not torch's."""
         return self._is_like_the_result(inputs, self.reference.run(inputs.arguments))
+
+    def is_random(self, inputs: InputSet) -> bool:
+        """Return whether the reference's result is another after another seed."""
+        other = self.reference.run(inputs.arguments, seed_offset=1)
+        return not self._is_like_the_result(inputs, other)
+
+    def _run_in_float64(self, inputs: InputSet, jitter: Jitter | None) -> ReferenceResult | None:
+        if (result := self.reference.run_in_float64(inputs.arguments, jitter)) is None:
+            return None
+        names = self.of(inputs).written  # The other arguments would only take up memory.
+        return ReferenceResult(result.returned, {name: result.written[name] for name in names})
 
     def _changes_with(self, name: str, inputs: InputSet) -> bool:
         if not is_plain(inputs.arguments.tensors.get(name)):

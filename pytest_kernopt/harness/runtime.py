@@ -24,6 +24,7 @@ from pytest_kernopt.backends.triton.bounds import InterpretedBounds
 from pytest_kernopt.backends.triton.kernels import LAUNCH_NAMES
 from pytest_kernopt.core.errors import BuildFailed
 from pytest_kernopt.core.records import Device, Stage
+from pytest_kernopt.core.settings import Trial
 from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.loading import Loader
 from pytest_kernopt.harness.tensors.arena import Arena
@@ -94,7 +95,8 @@ class DeviceAccess:
 class Runtime:
     """The state that the cases of one process share.
 
-    `stage` tells whoever keeps the deadlines what this process is busy with.
+    `stage` tells whoever keeps the deadlines what this process is busy with. `on_trial` tells them
+    of each `Trial`, and gets None when one has ended well. It is None with no worker.
     """
 
     def __init__(
@@ -102,6 +104,9 @@ class Runtime:
     ) -> None:
         self.device = device
         self.stage = stage
+        self.on_trial: Callable[[Trial | None], None] | None = None
+        # If set, torch is in a state that later tests should not inherit.
+        self.is_spoiled = False
         self.access = DeviceAccess(device, lambda: stage("waiting"))
         # An import may use the device, so it keeps its turn.
         self.loader = Loader(lambda: stage("build"))

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pytest_kernopt.backends import arrays
+from pytest_kernopt.backends.triton.kernels import without_launch_handle
 from pytest_kernopt.core.records import Build
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.check import Violation
@@ -22,15 +24,30 @@ class Inputs:
     kwargs: dict[str, Any] = field(default_factory=dict)
     # These keyword arguments hold the result, where it is not returned.
     outputs: tuple[str, ...] = ()
+    # If set, some of the tensors stand for other libraries' arrays, and are passed as such.
+    libraries: tuple[str | None, ...] = ()
 
     @classmethod
     def of(cls, made: Any) -> Inputs:
         """Return the arguments that a user's function made: several in a tuple or list, or one."""
         return cls(tuple(made) if type(made) in (tuple, list) else (made,))
 
+    def as_tensors(self) -> Inputs:
+        """Return these with a tensor in the place of each array of CuPy's, Numba's or JAX's."""
+        if not (libraries := arrays.libraries_in((self.args, self.kwargs))):
+            return self
+        args, kwargs = arrays.to_tensors((self.args, self.kwargs))
+        return Inputs(args, kwargs, self.outputs, libraries)
+
     def bound_to(self, function: Callable[..., Any]) -> Callable[[], Any]:
         """Return a function of no arguments that calls `function` with these."""
-        return functools.partial(function, *self.args, **self.kwargs)
+        args, kwargs = arrays.from_tensors((self.args, self.kwargs), self.libraries)
+        return arrays.waiting_for_jax(functools.partial(function, *args, **kwargs))
+
+
+def as_result(returned: Any) -> Any:
+    """Return what a call returned as it is compared."""
+    return arrays.to_tensors(without_launch_handle(returned))
 
 
 @dataclass(frozen=True)
@@ -48,7 +65,7 @@ class CaseSpec:
     candidate_places: tuple[Path, ...] = ()
     problem_places: tuple[Path, ...] = ()
     source_hash: str | None = None
-    # torch is seeded with this before each side's checked call, so that their dropout agrees.
+    # If set, the format prescribes this seed for each side's calls, in place of the usual one.
     call_seed: int | None = None
     # If set, the shape was chosen with a GPU in mind, although it is no benchmark shape.
     is_for_gpu: bool = False
@@ -57,6 +74,7 @@ class CaseSpec:
     # The problem declares these, in the forms that `Case.check` takes.
     in_place: Any = ()
     dont_care: Any = None
+    compare: Callable[..., Any] | None = None
     # This is the candidate's torch.nn.Module, if it is one.
     candidate_model: Any = None
     # If set, `make_inputs` may return tensors that the test holds too.

@@ -91,6 +91,7 @@ def _read(config: pytest.Config) -> settings.Settings:
         checks=settings.CheckSwitches().switched(
             value_of(config, "checks-on") or (), value_of(config, "checks-off") or ()
         ),
+        hold_values=value_of(config, "hold-values"),
         strict=value_of(config, "strict"),
         sanitize=option.kernopt_sanitize,
         sanitizer_bin=value_of(config, "sanitizer-bin"),

@@ -20,11 +20,12 @@ from pytest_kernopt.backends.device import open_device
 from pytest_kernopt.backends.lock import lock_of
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device, plain_value, to_plain
+from pytest_kernopt.core.settings import VariationPlan
 from pytest_kernopt.plugin import benchmarks, kernel_files, markers, options, xdist
 from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
 from pytest_kernopt.plugin.extensions import check_defaults, known_formats
-from pytest_kernopt.plugin.results import ResultCollector, SessionResults
+from pytest_kernopt.plugin.results import ResultCollector, SessionResults, record_name
 from pytest_kernopt.plugin.stages import gating
 from pytest_kernopt.plugin.stages.isolated import IsolatedRunner
 from pytest_kernopt.plugin.terminal import DigestWriter, Terminal
@@ -258,14 +259,22 @@ class Controller(SessionOwner):
 
     def _isolated_runner(self) -> IsolatedRunner:
         if self._runner is None:
-            self._runner = IsolatedRunner(self._config, self._sys_path)
+            self._runner = IsolatedRunner(self._config, self._sys_path, self._plan_variations)
             self._config.pluginmanager.register(self._runner)
         return self._runner
 
     def _worker_for_paired_timing(self) -> client.Worker:
         """Return a worker even with no isolation, as an earlier iteration may crash its process."""
-        self._runner = self._runner or IsolatedRunner(self._config, self._sys_path)
+        if self._runner is None:
+            self._runner = IsolatedRunner(self._config, self._sys_path, self._plan_variations)
         return self._runner.worker()
+
+    def _plan_variations(self, item: pytest.Item) -> VariationPlan:
+        """Return what the `values` check holds this test to."""
+        if not settings_of(self._config).hold_values:
+            return VariationPlan()
+        held = self._follow_up.held_variations if self._follow_up else {}
+        return VariationPlan(is_thorough=True, held=held.get(record_name(item), {}))
 
     def _device(self) -> Device:
         if self._results.device is None:
@@ -293,6 +302,7 @@ class Controller(SessionOwner):
         runtime = Runtime(device, settings.timer)
         runtime.access.lock.waiting = waiting
         execution = Execution(runtime, benchmarks.why_not_timed(config), is_worker=False)
+        execution.plan_variations = self._plan_variations
         config.pluginmanager.register(execution, options.EXECUTION)
         return device
 

@@ -139,6 +139,7 @@ class SessionResults:
             "reference_flags",
             "candidate_flags",
             "tolerances",
+            "variations",
             "checks_off",
             "autotune_choices",
         )
@@ -184,6 +185,8 @@ def add_reproduce_command(report: pytest.TestReport, item: pytest.Item) -> None:
         words.append("--kernopt-sanitize")
     if config.option.kernopt_strict:
         words.append("--kernopt-strict")
+    if settings.hold_values and "fails the values check" in report.longreprtext:
+        words.append("--kernopt-checks-on=values")  # With no run, nothing is held.
     if settings.require_gpu:
         words.append("--kernopt-require-gpu")
     if report.when == reports.NCU_PHASE:

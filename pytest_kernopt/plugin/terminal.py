@@ -100,7 +100,7 @@ class Terminal:
         reporter.section(f"kernopt: {self.title()}")
         for line in "\n\n".join("\n".join(block.lines()) for block in self.blocks()).splitlines():
             is_alarming = line.startswith(("WEAK CHECK", "STALE BINARY", "TOO FAST", "GATE FAILED"))
-            is_caveat = line.startswith(("NOT ", "NO ", "note:"))
+            is_caveat = line.startswith(("NOT ", "NO ", "FRAGILE", "note:"))
             reporter.line(line, red=is_alarming, bold=is_alarming, yellow=is_caveat)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -144,6 +145,7 @@ class Request:
             source_hash=self._candidate.source_hash if self._candidate else spec.source_hash,
             in_place=_declared_in_place(declared.get("in_place", ())),
             dont_care=spec.dont_care or declared.get("dont_care"),
+            compare=_declared_compare(declared.get("compare")),
             shape=self.shape,
             reshape=lambda shape: dataclasses.replace(self, shape=shape).spec(format),
             candidate_modules=self._candidate.local_modules if self._candidate else (),
@@ -209,6 +211,14 @@ def _places_of(loader: Loader, problem: Problem) -> tuple[Path, ...]:
 def _declared_in_place(value: object) -> object:
     """Return the reference's `in_place` if it lists inputs. A flag of that name is ignored."""
     return value if isinstance(value, (str, list, tuple, set)) else ()
+
+
+def _declared_compare(value: object) -> Callable[..., Any] | None:
+    """Return the reference's `compare` if it begins as one must. A helper of that name does not."""
+    if not inspect.isfunction(value):
+        return None
+    names = list(inspect.signature(value).parameters)
+    return value if names[:2] == ["actual", "expected"] and len(names) > 2 else None
 
 
 class Reference:

@@ -30,6 +30,7 @@ _CAVEATS = (
     "NOT CHECKED",
     "NO BASELINE",
     "WEAK CHECK",
+    "FRAGILE",
     "STALE BINARY",
     "TOO FAST",
 )

@@ -1,12 +1,12 @@
 """Triton's interpreter, mended where it can be and stopped where it would be wrong."""
 
 import contextlib
+import functools
 import importlib
-import inspect
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from pytest_kernopt.backends.patching import Feature, assigned, wrapping
@@ -19,6 +19,8 @@ REPAIRS = Feature("Triton", "mending Triton's interpreter")
 
 # A launch's first programs are too few to tell its pace.
 _PACE_KNOWN_AFTER_S = 1.0
+# These are the first program along an axis and the last two, which may take this long in all.
+_PROGRAMS_AT_THE_ENDS, _ENDS_WITHIN_S = 3, 10.0
 
 
 class Interpreter:
@@ -29,22 +31,26 @@ class Interpreter:
 
     def __init__(self) -> None:
         self.deadline = math.inf
+        self.launches = 0
         self._on_launch: Callable[[], None] = lambda: None
         self._launch_began = 0.0
         self._programs_begun = 0
         self._float_type = "float32"
+        self._runs_only_ends = False
+        # If only the ends of a launch run, this is its real grid.
+        self._whole_grid: tuple[int, ...] | None = None
 
     def install(self, has_gpu: bool) -> None:
+        # They import ml_dtypes and numpy, which a session on a GPU can do without.
+        from pytest_kernopt.backends.triton import libdevice, narrow_floats
+
         LAUNCHES.wrap(f"{MODULE}:InterpretedFunction.run", self._launch)
-        ROUNDING.wrap(f"{MODULE}:InterpreterBuilder.create_fp_to_fp", _refuse_narrowing)
-        ROUNDING.wrap(f"{MODULE}:_get_np_dtype", _refuse_bfloat16)
+        narrow_floats.install(ROUNDING)
+        REPAIRS.wrap(f"{MODULE}:InterpreterBuilder.set_grid_dim", self._set_grid)
         REPAIRS.wrap(f"{MODULE}:InterpreterBuilder.set_grid_idx", self._begin_program)
         REPAIRS.wrap(f"{MODULE}:_implicit_cvt", self._convert_argument)
         REPAIRS.wrap(f"{MODULE}:_patch_lang_tensor", _allow_loop_bounds)
-        # Its functions are empty, and would return None.
-        libdevice = REPAIRS.find("triton.language.extra.libdevice:")
-        for name, function in inspect.getmembers(libdevice, inspect.isfunction):
-            setattr(libdevice, name, wrapping(function, _refuse_libdevice))
+        libdevice.install(REPAIRS)
         if not has_gpu and (set_active := REPAIRS.find("triton.runtime:driver.set_active")):
             set_active(_NoDriver())
 
@@ -52,11 +58,39 @@ class Interpreter:
         """Call `on_launch` before each interpreted launch in a block."""
         return assigned(self, "_on_launch", on_launch)
 
+    @contextlib.contextmanager
+    def running_only_the_ends(self) -> Iterator[None]:
+        """Run only the first and the last programs along each axis of a grid, in a block."""
+        if REPAIRS.why_broken:
+            raise NeedsGpu(REPAIRS.why_broken)
+        load = f"{MODULE}:InterpreterBuilder.create_masked_load"
+        with (
+            assigned(self, "_runs_only_ends", True),
+            REPAIRS.replaced(load, wrapping(REPAIRS.find(load), self._load_in_time)),
+        ):
+            yield
+
+    def _load_in_time(self, load: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if time.monotonic() > self._launch_began + _ENDS_WITHIN_S:
+            raise NeedsGpu("a program loops too long for Triton's interpreter")
+        return load(*args, **kwargs)
+
+    def _ends_of(self, grid: Any, arguments: Any) -> tuple[int, ...]:
+        self._whole_grid = (*map(int, grid(arguments) if callable(grid) else grid), 1, 1)[:3]
+        return tuple(min(size, _PROGRAMS_AT_THE_ENDS) for size in self._whole_grid)
+
+    def _set_grid(self, set_grid_dim: Any, builder: Any, /, *sizes: int) -> None:
+        set_grid_dim(builder, *(self._whole_grid or sizes))
+
     def _launch(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._on_launch()
+        self.launches += 1
         is_wide = re.search("(fp|float)64", str(kernel.fn.__annotations__))
         self._float_type = "float64" if is_wide else "float32"
         self._launch_began, self._programs_begun = time.monotonic(), 0
+        self._whole_grid = None
+        if self._runs_only_ends:
+            kwargs["grid"] = functools.partial(self._ends_of, kwargs["grid"])
         try:
             return run(kernel, *args, **kwargs)
         except Exception as error:
@@ -80,7 +114,10 @@ class Interpreter:
     def _begin_program(self, set_grid_idx: Any, builder: Any, /, *index: int) -> None:
         now = time.monotonic()
         spent_s, left_s = now - self._launch_began, 0.0
-        if spent_s > _PACE_KNOWN_AFTER_S and self._programs_begun > 1:
+        if self._whole_grid is not None:
+            skipped = (max(0, size - _PROGRAMS_AT_THE_ENDS) for size in self._whole_grid)
+            index = tuple(at and at + gap for at, gap in zip(index, skipped, strict=True))
+        elif spent_s > _PACE_KNOWN_AFTER_S and self._programs_begun > 1:
             left_s = spent_s * (math.prod(builder.grid_dim) / self._programs_begun - 1)
         if now + left_s > self.deadline:
             raise NeedsGpu(
@@ -110,19 +147,3 @@ def _allow_loop_bounds(patch_tensor: Any, tensor: Any, scope: Any) -> None:
     """Let a tensor be a loop bound. Triton 3.6 converts it in a way that numpy 2.4 refuses."""
     patch_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
-
-
-def _refuse_bfloat16(get_np_dtype: Any, dtype: Any) -> Any:
-    if dtype.scalar.is_bf16():
-        raise NeedsGpu("Triton's interpreter gets bfloat16 wrong")
-    return get_np_dtype(dtype)
-
-
-def _refuse_narrowing(convert: Any, builder: Any, value: Any, to: Any, /, *rest: Any) -> Any:
-    if to.scalar.primitive_bitwidth < value.dtype.scalar.primitive_bitwidth:
-        raise NeedsGpu(f"Triton's interpreter gets this rounding to {to.scalar} wrong")
-    return convert(builder, value, to, *rest)
-
-
-def _refuse_libdevice(function: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise NeedsGpu(f"Triton's interpreter lacks libdevice.{function.__name__}")

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from pytest_kernopt.backends import arrays
 from pytest_kernopt.backends.device import is_capturing, still_works, synchronize
 from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.torch.hooks import OPERATORS
@@ -23,6 +24,7 @@ from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.spec import Inputs
 from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.arena import Guard, Side
+from pytest_kernopt.harness.tensors.cloning import tensors_in
 
 _SIDES: tuple[Side, ...] = ("end", "start")
 # A fault does not say where it was. While calls are cheap, each has only one tensor to blame.
@@ -79,6 +81,9 @@ class Bounds(Check):
         if name := static.written_between_elements(inputs.arguments):
             what = f"it writes outside {name}, to memory that this view of a tensor skips"
             self.fail(what, f"use the strides of {name}; {self.remedy}")
+        if inputs is checker.first and (allocator := _other_allocator(checker, call)):
+            why = f"its output lies in memory from {allocator}, which has no margins or poison"
+            checker.remarks.not_checked(self.name, why)
 
     def probe_gpu(self, checker: Checker, allocations: list[str]) -> None:
         arena = checker.runtime.arena
@@ -117,6 +122,18 @@ class Bounds(Check):
         violation = Violation(self.name, what, self.remedy)
         violation.is_device_fault = True
         raise violation from None
+
+
+def _other_allocator(checker: Checker, call: CheckedCall) -> str | None:
+    """Name the allocator of an output that was not watched, if there is one."""
+    if "JAX" in call.libraries:
+        return "JAX"
+    for tensor in filter(is_plain, tensors_in(call.returned)):
+        has_margins = checker.runtime.arena.name_at(tensor.untyped_storage().data_ptr())
+        may_be_foreign = tensor.is_cuda and tensor.numel() and not has_margins
+        if may_be_foreign and not arrays.is_torchs_memory(tensor):
+            return next(iter(call.libraries), "another allocator than torch's")
+    return None
 
 
 def _call_against_guard_pages(checker: Checker, allocations: list[str]) -> None:

@@ -72,13 +72,20 @@ class Decoys(Check):
             found = (other[pair.name].expected for other in others if pair.name in other)
             elsewhere = [tensor for tensor in found if tensor.shape == pair.expected.shape]
             if passing := self._passing(pair, elsewhere) or self._passing_inputs(pair):
-                is_tightened = pair.name in self._tightened
-                if is_tightened and not self._reference_results.is_repeatable(self._first):
-                    del self._tightened[pair.name]  # One random result is no standard.
+                if pair.name in self._tightened and not self._has_one_right_answer():
+                    del self._tightened[pair.name]
                 warning = f"WEAK CHECK: {pair.name} would pass with {' or with '.join(passing)}"
                 if pair.name in self._tightened:
                     warning += "; the candidate was also held to a tolerance at the output's scale"
                 checker.remarks.warn(warning)
+
+    def _has_one_right_answer(self) -> bool:
+        """Return False if a right candidate may be far from the reference's result."""
+        if self._comparer.uses_compare:
+            return False
+        if self._reference.spec.call_seed is None:  # The candidate may draw its own numbers.
+            return not self._reference_results.is_random(self._first)
+        return self._reference_results.is_repeatable(self._first)
 
     def _passing(self, pair: Pair, elsewhere: list[torch.Tensor]) -> list[str]:
         """Describe the decoys that pass for an output. `elsewhere` has it for other seeds."""
@@ -97,13 +104,15 @@ class Decoys(Check):
             return self._passes(pair, bits.filled_like(expected, constant))
 
         is_inexact = bits.is_inexact(expected)
+        # A `compare` for a share of the elements, or for their distribution, means to pass these.
+        tries_near_misses = not self._comparer.uses_compare
         if passes_as(0):
             passing.append("zeros")
         elif varies and is_inexact and any(map(passes_as, (mean, _midrange(values)))):
             passing.append("a constant")
-        elif self._passes_without_tail(pair):
+        elif tries_near_misses and self._passes_without_tail(pair):
             passing.append("its tail dropped")
-        if elsewhere and all(self._passes(pair, other) for other in elsewhere):
+        if tries_near_misses and elsewhere and all(self._passes(pair, one) for one in elsewhere):
             passing.append("another seed's answer")
 
         constant_passes = "zeros" in passing or "a constant" in passing or (not varies and passing)

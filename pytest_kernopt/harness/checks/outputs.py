@@ -29,7 +29,7 @@ class Outputs(Check):
             if self._own_check_passes_nan and (count := count_non_finite(pair)):
                 self.fail(
                     f"{count:,} elements of {pair.name} are NaN or infinite where the "
-                    "reference's are not, which check_implementation lets through",
+                    f"reference's are not, which {comparer.own_check_name} lets through",
                     "look for an overflow, a division by zero, or unwritten elements",
                 )
 
@@ -38,7 +38,7 @@ class Outputs(Check):
         comparer, first = checker.comparer, checker.first
         if not (checker.compares_values and comparer.uses_own_check):
             return
-        with checker.optional(self, "trying NaN on check_implementation"):
+        with checker.optional(self, f"trying NaN on {comparer.own_check_name}"):
             self._own_check_passes_nan = any(
                 comparer.would_accept(first, name, filled_like(pair.expected, math.nan))
                 for name, pair in leaves(checker.reference_results.expected(first)).items()

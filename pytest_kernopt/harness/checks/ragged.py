@@ -10,10 +10,8 @@ from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError, describe_error
 from pytest_kernopt.harness.arguments import Arguments
-from pytest_kernopt.harness.candidate import CandidateRunner
-from pytest_kernopt.harness.check import Check, Remarks, Violation, is_refusal
+from pytest_kernopt.harness.check import Check, Violation, is_refusal
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.spec import CaseSpec
 from pytest_kernopt.harness.tensors.bits import is_inexact
 
@@ -30,7 +28,7 @@ class Ragged(Check):
         for words, load in _smaller_problems(checker):
             try:
                 with memory.shortage_as_too_large(f"a call with {words}"):
-                    _checker_like(checker, load()).run()
+                    checker.on_another_shape(load()).run()
                 tried += 1
             except SetupError:
                 continue  # The problem has no such shape.
@@ -42,16 +40,6 @@ class Ragged(Check):
                 checker.remarks.not_checked(self.name, f"the candidate refuses {words}")
         if not tried:
             checker.remarks.not_checked(self.name, "no smaller size could be tried")
-
-
-def _checker_like(checker: Checker, spec: CaseSpec) -> Checker:
-    """Return a checker for another shape. Raise SetupError if the reference cannot run on it."""
-    reference = ReferenceRunner(spec, checker.runtime, on_benchmark_shape=False)
-    checks = [type(check)() for check in checker.checks if check.runs_on_derived_shapes]
-    runner = CandidateRunner(reference, checks, checker.runner.watch_interpreter)
-    if spec.reference is not None:
-        reference.run(reference.first.arguments)
-    return Checker(runner, checker.options, Remarks())
 
 
 def _smaller_problems(checker: Checker) -> Iterator[tuple[str, Callable[[], CaseSpec]]]:

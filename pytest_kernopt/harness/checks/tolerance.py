@@ -1,18 +1,25 @@
-"""The `tolerance` check: tolerances that follow an output's scale and the reference's own error."""
+"""The `tolerance` check: what an output's scale and the reference's own error allow.
 
+It holds each element to a derived tolerance, and then judges the error as a whole.
+"""
+
+import contextlib
 import math
 
 import torch
 
+from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.core.errors import TooLarge
 from pytest_kernopt.core.settings import Tolerance
-from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.comparer import OutputTolerances
+from pytest_kernopt.harness.comparer import Comparer, OutputTolerances
 from pytest_kernopt.harness.reference import InputSet
-from pytest_kernopt.harness.tensors import tolerances
+from pytest_kernopt.harness.tensors import accuracy, tolerances
 from pytest_kernopt.harness.tensors.bits import chunks, is_inexact, subset, widen
-from pytest_kernopt.harness.tensors.compare import agree
+from pytest_kernopt.harness.tensors.compare import agree, title_of
 from pytest_kernopt.harness.tensors.pairing import Pair
+from pytest_kernopt.harness.whole_errors import WholeErrors
 
 _TEN_BITS = (
     "TF32 or float16, which keep 10 bits. Give tl.dot input_precision='ieee', leave torch's "
@@ -31,6 +38,10 @@ _ERROR_BANDS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
 _WORST_TO_TYPICAL = 100
 _FEWEST_TO_TELL = 16
 _NEAR = 0.1
+_QUICK_REFERENCE_S, _SMALL_INPUTS_BYTES = 0.02, 1 << 28
+_BIAS = "look for a wrong scale or constant, and for a cast that does not round to nearest"
+_TOO_LARGE = "look for a wrong constant, a missing term, or a sum that is kept in half precision"
+_OR_DECLARE = "; if the error is meant, declare a tolerance"
 _AT_SCALE = "the dtype's default at this output's scale"
 
 
@@ -39,19 +50,66 @@ class DerivedTolerance(Check):
     order = 120
 
     def prepare_checker(self, checker: Checker) -> None:
+        self._remarks, self._first = checker.remarks, checker.first
+        self._whole = WholeErrors(checker.reference_results, checker.remarks)
         declared = checker.comparer.tolerances.declared
-        checker.comparer.tolerances = _DerivedTolerances(checker.reference_results, declared)
+        checker.comparer.tolerances = _DerivedTolerances(self._whole, declared)
+
+    def after_comparison(self, comparer: Comparer, inputs: InputSet, pairs: list[Pair]) -> None:
+        if inputs.is_made_up:
+            return
+        for pair in filter(accuracy.suits, pairs):
+            is_own = comparer.is_for_own_check(pair.name)
+            if is_own and comparer.uses_compare:
+                continue
+            is_declared = is_own or not comparer.tolerances.is_derived(pair.name)
+            if is_declared and inputs is not self._first:
+                continue  # One warning is enough.
+            self._whole.measure(inputs, pair)
+            if is_own and self._whole.is_another_answer(inputs, pair):
+                continue
+            if finding := self._whole.finding(inputs, pair):
+                self._report(inputs, pair, finding, is_declared)
+
+    def make_calls(self, checker: Checker) -> None:
+        """Put both sides' errors on record, if a run in float64 is cheap and cannot go wrong."""
+        is_quick = checker.reference.quickest_s < _QUICK_REFERENCE_S
+        is_cheap = is_quick and checker.first.arguments.nbytes <= _SMALL_INPUTS_BYTES
+        if checker.compares_values and is_cheap and not checker.reference.launches_triton:
+            with contextlib.suppress(TooLarge), memory.shortage_as_too_large("float64"):
+                self._whole.complete_record()
+
+    def _report(self, inputs: InputSet, pair: Pair, finding: str, is_declared: bool) -> None:
+        errors = self._whole.lines(inputs, pair)
+        if not is_declared and self._whole.has_exact(inputs, pair):
+            what = f"each element of {title_of(pair)} is within tolerance, but {finding}"
+            remedy = _BIAS if "biased" in finding or "truncates" in finding else _TOO_LARGE
+            violation = Violation(self.name, "\n".join([what, *errors]), f"{remedy}{_OR_DECLARE}")
+            violation.is_mismatch = True
+            raise violation
+        if inputs is self._first and not self._whole.results.is_random(inputs):
+            why = "the declared tolerance" if is_declared else "the tolerance of each element"
+            line = f"WEAK CHECK: {pair.name} meets {why}, but {finding}"
+            self._remarks.warn(";".join([line, *(text[1:] for text in errors)]))
 
 
 class _DerivedTolerances(OutputTolerances):
     """Tolerances at each output's scale.
 
-    The reference runs in float64 only after a mismatch, to widen the tolerance or explain it.
+    After a mismatch, the reference's result in float64 widens the tolerance or explains it.
     """
+
+    def __init__(self, whole: WholeErrors, declared: Tolerance) -> None:
+        super().__init__(whole.results, declared)
+        self._whole = whole
+
+    def is_derived(self, name: str) -> bool:
+        return not self.declared.of(name).given
 
     def details(self, inputs: InputSet, pair: Pair) -> list[str]:
         lines = super().details(inputs, pair)
         if is_inexact(pair.expected):
+            lines += self._whole.lines(inputs, pair) if lines else []
             lines += _hints(pair, self._reference_results.exact(inputs, pair))
         return lines
 
@@ -59,16 +117,17 @@ class _DerivedTolerances(OutputTolerances):
         if not is_inexact(pair.expected):
             return super()._describe_mismatch(inputs, pair)
         exact = self._reference_results.exact(inputs, pair)
-        if not self.declared.given:
+        if self.is_derived(pair.name):
             derived = _derived(pair, exact, self.of(inputs, pair))
             tolerance, _ = self._chosen[inputs][pair.name] = derived
             targets = (pair.expected,) if exact is None else (pair.expected, exact)
             if any(agree(pair.actual, target, tolerance) for target in targets):
                 return []
-        return [*super()._describe_mismatch(inputs, pair), *_hints(pair, exact)]
+        lines = super()._describe_mismatch(inputs, pair)
+        return [*lines, *self._whole.lines(inputs, pair), *_hints(pair, exact)]
 
     def _choose(self, inputs: InputSet, pair: Pair) -> tuple[Tolerance, str]:
-        if self.declared.given or not is_inexact(pair.expected):
+        if not self.is_derived(pair.name) or not is_inexact(pair.expected):
             return super()._choose(inputs, pair)
         scaled = tolerances.at_scale(pair.expected, pair.precision)
         return scaled, f"{scaled:.3g}, {_AT_SCALE}"

@@ -215,14 +215,14 @@ class Allocations(OperatorWatcher):
             return made
         return self._prepared(made, name.strip("_"), name in _UNINITIALISED)
 
-    def allocate_bytes(self, nbytes: int) -> torch.Tensor | None:
-        """Return memory in place of a cudaMalloc, or None to leave the request to CUDA."""
+    def allocate_bytes(self, nbytes: int, how: str = "cudaMalloc") -> torch.Tensor | None:
+        """Return memory in place of another allocator's, or None to leave the request to that."""
         if not nbytes or is_capturing():
             return None
         self._is_busy = True
         try:
             made = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
-            return self._prepared(made, "cudaMalloc", is_uninitialised=True)
+            return self._prepared(made, how, is_uninitialised=True)
         finally:
             self._is_busy = False
 

@@ -8,6 +8,8 @@ import torch
 CHUNK = 1 << 22
 # Up to here the host is quicker than a dozen launches, and loads none of torch's GPU modules.
 FOR_THE_HOST = 1 << 14
+# torch has no arithmetic for it, so it is compared by its codes, two to a byte.
+PACKED_FP4 = torch.float4_e2m1fn_x2
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -31,7 +33,11 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
 
 def writable(tensor: torch.Tensor) -> torch.Tensor:
     """Return the same memory as integers, without the repeats of an expanded tensor."""
-    tensor = as_integers(tensor)
+    return without_repeats(as_integers(tensor))
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view with one element along each axis that is expanded."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     shape = [size if step else min(size, 1) for size, step in axes]
     return tensor.as_strided(shape, tensor.stride())
@@ -71,12 +77,13 @@ def widen(values: torch.Tensor) -> torch.Tensor:
 
 
 def is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    """Return whether a tensor holds rounded numbers that torch can compute with."""
+    return (tensor.is_floating_point() and tensor.dtype != PACKED_FP4) or tensor.is_complex()
 
 
-def subset(tensor: torch.Tensor) -> torch.Tensor:
-    """Return some thousands of evenly spaced values, widened, on the host."""
-    step = tensor.numel() // FOR_THE_HOST | 1  # An odd step does not follow one column.
+def subset(tensor: torch.Tensor, count: int = FOR_THE_HOST) -> torch.Tensor:
+    """Return about `count` evenly spaced values, widened, on the host."""
+    step = tensor.numel() // count | 1  # An odd step does not follow one column.
     parts = [widen(chunk[::step].cpu()) for (chunk,) in chunks(tensor)]
     return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device="cpu")
 

@@ -8,7 +8,14 @@ import torch
 
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.settings import Tolerance
-from pytest_kernopt.harness.tensors.bits import FOR_THE_HOST, chunks, is_inexact, same_bits, widen
+from pytest_kernopt.harness.tensors.bits import (
+    FOR_THE_HOST,
+    PACKED_FP4,
+    chunks,
+    is_inexact,
+    same_bits,
+    widen,
+)
 from pytest_kernopt.harness.tensors.pairing import OutputMap, Pair, pair_up
 
 EXACT = Tolerance(0.0, 0.0)
@@ -51,7 +58,7 @@ class Interval:
     def suits(expected: Any) -> bool:
         """Return whether this is a small tensor of finite floats, as an interval needs."""
         is_small = is_plain(expected) and expected.numel() <= FOR_THE_HOST
-        is_small_float = is_small and expected.is_floating_point()
+        is_small_float = is_small and is_inexact(expected) and not expected.is_complex()
         return is_small_float and bool(expected.cpu().float().isfinite().all())
 
     def holds(self, actual: Any) -> bool:
@@ -87,10 +94,8 @@ def describe(pair: Pair, tolerance: Tolerance, allowed: str | None = None) -> st
     index = tuple(map(int, np.unravel_index(worst_at, tuple(expected.shape))))
     got_value, want_value = (_number(tensor[index].item()) for tensor in (actual, expected))
     place = f" at {list(index)}" if index else ""
-    dtype = str(expected.dtype).removeprefix("torch.")
     lines = [
-        f"{count:,} of {total:,} elements differ ({100 * count / total:.3g}%) "
-        f"in {pair.name} ({dtype}, shape {list(expected.shape)})",
+        f"{count:,} of {total:,} elements differ ({100 * count / total:.3g}%) in {title_of(pair)}",
         f"  worst error: {worst_error:.3g}{place}: got {got_value}, expected {want_value}",
     ]
     if masks:
@@ -102,6 +107,19 @@ def describe(pair: Pair, tolerance: Tolerance, allowed: str | None = None) -> st
     if allowed:
         lines.append(f"  allowed: {allowed}")
     return "\n".join(lines)
+
+
+def title_of(pair: Pair) -> str:
+    """Return an output's name, with its dtype and shape."""
+    is_packed = pair.precision == PACKED_FP4
+    dtype = "fp4 codes, two to a byte" if is_packed else str(pair.expected.dtype)
+    return f"{pair.name} ({dtype.removeprefix('torch.')}, shape {list(pair.expected.shape)})"
+
+
+def count_wrong(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> int:
+    """Count the elements that are not within the tolerance."""
+    parts = chunks(actual, expected)
+    return sum(int(_wrong(got, want, tolerance).count_nonzero()) for got, want in parts)
 
 
 def _wrong(got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from pytest_kernopt.harness.tensors.bits import PACKED_FP4
+
 # A result has what was returned under this name, and the arguments with results under theirs.
 OUTPUT = "output"
 OutputMap = Mapping[str, Any]
@@ -132,7 +134,8 @@ class _Walker:
             if actual.numel() != expected.numel():
                 self.pairing.misfits.append(f"{name} {odd}")
                 return
-            actual = _dense(actual).to(expected.device, expected.dtype).reshape(expected.shape)
+            actual = _dense(actual).to(expected.device, _dense(expected).dtype)
+            actual = actual.reshape(expected.shape)
         self.pairing.pairs.append(Pair(name, _dense(actual), _dense(expected), precision))
 
     def _misfit(self, name: str, ours: str, theirs: str) -> None:
@@ -156,6 +159,8 @@ def _odd_form(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == PACKED_FP4:
+        return tensor.view(torch.uint8)
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.layout != torch.strided:

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from pytest_kernopt.core.settings import Tolerance
-from pytest_kernopt.harness.tensors.bits import chunks, same_bits, subset, widen
+from pytest_kernopt.harness.tensors.bits import PACKED_FP4, chunks, same_bits, subset, widen
 from pytest_kernopt.harness.tensors.compare import EXACT, agree
 from pytest_kernopt.harness.tensors.pairing import Pair
 
@@ -21,7 +21,7 @@ _DEFAULTS = {8: Tolerance(1e-10, 1e-10), 4: Tolerance(1e-4, 1e-4), 2: Tolerance(
 _BFLOAT16 = Tolerance(1e-2, 1.6e-2)
 # Another order of operations can err several times as much. One rounding to fp8 is too coarse
 # to be multiplied so.
-_TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
+TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
 # Where a constant would pass, a candidate is held to this share of the output's spread.
 _SHARE_OF_SPREAD = 0.05
 # A repeated value is a fill if it is this many times larger than all others.
@@ -41,6 +41,8 @@ def default(dtype: torch.dtype) -> Tolerance:
     """Return the default tolerance of a dtype. Integers and booleans must be exact."""
     if dtype == torch.bfloat16:
         return _BFLOAT16
+    if dtype == PACKED_FP4:
+        return EXACT
     if dtype.is_floating_point and dtype.itemsize == 1:
         return Tolerance(1e-2, torch.finfo(dtype).eps)  # This is one step.
     if dtype.is_complex:
@@ -52,7 +54,7 @@ def at_scale(expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
     """Return the dtype's default, with its atol in proportion to the output."""
     if (tolerance := default(dtype)) == EXACT:
         return tolerance
-    sizes, fill = _sizes(expected)
+    sizes, fill = sizes_and_fill(expected)
     if not sizes.any():
         return tolerance
     has_quartile = len(sizes) > 1 and fill not in sizes
@@ -68,30 +70,48 @@ def widened(
 
     Return None if that error is too large for rounding, as when float64 draws other random numbers.
     """
-    rtol, own_rtol = tolerance.rtol or 0.0, default(dtype).rtol or 0.0
-    times = _TIMES_FOR_FP8 if dtype.itemsize == 1 else _TIMES_REFERENCE_ERROR
-    needed = beyond_rounding = 0.0
-    sizes, fill = _sizes(expected)
-    for ours, theirs in chunks(expected, exact):
-        size = widen(theirs).abs()
-        error = (widen(ours) - widen(theirs)).abs().where(widen(ours).abs() != fill, 0.0)
-        needed = max(needed, _finite_max(times * error - rtol * size))
-        beyond_rounding = max(beyond_rounding, _finite_max(error - own_rtol * size))
-    if beyond_rounding > min(0.1, 100 * own_rtol) * rms(sizes):
+    times = _TIMES_FOR_FP8 if dtype.itemsize == 1 else TIMES_REFERENCE_ERROR
+    beyond_rounding = atol_for(expected, exact, 1, default(dtype).rtol or 0.0)
+    if beyond_rounding > stable_within(dtype) * scale_of(expected):
         return None
-    return Tolerance(max(tolerance.atol or 0.0, needed), rtol)
+    needed = atol_for(expected, exact, times, tolerance.rtol or 0.0)
+    return Tolerance(max(tolerance.atol or 0.0, needed), tolerance.rtol or 0.0)
+
+
+def stable_within(dtype: torch.dtype) -> float:
+    """Return the share of an output's size beyond which a reference's error is not rounding."""
+    return min(0.1, 100 * (default(dtype).rtol or 0.0))
+
+
+def atol_for(values: torch.Tensor, exact: torch.Tensor, times: float, rtol: float) -> float:
+    """Return the atol with which a multiple of each finite error passes, leaving out a fill."""
+    needed, (_, fill) = 0.0, sizes_and_fill(values)
+    for ours, theirs in chunks(values, exact):
+        ours, theirs = widen(ours), widen(theirs)
+        error = (ours - theirs).abs().where(ours.abs() != fill, 0.0)
+        needed = max(needed, _finite_max(times * error - rtol * theirs.abs()))
+    return needed
 
 
 def to_spread(spread: float, centre: float, dtype: torch.dtype) -> Tolerance:
     """Return a tolerance that the constant `centre` cannot meet, for values `spread` from it."""
-    least_rtol = max(_steps(2, dtype), (default(dtype).rtol or 0) / 10)
     rtol = _SHARE_OF_SPREAD * spread / max(spread, centre)
-    return Tolerance(max(_SHARE_OF_SPREAD * spread, _smallest_step(dtype)), max(rtol, least_rtol))
+    return Tolerance(
+        max(_SHARE_OF_SPREAD * spread, _smallest_step(dtype)), max(rtol, _least_rtol(dtype))
+    )
 
 
 def to_change(change: float, dtype: torch.dtype) -> Tolerance:
     """Return a tolerance that an input cannot meet, for an output that lies `change` from it."""
     return Tolerance(max(_SHARE_OF_SPREAD * change, _smallest_step(dtype)), _steps(2, dtype))
+
+
+def two_steps(pair: Pair) -> Tolerance:
+    """Return a tolerance of two roundings, for values that each side has computed for itself."""
+    if default(pair.precision) == EXACT:
+        return EXACT
+    rtol = _least_rtol(pair.precision)
+    return Tolerance(rtol * scale_of(pair.expected) / 2, rtol)
 
 
 def is_close(pair: Pair) -> bool:
@@ -125,7 +145,12 @@ def rms(values: torch.Tensor) -> float:
     return float(values.abs().square().mean().sqrt()) if len(values) else 0.0
 
 
-def _sizes(expected: torch.Tensor) -> tuple[torch.Tensor, float]:
+def scale_of(tensor: torch.Tensor) -> float:
+    """Return the root mean square of a tensor's finite values, without a fill."""
+    return rms(sizes_and_fill(tensor)[0])
+
+
+def sizes_and_fill(expected: torch.Tensor) -> tuple[torch.Tensor, float]:
     """Return the magnitudes without a fill such as a masked score's -1e9, and that fill or NaN."""
     sizes = finite_subset(expected).abs()
     if len(sizes) < 2 or not sizes.any():
@@ -136,6 +161,10 @@ def _sizes(expected: torch.Tensor) -> tuple[torch.Tensor, float]:
     if is_largest.count_nonzero() > 1 and sizes.max() > _FILL_GAP * sizes[~is_largest].max():
         return sizes[~is_largest], float(sizes.max())
     return sizes, math.nan
+
+
+def _least_rtol(dtype: torch.dtype) -> float:
+    return max(_steps(2, dtype), (default(dtype).rtol or 0) / 10)
 
 
 def _steps(count: int, dtype: torch.dtype) -> float:

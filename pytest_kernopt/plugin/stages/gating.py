@@ -91,7 +91,7 @@ class Gate:
 
     def amend_reports(
         self,
-        worker: Worker,
+        usable_worker: Callable[[], Worker | None],
         item: pytest.Item,
         nextitem: pytest.Item | None,
         ran: Iterable[pytest.TestReport],
@@ -101,7 +101,7 @@ class Gate:
         From a passed call's report on they are held back, since the cases come with the last.
         """
         held = yield from reports.holding_back(ran, _is_passed_call)
-        if held and worker.usable:
+        if held and (worker := usable_worker()):
             compare = self._compare_with_saved
             if isinstance(self._baseline, CommitTiming):
                 compare = functools.partial(self._baseline.compare, worker, nextitem)

@@ -1,15 +1,16 @@
 """Sends kernel tests to the worker, and replaces the worker when a test has ruined it."""
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.settings import DEFAULT_TIMEOUT_S
+from pytest_kernopt.core.settings import DEFAULT_TIMEOUT_S, VariationPlan
 from pytest_kernopt.plugin import internals, markers, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.options import is_kernel_test
@@ -23,7 +24,13 @@ _PYTEST_TIMEOUT_S = pytest.StashKey[float]()
 class IsolatedRunner:
     """A plugin that runs each kernel test in the worker, and logs its reports here."""
 
-    def __init__(self, config: pytest.Config, sys_path: Sequence[str]) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        sys_path: Sequence[str],
+        plan_variations: Callable[[pytest.Item], VariationPlan],
+    ) -> None:
+        self._plan_variations = plan_variations
         self.gate: Gate | None = None
         self._config = config
         self._sys_path = sys_path
@@ -45,7 +52,7 @@ class IsolatedRunner:
 
     def worker(self) -> client.Worker:
         """Return a usable worker, which is started if need be."""
-        if self._worker is not None and not self._worker.usable:
+        if self._usable_worker() is None:
             self._stop_worker()
         if self._worker is None:
             self._worker = client.start_worker(self._config, self._sys_path)
@@ -56,6 +63,9 @@ class IsolatedRunner:
         if self.gate is not None:
             self.gate.stop()
         self._stop_worker()
+
+    def _usable_worker(self) -> client.Worker | None:
+        return self._worker if self._worker is not None and self._worker.usable else None
 
     def _stop_worker(self) -> None:
         worker, self._worker = self._worker, None
@@ -100,8 +110,7 @@ class IsolatedRunner:
             nextitem = None  # xdist does not say what comes after it.
         try:
             self._build_ahead()
-            worker = self.worker()
-            worker.collect(self._files)
+            self.worker().collect(self._files)
         except SetupError as error:
             item.session.shouldfail = "kernopt has no worker process"
             yield reports.make_report(item, "setup", str(error), "setup")
@@ -111,13 +120,34 @@ class IsolatedRunner:
         shape = markers.shape_param(item)
         tasks_limit_s = shape.timeout_s if shape is not None else None
         timeout_s = min(filter(None, limits), default=tasks_limit_s or DEFAULT_TIMEOUT_S)
-        ran = client.run_in_worker(worker, item, nextitem, timeout_s)
-        ran = self._sanitizing.amend_reports(item, ran)
+        ran = self._sanitizing.amend_reports(item, self._attempt(item, nextitem, timeout_s))
         if self.gate is not None:
-            ran = self.gate.amend_reports(worker, item, nextitem, ran)
+            ran = self.gate.amend_reports(self._usable_worker, item, nextitem, ran)
         yield from ran
-        if not worker.usable:
+        if self._usable_worker() is None:
             self._stop_worker()  # A hung kernel must not go on while other tests run.
+
+    def _attempt(
+        self, item: pytest.Item, nextitem: pytest.Item | None, timeout_s: float
+    ) -> Iterator[pytest.TestReport]:
+        """Run a test, and run it once more in a new worker if it ended in a `Trial`."""
+        worker = self.worker()
+        plan = dataclasses.replace(self._plan_variations(item), deadline_s=timeout_s)
+        ran = client.run_in_worker(worker, item, nextitem, timeout_s, variations=plan)
+        held = yield from reports.holding_back(ran, lambda report: worker.trial is not None)
+        if worker.trial is None or not held:
+            yield from held
+            return
+        is_problems = reports.attachment_of(held[0]).fault == "setup"
+        loss = None if is_problems else reports.message_of(held[0]).partition("\n")[0]
+        plan, worker.usable = dataclasses.replace(plan, lost=worker.trial, loss=loss), False
+        try:
+            self.worker().collect(self._files)
+        except SetupError:  # The next test will say why there is no worker.
+            yield from held
+            return
+        again = client.run_in_worker(self.worker(), item, nextitem, timeout_s, variations=plan)
+        yield from (report for report in again if report.when != "setup" or not report.passed)
 
     def _build_ahead(self) -> None:
         """Build a node's .cu files before its first test.

@@ -24,7 +24,7 @@ from pytest_kernopt.backends.triton.kernels import file_of_launch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.introspection import file_of_module, is_users, place_of
 from pytest_kernopt.core.records import CaseRecord, plain_value
-from pytest_kernopt.core.settings import DEFAULT_SEED, OtherVersion, Tolerance
+from pytest_kernopt.core.settings import DEFAULT_SEED, Allowance, OtherVersion, Tolerance
 from pytest_kernopt.harness.case import Case, Conditions, record_of
 from pytest_kernopt.harness.rerun import PairedCase, PairedVersion, RepeatedCase
 from pytest_kernopt.harness.result import Result
@@ -255,8 +255,9 @@ class Kernopt:
         reference: Callable[..., Any] | None = None,
         *,
         inputs: Callable[[], Any],
-        atol: float | None = None,
-        rtol: float | None = None,
+        atol: Allowance = None,
+        rtol: Allowance = None,
+        compare: Callable[..., Any] | None = None,
         name: str | None = None,
     ) -> Case:
         """Make a case from two functions.
@@ -266,8 +267,10 @@ class Kernopt:
             reference: The trusted function that the candidate must match, if there is one.
             inputs: A function that returns the arguments, as a tuple, a list or a single one. It
                 is called again after other seeds, so it should draw new values each time.
-            atol: The absolute tolerance, in place of the default.
-            rtol: The relative tolerance, in place of the default.
+            atol: The absolute tolerance, in place of the default, or a dict of them by output.
+            rtol: The relative tolerance, in the same forms.
+            compare: A function of `(actual, expected, *inputs)` that asserts or returns False if
+                a result is wrong. It takes the place of the tolerance.
             name: The name that tells this case from the test's others in tables.
 
         Returns:
@@ -294,6 +297,7 @@ class Kernopt:
             reference,
             make_inputs,
             tolerance,
+            compare=compare,
             candidate_model=model,
             may_share_inputs=True,
         )

@@ -21,6 +21,7 @@ import pytest
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device, Fault
+from pytest_kernopt.core.settings import Trial, VariationPlan
 from pytest_kernopt.plugin import benchmarks, internals, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.worker import process, protocol
@@ -50,6 +51,8 @@ class Worker:
         self, config: pytest.Config, start: protocol.Start, started: process.WorkerProcess
     ) -> None:
         self.usable = True
+        # If this is set after a test, that test ended in the middle of this trial.
+        self.trial: Trial | None = None
         self.process = started
         self._waiting: Waiting = lambda: announcing_wait(config)
         self._build_timeout_s = settings_of(config).build_timeout_s
@@ -79,13 +82,14 @@ class Worker:
 
         It raises WorkerLost if the worker dies, hangs or refuses the request.
         """
-        self._idle = False
+        self._idle, self.trial = False, None
         self.process.send(request)
         left_s, stage = request.timeout_s, "test"
         while True:
             began = time.monotonic()
             try:
-                limit_s = self._build_timeout_s if stage == "build" else left_s
+                trial_limit_s = self.trial.limit_s if self.trial else math.inf
+                limit_s = self._build_timeout_s if stage == "build" else min(left_s, trial_limit_s)
                 message = self._receive(stage, began + limit_s)
             except process.WorkerExited as exited:
                 what = f"crashed: the worker process {process.describe_exit(exited.returncode)}"
@@ -100,6 +104,8 @@ class Worker:
                 left_s -= time.monotonic() - began
             if isinstance(message, protocol.StageEntered):
                 stage = message.stage
+            elif isinstance(message, protocol.Trying):
+                self.trial = message.trial
             elif isinstance(message, protocol.Refused):
                 self.usable, self._idle = False, True
                 raise WorkerLost("setup", message.reason)
@@ -264,10 +270,14 @@ def files_of(items: Sequence[pytest.Item]) -> list[str]:
 
 
 def run_request(
-    item: pytest.Item, nextitem: pytest.Item | None, timeout_s: float, rerun: protocol.Rerun | None
+    item: pytest.Item,
+    nextitem: pytest.Item | None,
+    timeout_s: float,
+    rerun: protocol.Rerun | None,
+    variations: VariationPlan | None = None,
 ) -> protocol.RunTest:
     next_test = key_of(nextitem) if nextitem else None
-    return protocol.RunTest(key_of(item), next_test, timeout_s, rerun)
+    return protocol.RunTest(key_of(item), next_test, timeout_s, rerun, variations)
 
 
 def run_in_worker(
@@ -276,6 +286,7 @@ def run_in_worker(
     nextitem: pytest.Item | None,
     timeout_s: float,
     rerun: protocol.Rerun | None = None,
+    variations: VariationPlan | None = None,
 ) -> Iterator[pytest.TestReport]:
     """Run a test and yield its reports, down to its teardown's, whatever becomes of the worker."""
     config = item.config
@@ -283,7 +294,7 @@ def run_in_worker(
     phase: reports.Phase = "setup"
     phase_began = time.monotonic()
     try:
-        for message in worker.run(run_request(item, nextitem, timeout_s, rerun)):
+        for message in worker.run(run_request(item, nextitem, timeout_s, rerun, variations)):
             if isinstance(message, protocol.Report):
                 report = config.hook.pytest_report_from_serializable(
                     config=config,

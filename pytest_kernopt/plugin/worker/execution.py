@@ -17,6 +17,7 @@ from pytest_kernopt.backends.device import still_works, synchronize
 from pytest_kernopt.backends.torch.cuda_on_cpu import CudaOnCpu, why_it_needs_a_gpu
 from pytest_kernopt.core import errors
 from pytest_kernopt.core.records import CaseRecord
+from pytest_kernopt.core.settings import VariationPlan
 from pytest_kernopt.harness.case import Conditions
 from pytest_kernopt.harness.checks import built_in_checks
 from pytest_kernopt.harness.runtime import Runtime
@@ -81,6 +82,7 @@ class Execution:
         self.rerun: Rerun | None = None
         self.timeout_s: float | None = None
         self.exchange: Callable[[object], object] = lambda message: None
+        self.plan_variations: Callable[[pytest.Item], VariationPlan] = lambda item: VariationPlan()
         self._runtime = runtime
         self._why_not_timed = why_not_timed
         self._is_worker = is_worker
@@ -102,6 +104,7 @@ class Execution:
             skip=self._without_gpu.skip,
             on_benchmark_shape=shape is not None and shape.is_benchmark,
             wants_profile=markers.wants_profile(item),
+            variations=self.plan_variations(item),
         )
         cuda_on_cpu = self._without_gpu.cuda_on_cpu
         self._cases = Cases(item, conditions, self.rerun, cuda_on_cpu, self.exchange)

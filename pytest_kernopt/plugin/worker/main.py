@@ -21,6 +21,7 @@ from pytest_kernopt.backends.device import open_device, still_works
 from pytest_kernopt.backends.nvcc.build import build_ahead
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Stage, plain_value
+from pytest_kernopt.core.settings import VariationPlan
 from pytest_kernopt.plugin import benchmarks, internals, options, reports
 from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import SWEPT, settings_of
@@ -182,6 +183,7 @@ class WorkerRole:
         self._save_coverage = client.start_coverage(start.coverage)
         self._collection_errors: list[tuple[str, str]] = []
         self._execution.exchange = self._exchange
+        runtime.on_trial = lambda trial: link.send(protocol.Trying(trial))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -261,12 +263,14 @@ class WorkerRole:
         self, item: pytest.Item, nextitem: pytest.Item | None, request: protocol.RunTest
     ) -> None:
         self._execution.rerun, self._execution.timeout_s = request.rerun, request.timeout_s
+        self._execution.plan_variations = lambda item: request.variations or VariationPlan()
         try:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         except pytest.exit.Exception as exit_:
             self._link.send(protocol.ExitRequested(exit_.msg, exit_.returncode))
         self._save_coverage()
-        self._link.send(protocol.Finished(still_works(self._runtime.device)))
+        is_sound = still_works(self._runtime.device) and not self._runtime.is_spoiled
+        self._link.send(protocol.Finished(is_sound))
 
     def _exchange(self, message: object) -> object:
         self._link.send(message)

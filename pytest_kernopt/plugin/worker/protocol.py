@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pytest_kernopt.core.records import CaseRecord, Device, Record, Stage
-from pytest_kernopt.core.settings import OtherVersion
+from pytest_kernopt.core.settings import OtherVersion, Trial, VariationPlan
 from pytest_kernopt.runs.gate.checkout import FilesUsed
 
 # These lie in the worker's folder. The pipes are named, since ncu stands between the processes.
@@ -65,6 +65,7 @@ class RunTest(Record, frozen=True):
     next_test: TestKey | None
     timeout_s: float
     rerun: Rerun | None = None
+    variations: VariationPlan | None = None
 
 
 class Build(Record, frozen=True):
@@ -102,6 +103,12 @@ class StageEntered(Record, frozen=True):
     """The worker has entered or left a stage that does not count towards the test's deadline."""
 
     stage: Stage
+
+
+class Trying(Record, frozen=True):
+    """The worker has begun a trial, or with None has ended one and is still sound."""
+
+    trial: Trial | None
 
 
 class Report(Record, frozen=True):

@@ -1,0 +1,1 @@
+"""The comparisons that ship for `compare=`, and the way that any such function is called."""

@@ -1,0 +1,118 @@
+"""The errors of a case's outputs as a whole, with the runs of the reference that they take."""
+
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from pytest_kernopt.backends.torch.memory import is_plain
+from pytest_kernopt.harness.check import Remarks
+from pytest_kernopt.harness.reference import InputSet, ReferenceResults
+from pytest_kernopt.harness.tensors import accuracy
+from pytest_kernopt.harness.tensors.accuracy import Accuracy
+from pytest_kernopt.harness.tensors.jitter import Jitter
+from pytest_kernopt.harness.tensors.pairing import Pair, leaves
+
+# A result further from the reference's than this is no rounding of it.
+ANOTHER_ANSWER = 0.1
+
+
+@dataclass
+class _Output:
+    """What is known of one output on one set of inputs. It holds samples, which are small."""
+
+    accuracy: Accuracy
+    # This is the latest result's.
+    actual: np.ndarray
+    has_tried_float64: bool = False
+    jittered: list[np.ndarray] | None = None
+
+
+def accuracy_of(results: ReferenceResults, inputs: InputSet, pair: Pair) -> Accuracy:
+    """Return the measure for one of the reference's outputs on these inputs."""
+    tensors = inputs.arguments.tensors.items()
+    plain = {name: tensor for name, tensor in tensors if is_plain(tensor)}
+    return Accuracy(pair, plain, results.of(inputs).written.keys())
+
+
+class WholeErrors:
+    """The measuring and judging of one case's outputs. The first inputs' figures go on record."""
+
+    def __init__(self, results: ReferenceResults, remarks: Remarks) -> None:
+        self.results = results
+        self._first = results.reference.first
+        self._outputs = weakref.WeakKeyDictionary[InputSet, dict[str, _Output]]()
+        self._remarks = remarks
+        remarks.facts["errors"] = {}
+
+    def measure(self, inputs: InputSet, pair: Pair) -> None:
+        """Take the sample of a result, which the other methods then speak of."""
+        outputs = self._outputs.setdefault(inputs, {})
+        if pair.name not in outputs:
+            outputs[pair.name] = _Output(accuracy_of(self.results, inputs, pair), np.empty(0))
+        output = outputs[pair.name]
+        output.actual = output.accuracy.sample(pair.actual)
+        self._record(inputs, pair.name)
+
+    def is_another_answer(self, inputs: InputSet, pair: Pair) -> bool:
+        """Return whether the result is too far from the reference's to be a rounding of it."""
+        output = self._outputs[inputs][pair.name]
+        errors = output.accuracy.errors(output.actual)
+        return errors is None or errors.difference > ANOTHER_ANSWER
+
+    def has_exact(self, inputs: InputSet, pair: Pair) -> bool:
+        """Return whether the reference's own error is known."""
+        return self._with_float64(inputs, pair).accuracy.exact is not None
+
+    def finding(self, inputs: InputSet, pair: Pair) -> str | None:
+        """Return what is wrong with the result as a whole. The dearer runs are made only then."""
+        output = self._outputs[inputs][pair.name]
+        measure, actual = output.accuracy, output.actual
+        if not np.isfinite(actual).all() or measure.is_plainly_right(actual):
+            return None
+        if self._with_float64(inputs, pair).jittered is None and not measure.finding(actual):
+            return None
+        if output.jittered is None:
+            output.jittered = []
+            if pair.expected.itemsize > 1:
+                moved = self.results.jittered(
+                    inputs, Jitter(accuracy.rounding_size(pair.precision))
+                )
+                if (part := self.results.part_of(moved, inputs, pair)) is not None:
+                    output.jittered.append(measure.sample(part))
+        return measure.finding(actual, output.jittered)
+
+    def lines(self, inputs: InputSet, pair: Pair) -> list[str]:
+        """Return a line with both sides' errors for a result that fails, if it has such errors."""
+        if not accuracy.suits(pair):
+            return []
+        self.measure(inputs, pair)
+        output = self._with_float64(inputs, pair)
+        self._record(inputs, pair.name, has_failed=True)
+        errors = output.accuracy.errors(output.actual)
+        # The sample may have missed the few elements that are wrong.
+        return [accuracy.describe_errors(errors)] if errors and errors.difference else []
+
+    def complete_record(self) -> None:
+        """Add the errors against float64 to the figures on record."""
+        pairs = leaves(
+            self.results.expected(self._first, tuple(self.results.of(self._first).whole))
+        )
+        for name in self._outputs.get(self._first, {}):
+            self._with_float64(self._first, pairs[name])
+        self.results.forget_float64()
+
+    def _with_float64(self, inputs: InputSet, pair: Pair) -> _Output:
+        output = self._outputs[inputs][pair.name]
+        if not output.has_tried_float64 and output.accuracy.exact is None:
+            output.has_tried_float64 = True
+            output.accuracy.use_exact(self.results.exact(inputs, pair))
+            self._record(inputs, pair.name)
+        return output
+
+    def _record(self, inputs: InputSet, name: str, has_failed: bool = False) -> None:
+        output = self._outputs[inputs][name]
+        if (inputs is self._first or has_failed) and (
+            errors := output.accuracy.errors(output.actual)
+        ):
+            self._remarks.facts["errors"] = {**self._remarks.facts["errors"], name: errors}
