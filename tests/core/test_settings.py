@@ -13,7 +13,7 @@ from pytest_kernopt.runs.history.records import checks_off_in_scope
 
 
 @pytest.mark.parametrize(
-    "bad", [-1, -1e-9, math.nan, "1e-3", [1], {"output": 1}, 1j, torch.ones(2)]
+    "bad", [-1, -1e-9, math.nan, "1e-3", [1], {"output": -1}, 1j, torch.ones(2)]
 )
 def test_a_bad_tolerance_is_named(bad):
     with pytest.raises(SetupError, match=r"^rtol .*from 0 up"):

@@ -1,5 +1,8 @@
 """The lane for machines with no GPU: what runs there, and what is skipped and never passed."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 pytestmark = pytest.mark.no_worker
@@ -14,10 +17,12 @@ KERNELS = """
         for start in range(0, size, min(BLOCK, 16) if HOW == "any_block" else 16):
             offsets = start + tl.arange(0, BLOCK)
             values = tl.load(x + offsets, offsets < size)
-            if HOW == "libdevice": values = libdevice.abs(values)
+            if HOW == "libdevice": values = libdevice.j0(values)
             if HOW == "cuda": values += 0 * tl.extra.cuda.num_warps()
             if HOW == "asm":
                 values = tl.inline_asm_elementwise("", "=r,r", [values], tl.float32, True, 1)
+            if HOW == "atomic": tl.atomic_add(y + offsets, values.to(tl.bfloat16), offsets < size)
+            if HOW == "rtz": values = values.to(tl.float16, fp_downcast_rounding="rtz")
             tl.store(y + offsets, values, offsets < size)
 
     def check(kernopt, how="", dtype=torch.float32, blocks=(16,), programs=1):
@@ -50,8 +55,8 @@ def test_the_interpreter(project):
     def test_loop(kernopt): check(kernopt, dtype=torch.float16)
     def test_good_configurations(kernopt): check(kernopt, "any_block", blocks=(2, 16, 8, 1, 32))
     def test_one_bad_configuration(kernopt): check(kernopt, blocks=(16, 32, 8))
-    def test_bfloat16(kernopt): check(kernopt, dtype=torch.bfloat16)
-    def test_fp8(kernopt): check(kernopt, dtype=torch.float8_e4m3fn)
+    def test_atomic(kernopt): check(kernopt, "atomic", torch.bfloat16)
+    def test_rtz(kernopt): check(kernopt, "rtz")
     def test_libdevice(kernopt): check(kernopt, "libdevice")
     def test_cuda(kernopt): check(kernopt, "cuda")
     def test_asm(kernopt): check(kernopt, "asm")
@@ -76,18 +81,29 @@ def test_the_interpreter(project):
         **dict.fromkeys(("loop", "good_configurations", "still_works", "floats"), "PASSED"),
         "one_bad_configuration": "FAILED",
         **dict.fromkeys(
-            ("bfloat16", "fp8", "libdevice", "cuda", "asm", "hours", "driver", "stream"), "SKIPPED"
+            ("atomic", "rtz", "libdevice", "cuda", "asm", "hours", "driver", "stream"), "SKIPPED"
         ),
     }
     result.stdout.fnmatch_lines(
         [
             "  with copy configured as BLOCK: 8, *",
-            "NOT RUN: 1 test: Triton's interpreter gets bfloat16 wrong",
-            "NOT RUN: 1 test: Triton's interpreter lacks libdevice.abs",
+            "NOT RUN: 1 test: Triton's interpreter has no atomics for bfloat16",
+            "NOT RUN: 1 test: Triton's interpreter lacks libdevice.j0",
             "NOT RUN: 1 test: Triton's interpreter would not finish by the deadline*",
             "NOT RUN: 1 test: test_*.py, line *, calls CUDA itself: *",
         ]
     )
+
+
+def test_the_interpreter_computes_as_a_gpu_does(project):
+    shutil.copy(Path(__file__).with_name("triton_arithmetic.py"), project.path)
+    result = project.run("triton_arithmetic.py")
+    assert result.parseoutcomes().keys() == {"passed"}
+
+
+@pytest.mark.gpu
+def test_a_gpu_computes_as_the_interpreter_does(project):
+    test_the_interpreter_computes_as_a_gpu_does(project)
 
 
 def test_code_with_cuda_written_into_it(project):

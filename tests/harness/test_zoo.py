@@ -9,7 +9,7 @@ import pytest
 
 ZOO = Path(__file__).parents[1] / "zoo"
 KINDS = sorted(path.stem.removeprefix("zoo_") for path in ZOO.glob("zoo_*.py"))
-ALARMS = ("WEAK CHECK", "TOO FAST", "NOT CHECKED")
+ALARMS = ("WEAK CHECK", "TOO FAST", "NOT CHECKED", "FRAGILE")
 # What each session found, by its kind and whether it had a GPU.
 _sessions = {}
 

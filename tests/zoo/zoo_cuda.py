@@ -64,3 +64,19 @@ def test_double(kernel, dimensions):
 )
 def test_softmax(kernel, dimensions):
     kernel.check()
+
+
+@pytest.mark.kernel("streamed.cu", ref="double_reference.py")
+@pytest.mark.parametrize(
+    "dimensions",
+    [
+        pytest.param({"n": 1000, "specimen": number}, id=name, marks=mark)
+        for number, name, mark in [
+            (0, "on_its_stream", ()),
+            (1, "launch", faulty("graph", "on the caller's stream")),
+            (2, "memset", faulty("graph", "on the caller's stream")),
+        ]
+    ],
+)
+def test_streams(kernel, dimensions):
+    kernel.check(on="graph")

@@ -82,7 +82,7 @@ def test_the_expected_value_of_a_mean(kernopt):
 
 @faulty("decoys", "so would a decoy")
 def test_a_small_update_that_is_never_made(kernopt):
-    updating(kernopt, lambda weights, gradients: None).check()
+    updating(kernopt, lambda weights, gradients: None).check(atol=1e-4, rtol=1e-4)
 
 
 @remarked("WEAK CHECK: weights would pass with weights as it was")

@@ -29,7 +29,7 @@ _ONLY_ADDRESSES = "Triton's interpreter ran only the first and last programs, to
 Grow = Callable[[int], CaseSpec]
 
 
-class _CannotGrow(Exception):
+class _CannotGrow(errors.KernoptError):
     """The problem cannot be made that large in this way, for the reason given."""
 
 

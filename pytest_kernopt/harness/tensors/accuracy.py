@@ -250,7 +250,9 @@ class Accuracy:
         whole_steps, rest = np.divmod(abs(exact), steps)
         is_cut = abs(values) == whole_steps * steps
         rounds_up = rest > 0.5 * steps
-        if len(np.unique(exact[rounds_up])) < _FEWEST_TRUNCATED:
+        # A factor just above 1 that is rounded away leaves rests in a narrow range.
+        is_spread = (rest >= 0.75 * steps).any() and ((rest > 0) & (rest <= 0.25 * steps)).any()
+        if not is_spread or len(np.unique(exact[rounds_up])) < _FEWEST_TRUNCATED:
             return False
         return bool(min(is_cut[rounds_up].mean(), is_cut.mean()) > _TRUNCATED_SHARE)
 

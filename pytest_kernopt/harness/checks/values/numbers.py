@@ -126,9 +126,9 @@ _CHEAP = (
     _Kind(
         "a large offset", "cancellation, as in E[x^2] - E[x]^2, or an overflow", _offset, _is_wide
     ),
+    _Kind("rows that differ in scale", _PARTS, _larger_half(0), _has_places),
     _Kind("a zero row", f"a division by zero: {_EPSILON}", _zero_row, _has_places),
     _Kind("values of both signs", _SIGNS, _centre, lambda x: x.values.min() * x.values.max() >= 0),
-    _Kind("rows that differ in scale", _PARTS, _larger_half(0), _has_places),
     _Kind("large values", f"a wrong constant, or {_OVERFLOW}", _scaled(lambda _: _LARGE)),
 )
 _FURTHER = (

@@ -33,7 +33,8 @@ _FAST_MATH, _FAST_MATH_IN_FLOAT64 = 1e-6, 1e-14
 _NOISE_TIMES_FAST_MATH = 10
 _TIMES_JITTER, _TIMES_USUAL = 6, 4
 # One draw can move a small output little by chance, or leave a tie as it was.
-_DRAWS, _DRAWS_FOR_INTEGERS = 3, 6
+_LEAST_DRAWS, _MOST_DRAWS, _DRAWS_FOR_INTEGERS = 3, 12, 6
+_NARROWLY = 30
 # NaN or infinity is wrong even where the reference is this far from float64.
 _STABLE_ENOUGH_FOR_NAN = 0.5
 # An output within this factor of overflowing may overflow in a right kernel.
@@ -117,18 +118,29 @@ class FloatOutput:
                 measure.use_exact(exact)
         if self._fault_so_far() is None:
             return None
-        draws = _DRAWS if is_finite else 1
-        for moved in _jittered(self._results, self._inputs, pair, self._jitter, draws):
+        draws = _jittered(self._results, self._inputs, pair, self._jitter, _MOST_DRAWS)
+        for count, moved in enumerate(draws, 1):
             self._allow(pair.expected if exact is None else exact, moved, _TIMES_JITTER)
             if measure:
                 self._jittered_samples.append(measure.sample(moved))
             if (fault := self._fault_so_far()) is None:
                 return None
+            if not is_finite or (count >= _LEAST_DRAWS and not self._misses_narrowly()):
+                break
         errors = measure.errors(self._sample) if measure else None
         return f"{fault}\n{accuracy.describe_errors(errors)}" if errors else fault
 
     def _allow(self, one: torch.Tensor, other: torch.Tensor, times: float) -> None:
         self._atol = max(self._atol, tolerances.atol_for(one, other, times, self._rtol))
+
+    def _misses_narrowly(self) -> bool:
+        """Return whether some element is out of tolerance, and a larger draw could bring it in."""
+        pair = self._pair
+        is_within, is_near = (
+            agree(pair.actual, pair.expected, Tolerance(times * self._atol, self._rtol))
+            for times in (1, _NARROWLY)
+        )
+        return is_near and not is_within
 
     def _fault_so_far(self) -> str | None:
         pair, measure, tolerance = self._pair, self._measure, Tolerance(self._atol, self._rtol)
