@@ -1,6 +1,7 @@
 """What the default checks cost on the sum example: python benchmarks/check_cost.py (needs a GPU)
 
-One session checks and times every shape with all checks off and with the defaults, in turns.
+One session checks and times every shape with all checks off, with the defaults but for the
+numeric ones, and with the defaults, in turns.
 """
 
 import collections
@@ -12,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-MOST_ADDED_S, MOST_SHIFT = 0.3, 0.02
+MOST_ADDED_S, MOST_FOR_NUMERICS_S, MOST_SHIFT = 0.3, 0.1, 0.02
 # Fixed, or the luck of the stopping rule would drown the difference.
 COUNTS = ("--kernopt-warmup=40", "--kernopt-repeat=160")
 TEST = """
@@ -20,7 +21,7 @@ import json, time
 import pytest
 
 @pytest.mark.kernel("sum_atomic.py")
-@pytest.mark.parametrize("off", ["all", ""])
+@pytest.mark.parametrize("off", ["all", "tolerance,values", ""])
 @pytest.mark.parametrize("turn", range(8))
 def test_cost(kernel, shape, turn, off):
     began = time.perf_counter()
@@ -49,18 +50,20 @@ def measure(folder: Path) -> dict[int, dict[str, list[float]]]:
     }
 
 
-def report(size: int, without: list[float], checked: list[float]) -> bool:
+def report(size: int, by_off: dict[str, list[float]]) -> bool:
+    without, checked = by_off["all"], by_off[""]
     added_s, shift = checked[0] - without[0], 0.0
-    line = f"{size:>10,}: {added_s:+.3f} s"
+    numerics_s = checked[0] - by_off["tolerance,values"][0]
+    line = f"{size:>10,}: {added_s:+.3f} s, of which tolerance and values {numerics_s:+.3f} s"
     if len(checked) > 1:
         shift = checked[1] / without[1] - 1
         line += f"; device {without[1]:.2f} to {checked[1]:.2f} us ({shift:+.2%})"
         line += f"; host {without[2]:.1f} to {checked[2]:.1f} us"
     print(line)
-    return added_s <= MOST_ADDED_S and abs(shift) < MOST_SHIFT
+    return added_s <= MOST_ADDED_S and numerics_s <= MOST_FOR_NUMERICS_S and abs(shift) < MOST_SHIFT
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        met = [report(size, by["all"], by[""]) for size, by in measure(Path(scratch)).items()]
+        met = [report(size, by) for size, by in measure(Path(scratch)).items()]
     sys.exit(0 if all(met) else "a target is missed")

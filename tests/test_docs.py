@@ -81,7 +81,7 @@ def add_problem(project):
 def test_the_commands(project, page):
     furnish(project, page)
     # The commands are the subject here, and the checks' repeated calls would be most of the time.
-    project.write("pytest.ini", "[pytest]\nkernopt_checks_off = state, timed, decoys")
+    project.write("pytest.ini", "[pytest]\nkernopt_checks_off = state, timed, decoys, values")
     on_a_cpu = (tuple(word for word in each if word not in LEFT_OUT) for each in commands(page))
     for program, *arguments in dict.fromkeys(on_a_cpu):
         if arguments[0] == "optimize":  # In the interpreter, `init`'s kernel is not timed.
@@ -132,6 +132,13 @@ def test_the_snippets(project):
     result = project.run("-k", "not size100000")
     # The README's first test reads a time, which the interpreter does not give.
     result.assert_outcomes(passed=6, skipped=1)
+
+
+def test_the_comparisons_page(project):
+    project.write("test_page.py", blocks("docs/comparisons.md", "python")[0])
+    result = project.run("--kernopt-strict")
+    result.assert_outcomes(passed=2)
+    result.stdout.no_fnmatch_line("FRAGILE*")
 
 
 def test_the_tuners_marks_are_found(project):

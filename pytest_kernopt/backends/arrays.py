@@ -66,8 +66,10 @@ def _to_tensor(array: Any, library: str) -> torch.Tensor:
 
     if library == "Numba":  # Its arrays have the CUDA array interface in DLPack's place.
         return torch.as_tensor(array, device="cuda")
-    if library == "CuPy" and min(array.strides, default=0) < 0:  # torch has no negative strides.
-        array = array.copy()
+    strides = array.strides if library == "CuPy" else ()
+    if backward := [axis for axis, stride in enumerate(strides) if stride < 0]:
+        # torch has no negative strides.
+        return _to_tensor(sys.modules["cupy"].flip(array, backward), library).flip(backward)
     return torch.utils.dlpack.from_dlpack(array)
 
 

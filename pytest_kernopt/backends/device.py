@@ -153,10 +153,19 @@ def seed_torch(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def keeping_the_random_state() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def keeping_the_random_state() -> Iterator[None]:
     """Undo the seeding in a block, or a test that draws inputs in a loop would get the same."""
     import torch
 
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    forked: contextlib.AbstractContextManager[object] = torch.random.fork_rng(gpus)
-    return forked
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield
+    finally:
+        # After a fault on the GPU this raises too, and would hide the block's own error.
+        with contextlib.suppress(RuntimeError):
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)

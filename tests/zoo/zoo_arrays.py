@@ -2,6 +2,7 @@
 
 import os
 
+import numpy
 import pytest
 import torch
 from parts import faulty, gpu, normal, remarked
@@ -107,7 +108,9 @@ def test_cupys_own_libraries(kernopt, cupy):
 
 @gpu
 @remarked("NOT CHECKED: bounds, as its output lies in memory from Numba")
-def test_numba(kernopt):
+def test_numba(kernopt, monkeypatch):
+    # Some releases of numba-cuda still look for this name, which numpy 2.5 has dropped.
+    monkeypatch.setattr(numpy, "row_stack", numpy.vstack, raising=False)
     cuda = pytest.importorskip("numba.cuda")
 
     @cuda.jit

@@ -114,7 +114,7 @@ def _is_wide(given: Input) -> bool:
 
 _OVERFLOW = "an overflow, as in exp with no maximum taken off, or a square in half precision"
 _EPSILON = "a missing or wrong epsilon"
-_SIGNS = "a missing clamp or abs, or a maximum or a masked load that starts from zero"
+_SIGNS = "a missing clamp or abs, a maximum that starts from zero, or a narrow accumulator"
 _PARTS = "a part that is never read, or a scale or maximum that parts wrongly share"
 # They are tried in this order, so those that find the most faults come first.
 _CHEAP = (
