@@ -183,7 +183,9 @@ def test_the_doctor_says_it_too(project):
 def test_every_target_in_the_source_is_listed_here():
     backends = (Path(pytest_kernopt.__file__).parent / "backends").rglob("*.py")
     source = "".join(path.read_text() for path in backends)
-    names = re.findall(r'"(?:(?:triton|torch)[\w.]*:|{MODULE}:|{builder})(?:\w*\.)?(\w+)"', source)
+    names = re.findall(
+        r'"(?:(?:triton|torch)[\w.]*:|{_?MODULE}:|{builder})(?:\w*\.)?(\w+)"', source
+    )
     listed = {
         re.split("[.:]", target)[-1] for target in (*ANYWHERE, *INTERPRETED, *ON_A_GPU, *ON_USE)
     }

@@ -50,7 +50,7 @@ def _brief(
     """Return what the agent is told at one step."""
     rules = [
         f"Edit {code(kernel)}, a copy of the fastest version so far, and its helpers in this "
-        "folder. Keep its entry point and its results.",
+        "folder. Keep its entry point and its results, on huge, tiny and negative values too.",
         "Change no file outside this folder. A step that changes the reference, the tests or the "
         "run is undone.",
         "Make one change, aimed at the main finding of the last full profile. Do not stack tricks.",

@@ -109,7 +109,7 @@ class Values(Check):
         yield from numbers.cheap(tensors)
         yield from masks.at_their_edges(tensors)
         if tries_all:
-            yield from numbers.further(tensors, checker)
+            yield from numbers.further(tensors, checker.reference_results.reads)
             yield from unread.with_nan(tensors, checker)
 
     @contextlib.contextmanager

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.checks.values.variation import Change, Input, Variation
 
 # The factors are powers of two, so that scaling adds no rounding of its own.
@@ -25,6 +24,11 @@ class _Kind(NamedTuple):
     cause: str
     change: Change
     suits: Callable[[Input], bool] = lambda given: True
+    # If set, it multiplies values, which a tensor that fills its dtype's range has no room for.
+    enlarges: bool = False
+
+    def applies_to(self, given: Input) -> bool:
+        return self.suits(given) and (not self.enlarges or _room(given) > 1)
 
 
 def _power_of_two(value: float) -> float:
@@ -121,15 +125,20 @@ _CHEAP = (
     _Kind(
         "all negative values", _SIGNS, lambda x, _: x.abs_().neg_(), lambda x: x.values.max() > 0
     ),
-    _Kind("very large values", _OVERFLOW, _larger(_VERY_LARGE)),
+    _Kind("very large values", _OVERFLOW, _larger(_VERY_LARGE), enlarges=True),
     _Kind("tiny values", f"{_EPSILON}, or an underflow", _smaller(_TINY), _is_wide),
     _Kind(
         "a large offset", "cancellation, as in E[x^2] - E[x]^2, or an overflow", _offset, _is_wide
     ),
-    _Kind("rows that differ in scale", _PARTS, _larger_half(0), _has_places),
+    _Kind("rows that differ in scale", _PARTS, _larger_half(0), _has_places, enlarges=True),
     _Kind("a zero row", f"a division by zero: {_EPSILON}", _zero_row, _has_places),
     _Kind("values of both signs", _SIGNS, _centre, lambda x: x.values.min() * x.values.max() >= 0),
-    _Kind("large values", f"a wrong constant, or {_OVERFLOW}", _scaled(lambda _: _LARGE)),
+    _Kind(
+        "large values",
+        f"a wrong constant, or {_OVERFLOW}",
+        _scaled(lambda _: _LARGE),
+        enlarges=True,
+    ),
 )
 _FURTHER = (
     _Kind(
@@ -142,14 +151,21 @@ _FURTHER = (
     _Kind("very tiny values", f"{_EPSILON}, or an underflow", _smaller(_VERY_TINY), _is_wide),
     _Kind("constant values", f"{_EPSILON}, or a sum that is kept in half precision", _constant),
     _Kind("constant rows", "a sum that is kept in half precision", _constant_rows, _is_half_matrix),
-    _Kind("a few large outliers", f"a missing clamp, or {_OVERFLOW}", _outliers),
+    _Kind("a few large outliers", f"a missing clamp, or {_OVERFLOW}", _outliers, enlarges=True),
     _Kind(
         "columns that differ in scale",
         f"a running sum that is not rescaled, {_PARTS}",
         _larger_half(-1),
         lambda given: _has_places(given) and len(_long_axes(given.tensor)) > 1,
+        enlarges=True,
     ),
-    _Kind("a large last row and column", "a tail that is never read", _larger_ends, _has_places),
+    _Kind(
+        "a large last row and column",
+        "a tail that is never read",
+        _larger_ends,
+        _has_places,
+        enlarges=True,
+    ),
 )
 
 
@@ -158,18 +174,21 @@ def cheap(inputs: Sequence[Input]) -> Iterator[Variation]:
     return _together(_CHEAP, _with_numbers(inputs))
 
 
-def further(inputs: Sequence[Input], checker: Checker) -> Iterator[Variation]:
-    """Yield the other variations, and each variation on each tensor in turn."""
+def further(inputs: Sequence[Input], is_read: Callable[[str], bool]) -> Iterator[Variation]:
+    """Yield the other variations, and each variation on each tensor in turn.
+
+    `is_read` tells whether the reference reads an argument.
+    """
     numbers = _with_numbers(inputs)
     yield from _together(_FURTHER, numbers)
     for kind in (*_CHEAP, *_FURTHER):
-        suited = [given for given in numbers if kind.suits(given)]
+        suited = [given for given in numbers if kind.applies_to(given)]
         for given in suited if len(suited) > 1 else ():
             yield Variation(kind.name, kind.cause, _keeping(kind.change), [given], is_single=True)
     for given in inputs:
         is_constant = given.sample.min() == given.sample.max()
         if is_constant and given.tensor.is_floating_point():
-            if checker.reference_results.reads(given.name):
+            if is_read(given.name):
                 cause = "an input or a term that is ignored, since it was all ones or all zeros"
                 yield Variation("unequal values", cause, _unequal, [given], is_single=True)
         elif given.tensor.dtype in (torch.int8, torch.uint8) and not given.two_values:
@@ -181,7 +200,7 @@ def further(inputs: Sequence[Input], checker: Checker) -> Iterator[Variation]:
 
 def _together(kinds: Sequence[_Kind], numbers: Sequence[Input]) -> Iterator[Variation]:
     for kind in kinds:
-        if suited := [given for given in numbers if kind.suits(given)]:
+        if suited := [given for given in numbers if kind.applies_to(given)]:
             yield Variation(kind.name, kind.cause, _keeping(kind.change), suited)
 
 
