@@ -69,7 +69,7 @@ def _to_tensor(array: Any, library: str) -> torch.Tensor:
     strides = array.strides if library == "CuPy" else ()
     if backward := [axis for axis, stride in enumerate(strides) if stride < 0]:
         # torch has no negative strides.
-        return _to_tensor(sys.modules["cupy"].flip(array, backward), library).flip(backward)
+        return _to_tensor(sys.modules["cupy"].flip(array, tuple(backward)), library).flip(backward)
     return torch.utils.dlpack.from_dlpack(array)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -138,26 +138,29 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Trial:
-    """A variation that the `values` check tries unasked, so that its outcome must fail nothing."""
+    """A call that the `values` check makes unasked, so that its outcome must fail nothing."""
 
     case: str
-    variation: str
+    # With None, it repeats the first call, to see whether the variations have left a trace.
+    variation: str | None
     # It counts as a hang after this long.
     limit_s: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class VariationPlan:
-    """What the `values` check of one test is told, besides whether it is on."""
+    """What the `values` check is told for one test, besides whether it is on."""
 
     # If set, it tries every variation, and not only the cheap ones.
     is_thorough: bool = False
-    # A mismatch fails on these variations, which are listed by the name of the case.
-    held: Mapping[str, Collection[str]] = field(default_factory=dict)
-    # This trial ruined the test's first worker. If the candidate did that, `loss` says how.
-    lost: Trial | None = None
-    loss: str | None = None
+    # These are the run's baseline's outcomes, by case and by variation, if there is a baseline.
+    baseline: Mapping[str, Mapping[str, str]] | None = None
+    # An earlier attempt at the test ended in each of these trials, with this fault.
+    lost: Mapping[Trial, str] = field(default_factory=dict)
+    may_begin_trials: bool = True
     deadline_s: float = DEFAULT_TIMEOUT_S
+    # The test's cases have spent this long on variations so far.
+    spent_s: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -190,14 +190,15 @@ class Comparer:
             return agree(pair.actual, pair.expected, self.tolerances.of(inputs, pair))
         if not any(pair.expected is tensor for tensor in tensors_in(expected)):
             return False  # It is a number or an array, which cannot be swapped.
-        return self.own_check_accepts(inputs, clone(expected, {id(pair.expected): pair.actual}))
+        result = clone(expected, {id(pair.expected): pair.actual})
+        return self.complaint_of_own_check(inputs, result) is None
 
-    def own_check_accepts(self, inputs: InputSet, result: OutputMap) -> bool:
-        """Return whether the own check passes this result. If it raises, it does not."""
+    def complaint_of_own_check(self, inputs: InputSet, result: OutputMap) -> str | None:
+        """Return what the own check has against this result, or None. Raising counts against it."""
         try:
-            return self._complaint(inputs, result) is None
-        except SetupError:
-            return False
+            return self._complaint(inputs, result)
+        except SetupError as error:
+            return f"it raised {error.__cause__ or error!r}"
 
     def is_for_own_check(self, name: str) -> bool:
         """Return whether the own check judges the output of this name."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
+from pytest_kernopt.core.introspection import OUR_FOLDER, file_of
 from pytest_kernopt.core.settings import Tolerance, VariationPlan
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.spec import as_result
@@ -35,6 +36,9 @@ class CheckOptions:
                 f"compare is {self.compare!r:.60}. Give a function of (actual, expected, *inputs), "
                 "such as pytest_kernopt.compare.ties()."
             )
+        is_ours = (file_of(self.compare) or "").startswith(OUR_FOLDER)
+        if is_ours and (name := getattr(self.compare, "__name__", "compare")) != "compare":
+            raise SetupError(f"compare.{name} makes a comparison. Call it: compare.{name}(...).")
 
     def in_place_names(self, arguments: Arguments) -> list[str]:
         """Return the names of all that `in_place` stands for among these arguments."""

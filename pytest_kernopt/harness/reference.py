@@ -15,7 +15,7 @@ from pytest_kernopt.backends.device import seed_torch, synchronize
 from pytest_kernopt.backends.patching import assigned
 from pytest_kernopt.backends.torch import flags, memory
 from pytest_kernopt.backends.torch.device_asserts import AssertsOnHost
-from pytest_kernopt.backends.torch.hooks import write_count
+from pytest_kernopt.backends.torch.hooks import without_compiling, write_count
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.backends.triton.kernels import launched_functions
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
@@ -161,14 +161,14 @@ class ReferenceRunner:
             with self.running("the reference in float64"):
                 wider = {}
                 for name, tensor in arguments.tensors.items():
-                    if jitter is not None and jitter.suits(tensor):
-                        wider[name] = jitter.moved(tensor)
+                    if jitter is not None and jitter.moves(name):
+                        wider[name] = jitter.moved(name, tensor)
                     elif (widened := mode.widened(tensor)) is not tensor:
                         wider[name] = widened.detach()
                 theirs = arguments.copy(wider)
                 for name, tensor in theirs.tensors.items():
                     tensor.requires_grad_(arguments.tensors[name].requires_grad)
-                with mode.active(), self.on_other_values(jitter is not None):
+                with mode.active(), without_compiling(), self.on_other_values(jitter is not None):
                     returned = self.call(theirs)
         except SetupError:
             synchronize(self.runtime.device)
@@ -272,6 +272,10 @@ class ReferenceResults:
         """Free the result in float64, which is large."""
         self._in_float64.clear()
 
+    def jitter(self, size: float) -> Jitter:
+        """Return a source of relative changes of this size, for `jittered`."""
+        return Jitter(size, self.reference.first.arguments.tensors)
+
     def jittered(self, inputs: InputSet, jitter: Jitter) -> ReferenceResult | None:
         """Return the result for inputs that are moved a little, in float64 if the reference can.
 
@@ -280,10 +284,10 @@ class ReferenceResults:
         arguments = inputs.arguments
         if self.in_float64(inputs) is not None:
             return self._run_in_float64(inputs, jitter)
-        suited = {name: one for name, one in arguments.tensors.items() if jitter.suits(one)}
+        suited = {name: one for name, one in arguments.tensors.items() if jitter.moves(name)}
         try:
             with self.reference.on_other_values(), memory.shortage_as_too_large("the reference"):
-                moved = {name: jitter.rounded(tensor) for name, tensor in suited.items()}
+                moved = {name: jitter.rounded(name, tensor) for name, tensor in suited.items()}
                 return self.reference.run(arguments.copy(moved))
         except SetupError:
             synchronize(self.reference.runtime.device)
@@ -297,8 +301,10 @@ class ReferenceResults:
         if part is None or part.expected.shape != pair.expected.shape:
             return None
         values = part.expected.to(pair.expected.device)
-        pair = pair._replace(actual=values)
-        self.options.mask_dont_care(inputs.arguments, [pair], is_whole=False)
+        if self.options.dont_care is not None:
+            values = values.clone(memory_format=torch.contiguous_format)
+            masked = pair._replace(actual=values)
+            self.options.mask_dont_care(inputs.arguments, [masked], is_whole=False)
         return values
 
     def reads(self, name: str) -> bool:

@@ -10,7 +10,6 @@ from pytest_kernopt.harness.check import Remarks
 from pytest_kernopt.harness.reference import InputSet, ReferenceResults
 from pytest_kernopt.harness.tensors import accuracy
 from pytest_kernopt.harness.tensors.accuracy import Accuracy
-from pytest_kernopt.harness.tensors.jitter import Jitter
 from pytest_kernopt.harness.tensors.pairing import Pair, leaves
 
 # A result further from the reference's than this is no rounding of it.
@@ -75,9 +74,8 @@ class WholeErrors:
         if output.jittered is None:
             output.jittered = []
             if pair.expected.itemsize > 1:
-                moved = self.results.jittered(
-                    inputs, Jitter(accuracy.rounding_size(pair.precision))
-                )
+                jitter = self.results.jitter(accuracy.rounding_size(pair.precision))
+                moved = self.results.jittered(inputs, jitter)
                 if (part := self.results.part_of(moved, inputs, pair)) is not None:
                     output.jittered.append(measure.sample(part))
         return measure.finding(actual, output.jittered)

@@ -273,8 +273,9 @@ class Controller(SessionOwner):
         """Return what the `values` check holds this test to."""
         if not settings_of(self._config).hold_values:
             return VariationPlan()
-        held = self._follow_up.held_variations if self._follow_up else {}
-        return VariationPlan(is_thorough=True, held=held.get(record_name(item), {}))
+        outcomes = self._follow_up.variation_outcomes if self._follow_up else None
+        baseline = None if outcomes is None else outcomes.get(record_name(item), {})
+        return VariationPlan(is_thorough=True, baseline=baseline)
 
     def _device(self) -> Device:
         if self._results.device is None:

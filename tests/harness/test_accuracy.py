@@ -115,8 +115,10 @@ def test_the_errors_on_record_are_the_plain_norms():
 
 
 def test_a_jitter_has_its_size_and_draws_anew():
-    jitter, ones = Jitter(1e-3), torch.ones(10_000)
-    first, second = jitter.moved(ones) - 1, jitter.moved(ones) - 1
+    x, ones = drawn(0, 100)[0], torch.ones(10_000)
+    jitter = Jitter(1e-3, {"x": x, "mask": (x > 0).float(), "labels": x.abs().round()})
+    assert list(filter(jitter.moves, ["x", "mask", "labels"])) == ["x"]
+    first, second = jitter.moved("x", ones) - 1, jitter.moved("x", ones) - 1
     assert first.std() == pytest.approx(1e-3, rel=0.03)
     assert (first - second).std() > 1e-3
     assert torch.equal(ones, torch.ones(10_000))

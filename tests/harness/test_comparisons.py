@@ -87,6 +87,14 @@ def test_codes_and_scales_that_are_wrong():
         (quantise(x, torch.int8, torch.trunc), "nearer to zero"),
         (quantise(x, torch.int8, torch.floor), "lower"),
         ((codes, scales * 1.02), r"output\[1\]"),
+        ((codes, scales * 1.015), "further out|off by"),
+        (
+            (
+                (x / scales.repeat_interleave(32, 1) / 2).round().mul(2).clamp(-127, 127).char(),
+                scales,
+            ),
+            "a bit were lost",
+        ),
         ((one_code, scales), r"at \[3, 7\]"),
     ]:
         with pytest.raises(AssertionError, match=words):
@@ -104,12 +112,15 @@ def test_fp4_with_scales_of_one_byte():
     codes, scales = torch.randint(1, 7, (8, 64), dtype=torch.uint8), torch.full((8, 2), 127).byte()
     other, tipped = codes.clone(), scales.clone()
     other[0, 0] += 1
-    other[5, 32:] = 0
+    # These codes stand for half as much as the reference's, to within a step.
+    other[5, 32:] = torch.tensor([0, 1, 1, 2, 2, 3, 4], dtype=torch.uint8)[codes[5, 32:].long()]
     expected = packed(codes), scales
     with pytest.raises(AssertionError, match="more than a step"):
         compare.quantised()((packed(other), scales), expected)
     tipped[5, 1] += 1
     compare.quantised()((packed(other), tipped), expected)
+    with pytest.raises(AssertionError, match="more than a step"):
+        compare.quantised()((packed(codes), tipped), expected)
     with pytest.raises(AssertionError, match="16 of 16 scales"):
         compare.quantised()((packed(codes), scales + 1), expected)
 
@@ -129,6 +140,9 @@ RANDOM = {
     "dropout": lambda x: F.dropout(x, 0.1),
     "dropout in bfloat16": lambda x: F.dropout(x.bfloat16(), 0.5),
     "dropout and a residual": lambda x: x + F.dropout(x.tanh(), 0.2),
+    "dropout before a norm": lambda x: F.layer_norm(x.cos() + F.dropout(x, 0.1), (64,)),
+    "dropout before a product": lambda x: F.dropout(x.softmax(-1), 0.1) @ x.new_ones(64, 64).tril(),
+    "dropout with its mask": lambda x: torch.native_dropout(x, 0.2, True),
     "noise": lambda x: x + torch.randn_like(x),
     "a mask": lambda x: torch.rand_like(x) < 0.9,
     "tokens": lambda x: torch.multinomial((2 * x).softmax(-1), 1),
@@ -137,7 +151,7 @@ RANDOM = {
 
 @pytest.mark.parametrize("name", RANDOM)
 def test_two_draws_of_one_distribution_pass(name):
-    for rows in (1, 3, 30, 300) * 3:
+    for rows in (1 if "before" not in name else 8, 10, 30, 300) * 3:
         x = torch.randn(rows, 64)
         compare.distribution()(RANDOM[name](x), RANDOM[name](x), x)
 
@@ -150,6 +164,13 @@ def test_two_draws_of_one_distribution_pass(name):
         ("dropout", lambda x: F.dropout(x, 0.1).flip(0)),
         ("dropout", lambda x: x / 0.9),
         ("dropout", lambda x: x * F.dropout(torch.ones(64), 0.1)),
+        ("dropout", lambda x: F.dropout(x, 0.1) * (torch.arange(64) < 63)),
+        (
+            "dropout",
+            lambda x: F.dropout(x, 0.1).index_put((torch.tensor(0),) * 2, torch.tensor(1e30)),
+        ),
+        ("dropout with its mask", lambda x: (F.dropout(x, 0.2), torch.rand_like(x) > 0.2)),
+        ("tokens", lambda x: RANDOM["tokens"](x).index_fill(0, torch.tensor(5), 64)),
         ("noise", lambda x: x + 1.3 * torch.randn_like(x)),
         ("tokens", lambda x: torch.multinomial(x.softmax(-1), 1)),
         ("tokens", lambda x: x.argmax(-1, keepdim=True)),

@@ -62,11 +62,11 @@ def test_a_version_is_held_to_what_the_baseline_passes(project, relu):
     assert [outcome == "rejected" for outcome in outcomes] == [False, False, True]
 
 
-def test_a_baseline_that_is_fragile_holds_nothing_and_neither_does_a_plain_session(relu):
-    relu("no_clamp", HOLD)
-    relu("no_clamp_again", HOLD).assert_outcomes(passed=1)
-    relu("sound", "--kernopt-new-run", HOLD)
-    relu("no_clamp").assert_outcomes(passed=1)
+def test_a_baseline_that_has_not_tried_them_holds_nothing_and_that_is_said(relu):
+    relu("no_clamp")
+    result = relu("no_clamp_again", HOLD)
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["NOT CHECKED: values, as the run's baseline has not tried*"])
 
 
 def test_the_optimizer_rejects_a_setting_that_drops_the_clamp(project):
@@ -90,8 +90,8 @@ def test_a_crash_or_a_hang_on_other_values_fails_only_on_request(project):
         "test_lost.py",
         """
         import os, time, pytest, torch
-        from pytest_kernopt.harness.checks import values
-        values._HANGS_AFTER_S = 0.5
+        from pytest_kernopt.harness.checks.values import trials
+        trials._HANGS_AFTER_S = 0.5
 
         def unless_negative(harm):
             return lambda x: harm() if x.max() < 0 else x.relu()
@@ -104,11 +104,17 @@ def test_a_crash_or_a_hang_on_other_values_fails_only_on_request(project):
         def test_crash(kernopt): check(kernopt, unless_negative(os.abort))
         def test_hang(kernopt): check(kernopt, unless_negative(lambda: time.sleep(20)))
         def test_reference(kernopt): check(kernopt, torch.relu, unless_negative(os.abort))
+        def test_state(kernopt):
+            largest = [0.0]
+            def delayed_scaling(x):
+                largest[0] = max(largest[0], float(x.abs().max()))
+                return (x.relu() * 127 / largest[0]).round() * largest[0] / 127
+            check(kernopt, delayed_scaling, atol=0.05)
         def test_asked(kernopt): check(kernopt, unless_negative(os.abort), on="values")
         """,
     )
     result = project.run_steadily("--junitxml=out.xml")
-    result.assert_outcomes(passed=3, failed=1)
+    result.assert_outcomes(passed=4, failed=1)
     assert list(project.failures()) == ["test_asked"]
     result.stdout.fnmatch_lines(
         [
@@ -116,6 +122,7 @@ def test_a_crash_or_a_hang_on_other_values_fails_only_on_request(project):
             "FRAGILE: it hangs with all negative values*(test_hang)",
         ]
     )
+    result.stdout.fnmatch_lines(["note: it keeps a trace of other values*"])
     result.stdout.fnmatch_lines(["note: the reference crashes or hangs with all negative values*"])
 
 
@@ -124,7 +131,7 @@ def test_the_arguments_of_a_case(project):
         "test_arguments.py",
         """
         import pytest, torch
-        from pytest_kernopt import SetupError, WrongResult
+        from pytest_kernopt import SetupError, WrongResult, compare
 
         def two(kernopt, first=0.0, second=0.0, **options):
             def candidate(x): return 2 * x + first, {"lse": 3 * x + second}
@@ -144,6 +151,8 @@ def test_the_arguments_of_a_case(project):
                 two(kernopt).check(rtol={"lse": 1})
             with pytest.raises(SetupError, match="Give a function"):
                 two(kernopt).check(compare="ties")
+            with pytest.raises(SetupError, match="Call it"):
+                two(kernopt).check(compare=compare.quantised)
             with pytest.raises(SetupError, match="must assert"):
                 two(kernopt).check(compare=lambda actual, expected: "they differ")
             with pytest.raises(SetupError, match="(?s)compare failed.*ZeroDivisionError"):

@@ -177,3 +177,33 @@ def test_a_function_that_is_nearly_the_identity(kernopt):
         return 30 * (2 * torch.sigmoid(x / 15) - 1)
 
     kernopt.case(candidate, lambda x: 30 * torch.tanh(x / 30), inputs=lambda: normal(N)).check()
+
+
+@faulty("tolerance", "is biased")
+def test_a_wrong_scale_behind_a_threshold(kernopt):
+    def gated(x, gate, factor=1.0):
+        return (factor * 1.3 * x.float()).to(x.dtype) * (gate > 0.5)
+
+    def inputs():
+        return normal(8 * N, dtype=BF16), normal(8 * N, dtype=BF16)
+
+    kernopt.case(lambda x, gate: gated(x, gate, 1.012), gated, inputs=inputs).check()
+
+
+def test_float64_leaves_no_trace_in_the_reference(kernopt):
+    class Reference:
+        weight = normal(64)
+
+        def __call__(self, x):
+            self.weight = self.weight.to(x.device)
+            return (x.float() * self.weight).to(x.dtype)
+
+    reference = Reference()
+    with pytest.raises(AssertionError, match="against float64"):
+        kernopt.case(torch.neg, reference, inputs=lambda: normal(64, 64)).check()
+    assert reference.weight.dtype == torch.float32
+
+
+def test_a_region_of_a_reference_in_inference_mode(kernopt):
+    reference = torch.inference_mode()(lambda x: 2 * x)
+    kernopt.case(lambda x: x + x, reference, inputs=lambda: normal(99)).check(dont_care=slice(9))

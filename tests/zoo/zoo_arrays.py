@@ -115,7 +115,8 @@ def test_numba(kernopt, monkeypatch):
 
     @cuda.jit
     def twice(x, y):
-        if (at := cuda.grid(1)) < len(x):
+        at = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+        if at < x.size:
             y[at] = 2 * x[at]
 
     def candidate(x):

@@ -63,7 +63,7 @@ def test_a_weight_whose_size_is_the_batch_size_by_chance(kernopt):
     kernopt.case(lambda x, w: w * x, torch.mul, inputs=inputs).check(on="huge")
 
 
-@remarked("NOT CHECKED: huge, as no input could be made larger")
+@remarked("NOT CHECKED: huge, as it does not run right with x repeated")
 def test_a_size_that_is_fixed(kernopt):
     rows(kernopt, lambda x: x.view(5, WIDTH).amax(1), lambda x: x.view(5, -1).amax(1)).check(
         on="huge"

@@ -259,6 +259,7 @@ def test_sizes_that_change_with_the_seed(kernopt):
     kernopt.case(lambda x: x + x, lambda x: 2 * x, inputs=inputs).benchmark()
 
 
+@remarked("FRAGILE: it is wrong with all negative values")
 def test_fixed_inputs_whose_structure_it_relies_on(kernopt):
     shares = normal(100).softmax(0)
     kernopt.case(lambda x: x.clone(), lambda x: x / x.sum(), inputs=lambda: shares).benchmark()

@@ -148,6 +148,8 @@ def test_float16_with_a_float32_sum(kernopt):
     multiplying(kernopt, product(), torch.half).check()
 
 
+@gpu
+@remarked("WEAK CHECK: output meets the declared tolerance, but it is biased")
 def test_lower_precision_that_the_tolerance_allows(kernopt):
     multiplying(kernopt, product("tf32"), atol=0.5, rtol=1e-2).check()
 

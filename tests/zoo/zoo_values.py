@@ -195,7 +195,7 @@ def test_a_sign_that_only_shows_alone(kernopt):
     kernopt.case(candidate, torch.mul, inputs=inputs).check(on="values")
 
 
-@faulty("values", "the extreme value throughout in x")
+@faulty("values", "the extreme value throughout")
 def test_a_sum_of_bytes_in_16_bits(kernopt):
     def inputs():
         return torch.randint(-128, 128, (8, 1024), dtype=torch.int8, device="cuda")
@@ -356,3 +356,73 @@ def test_a_reference_that_faults_on_other_values(kernopt):
         return table[(x * 1000).long().clamp(0, 999)]
 
     kernopt.case(candidate, reference, inputs=lambda: (uniform(64) * 0.99, normal(1000))).check()
+
+
+@faulty("values", "a mask that starts from a finite number")
+def test_a_maximum_that_starts_from_minus_ten_thousand(kernopt):
+    case = one_tensor(kernopt, lambda x: x.clamp(min=-1e4).amax(-1), lambda x: x.amax(-1))
+    case.check(on="values")
+
+
+@faulty("values", "elements differ")
+def test_a_clamp_beside_a_mask_of_floats(kernopt):
+    def softmax(scores, keep):
+        return scores.masked_fill(keep == 0, -torch.inf).softmax(-1)
+
+    def inputs():
+        return normal(16, 64), (uniform(16, 64) > 0.3).float()
+
+    case = kernopt.case(lambda x, keep: softmax(x.clamp(-8, 8), keep), softmax, inputs=inputs)
+    case.check(on="values")
+
+
+@faulty("values", "it changes its input x")
+def test_an_input_that_only_other_values_change(kernopt):
+    one_tensor(kernopt, lambda x: x.relu_().clone(), F.relu, uniform).check(on="values")
+
+
+@faulty("values", "after other values, it is wrong on the generator's")
+def test_a_scale_that_remembers_the_largest_value(kernopt):
+    largest = torch.zeros((), device="cuda")
+
+    def candidate(x):
+        torch.maximum(largest, x.abs().max(), out=largest)
+        is_usual = (x.min() < -3) & (x.max() > 3) & (x.abs().max() < 6) & (x.abs().min() > 0)
+        return torch.where(is_usual & (largest > 1000), 0, x.tanh())
+
+    one_tensor(kernopt, candidate, torch.tanh).check(on="values")
+
+
+def test_running_statistics_are_put_back(kernopt):
+    ours, theirs = (torch.nn.BatchNorm1d(256).cuda().requires_grad_(False) for _ in range(2))
+    one_tensor(kernopt, lambda x: ours(x), theirs).check(on="values")
+    assert max(ours.running_var.max(), theirs.running_var.max()) < 2
+
+
+def test_odd_inputs(kernopt):
+    for inputs in (
+        lambda: (normal(), torch.tensor(5, device="cuda")),
+        lambda: ((normal(64).double() * 150).exp(), normal(1)),
+        lambda: (normal(0, 3), normal(4, 9).unfold(1, 3, 1)),
+    ):
+        case = kernopt.case(lambda x, y: (x + x, -y), lambda x, y: (2 * x, -y), inputs=inputs)
+        case.check(off="decoys")
+
+
+def test_the_gradient_of_fused_attention(kernopt):
+    def gradient(attention):
+        def run(dy, *qkv):
+            qkv = [x.detach().requires_grad_() for x in qkv]
+            return torch.autograd.grad(attention(*qkv), qkv, dy)
+
+        return run
+
+    def plain(q, k, v):
+        return ((q.float() @ k.float().mT / 8).softmax(-1) @ v.float()).to(q.dtype)
+
+    for dtype in (torch.float32, BF16):
+        kernopt.case(
+            gradient(F.scaled_dot_product_attention),
+            gradient(plain),
+            inputs=lambda: [normal(1, 2, 96, 64, dtype=dtype) for _ in range(4)],  # noqa: B023
+        ).check()

@@ -155,6 +155,14 @@ def verify_operator_watcher() -> None:
         OPERATORS.note_fault("does not show its ops to a dispatch mode")
 
 
+def without_compiling() -> contextlib.AbstractContextManager[object]:
+    """Run compiled functions eagerly in a block, which spares their limit on recompiling."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    eager: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return eager
+
+
 def returns_alias(op: Any) -> bool:
     """Return whether an op's schema says that its result is a view of an argument."""
     return op._schema.returns[0].alias_info is not None

@@ -96,6 +96,8 @@ class Graph(Check):
             except RuntimeError as error:
                 failure = failure or error
                 _recover(checker)
+        if isinstance(failure, torch.OutOfMemoryError):
+            raise failure
         if failure is not None:
             self.fail(f"it cannot be captured in a CUDA graph: {describe_error(failure)}", _NO_HOST)
         return graph, as_result(returned)

@@ -61,7 +61,7 @@ class Huge(Check):
 
     def _check_grown(self, checker: Checker, words: str, grow: Grow) -> None:
         before = checker.first.arguments
-        doubled = self._doubled(checker, grow)
+        doubled = self._doubled(checker, words, grow)
         power = round(math.log2(_largest(doubled) / _largest(before)))
         if power < 1:
             raise _CannotGrow
@@ -82,22 +82,24 @@ class Huge(Check):
                 if steps_left and seconds * max(_STEP, seconds / earlier) > _SLOWEST_S:
                     raise _CannotGrow(f"a call of that size would take over {_SLOWEST_S:g} s")
 
-    def _doubled(self, checker: Checker, grow: Grow) -> Arguments:
+    def _doubled(self, checker: Checker, words: str, grow: Grow) -> Arguments:
         """Return the inputs at twice the size. A fault there shows that the way is not valid."""
         try:
             doubled = checker.on_another_shape(grow(2))
             doubled.run()
-        except (Exception, Violation):
+        except (Exception, Violation) as error:
             if not still_works(checker.runtime.device):
                 raise
-            raise _CannotGrow from None
+            said = str(error).partition("\n")[0].replace(errors.NOT_JUDGED, "")
+            raise _CannotGrow(f"it does not run right with {words}: {said:.150}") from None
         return doubled.first.arguments
 
     def _run(self, checker: Checker, spec: CaseSpec, words: str) -> float:
         """Check a larger problem, and return how long a call of each side takes together."""
+        why = f"it fails with {words}"
         try:
             larger = checker.on_another_shape(spec)
-            why = f"it fails with {words}, on {_largest(larger.first.arguments):,} elements"
+            why += f", on {_largest(larger.first.arguments):,} elements"
             with memory.shortage_as_too_large(words):
                 larger.run()
         except errors.TooLarge:

@@ -4,11 +4,13 @@ It holds each element to a derived tolerance, and then judges the error as a who
 """
 
 import contextlib
+import inspect
 import math
 
 import torch
 
 from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.torch.modules import modules_of
 from pytest_kernopt.core.errors import TooLarge
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.check import Check, Violation
@@ -72,10 +74,14 @@ class DerivedTolerance(Check):
                 self._report(inputs, pair, finding, is_declared)
 
     def make_calls(self, checker: Checker) -> None:
-        """Put both sides' errors on record, if a run in float64 is cheap and cannot go wrong."""
-        is_quick = checker.reference.quickest_s < _QUICK_REFERENCE_S
-        is_cheap = is_quick and checker.first.arguments.nbytes <= _SMALL_INPUTS_BYTES
-        if checker.compares_values and is_cheap and not checker.reference.launches_triton:
+        """Put both sides' errors on record, if a run in float64 is cheap and leaves no trace."""
+        reference, function = checker.reference, checker.reference.spec.reference
+        is_small = checker.first.arguments.nbytes <= _SMALL_INPUTS_BYTES
+        is_cheap = is_small and reference.quickest_s < _QUICK_REFERENCE_S
+        # An object may keep what it computes, and Triton would compile its kernels anew.
+        is_function = inspect.isfunction(function) or inspect.isbuiltin(function)
+        is_plain = is_function and not reference.launches_triton and not modules_of(function)
+        if checker.compares_values and is_cheap and is_plain:
             with contextlib.suppress(TooLarge), memory.shortage_as_too_large("float64"):
                 self._whole.complete_record()
 

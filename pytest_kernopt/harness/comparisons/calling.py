@@ -9,7 +9,7 @@ import torch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.spec import Inputs
-from pytest_kernopt.harness.tensors import tolerances
+from pytest_kernopt.harness.tensors import accuracy, tolerances
 from pytest_kernopt.harness.tensors.compare import agree, describe
 from pytest_kernopt.harness.tensors.pairing import OUTPUT, OutputMap, Pair, pair_up
 
@@ -67,10 +67,14 @@ def tolerance_for(pair: Pair, declared: Tolerance) -> Tolerance:
 
 
 def require_close(pair: Pair, declared: Tolerance) -> None:
-    """Raise AssertionError unless every element of the pair is within its tolerance."""
+    """Raise AssertionError unless the pair agrees: in each element, and by default as a whole."""
     tolerance = tolerance_for(pair, declared)
     if not agree(pair.actual, pair.expected, tolerance):
         raise AssertionError(describe(pair, tolerance, f"{tolerance:.3g}"))
+    if accuracy.suits(pair) and not declared.of(pair.name).given:
+        measure = accuracy.Accuracy(pair, {})
+        if finding := measure.finding(measure.sample(pair.actual)):
+            raise AssertionError(f"each element of {pair.name} is within tolerance, but {finding}")
 
 
 def first_index(wrong: torch.Tensor) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """The comparison for random outputs, by tests that two draws have one distribution."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.harness.comparisons.calling import Comparison, pairs_of
 from pytest_kernopt.harness.tensors import tolerances
-from pytest_kernopt.harness.tensors.bits import as_integers, is_inexact, subset
+from pytest_kernopt.harness.tensors.bits import as_integers, chunks, is_inexact, subset, widen
 from pytest_kernopt.harness.tensors.cloning import tensors_in
 from pytest_kernopt.harness.tensors.compare import count_non_finite
 from pytest_kernopt.harness.tensors.pairing import Pair
@@ -21,7 +21,8 @@ _FALSE_ALARM = 1e-9
 _DEVIATIONS = math.sqrt(2 * math.log(2 / _FALSE_ALARM))
 _MOST_VALUES = 1 << 17
 _INPUTS_TRIED = 3
-_SHORTEST_BLOCK = 16
+_SHORTEST_BLOCK, _FEWEST_ROWS = 16, 8
+_FAR_TIMES = 100
 
 
 def distribution(*, draws: int | None = None) -> Comparison:
@@ -38,81 +39,139 @@ def distribution(*, draws: int | None = None) -> Comparison:
 
     def compare(actual: Any, expected: Any, /, *inputs: Any, **named: Any) -> None:
         tensors = [tensor.detach() for tensor in tensors_in((inputs, named)) if is_plain(tensor)]
-        for pair in pairs_of(actual, expected):
-            if not pair.expected.numel():
-                continue
+        pairs = [pair for pair in pairs_of(actual, expected) if pair.expected.numel()]
+        for pair in pairs:
             if bool(subset(pair.expected).isfinite().all()) and (count := count_non_finite(pair)):
                 raise AssertionError(f"{count:,} elements of {pair.name} are NaN or infinite")
-            if why := next(_differences(pair, tensors, draws or pair.expected.numel()), None):
-                raise AssertionError(f"{pair.name} is not distributed as the reference's: {why}")
+            if why := next(_differences(pair, pairs[0], tensors, draws), None):
+                shared = "" if draws else ". If elements share their random draws, give draws="
+                raise AssertionError(
+                    f"{pair.name} is not distributed as the reference's: {why}{shared}"
+                )
 
     return compare
 
 
-def _differences(pair: Pair, inputs: list[torch.Tensor], draws: int) -> Iterator[str]:
+def _differences(
+    pair: Pair, first: Pair, inputs: list[torch.Tensor], draws: int | None
+) -> Iterator[str]:
     """Yield the ways in which the two sides differ by more than chance."""
     got, want = _sample(pair.actual), _sample(pair.expected)
-    count = min(draws, len(want))
+    count = min(draws or want.size, want.size)
     tolerance = tolerances.at_scale(pair.expected, pair.precision)
-
-    def slack(values: np.ndarray) -> Any:
-        return (tolerance.atol or 0.0) + (tolerance.rtol or 0.0) * abs(np.nan_to_num(values))
-
-    yield from _other_shares("its values", (got, want), (slack(got), slack(want)), count)
-    yield from _one_sided("larger", abs(got), abs(want), slack(want), count)
-    yield from _one_sided("higher", got, want, slack(want), count)
+    slacks = [
+        (tolerance.atol or 0.0) + (tolerance.rtol or 0.0) * abs(np.nan_to_num(side))
+        for side in (got, want)
+    ]
+    yield from _far_out(pair, want)
+    yield from _other_shares("its values", (got, want), slacks, count)
+    yield from _one_sided("larger", abs(got), abs(want), slacks[1], count)
+    yield from _one_sided("higher", got, want, slacks[1], count)
     for tensor in [tensor for tensor in inputs if is_inexact(tensor)][:_INPUTS_TRIED]:
         if tensor.shape == pair.expected.shape:
-            given = _sample(tensor)
-            size = np.where(given == 0, 1.0, given)
-            slacks = slack(got) / abs(size), slack(want) / abs(size)
+            size = np.where((given := _sample(tensor)) == 0, 1.0, given)
+            scaled = [slack / abs(size) for slack in slacks]
             yield from _other_shares(
-                "its ratios to an input", (got / size, want / size), slacks, count
+                "its ratios to an input", (got / size, want / size), scaled, count
             )
-        elif chosen := _chosen_from(tensor, pair):
-            yield from _other_shares("the inputs that it points to", chosen, (0.0, 0.0), count)
-    yield from _repeated_blocks(pair, draws)
+        elif _points_into(pair, tensor):
+            yield from _other_choices(pair, tensor, count)
+    if pair is not first and pair.expected.shape == first.expected.shape:
+        # A mask must be the one that was applied.
+        ours, theirs = (_sample(side) == 0 for side in (first.actual, first.expected))
+        both = 1.0 * (ours == (got == 0)), 1.0 * (theirs == (want == 0))
+        yield from _one_sided(f"zero just where {first.name} is", *both, 0.0, count)
+    if draws is None:
+        yield from _zero_lines(got, want)
+    yield from _repeated_blocks(pair, draws or pair.expected.numel())
 
 
 def _sample(tensor: torch.Tensor) -> np.ndarray:
-    return np.asarray(subset(tensor, _MOST_VALUES).real)
+    """Return evenly spaced rows, each of which lies along the last axis, and is cut if long."""
+    rows = tensor.detach().reshape(-1, tensor.shape[-1] if tensor.ndim else 1)
+    columns = -(-rows.shape[1] * min(len(rows), _FEWEST_ROWS) // _MOST_VALUES)
+    rows = rows[:, :: columns | 1]
+    return np.asarray(widen(rows[:: rows.numel() // _MOST_VALUES | 1].cpu()).real)
+
+
+def _holds_across_rows(signs: np.ndarray) -> bool:
+    """Return whether a surplus of one sign is no chance, if a row's elements hang together.
+
+    They do after a norm or a product. Few rows cannot show it, and are taken as independent.
+    """
+    if len(signs) < _FEWEST_ROWS:
+        return True
+    sums = signs.sum(1)
+    # This is about Student's quantile.
+    deviations = _DEVIATIONS * (1 + _DEVIATIONS**2 / (4 * (len(sums) - 1)))
+    return bool(abs(sums.mean()) > deviations * sums.std(ddof=1) / math.sqrt(len(sums)))
 
 
 def _other_shares(
-    what: str, sides: tuple[np.ndarray, np.ndarray], slacks: tuple[Any, Any], count: int
+    what: str, sides: Sequence[np.ndarray], slacks: Sequence[Any], count: int
 ) -> Iterator[str]:
     """Make the two-sample Kolmogorov-Smirnov test, where each value may be off by its slack."""
     for side, words in ((0, "more"), (1, "fewer")):
-        highest = np.sort(sides[side] + slacks[side])
-        lowest = np.sort(sides[1 - side] - slacks[1 - side])
-        below = np.arange(1, len(highest) + 1) - np.searchsorted(lowest, highest, "right")
-        share = below.max() / len(highest)
-        if share > _DEVIATIONS / math.sqrt(2 * count):
-            yield f"{share:.1%} {words} of {what} lie up to {highest[below.argmax()]:.4g}"
+        high, low = sides[side] + slacks[side], sides[1 - side] - slacks[1 - side]
+        highest, lowest = np.sort(high, None), np.sort(low, None)
+        below = np.arange(1, high.size + 1) - np.searchsorted(lowest, highest, "right")
+        share, limit = below.max() / high.size, highest[below.argmax()]
+        is_large = share > _DEVIATIONS / math.sqrt(2 * count)
+        if is_large and _holds_across_rows(1 * (high <= limit) - (low <= limit)):
+            yield f"{share:.1%} {words} of {what} lie up to {limit:.4g}"
 
 
 def _one_sided(
-    word: str, got: np.ndarray, want: np.ndarray, slack: np.ndarray, count: int
+    word: str, got: np.ndarray, want: np.ndarray, slack: Any, count: int
 ) -> Iterator[str]:
     """Make the sign test: in each place, either side is as likely to be the larger."""
-    above, below = int((got > want + slack).sum()), int((got < want - slack).sum())
-    if abs(above - below) > _DEVIATIONS * math.sqrt((above + below) * len(want) / count):
-        yield f"it is {word} in {above:,} places, and the reference in {below:,}"
+    is_above, is_below = got > want + slack, got < want - slack
+    above, below = int(is_above.sum()), int(is_below.sum())
+    is_large = abs(above - below) > _DEVIATIONS * math.sqrt((above + below) * want.size / count)
+    if is_large and _holds_across_rows(1 * is_above - is_below):
+        yield f"it alone is {word} in {above:,} places, and the reference alone in {below:,}"
 
 
-def _chosen_from(tensor: torch.Tensor, pair: Pair) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return what each side's integers point to along the last axis, as sampled tokens do."""
-    if is_inexact(pair.expected) or not tensor.ndim or not tensor.shape[-1]:
-        return None
-    rows = tensor.shape[:-1]
-    if rows not in (pair.expected.shape, pair.expected.shape[:-1]) or tensor.itemsize == 1:
-        return None
-    last = tensor.shape[-1] - 1
-    got, want = (
-        _sample(tensor.gather(-1, side.to(tensor.device).long().clamp(0, last).reshape(*rows, -1)))
+def _far_out(pair: Pair, want: np.ndarray) -> Iterator[str]:
+    """Look for garbage, unless the reference's own values have a heavy tail."""
+    sizes = abs(want[want != 0])
+    if len(sizes) >= _FAR_TIMES and sizes.max() < _FAR_TIMES * np.median(sizes):
+        ours, theirs = (
+            max(float(widen(part).abs().nan_to_num().max()) for (part,) in chunks(side))
+            for side in (pair.actual, pair.expected)
+        )
+        if ours > _FAR_TIMES**2 * theirs:
+            yield f"it holds {ours:.3g}, and the reference nothing over {theirs:.3g}"
+
+
+def _zero_lines(got: np.ndarray, want: np.ndarray) -> Iterator[str]:
+    """Look for a row or a column with far more zeros than the reference's, as in a lost tail."""
+    for axis, line in enumerate(("column", "row")):
+        ours, theirs = (got == 0).sum(axis), (want == 0).sum(axis)
+        deviations = math.sqrt(_DEVIATIONS**2 + 2 * math.log(len(ours)))
+        if (is_empty := ours - theirs > deviations * np.sqrt(ours + theirs)).any():
+            at = is_empty.argmax()
+            yield f"a {line} has {ours[at]:,} zeros, where the reference's has {theirs[at]:,}"
+
+
+def _points_into(pair: Pair, tensor: torch.Tensor) -> bool:
+    """Return whether the output's integers may point along a last axis, as sampled tokens do."""
+    indices = pair.expected
+    if indices.dtype not in (torch.int32, torch.int64) or not tensor.ndim or tensor.itemsize == 1:
+        return False
+    fits = tensor.shape[:-1] in (indices.shape, indices.shape[:-1])
+    return fits and bool(((indices >= 0) & (indices < tensor.shape[-1])).all())
+
+
+def _other_choices(pair: Pair, tensor: torch.Tensor, count: int) -> Iterator[str]:
+    if (wrong := (pair.actual < 0) | (pair.actual >= tensor.shape[-1])).any():
+        yield f"it holds the index {int(pair.actual[wrong][0])}, of {tensor.shape[-1]} choices"
+        return
+    chosen = [
+        _sample(tensor.gather(-1, side.to(tensor.device).long().reshape(*tensor.shape[:-1], -1)))
         for side in (pair.actual, pair.expected)
-    )
-    return got, want
+    ]
+    yield from _other_shares("the inputs that it points to", chosen, (0.0, 0.0), count)
 
 
 def _repeated_blocks(pair: Pair, draws: int) -> Iterator[str]:

@@ -137,21 +137,29 @@ class Accuracy:
         return abs(bias) <= self._least_bias_limit() and not may_truncate
 
     def finding(
-        self, actual: np.ndarray, jittered: Sequence[np.ndarray] = (), noise: float = 0.0
+        self,
+        actual: np.ndarray,
+        jittered: Sequence[np.ndarray] = (),
+        noise: float = 0.0,
+        times: float = 1.0,
     ) -> str | None:
         """Return what is wrong with a result's sample as a whole, or None.
 
         `jittered` has the reference's results for inputs that were moved by a rounding. An error
-        as small as `noise`, in the output's units, is allowed in any case.
+        as small as `noise`, in the output's units, is allowed in any case. `times` multiplies the
+        least limit on the L2 error.
         """
         exact = self._expected if self.exact is None else self.exact
         ours, theirs, count = actual - exact, self._expected - exact, self._count()
         if count < _FEWEST_VALUES:
             return None
-        moved = max((self._norm(np.nan_to_num(other - exact)) for other in jittered), default=0)
+        # A move that tips a threshold can be far larger than any error, and explains none of that.
+        worst = abs(ours).max()
+        moves = (np.nan_to_num(other - exact).clip(-worst, worst) for other in jittered)
+        moved = max(map(self._norm, moves), default=0)
         noise = noise * _rms(self._weights)
         limit = max(
-            self._least_limit(),
+            times * self._least_limit(),
             self._limits.times_reference * self._norm(theirs),
             _TIMES_JITTER * moved,
             noise,
@@ -170,7 +178,8 @@ class Accuracy:
             way = "small" if bias < 0 else "large"
             return f"{what} is biased, {percent(abs(bias))} too {way} on the whole"
         if is_too_large:
-            return f"{what} has {self._norm(ours) / limit:.2g} times the L2 error that is allowed"
+            times = math.ceil(10 * self._norm(ours) / limit) / 10
+            return f"{what} has {times:,.1f} times the L2 error that is allowed"
         if noise > self._norm(self._roundings):
             return None
         if self._truncates(actual, exact) and not self._truncates(self._expected, exact):

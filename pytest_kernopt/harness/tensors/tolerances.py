@@ -35,6 +35,7 @@ _WIDER = {
     torch.complex64: torch.complex128,
 }
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+_MOVES = (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.type_as, torch.Tensor.contiguous)
 
 
 def default(dtype: torch.dtype) -> Tolerance:
@@ -217,4 +218,7 @@ class Float64(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: self.widened(value) for name, value in (kwargs or {}).items()}
-        return (torch.Tensor.double if func in _CASTS else func)(*self.widened(args), **kwargs)
+        widened = self.widened(args)
+        result = (torch.Tensor.double if func in _CASTS else func)(*widened, **kwargs)
+        # As in `self.weight = self.weight.to(device)`, the copy must not take the original's place.
+        return args[0] if func in _CASTS + _MOVES and args and result is widened[0] else result

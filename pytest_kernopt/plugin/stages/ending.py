@@ -107,8 +107,8 @@ class FollowUp:
         self.reports_folder: Path | None = None
         # These are of tests that passed and then failed under ncu. They are yet to be logged.
         self.late_failures: list[pytest.TestReport] = []
-        # These are the variations that the run's versions must pass, by test and by case.
-        self.held_variations: dict[str, dict[str, list[str]]] = {}
+        # This says how the run's baseline did on the variations, if the kernel is held to that.
+        self.variation_outcomes: dict[str, dict[str, dict[str, str]]] | None = None
         self._recording: Recording | None = None
         config, results, positions = self.config, self.collector.results, self.collector.positions
         settings, plan = settings_of(config), None
@@ -119,7 +119,7 @@ class FollowUp:
             if settings.record:
                 self._recording = Recording(config, plan, recording.read_version(settings), results)
                 if settings.hold_values:
-                    self.held_variations = self._recording.run.held_variations()
+                    self.variation_outcomes = self._recording.run.variation_outcomes()
         self.report = ControllerReport(self.preflight, plan)
 
     def open_recording(self, plan: Plan) -> Recording:

@@ -18,6 +18,8 @@ from pytest_kernopt.plugin.stages.gating import Gate
 from pytest_kernopt.plugin.stages.sanitizing import Sanitizing
 from pytest_kernopt.plugin.worker import client, protocol
 
+# Each costs a start of torch.
+_MOST_LOSSES = 3
 _PYTEST_TIMEOUT_S = pytest.StashKey[float]()
 
 
@@ -130,24 +132,25 @@ class IsolatedRunner:
     def _attempt(
         self, item: pytest.Item, nextitem: pytest.Item | None, timeout_s: float
     ) -> Iterator[pytest.TestReport]:
-        """Run a test, and run it once more in a new worker if it ended in a `Trial`."""
-        worker = self.worker()
+        """Run a test, and start it again in a new worker whenever it ends in a `Trial`."""
         plan = dataclasses.replace(self._plan_variations(item), deadline_s=timeout_s)
-        ran = client.run_in_worker(worker, item, nextitem, timeout_s, variations=plan)
-        held = yield from reports.holding_back(ran, lambda report: worker.trial is not None)
-        if worker.trial is None or not held:
-            yield from held
-            return
-        is_problems = reports.attachment_of(held[0]).fault == "setup"
-        loss = None if is_problems else reports.message_of(held[0]).partition("\n")[0]
-        plan, worker.usable = dataclasses.replace(plan, lost=worker.trial, loss=loss), False
-        try:
-            self.worker().collect(self._files)
-        except SetupError:  # The next test will say why there is no worker.
-            yield from held
-            return
-        again = client.run_in_worker(self.worker(), item, nextitem, timeout_s, variations=plan)
-        yield from (report for report in again if report.when != "setup" or not report.passed)
+        while True:
+            worker = self.worker()
+            ran = client.run_in_worker(worker, item, nextitem, timeout_s, variations=plan)
+            if plan.lost:  # The first attempt's setup has been reported.
+                ran = (report for report in ran if report.when != "setup" or not report.passed)
+            held = yield from reports.holding_back(ran, lambda _: worker.trial is not None)  # noqa: B023
+            if worker.trial is None or not held:
+                yield from held
+                return
+            lost = {**plan.lost, worker.trial: reports.attachment_of(held[0]).fault or "failed"}
+            plan = dataclasses.replace(plan, lost=lost, may_begin_trials=len(lost) < _MOST_LOSSES)
+            worker.usable = False
+            try:
+                self.worker().collect(self._files)
+            except SetupError:  # The next test will say why there is no worker.
+                yield from held
+                return
 
     def _build_ahead(self) -> None:
         """Build a node's .cu files before its first test.

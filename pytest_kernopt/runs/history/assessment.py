@@ -6,7 +6,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from pytest_kernopt.core.records import Record, VariationOutcome
+from pytest_kernopt.core.records import Record
 from pytest_kernopt.runs.history import verdicts
 from pytest_kernopt.runs.history.records import Comparison, Evaluation, Iteration, Strategy, Tags
 from pytest_kernopt.runs.history.verdicts import BASELINE, Verdict
@@ -45,21 +45,16 @@ def iterations_to_compare(
     return [leader]
 
 
-def held_variations(standards: Sequence[Evaluation]) -> dict[str, dict[str, list[str]]]:
-    """Return the variations that were passed, by test and by case.
+def variation_outcomes(standards: Sequence[Evaluation]) -> dict[str, dict[str, dict[str, str]]]:
+    """Return the outcomes by test, by case and by variation.
 
     For each, the first of these evaluations that tried it decides.
     """
-    outcomes: dict[tuple[str, str, str], VariationOutcome] = {}
-    for test in (test for evaluation in standards for test in evaluation.tests):
+    outcomes: dict[str, dict[str, dict[str, str]]] = {}
+    for test in (test for evaluation in reversed(standards) for test in evaluation.tests):
         for case in test.cases:
-            for variation, outcome in case.variations.items():
-                outcomes.setdefault((test.name, case.name, variation), outcome)
-    held: dict[str, dict[str, list[str]]] = {}
-    for (test_name, case_name, variation), outcome in outcomes.items():
-        if outcome == "passed":
-            held.setdefault(test_name, {}).setdefault(case_name, []).append(variation)
-    return held
+            outcomes.setdefault(test.name, {}).setdefault(case.name, {}).update(case.variations)
+    return outcomes
 
 
 def assess(

@@ -109,14 +109,14 @@ class Run:
             versions.append(OtherVersion(other.iteration, path, other.source_hash, build, choices))
         return versions
 
-    def held_variations(self) -> dict[str, dict[str, list[str]]]:
-        """Return the variations that the candidate must pass, by test and by case."""
+    def variation_outcomes(self) -> dict[str, dict[str, dict[str, str]]] | None:
+        """Return how the baseline did on the variations, or None if the candidate is that."""
         run = self._before
         baseline, same = verdicts.baseline(run.iterations), self._same_source(run)
-        if same is baseline:  # It sets the standard, and is not held to a later version's.
-            return {}
+        if baseline is None or same is baseline:
+            return None
         standards = (one for one in (baseline, run.leader) if one and one is not same)
-        return assessment.held_variations([run.evaluation(one) for one in standards])
+        return assessment.variation_outcomes([run.evaluation(one) for one in standards])
 
     def add(self, session: SessionResult) -> Recorded:
         """Judge a session, store it as an iteration, and update the memory and the summaries."""

@@ -9,12 +9,13 @@ import numpy as np
 
 from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.torch.modules import keeping_statistics
 from pytest_kernopt.core import errors
 from pytest_kernopt.core.records import Device, VariationOutcome
-from pytest_kernopt.core.settings import Trial
 from pytest_kernopt.harness.check import Check, Violation, is_refusal
-from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.checker import NOT_REPEATABLE, Checker
 from pytest_kernopt.harness.checks.values import masks, numbers, unread
+from pytest_kernopt.harness.checks.values.trials import TO_SEE_IT, Trials
 from pytest_kernopt.harness.checks.values.variation import OutOfDomain, Variation, inputs_to_vary
 from pytest_kernopt.harness.checks.values.verdict import Verdicts
 from pytest_kernopt.harness.reference import InputSet
@@ -24,13 +25,12 @@ from pytest_kernopt.harness.tensors import poison
 _BUDGET_S = {"cuda": 0.04, "cpu": 0.25}
 # Where calls fit the budget, these few are tried even if first uses of torch's ops have spent it.
 _LEAST_TRIED = 3
-# Asked for, or with --kernopt-hold-values, it may take these shares of the test's deadline.
-_SHARE_IF_ASKED, _SHARE_IF_THOROUGH = 1 / 2, 1 / 8
+# A test's cases may spend these shares of its deadline on variations, between them.
+_SHARE_IF_ASKED, _SHARE_IF_THOROUGH, _SHARE_UNASKED = 1 / 2, 1 / 8, 1 / 20
 # A variation takes its inputs, the reference's copy, two results, and all that in float64.
 _ROOM_FOR_A_VARIATION = 6
-_HANGS_AFTER_S, _HANGS_AFTER_CALLS = 15.0, 100
 _MOST_NAMED = 3
-_TO_SEE_IT = "--kernopt-checks-on=values makes that a failure, with the details"
+_KEEPS_STATE = "look for a running maximum, or a workspace that keeps NaN from one call to the next"
 
 
 class Values(Check):
@@ -47,14 +47,19 @@ class Values(Check):
         self._checker, self._plan = checker, checker.options.variations
         self._outcomes: dict[str, VariationOutcome] = {}
         self._fragile: list[Variation] = []
-        self._held = self._plan.held.get(checker.options.case, ())
+        self._baseline = (self._plan.baseline or {}).get(checker.options.case, {})
+        self._held = {key for key, outcome in self._baseline.items() if outcome == "passed"}
+        self._trials = Trials(checker)
         checker.last, checker.remarks.facts["variations"] = None, self._outcomes
-        self._tell_of_loss()
         if checker.compares_values and checker.accepted(checker.first):
+            spec, began = checker.runner.spec, time.perf_counter()
             # The interpreter and the reference may warn of overflows that the user never caused.
             with warnings.catch_warnings(), np.errstate(all="ignore"), self._as_far_as_possible():
                 warnings.simplefilter("ignore")
-                self._try_all()
+                with keeping_statistics(spec.candidate, spec.reference):
+                    self._try_all()
+                self._repeat_first_call()
+            self._plan.spent_s += time.perf_counter() - began
         self._tell_of_fragility()
         if self._is_asked and not {"passed", "failed"} & set(self._outcomes.values()):
             checker.remarks.not_checked(self.name, "no other values could be tried")
@@ -73,35 +78,58 @@ class Values(Check):
                 yield
 
     def _try_all(self) -> None:
-        checker, plan, began = self._checker, self._plan, time.perf_counter()
-        tries_all = self._is_asked or plan.is_thorough
+        checker, kind = self._checker, self._checker.runtime.device.kind
+        tries_all, budget_s = self._is_asked or self._plan.is_thorough, self._budget_s()
         calls_s = checker.quickest_s + checker.reference.quickest_s
-        budget_s = _BUDGET_S[checker.runtime.device.kind]
-        if tries_all:
-            budget_s = plan.deadline_s * (_SHARE_IF_ASKED if self._is_asked else _SHARE_IF_THOROUGH)
-        elif calls_s > budget_s:
+        if not tries_all and calls_s > budget_s:
             return
         needed = _ROOM_FOR_A_VARIATION * checker.first.arguments.nbytes
-        if not memory.has_room(needed // 2 if tries_all else needed, checker.runtime.device.kind):
+        if not memory.has_room(needed // 2 if tries_all else needed, kind):
             raise errors.TooLarge("other values")
-        verdicts, lost = Verdicts(checker), plan.lost
-        # After a loss, only the trials that went well before it are repeated.
-        may_try = lost is None or lost.case == checker.options.case
+        verdicts = Verdicts(checker, is_lenient=not tries_all)
+        last_start = time.perf_counter() + budget_s - calls_s
         for variation in self._variations(tries_all):
-            is_binding = self._is_asked or variation.key in self._held
-            may_try = may_try and not (lost and lost.variation == variation.words)
             is_owed = not tries_all and len(self._outcomes) < _LEAST_TRIED
-            is_late = not is_owed and time.perf_counter() + calls_s > began + budget_s
+            is_late = not is_owed and time.perf_counter() > last_start
             if is_late and self._is_asked:
-                why = "half of the test's deadline has passed; raise --kernopt-timeout"
+                why = "it has taken half of the test's deadline; raise --kernopt-timeout"
                 checker.remarks.not_checked(self.name, why)
                 return
-            if is_binding:
+            if self._is_asked or variation.key in self._held:
                 self._try(variation, verdicts, is_binding=True)
-            elif may_try and not is_late and (tries_all or not self._fragile):
-                limit_s = _HANGS_AFTER_S + _HANGS_AFTER_CALLS * calls_s
-                with self._as_trial(Trial(checker.options.case, variation.words, limit_s)):
+            elif not tries_all and (is_late or self._fragile):
+                return
+            elif self._trials.may_try(variation.words) and not is_late:
+                with self._trials.trying(variation.words):
                     self._try(variation, verdicts, is_binding=False)
+
+    def _budget_s(self) -> float:
+        plan = self._plan
+        if self._is_asked:
+            return plan.deadline_s * _SHARE_IF_ASKED - plan.spent_s
+        if plan.is_thorough:
+            return plan.deadline_s * _SHARE_IF_THOROUGH - plan.spent_s
+        left_s = plan.deadline_s * _SHARE_UNASKED - plan.spent_s
+        return min(left_s, _BUDGET_S[self._checker.runtime.device.kind])
+
+    def _repeat_first_call(self) -> None:
+        """See that the variations have left nothing behind, such as a running maximum."""
+        checker = self._checker
+        if not self._outcomes:
+            return
+        is_binding = self._is_asked or bool(self._held)
+        with contextlib.nullcontext() if is_binding else self._trials.trying(None):
+            try:
+                checker.call(checker.static, checker.first, poison.NAN)
+            except Violation as violation:
+                if not checker.comparer.can_compare_again(checker.first):
+                    checker.stop_comparing(self, NOT_REPEATABLE)
+                elif is_binding or checker.runtime.on_trial is not None:
+                    why = "after other values, it is wrong on the generator's"
+                    raise self.explained(violation, why, _KEEPS_STATE) from None
+                else:
+                    checker.stop_comparing(self, "the candidate keeps a trace of other values")
+        checker.last = None
 
     def _variations(self, tries_all: bool) -> Iterator[Variation]:
         checker = self._checker
@@ -111,19 +139,6 @@ class Values(Check):
         if tries_all:
             yield from numbers.further(tensors, checker.reference_results.reads)
             yield from unread.with_nan(tensors, checker)
-
-    @contextlib.contextmanager
-    def _as_trial(self, trial: Trial) -> Iterator[None]:
-        """Have the controller start the test again without this trial, if the test ends in it."""
-        tell = self._checker.runtime.on_trial or (lambda trial: None)
-        tell(trial)
-        try:
-            with memory.shortage_as_too_large("other values"):
-                yield
-        except (errors.TooLarge, errors.NeedsGpu):
-            tell(None)
-            raise
-        tell(None)
 
     def _try(self, variation: Variation, verdicts: Verdicts, is_binding: bool) -> None:
         checker = self._checker
@@ -155,12 +170,21 @@ class Values(Check):
         except errors.SetupError:
             raise
         except Exception as error:
-            if not is_refusal(error) or variation.key in self._held:
+            is_refused = is_refusal(error) or type(error).__name__.endswith("LinAlgError")
+            if not is_refused or variation.key in self._held:
                 raise Violation(None, errors.describe_error(error)) from None
             if self._is_asked:
                 checker.remarks.not_checked(self.name, "the candidate refuses some of them")
             return "refused"
-        verdicts.judge(inputs, checker.result(inputs, call.returned, arguments))
+        may_change = {
+            *checker.changed,
+            *checker.buffers,
+            *checker.reference_results.of(inputs).written,
+        }
+        for name in arguments.changed_from(inputs.arguments):
+            if name not in may_change and checker.reference_results.reads(name):
+                raise Violation(None, f"it changes its input {name}, which the reference does not")
+        verdicts.judge(inputs, checker.result(inputs, call.returned, arguments), variation.enlarges)
         return "passed"
 
     def _has_done_harm(self, violation: Violation) -> bool:
@@ -170,22 +194,17 @@ class Values(Check):
         has_strayed = violation.check == "bounds" and runtime.device.kind == "cuda"
         return not still_works(runtime.device) or (has_strayed and runtime.on_trial is not None)
 
-    def _tell_of_loss(self) -> None:
-        lost, loss, remarks = self._plan.lost, self._plan.loss, self._checker.remarks
-        if lost is None or lost.case != self._checker.options.case:
-            return
-        if loss is None:
-            remarks.note(f"the reference crashes or hangs with {lost.variation}")
-        else:
-            how = "hangs" if loss.startswith("hung") else "crashes or leaves its tensors"
-            remarks.warn(f"FRAGILE: it {how} with {lost.variation}. {_TO_SEE_IT}")
-
     def _tell_of_fragility(self) -> None:
         if not self._fragile:
             return
         named = ", with ".join(variation.words for variation in self._fragile[:_MOST_NAMED])
         more = ", and with more" if len(self._fragile) > _MOST_NAMED else ""
         cause = f"Look for {self._fragile[0].cause}"
-        self._checker.remarks.warn(
-            f"FRAGILE: it is wrong with {named}{more}. {cause}. {_TO_SEE_IT}"
-        )
+        self._checker.remarks.warn(f"FRAGILE: it is wrong with {named}{more}. {cause}. {TO_SEE_IT}")
+        if self._plan.baseline is not None and any(
+            one.key not in self._baseline for one in self._fragile
+        ):
+            why = (
+                "the run's baseline has not tried them all. Run it again with --kernopt-hold-values"
+            )
+            self._checker.remarks.not_checked(self.name, why)

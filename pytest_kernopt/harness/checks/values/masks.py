@@ -63,7 +63,7 @@ def _of_lengths(given: Input, sizes: set[int]) -> list[tuple[str, str, Change]]:
     # Sizes that add up to an axis must go on doing so. In place of the least, 1 is still unique.
     elif (
         values.min() > 1
-        and values.max() <= max(sizes)
+        and values.max() <= max(sizes, default=0)
         and (len(values) == 1 or values.sum() not in sizes)
     ):
         return [("a length of 1", _ONE_LEFT, functools.partial(_put, int(values.argmin()), 1))]

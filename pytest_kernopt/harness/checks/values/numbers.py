@@ -14,7 +14,10 @@ from pytest_kernopt.harness.checks.values.variation import Change, Input, Variat
 
 # The factors are powers of two, so that scaling adds no rounding of its own.
 _LARGE, _VERY_LARGE, _TINY, _VERY_TINY = 2.0**4, 2.0**12, 2.0**-10, 2.0**-19
+_VERY_NEGATIVE = 2.0**14
 _PART_TIMES, _OUTLIER_TIMES, _OUTLIER_SHARE = 2.0**5, 2.0**8, 1e-3
+# Beyond this and its inverse, the statistics of float64 values leave its range.
+_LEAST_SPREAD = 1e-100
 # An offset is this many deviations. More would leave nothing of them in half precision.
 _OFFSET, _OFFSET_IN_HALF = 2.0**10, 2.0**7
 
@@ -26,9 +29,15 @@ class _Kind(NamedTuple):
     suits: Callable[[Input], bool] = lambda given: True
     # If set, it multiplies values, which a tensor that fills its dtype's range has no room for.
     enlarges: bool = False
+    # If set, it changes one tensor at a time, since several together would fail sound algorithms.
+    is_for_one: bool = False
 
     def applies_to(self, given: Input) -> bool:
         return self.suits(given) and (not self.enlarges or _room(given) > 1)
+
+    def of(self, inputs: Sequence[Input], is_single: bool) -> Variation:
+        change = _keeping(self.change)
+        return Variation(self.name, self.cause, change, inputs, is_single, self.enlarges)
 
 
 def _power_of_two(value: float) -> float:
@@ -51,6 +60,11 @@ def _larger(size: float) -> Change:
 
 def _smaller(size: float) -> Change:
     return _scaled(lambda given: min(1 / _LARGE, _power_of_two(size / given.rms)))
+
+
+def _very_negative(tensor: torch.Tensor, given: Input) -> None:
+    tensor.abs_().add_(_power_of_two(given.rms)).neg_()
+    tensor.mul_(min(_power_of_two(_VERY_NEGATIVE / given.rms), _room(given) / 2))
 
 
 def _centre(tensor: torch.Tensor, given: Input) -> None:
@@ -128,7 +142,12 @@ _CHEAP = (
     _Kind("very large values", _OVERFLOW, _larger(_VERY_LARGE), enlarges=True),
     _Kind("tiny values", f"{_EPSILON}, or an underflow", _smaller(_TINY), _is_wide),
     _Kind(
-        "a large offset", "cancellation, as in E[x^2] - E[x]^2, or an overflow", _offset, _is_wide
+        "a large offset",
+        "cancellation, as in E[x^2] - E[x]^2, or an overflow",
+        _offset,
+        _is_wide,
+        enlarges=True,
+        is_for_one=True,
     ),
     _Kind("rows that differ in scale", _PARTS, _larger_half(0), _has_places, enlarges=True),
     _Kind("a zero row", f"a division by zero: {_EPSILON}", _zero_row, _has_places),
@@ -146,6 +165,12 @@ _FURTHER = (
         "a sum that is kept in half precision, a dropped term, or a minimum that starts from zero",
         lambda tensor, _: tensor.abs_(),
         lambda given: given.values.min() < 0,
+    ),
+    _Kind(
+        "very negative values",
+        "a maximum or a mask that starts from a finite number",
+        _very_negative,
+        enlarges=True,
     ),
     _Kind("small values", "a wrong constant or a dropped term", _scaled(lambda _: 1 / _LARGE)),
     _Kind("very tiny values", f"{_EPSILON}, or an underflow", _smaller(_VERY_TINY), _is_wide),
@@ -183,25 +208,25 @@ def further(inputs: Sequence[Input], is_read: Callable[[str], bool]) -> Iterator
     yield from _together(_FURTHER, numbers)
     for kind in (*_CHEAP, *_FURTHER):
         suited = [given for given in numbers if kind.applies_to(given)]
-        for given in suited if len(suited) > 1 else ():
-            yield Variation(kind.name, kind.cause, _keeping(kind.change), [given], is_single=True)
+        for given in suited[1:] if kind.is_for_one or len(suited) == 1 else suited:
+            yield kind.of([given], is_single=True)
     for given in inputs:
         is_constant = given.sample.min() == given.sample.max()
-        if is_constant and given.tensor.is_floating_point():
-            if is_read(given.name):
-                cause = "an input or a term that is ignored, since it was all ones or all zeros"
-                yield Variation("unequal values", cause, _unequal, [given], is_single=True)
-        elif given.tensor.dtype in (torch.int8, torch.uint8) and not given.two_values:
-            cause = "an integer that overflows"
-            yield Variation(
-                "the extreme value throughout", cause, _extreme, [given], is_single=True
-            )
+        if is_constant and given.tensor.is_floating_point() and is_read(given.name):
+            cause = "an input or a term that is ignored, since it was all ones or all zeros"
+            yield Variation("unequal values", cause, _unequal, [given], is_single=True)
+    bytes_ = (given for given in inputs if given.tensor.dtype in (torch.int8, torch.uint8))
+    if codes := [given for given in bytes_ if not given.two_values]:
+        yield Variation(
+            "the extreme value throughout", "an integer that overflows", _extreme, codes
+        )
 
 
 def _together(kinds: Sequence[_Kind], numbers: Sequence[Input]) -> Iterator[Variation]:
     for kind in kinds:
         if suited := [given for given in numbers if kind.applies_to(given)]:
-            yield Variation(kind.name, kind.cause, _keeping(kind.change), suited)
+            is_single = kind.is_for_one and len(suited) > 1
+            yield kind.of(suited[:1] if is_single else suited, is_single)
 
 
 def _with_numbers(inputs: Sequence[Input]) -> list[Input]:
@@ -210,13 +235,10 @@ def _with_numbers(inputs: Sequence[Input]) -> list[Input]:
     numbers = [
         given
         for given in floats
-        if not given.two_values and len(given.values) > 1 and given.values.std() > 0
+        if not given.two_values and len(given.values) > 1
+        if given.values.std() > _LEAST_SPREAD and given.rms < 1 / _LEAST_SPREAD
     ]
-    return [given for given in numbers if not _may_be_indices(given)] or numbers
-
-
-def _may_be_indices(given: Input) -> bool:
-    return bool(given.tensor.itemsize > 1 and (given.values == abs(given.values.round())).all())
+    return [given for given in numbers if not given.may_be_indices] or numbers
 
 
 def _keeping(change: Change) -> Change:

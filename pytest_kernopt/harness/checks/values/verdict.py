@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import torch
 
@@ -15,6 +16,7 @@ from pytest_kernopt.harness.checks.values.outputs import (
     Usual,
     fault_in_integers,
     jitter_size,
+    median_size,
 )
 from pytest_kernopt.harness.checks.values.variation import OutOfDomain
 from pytest_kernopt.harness.reference import InputSet
@@ -25,15 +27,17 @@ from pytest_kernopt.harness.tensors.compare import (
     agree,
     count_non_finite,
 )
-from pytest_kernopt.harness.tensors.jitter import Jitter
-from pytest_kernopt.harness.tensors.pairing import OutputMap, Pair, leaves, pair_up
+from pytest_kernopt.harness.tensors.pairing import OutputMap, Pair, Pairing, leaves, pair_up
 from pytest_kernopt.harness.whole_errors import ANOTHER_ANSWER
+
+_OTHER_SEEDS = (1, 2, 3)
 
 
 class Verdicts:
-    """The judge of one case's results for other values."""
+    """The judge of one case's results for other values. If lenient, it finds only gross faults."""
 
-    def __init__(self, checker: Checker) -> None:
+    def __init__(self, checker: Checker, is_lenient: bool) -> None:
+        self._is_lenient = is_lenient
         self._checker, self._comparer = checker, checker.comparer
         self._results = checker.reference_results
 
@@ -57,7 +61,7 @@ class Verdicts:
             if usual is None or has_nan > usual.has_nan or has_infinity > usual.has_infinity:
                 raise OutOfDomain
 
-    def judge(self, inputs: InputSet, result: OutputMap) -> None:
+    def judge(self, inputs: InputSet, result: OutputMap, is_enlarged: bool) -> None:
         """Raise a Violation if the result is wrong, or OutOfDomain if that cannot be told."""
         comparer, result = self._comparer, snapshot(result)
         expected = self._results.expected(inputs, tuple(result))
@@ -67,29 +71,41 @@ class Verdicts:
         if faults := pairing.misfits + pairing.unequal:
             self._require_stable_form(inputs, expected)
             raise Violation(None, "\n".join(faults))
-        if comparer.uses_own_check and comparer.own_check_accepts(inputs, result):
+        if pairing.odd_forms and not self._usual_pairing.odd_forms:
+            raise Violation(None, "\n".join(pairing.odd_forms))
+        complaint = (
+            comparer.complaint_of_own_check(inputs, result) if comparer.uses_own_check else None
+        )
+        if comparer.uses_own_check and complaint is None:
             is_own = comparer.is_for_own_check
             pairs = [pair for pair in pairs if not is_own(pair.name) or count_non_finite(pair)]
         for pair in pairs:
-            if fault := self._fault_in(inputs, pair):
-                if comparer.is_for_own_check(pair.name):
-                    self._require_own_check_to_pass_float64(inputs, expected)
+            if fault := self._fault_in(inputs, pair, is_enlarged):
+                if complaint is not None and comparer.is_for_own_check(pair.name):
+                    self._require_own_check_to_fit(inputs, expected)
+                    fault = f"{comparer.own_check_name}: {complaint}"
                 raise Violation(None, fault)
 
     @functools.cached_property
-    def _usual(self) -> dict[str, Usual]:
-        first, comparer = self._checker.first, self._comparer
+    def _usual_pairing(self) -> Pairing:
+        first = self._checker.first
         accepted = self._checker.accepted(first)
         expected = self._results.expected(first, tuple(accepted))
-        usual = {}
-        for pair in comparer.pair(first, accepted, expected, convert=True).pairs:
+        return self._comparer.pair(first, accepted, expected, convert=True)
+
+    @functools.cached_property
+    def _usual(self) -> dict[str, Usual]:
+        first, comparer, usual = self._checker.first, self._comparer, {}
+        for pair in self._usual_pairing.pairs:
             rms, error = tolerances.scale_of(pair.expected), 0.0
             is_derived = comparer.tolerances.is_derived(pair.name)
             if rms and (comparer.is_for_own_check(pair.name) or not is_derived):
                 apart = subset(pair.actual) - subset(pair.expected)
                 error = tolerances.rms(apart[apart.isfinite()]) / rms
             error = error if error < ANOTHER_ANSWER else 0.0
-            usual[pair.name] = Usual(rms, error, *self._non_finite(first, pair))
+            usual[pair.name] = Usual(
+                rms, median_size(pair.expected), error, *self._non_finite(first, pair)
+            )
         return usual
 
     def _non_finite(self, inputs: InputSet, pair: Pair) -> tuple[bool, bool]:
@@ -109,13 +125,14 @@ class Verdicts:
                 has_infinity |= bool(part.isinf().any())
         return has_nan, has_infinity
 
-    def _fault_in(self, inputs: InputSet, pair: Pair) -> str | None:
+    def _fault_in(self, inputs: InputSet, pair: Pair, is_enlarged: bool) -> str | None:
         if not is_inexact(pair.expected):
             tolerance = self._comparer.tolerances.of(inputs, pair)
             return fault_in_integers(self._results, inputs, pair, tolerance)
         if self._meets_declaration(inputs, pair):
             return None
-        return FloatOutput(self._results, inputs, pair, self._usual[pair.name]).fault()
+        output = FloatOutput(self._results, inputs, pair, self._usual[pair.name])
+        return output.fault(is_enlarged, self._is_lenient)
 
     def _meets_declaration(self, inputs: InputSet, pair: Pair) -> bool:
         """Return whether a declared tolerance holds, with its atol in step with the output."""
@@ -128,14 +145,14 @@ class Verdicts:
 
     def _require_stable_form(self, inputs: InputSet, expected: OutputMap) -> None:
         """Raise OutOfDomain if a rounding can change the size of an output, as at a threshold."""
-        moved = self._results.jittered(inputs, Jitter(jitter_size(inputs)))
+        moved = self._results.jittered(inputs, self._results.jitter(jitter_size(inputs)))
         with contextlib.suppress(KeyError):
             if moved and not pair_up(moved.whole, expected, convert=True).misfits:
                 return
         raise OutOfDomain
 
-    def _require_own_check_to_pass_float64(self, inputs: InputSet, expected: OutputMap) -> None:
-        """Raise OutOfDomain if the problem's own check rejects even the exact answer."""
+    def _require_own_check_to_fit(self, inputs: InputSet, expected: OutputMap) -> None:
+        """Raise OutOfDomain if the own check rejects the exact answer, or another random one."""
         rounded = {}
         for pair in leaves(expected).values():
             if (
@@ -143,5 +160,8 @@ class Verdicts:
                 and (exact := self._results.exact(inputs, pair)) is not None
             ):
                 rounded[id(pair.expected)] = exact.to(pair.expected.dtype)
-        if not self._comparer.own_check_accepts(inputs, clone(expected, rounded)):
-            raise OutOfDomain
+        runs = (self._checker.reference.run(inputs.arguments, seed) for seed in _OTHER_SEEDS)
+        redrawn = ({name: run.whole[name] for name in expected} for run in runs)
+        for answer in itertools.chain([clone(expected, rounded)], redrawn):
+            if self._comparer.complaint_of_own_check(inputs, answer) is not None:
+                raise OutOfDomain
