@@ -77,7 +77,17 @@ def _from_tensor(tensor: torch.Tensor, library: str) -> Any:
     tensor = tensor.detach()
     if library == "Numba":
         return sys.modules["numba.cuda"].as_cuda_array(tensor, sync=False)
-    return sys.modules["cupy" if library == "CuPy" else "jax.numpy"].from_dlpack(tensor)
+    if library == "CuPy":
+        return sys.modules["cupy"].from_dlpack(tensor)
+    if not tensor.permute(tensor.dim_order()).is_contiguous():
+        raise ValueError("a JAX array can have no gaps between its elements")
+    return sys.modules["jax.numpy"].from_dlpack(tensor)
+
+
+def allowing_float64(libraries: Libraries) -> contextlib.AbstractContextManager[object]:
+    """Keep JAX from turning float64 into float32 in a block, if it is among these libraries."""
+    enable = getattr(sys.modules["jax"], "enable_x64", None) if "JAX" in libraries else None
+    return enable(True) if enable else contextlib.nullcontext()
 
 
 def waiting_for_jax(call: Callable[[], Any]) -> Callable[[], Any]:

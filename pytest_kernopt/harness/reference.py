@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from pytest_kernopt.backends import arrays
 from pytest_kernopt.backends.device import seed_torch, synchronize
 from pytest_kernopt.backends.patching import assigned
 from pytest_kernopt.backends.torch import flags, memory
@@ -168,7 +169,12 @@ class ReferenceRunner:
                 theirs = arguments.copy(wider)
                 for name, tensor in theirs.tensors.items():
                     tensor.requires_grad_(arguments.tensors[name].requires_grad)
-                with mode.active(), without_compiling(), self.on_other_values(jitter is not None):
+                with (
+                    mode.active(),
+                    arrays.allowing_float64(theirs.inputs.libraries),
+                    without_compiling(),
+                    self.on_other_values(jitter is not None),
+                ):
                     returned = self.call(theirs)
         except SetupError:
             synchronize(self.runtime.device)

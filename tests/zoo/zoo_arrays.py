@@ -144,7 +144,7 @@ def test_jax(kernopt):
 
 
 @gpu
-@faulty(None, "elements differ")
+@faulty(None, "elements differ*L2 error against float64")
 def test_jax_with_a_wrong_axis(kernopt):
     jax = pytest.importorskip("jax")
     inputs = lambda: jax.numpy.from_dlpack(normal(64, 64))  # noqa: E731

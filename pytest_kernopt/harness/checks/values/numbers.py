@@ -171,6 +171,7 @@ _FURTHER = (
         "a maximum or a mask that starts from a finite number",
         _very_negative,
         enlarges=True,
+        is_for_one=True,
     ),
     _Kind("small values", "a wrong constant or a dropped term", _scaled(lambda _: 1 / _LARGE)),
     _Kind("very tiny values", f"{_EPSILON}, or an underflow", _smaller(_VERY_TINY), _is_wide),
