@@ -79,7 +79,7 @@ def _from_tensor(tensor: torch.Tensor, library: str) -> Any:
         return sys.modules["numba.cuda"].as_cuda_array(tensor, sync=False)
     if library == "CuPy":
         return sys.modules["cupy"].from_dlpack(tensor)
-    if not tensor.permute(tensor.dim_order()).is_contiguous():
+    if not tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous():
         raise ValueError("a JAX array can have no gaps between its elements")
     return sys.modules["jax.numpy"].from_dlpack(tensor)
 
@@ -87,7 +87,7 @@ def _from_tensor(tensor: torch.Tensor, library: str) -> Any:
 def allowing_float64(libraries: Libraries) -> contextlib.AbstractContextManager[object]:
     """Keep JAX from turning float64 into float32 in a block, if it is among these libraries."""
     enable = getattr(sys.modules["jax"], "enable_x64", None) if "JAX" in libraries else None
-    return enable(True) if enable else contextlib.nullcontext()
+    return contextlib.nullcontext() if enable is None else enable(True)
 
 
 def waiting_for_jax(call: Callable[[], Any]) -> Callable[[], Any]:

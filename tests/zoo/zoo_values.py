@@ -183,7 +183,7 @@ def test_a_bias_that_is_too_small_to_show(kernopt):
     kernopt.case(lambda x, b: x.clone(), reference, inputs=inputs).check(on="values")
 
 
-@faulty("values", "all negative values in a")
+@faulty("values", "negative values in a")
 def test_a_sign_that_only_shows_alone(kernopt):
     def candidate(a, b):
         return (a * b).abs()
