@@ -30,6 +30,9 @@ _SHARE_IF_ASKED, _SHARE_IF_THOROUGH, _SHARE_UNASKED = 1 / 2, 1 / 8, 1 / 20
 # A variation takes its inputs, the reference's copy, two results, and all that in float64.
 _ROOM_FOR_A_VARIATION = 6
 _MOST_NAMED = 3
+_BASELINE_LACKS_THEM = (
+    "the run's baseline has not tried them all. Run it again with --kernopt-hold-values"
+)
 _KEEPS_STATE = "look for a running maximum, or a workspace that keeps NaN from one call to the next"
 
 
@@ -201,10 +204,6 @@ class Values(Check):
         more = ", and with more" if len(self._fragile) > _MOST_NAMED else ""
         cause = f"Look for {self._fragile[0].cause}"
         self._checker.remarks.warn(f"FRAGILE: it is wrong with {named}{more}. {cause}. {TO_SEE_IT}")
-        if self._plan.baseline is not None and any(
-            one.key not in self._baseline for one in self._fragile
-        ):
-            why = (
-                "the run's baseline has not tried them all. Run it again with --kernopt-hold-values"
-            )
-            self._checker.remarks.not_checked(self.name, why)
+        is_unknown = any(variation.key not in self._baseline for variation in self._fragile)
+        if is_unknown and self._plan.baseline is not None:
+            self._checker.remarks.not_checked(self.name, _BASELINE_LACKS_THEM)

@@ -160,8 +160,7 @@ class FloatOutput:
         A saturated softmax has such a gradient. What a kernel gives there is the rounding of large
         terms that cancel, which no jitter shows.
         """
-        typical = median_size(self._pair.expected)
-        return typical < _VANISHED * self._usual.median
+        return median_size(self._pair.expected) < _VANISHED * self._usual.median
 
     def _allow(self, one: torch.Tensor, other: torch.Tensor, times: float) -> None:
         self._atol = max(self._atol, tolerances.atol_for(one, other, times, self._rtol))
@@ -192,9 +191,6 @@ class FloatOutput:
         if not tolerances.rms(apart) <= share * scale:
             raise OutOfDomain
         sizes, _ = tolerances.sizes_and_fill(expected)
-        if (
-            not is_finite
-            and dtype.itemsize > 1
-            and (sizes > torch.finfo(dtype).max / _HEADROOM).any()
-        ):
+        is_near_overflow = dtype.itemsize > 1 and (sizes > torch.finfo(dtype).max / _HEADROOM).any()
+        if is_near_overflow and not is_finite:
             raise OutOfDomain
