@@ -15,6 +15,8 @@ import msgspec
 Value = TypeVar("Value")
 
 TimerName = Literal["cupti", "events", "wall"]
+# This says which passes of a case are timed.
+Mode = Literal["forward", "backward", "both"]
 # A worker's stage decides its deadline, and whom a hang is held against.
 Stage = Literal["test", "build", "problem", "waiting"]
 # A task's shapes make one figure by the last shape's time, the mean or the geometric mean.
@@ -26,6 +28,8 @@ Fault = Literal[
     "wrong_result", "crashed", "hung", "build_failed", "failed", "profile_failed", "setup"
 ]
 
+# A gradient is compared, and addressed, as these words and the name of its input.
+GRADIENT_OF = "gradient of "
 # The notes on a GPU's state begin with these words.
 GPU_MARKS = BUSY, THROTTLED = "busy GPU", "throttled GPU"
 
@@ -286,8 +290,30 @@ class OutputErrors(Record, frozen=True):
     change_from: str | None
 
 
+class BackwardPlan(Record, frozen=True):
+    """What a case's backward pass differentiates, so that it can be run again with no check."""
+
+    # The positional arguments have these names, on which the inputs' names rest.
+    positional: tuple[str, ...]
+    # These get a gradient: tensors among the arguments, and a module's parameters.
+    inputs: tuple[str, ...]
+    parameters: tuple[str, ...]
+    # These get an incoming gradient.
+    outputs: tuple[str, ...]
+    # The forward call writes to these arguments.
+    written: tuple[str, ...]
+
+    @property
+    def gradients(self) -> list[str]:
+        """The names under which the gradients are compared."""
+        return [f"{GRADIENT_OF}{name}" for name in (*self.inputs, *self.parameters)]
+
+
 class CaseRecord(Record, frozen=True):
-    """What is known of one candidate on one shape. `name` tells a test's cases apart."""
+    """What is known of one candidate on one shape. `name` tells a test's cases apart.
+
+    A case has one record in the forward mode, and a further one for each other mode it is timed in.
+    """
 
     name: str = ""
     shape: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -317,6 +343,16 @@ class CaseRecord(Record, frozen=True):
     why_not_timed: str | None = None
     why_no_speedup: str | None = None
     autotune_choices: dict[str, str] = msgspec.field(default_factory=dict)
+    mode: Mode = "forward"
+    backward: BackwardPlan | None = None
+    # One call holds at most this much memory beyond its inputs.
+    peak_bytes: int | None = None
+    reference_peak_bytes: int | None = None
+
+    @property
+    def key(self) -> str:
+        """What tells this record from the others of its test."""
+        return self.label("")
 
     @property
     def speedup(self) -> float | None:
@@ -325,7 +361,8 @@ class CaseRecord(Record, frozen=True):
         return self.reference_timing.median_us / self.timing.median_us
 
     def label(self, test: str) -> str:
-        return f"{test}/{self.name}" if self.name else test
+        label = f"{test}/{self.name}" if self.name else test
+        return label if self.mode == "forward" else f"{label} ({self.mode})"
 
 
 class TestRecord(Record, frozen=True):
@@ -338,6 +375,11 @@ class TestRecord(Record, frozen=True):
     cases: tuple[CaseRecord, ...]
     # This is set if the test was skipped for want of a GPU.
     why_not_run: str | None = None
+
+    @property
+    def forward_cases(self) -> list[CaseRecord]:
+        """One record for each case, which has all that its checks found."""
+        return [case for case in self.cases if case.mode == "forward"]
 
     @property
     def name_in_file(self) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import GRADIENT_OF, Mode
 
 Names = str | Iterable[str]
 # An atol or an rtol is one number for every output, or a dict of numbers by output.
@@ -21,6 +22,11 @@ DEFAULT_BUILD_TIMEOUT_S = 900.0
 DEFAULT_MAX_REGRESSION = 0.05
 
 
+def is_gradient(name: object) -> bool:
+    """Return whether this is the name of a gradient, and not of an output."""
+    return str(name).startswith(GRADIENT_OF)
+
+
 @dataclass(frozen=True)
 class CheckSwitches:
     """The checks that were switched on or off by name, in order. The last switch holds."""
@@ -30,6 +36,11 @@ class CheckSwitches:
     @property
     def names(self) -> list[str]:
         return [name for name, _ in self.switches if name != ALL_CHECKS]
+
+    @property
+    def named_on(self) -> set[str]:
+        """The checks that are switched on by their own names."""
+        return {name for name, is_on in self.switches if is_on and self.state(name)} - {ALL_CHECKS}
 
     def state(self, check: str) -> bool | None:
         """Return whether a check was switched on or off, or None if it was left alone."""
@@ -106,13 +117,25 @@ class Tolerance:
         general, own = Tolerance(self.atol, self.rtol), dict(self.by_output).get(output)
         return general if own is None else own.over(general)
 
+    def for_outputs(self) -> Tolerance:
+        """Return this tolerance without what it says of single gradients."""
+        by_output = tuple((name, own) for name, own in self.by_output if not is_gradient(name))
+        return Tolerance(self.atol, self.rtol, by_output)
+
     def over(self, fallback: Tolerance) -> Tolerance:
         """Return this tolerance with its gaps filled from `fallback`."""
-        outputs = dict(self.by_output + fallback.by_output)
+        ours, theirs, none = dict(self.by_output), dict(fallback.by_output), Tolerance()
+        # A plain number is for the outputs, and so fills no gap in a gradient's tolerance.
+        by_output = {
+            name: ours.get(name, none).over(theirs.get(name, none))
+            if is_gradient(name)
+            else self.of(name).over(fallback.of(name))
+            for name in {**ours, **theirs}
+        }
         return Tolerance(
             fallback.atol if self.atol is None else self.atol,
             fallback.rtol if self.rtol is None else self.rtol,
-            tuple((name, self.of(name).over(fallback.of(name))) for name in outputs),
+            tuple(by_output.items()),
         )
 
 
@@ -145,6 +168,7 @@ class Trial:
     variation: str | None
     # It counts as a hang after this long.
     limit_s: float
+    is_backward: bool = False
 
 
 @dataclass
@@ -214,6 +238,7 @@ class Settings:
     ptr_size: int | None = None
     gpu: int | None = None
     require_gpu: bool = False
+    mode: Mode = "forward"
     timer: str = "auto"
     warmup: int | None = None
     repeat: int | None = None
@@ -235,6 +260,7 @@ class Settings:
     report_file: Path | None = None
     baseline: str | None = None
     max_regression: float = DEFAULT_MAX_REGRESSION
+    max_memory_regression: float | None = None
 
     @property
     def every_kernel(self) -> list[Path]:

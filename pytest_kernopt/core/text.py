@@ -80,6 +80,13 @@ def format_us(microseconds: float) -> str:
     return f"{microseconds:.2f} us"
 
 
+def format_bytes(nbytes: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.2f} {unit}"
+    return f"{nbytes} B"
+
+
 def format_rate(achieved: float, peak: float, unit: str) -> str:
     """Return a rate beside its peak, as in `850 of 3,352 GB/s`."""
     prefix, scale = ("T", 1e12) if peak >= 1e13 else ("G", 1e9)

@@ -31,6 +31,8 @@ class Arguments:
         unnamed = range(len(parameters), len(inputs.args))
         names = [*parameters, *(f"input[{position}]" for position in unnamed)]
         self.by_name = dict(zip(names, inputs.args, strict=False), **inputs.kwargs)
+        self.incoming = {f"the incoming gradient of {name}": name for name in inputs.incoming}
+        self.by_name.update({name: inputs.incoming[key] for name, key in self.incoming.items()})
         self.tensors = named_tensors(self.by_name)
         # This holds all that a call could change, so arrays and lists too.
         self.mutable: dict[str, Any] = {
@@ -39,6 +41,11 @@ class Arguments:
             if isinstance(value, (np.ndarray, list, dict)) and not tensors_in(value)
         }
         self.mutable.update(self.tensors)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The keyword arguments that hold the result. A backward pass returns its own."""
+        return () if self.incoming else self.inputs.outputs
 
     @property
     def nbytes(self) -> int:

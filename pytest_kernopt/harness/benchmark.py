@@ -1,5 +1,6 @@
-"""The timing of a case that has passed its checks, and the footprint of one of its calls."""
+"""The timing of a case that has passed its checks, and the footprint and memory of one call."""
 
+import contextlib
 import math
 import random
 import time
@@ -8,16 +9,21 @@ from typing import Any
 
 import torch
 
+from pytest_kernopt.backends import arrays
+from pytest_kernopt.backends.device import is_capturing, synchronize
 from pytest_kernopt.backends.nvidia import driver, nvml
 from pytest_kernopt.backends.torch import memory, trace
+from pytest_kernopt.backends.torch.peak_memory import meter_for
 from pytest_kernopt.backends.triton.kernels import launched_functions
-from pytest_kernopt.core.records import Device, Footprint, Timing, TracedLaunch
+from pytest_kernopt.core.errors import TooLarge
+from pytest_kernopt.core.records import Device, Footprint, Mode, Timing, TracedLaunch
 from pytest_kernopt.core.settings import Sampling
 from pytest_kernopt.core.text import function_name
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
+from pytest_kernopt.harness.backward import in_mode
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.reference import InputSet
-from pytest_kernopt.harness.spec import as_result
+from pytest_kernopt.harness.reference import InputSet, ReferenceRunner
+from pytest_kernopt.harness.spec import Staged, as_result
 from pytest_kernopt.harness.tensors.bits import writable
 from pytest_kernopt.harness.tensors.cloning import tensors_in
 from pytest_kernopt.harness.timing.measure import Timer, Workload, measure
@@ -39,7 +45,8 @@ class TimedCalls:
         self._function = function
         self._static = StaticInputs(first.arguments)
         gathers_gradients = any(tensor.requires_grad for tensor in first.arguments.tensors.values())
-        self._changes_inputs = changes_inputs or gathers_gradients
+        # A graph serves one backward pass, so that too is bound anew for each call.
+        self._changes_inputs = changes_inputs or gathers_gradients or isinstance(function, Staged)
         self._input_sets: list[InputSet] = []
         self._reloaders: dict[InputSet, Callable[[], Arguments]] = {}
         self._current = first
@@ -55,7 +62,6 @@ class TimedCalls:
             if not self._changes_inputs:
                 self._reloaders[inputs] = self._static.reloader(inputs.arguments)
         self._arguments = self._static.load(self._current.arguments)
-        self._call = self._arguments.inputs.bound_to(self._function)
 
     @property
     def workload(self) -> Workload:
@@ -83,18 +89,19 @@ class TimedCalls:
             self._current = self.queue.pop(0) if self.queue else self._random.choice(choices)
             reload = self._reloaders.get(self._current)
             self._arguments = reload() if reload else self._static.load(self._current.arguments)
-            self._call = self._arguments.inputs.bound_to(self._function)
         if self.verify:
             self.before_verified_call(self._arguments)
         self.seed()
+        self._call = self._arguments.inputs.bound_to(self._function)
         self.spent_s += time.perf_counter() - began
 
 
-def time_candidate(checker: Checker, timer: Timer, sampling: Sampling) -> Timing:
+def time_candidate(checker: Checker, mode: Mode, timer: Timer, sampling: Sampling) -> Timing:
     """Time the candidate, with the checks watching the timed calls."""
     changes_inputs = not checker.changed.keys() <= checker.buffers.keys()
     with memory.shortage_as_too_large("copying the inputs"):
-        calls = TimedCalls(checker.runner.spec.candidate, checker.first, changes_inputs)
+        candidate = in_mode(checker.runner.spec.candidate, mode)
+        calls = TimedCalls(candidate, checker.first, changes_inputs)
         for check in checker.checks:
             check.before_timing(checker, calls)
     with checker.runner.running():
@@ -104,14 +111,14 @@ def time_candidate(checker: Checker, timer: Timer, sampling: Sampling) -> Timing
     return timing
 
 
-def time_reference(checker: Checker, timer: Timer, sampling: Sampling) -> Timing:
+def time_reference(checker: Checker, mode: Mode, timer: Timer, sampling: Sampling) -> Timing:
     """Time the reference on the first inputs."""
     reference = checker.reference
     assert reference.spec.reference is not None
     with reference.running("timing the reference"):
         written = checker.reference_results.of(reference.first).written
         changes_inputs = not written.keys() <= checker.buffers.keys()
-        calls = TimedCalls(reference.spec.reference, reference.first, changes_inputs)
+        calls = TimedCalls(in_mode(reference.spec.reference, mode), reference.first, changes_inputs)
         return _measure(calls, timer, sampling, reference.runtime.device)
 
 
@@ -130,11 +137,36 @@ def _measure(calls: TimedCalls, timer: Timer, sampling: Sampling, device: Device
     return timing.replace(gpu_state=state, notes=timing.notes + state.doubts)
 
 
-def footprint(checker: Checker, is_traced: bool) -> Footprint:
+def peak_bytes(problem: ReferenceRunner, function: Callable[..., Any], mode: Mode) -> int | None:
+    """Return the most memory that one side's call holds beyond its inputs, if that can be told.
+
+    What a forward call leaves for a backward pass counts for that too. The caller has entered
+    that side's `running`.
+    """
+    runtime = problem.runtime
+
+    def allocate(nbytes: int) -> torch.Tensor | None:
+        is_served = nbytes and not is_capturing()
+        return torch.empty(nbytes, dtype=torch.uint8, device="cuda") if is_served else None
+
+    with contextlib.suppress(TooLarge), memory.shortage_as_too_large("one more call"):
+        inputs, meter = problem.first.arguments.copy().inputs, meter_for(runtime.device.kind)
+        problem.seed_call()
+        with meter, runtime.native.allocating(allocate), arrays.allocating_for_cupy(allocate):
+            call = inputs.bound_to(in_mode(function, mode))
+            meter.forget_peak()
+            returned = call()
+        synchronize(runtime.device)
+        # The other libraries have allocators of their own.
+        if {*inputs.libraries, *arrays.libraries_in(returned)} <= {None, "CuPy"}:
+            return meter.peak_bytes
+    return None
+
+
+def footprint(checker: Checker, mode: Mode, is_traced: bool) -> Footprint:
     """Return the bytes that one call touches and, if CUPTI traces it, its launches."""
     spec, runtime = checker.reference.spec, checker.reference.runtime
     arguments, returned = checker.first.arguments.copy(), []
-    call = arguments.inputs.bound_to(spec.candidate)
     events: list[dict[str, Any]] = []
 
     def call_once() -> None:
@@ -144,6 +176,8 @@ def footprint(checker: Checker, is_traced: bool) -> Footprint:
 
     with checker.runner.running(), launched_functions() as loaded:
         checker.reference.seed_call()
+        call = arguments.inputs.bound_to(in_mode(spec.candidate, mode))
+        torch.cuda.synchronize()
         if is_traced:
             events = trace.kernel_events(call_once)
         else:
@@ -156,7 +190,9 @@ def footprint(checker: Checker, is_traced: bool) -> Footprint:
     launches = [_launch(event, known) for event in longest if event["name"] != trace.FLUSH]
     model = spec.candidate_model
     weights = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
-    updated = (arguments.tensors[name] for name in checker.changed.keys() - checker.buffers.keys())
+    # What a backward pass overwrites, it returns.
+    changed = () if checker.is_backward else checker.changed.keys() - checker.buffers.keys()
+    updated = (arguments.tensors[name] for name in changed)
     touched = [*arguments.tensors.values(), *weights, *tensors_in(returned)]
     return Footprint(
         launches=tuple(launches[:_MOST_LAUNCHES]),

@@ -1,5 +1,7 @@
 """The calls of the candidate, with each check watching."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import time
@@ -72,6 +74,12 @@ class CandidateRunner:
         for check in checks:
             check.prepare_runner(self)
 
+    def for_reference(self, reference: ReferenceRunner, checks: Sequence[Check]) -> CandidateRunner:
+        """Return a runner for other calls of the same case, with the flags that were set so far."""
+        other = CandidateRunner(reference, checks, self.watch_interpreter)
+        other.own_flags = self.own_flags
+        return other
+
     @contextlib.contextmanager
     def running(self, is_watched: bool = True) -> Iterator[None]:
         """Enter this around any of the candidate's code."""
@@ -109,13 +117,17 @@ class CandidateRunner:
         fill: int | None,
         buffers: Collection[str] = (),
         guard: Guard | None = None,
+        function: Callable[..., Any] | None = None,
     ) -> CheckedCall:
-        """Call the candidate once, and wait for the device. Raise the Violation of any check."""
+        """Call the candidate once, and wait for the device. Raise the Violation of any check.
+
+        `function` is another way of calling it.
+        """
         call = CheckedCall(arguments, self.runtime.device, fill, buffers, guard)
         with self.running(), contextlib.ExitStack() as watches:
             for check in self.checks:
                 watches.enter_context(check.around_call(self, call))
-            bound = arguments.inputs.bound_to(self.spec.candidate)
+            bound = arguments.inputs.bound_to(self.spec.candidate if function is None else function)
             self.reference.seed_call()
             synchronize(call.device)
             with keeping_the_stream(call.device), self._watching_allocations(call):

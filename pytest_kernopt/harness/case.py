@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from pytest_kernopt.backends.device import keeping_the_random_state, synchronize
 from pytest_kernopt.backends.torch import flags, memory
 from pytest_kernopt.backends.triton.kernels import defines_kernels
 from pytest_kernopt.core import errors
-from pytest_kernopt.core.records import CaseRecord
+from pytest_kernopt.core.records import CaseRecord, Mode
 from pytest_kernopt.core.settings import (
     Allowance,
     CheckSwitches,
@@ -19,11 +19,12 @@ from pytest_kernopt.core.settings import (
     Tolerance,
     VariationPlan,
 )
-from pytest_kernopt.harness.benchmark import footprint, time_candidate, time_reference
+from pytest_kernopt.harness.backward import unchecked_backward_of
+from pytest_kernopt.harness.benchmark import footprint, peak_bytes, time_candidate, time_reference
 from pytest_kernopt.harness.candidate import CandidateRunner
 from pytest_kernopt.harness.check import Check, Remarks, Violation
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.options import CheckOptions
+from pytest_kernopt.harness.options import CheckOptions, comparisons_in
 from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.runtime import Runtime
@@ -31,6 +32,20 @@ from pytest_kernopt.harness.spec import CaseSpec
 
 _INTERPRETED = "Triton's interpreter shows correctness only"
 _REFERENCE_INTERPRETED = "the reference runs in Triton's interpreter"
+# The records of a case's other modes repeat these fields.
+_IN_EVERY_MODE = (
+    "name",
+    "shape",
+    "source_hash",
+    "has_reference",
+    "called",
+    "interpreted",
+    "warnings",
+    "failed_check",
+)
+
+
+Comparison = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +64,7 @@ class Conditions:
     on_benchmark_shape: bool
     wants_profile: bool
     variations: VariationPlan
+    mode: Mode
 
     def checks_on(self, switches: CheckSwitches) -> tuple[list[Check], dict[str, str]]:
         """Return new instances of the checks that are on, and why any others of them cannot run."""
@@ -85,6 +101,10 @@ class Case:
         self._remarks = Remarks()
         self._checker: Checker | None = None
         self._failure: errors.WrongResult | None = None
+        self._other_modes: dict[Mode, CaseRecord] = {}
+        self._needs_backward = conditions.mode != "forward"
+        # These are the arguments of the last `check`.
+        self._declared: dict[str, Any] = {}
 
     def __repr__(self) -> str:
         return f"<Case {self._title}>"
@@ -108,7 +128,7 @@ class Case:
         *,
         atol: Allowance = None,
         rtol: Allowance = None,
-        compare: Callable[..., Any] | None = None,
+        compare: Comparison | Mapping[str, Comparison] | None = None,
         in_place: str | int | Sequence[str | int] = (),
         dont_care: Any = None,
         on: Names = (),
@@ -116,13 +136,15 @@ class Case:
     ) -> None:
         """Fail the test unless the candidate agrees with the reference and passes every check.
 
-        The arguments also hold for a later `benchmark()`.
+        The arguments also hold for a later `benchmark()`. In a dict by output, a gradient has a
+        name such as "gradient of weight".
 
         Args:
             atol: The absolute tolerance, in place of the problem's, or a dict of them by output.
             rtol: The relative tolerance, in the same forms.
             compare: A function of `(actual, expected, *inputs)` that asserts or returns False if
-                a result is wrong. It takes the place of the tolerance.
+                a result is wrong. It takes the place of the tolerance. A dict can have one for
+                "output" and for each gradient.
             in_place: The names or positions of the arguments that are both read and written.
             dont_care: An index or a mask of the elements that are not compared, a dict of those by
                 output, or a function of the inputs that returns either.
@@ -134,18 +156,29 @@ class Case:
             SetupError: An argument, the problem or the machine is at fault.
         """
         spec, conditions = self._spec, self._conditions
-        options = CheckOptions(
-            Tolerance.checked(atol, rtol).over(conditions.tolerance),
-            spec.in_place if isinstance(in_place, tuple) and not in_place else in_place,
-            spec.dont_care if dont_care is None else dont_care,
-            spec.compare if compare is None else compare,
-            conditions.variations,
-            self._record.name,
-        )
         defaults = {check.name: check.default for check in conditions.checks}
         own = CheckSwitches().switched(on, off)
         own.refuse_unknown(defaults)
         switches = CheckSwitches(conditions.switches.switches + own.switches)
+        options = CheckOptions(
+            Tolerance.checked(atol, rtol).over(conditions.tolerance),
+            spec.in_place if isinstance(in_place, tuple) and not in_place else in_place,
+            spec.dont_care if dont_care is None else dont_care,
+            *comparisons_in(spec.compare if compare is None else compare),
+            variations=conditions.variations,
+            case=self._record.name,
+            named=switches.named_on,
+            needs_backward=self._needs_backward,
+        )
+        self._declared = {
+            "atol": atol,
+            "rtol": rtol,
+            "compare": compare,
+            "in_place": in_place,
+            "dont_care": dont_care,
+            "on": on,
+            "off": off,
+        }
         checks, unavailable = conditions.checks_on(switches)
         for name, why in unavailable.items():
             self._remarks.not_checked(name, why)
@@ -160,22 +193,43 @@ class Case:
                 checker.run()
         self._checker = checker
         used = checker.comparer.tolerances_used(checker.first)
+        if backward := checker.backward:
+            used |= backward.comparer.tolerances_used(backward.first)
         self._note(checked=spec.reference is not None, tolerances=used)
 
-    def benchmark(self) -> Result:
-        """Time the candidate and the reference, after checking the case if nothing has yet."""
+    def benchmark(self, mode: Mode | None = None) -> Result:
+        """Time the candidate and the reference, after checking the case if nothing has yet.
+
+        Args:
+            mode: "forward" for the call, "backward" for its backward pass alone, or "both". Each
+                has a row of its own. The default is that of `--kernopt-mode`, or else "forward".
+
+        Raises:
+            WrongResult: The candidate fails a check, or has no backward pass to time.
+        """
+        mode = self._mode(mode)
         if self._failure is not None:
             raise self._failure
-        if self._checker is None:
-            self.check()
+        is_needed_now = mode != "forward" and not self._needs_backward
+        self._needs_backward |= is_needed_now
+        if self._checker is None or (is_needed_now and self._checker.backward is None):
+            self.check(**self._declared)
         assert self._checker is not None
         why_not_timed = _INTERPRETED if self._record.interpreted else self._conditions.why_not_timed
         if why_not_timed:
-            self._note(why_not_timed=why_not_timed)
+            self._note_in(mode, why_not_timed=why_not_timed)
         else:
             with self._reporting(), self._runtime.access.timing(), keeping_the_random_state():
-                self._time(self._checker)
-        return Result(self._record, self._conditions.skip)
+                if mode == "forward":
+                    self._time(self._checker, mode)
+                else:
+                    self._time_backward(self._checker, mode)
+        return Result(self._record_in(mode), self._conditions.skip)
+
+    def _mode(self, given: Mode | None) -> Mode:
+        if given is not None and given not in get_args(Mode):
+            raise errors.SetupError(f'mode is {given!r:.60}. Give "forward", "backward" or "both".')
+        return given or self._conditions.mode
 
     @functools.cached_property
     def _spec(self) -> CaseSpec:
@@ -247,27 +301,66 @@ class Case:
             self._note(interpreted=True, why_not_timed=_INTERPRETED)
             raise errors.NeedsGpu("a benchmark shape: Triton's interpreter runs only test shapes")
 
-    def _time(self, checker: Checker) -> None:
+    def _time_backward(self, forward: Checker, mode: Mode) -> None:
+        checker = forward.backward
+        if checker is None:  # Its gradients could not be compared, and the summary says why.
+            problem = unchecked_backward_of(self._reference, None, self._runner.running)
+            runner = self._runner.for_reference(problem, ())
+            checker = Checker(runner, CheckOptions(Tolerance()), Remarks())
+            checker.compares_values = False
+            self._note_in(mode, why_no_speedup="its gradients were not compared")
+        self._note_in(mode, checked=checker.compares_values)
+        try:
+            self._time(checker, mode)
+        except Violation as violation:
+            raise violation.in_backward_pass() from None
+        finally:
+            self._remarks.take_from_backward_pass(checker.remarks)
+
+    def _time(self, checker: Checker, mode: Mode) -> None:
         timer, sampling = self._runtime.timer, self._conditions.sampling
-        timing = time_candidate(checker, timer, sampling)
-        self._note(timing=timing)
+        problem, note = checker.reference, functools.partial(self._note_in, mode)
+        note(timing=time_candidate(checker, mode, timer, sampling))
+        with checker.runner.running():
+            note(peak_bytes=peak_bytes(problem, problem.spec.candidate, mode))
         if self._conditions.wants_profile and timer.name != "wall":
             with suppress(errors.TooLarge), memory.shortage_as_too_large("one more call"):
-                self._note(footprint=footprint(checker, is_traced=timer.name == "cupti"))
-        if self._spec.reference is not None and not self._record.why_no_speedup:
+                note(footprint=footprint(checker, mode, is_traced=timer.name == "cupti"))
+        if problem.spec.reference is not None and not self._record_in(mode).why_no_speedup:
             # No verdict rests on its time, so a slow or noisy reference gets less of the session.
             brief = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
             try:
-                self._note(reference_timing=time_reference(checker, timer, brief))
+                note(reference_timing=time_reference(checker, mode, timer, brief))
             except errors.NoLaunch:
-                self._note(why_no_speedup="the reference launches nothing on the GPU")
+                note(why_no_speedup="the reference launches nothing on the GPU")
+            with problem.running("the reference"):
+                note(reference_peak_bytes=peak_bytes(problem, problem.spec.reference, mode))
         for check in checker.checks:
-            check.review_times(checker, self._record)
+            check.review_times(checker, self._record_in(mode))
 
     def _note(self, **facts: Any) -> None:
         self._record = self._record.replace(**facts)
 
+    def _note_in(self, mode: Mode, **facts: Any) -> None:
+        if mode == "forward":
+            self._note(**facts)
+            return
+        why = (
+            _REFERENCE_INTERPRETED
+            if self._record.why_no_speedup == _REFERENCE_INTERPRETED
+            else None
+        )
+        record = self._other_modes.get(mode) or CaseRecord(mode=mode, why_no_speedup=why)
+        self._other_modes[mode] = record.replace(**facts)
 
-def record_of(case: Case) -> CaseRecord:
-    """Return a case's record. This is a function, to stay out of the fixture's public names."""
-    return case._record
+    def _record_in(self, mode: Mode) -> CaseRecord:
+        if mode == "forward":
+            return self._record
+        own = self._other_modes[mode]
+        shared = {name: getattr(self._record, name) for name in _IN_EVERY_MODE}
+        return own.replace(checked=own.checked and self._record.checked, **shared)
+
+
+def records_of(case: Case) -> list[CaseRecord]:
+    """Return a case's records. This is a function, to stay out of the fixture's public names."""
+    return [case._record, *map(case._record_in, case._other_modes)]

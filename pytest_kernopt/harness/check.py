@@ -3,6 +3,8 @@
 A conftest.py imports this module in the controller too, so it must not import torch.
 """
 
+from __future__ import annotations
+
 import contextlib
 import re
 from collections.abc import Iterable
@@ -13,7 +15,7 @@ from typing import Any, ClassVar, NoReturn
 
 from pytest_kernopt.backends.patching import Feature
 from pytest_kernopt.core.errors import root_cause
-from pytest_kernopt.core.records import CaseRecord, Device, Timing
+from pytest_kernopt.core.records import GRADIENT_OF, CaseRecord, Device, Timing
 
 _REFUSAL_WORDS = re.compile(r"contiguous|stride|\balign|support|multiple of|divisible|to be True")
 
@@ -33,6 +35,12 @@ class Violation(BaseException):
         self.is_device_fault = False
         # The values were compared and differ, so a call under other conditions might pass.
         self.is_mismatch = check is None
+
+    def in_backward_pass(self) -> Violation:
+        """Return this violation, which now says where it was found unless it names a gradient."""
+        if GRADIENT_OF not in self.what:
+            self.what = f"in the backward pass, {self.what}"
+        return self
 
     def message(self, title: str) -> str:
         """Return the text of the failure, for the case with this title."""
@@ -81,6 +89,15 @@ class Remarks:
     def not_checked(self, check: str, why: str) -> None:
         """Warn that the check of this name could not do its work."""
         self.warn(f"NOT CHECKED: {check}, as {why}")
+
+    def take_from_backward_pass(self, other: Remarks) -> None:
+        """Add what was said of the backward pass, in words that show that."""
+        for ours, theirs in ((self.notes, other.notes), (self.warnings, other.warnings)):
+            for line in [line for line in theirs if line not in ours]:
+                is_clear = "gradient" in line or "backward" in line
+                ours[line if is_clear else f"{line} (backward pass)"] = None
+        for name, by_key in other.facts.items():
+            self.facts[name] = {**self.facts.get(name, {}), **by_key}
 
 
 class Check:
@@ -134,6 +151,8 @@ class Check:
     needs_second_call: ClassVar[bool] = False
     # If set, it also runs on the smaller shapes that another check derives.
     runs_on_derived_shapes: ClassVar[bool] = True
+    # If set, it also runs on the backward pass.
+    runs_backward: ClassVar[bool] = True
 
     def is_on(self, switched: bool | None, device: Device) -> bool:
         """Return whether the check runs, given how the user switched it, if at all."""

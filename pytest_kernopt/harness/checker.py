@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,8 @@ from pytest_kernopt.harness.check import Call, Check, Remarks, Violation, is_ref
 from pytest_kernopt.harness.comparer import Comparer
 from pytest_kernopt.harness.comparisons.hints import hint_for
 from pytest_kernopt.harness.options import CheckOptions
-from pytest_kernopt.harness.reference import InputSet, ReferenceResults, ReferenceRunner
+from pytest_kernopt.harness.reference import InputSet, ReferenceRunner
+from pytest_kernopt.harness.reference_results import ReferenceResults
 from pytest_kernopt.harness.spec import CaseSpec
 from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import same_bits
@@ -93,6 +94,9 @@ class Checker:
         self.buffers: dict[str, None] = {}
         # A call changes these arguments, so they must be restored for the next.
         self.changed: dict[str, None] = {}
+        # This is the checker of the case's backward pass, once that has passed.
+        self.backward: Checker | None = None
+        self.is_backward = runner.spec.forward is not None
         self.last: CheckedCall | None = None
         self.quickest_s = math.inf
         self._in_place = options.in_place_names(self.first.arguments)
@@ -120,23 +124,33 @@ class Checker:
             self.last = None
             del self.static
 
-    def call(self, static: StaticInputs, inputs: InputSet, fill: int | None) -> None:
-        """Call the candidate on these inputs, and raise a Violation unless all is well."""
+    def call(
+        self,
+        static: StaticInputs,
+        inputs: InputSet,
+        fill: int | None,
+        function: Callable[..., Any] | None = None,
+    ) -> None:
+        """Call the candidate on these inputs, and raise a Violation unless all is well.
+
+        `function` is another way of calling it, whose result may differ in its last bits.
+        """
         self.last = None  # Otherwise its output would take up memory during this call.
-        call = self.last = self.runner.call(static.load(inputs.arguments), fill, self.buffers)
+        arguments = static.load(inputs.arguments)
+        call = self.last = self.runner.call(arguments, fill, self.buffers, function=function)
         self.quickest_s = min(self.quickest_s, call.seconds)
         changed = call.arguments.changed_from(inputs.arguments)
         self.changed.update(dict.fromkeys(changed))
         is_new = self.compares_values and inputs not in self._accepted
         # It is copied now, in case the reference writes to the very buffer that was returned.
         returned = snapshot(call.returned) if is_new else call.returned
-        if self.compares_values:
+        if self.compares_values and not self.is_backward:  # That may write to any of them.
             self._sort_arguments(inputs, call, changed)
         for check in self.checks:
             check.inspect_inputs(self, call, inputs, static)
         try:
             if self.compares_values:
-                self.verify(inputs, returned, call.arguments, is_copy=is_new)
+                self.verify(inputs, returned, call.arguments, is_new, function is not None)
         except Violation as violation:
             if violation.is_mismatch:  # A check may name the cause, or trip over the bad output.
                 with contextlib.suppress(errors.SetupError):
@@ -287,6 +301,20 @@ class Checker:
         values = {**arguments.by_name, **arguments.mutable}
         return {**{name: values.get(name) for name in names}, OUTPUT: returned}
 
+    def verify_extra(
+        self, check: Check, inputs: InputSet, returned: Any, arguments: Arguments
+    ) -> Violation | None:
+        """Return what is wrong with the result of a check's own call, if it can be held to one."""
+        try:
+            self.verify(inputs, returned, arguments, is_extra=True)
+        except Violation as violation:
+            if inputs.is_made_up and not self.is_stale(inputs, returned, arguments):
+                return None
+            if self.comparer.can_compare_again(inputs):
+                return violation
+            self.stop_comparing(check, NOT_REPEATABLE)
+        return None
+
     def accepted(self, inputs: InputSet) -> OutputMap:
         """Return the first result that passed on these inputs. It is empty if none has."""
         return self._accepted.get(inputs, {})
@@ -366,6 +394,8 @@ class Checker:
 
     def _show_to_checks(self, call: CheckedCall, inputs: InputSet) -> None:
         """Run the public step, `after_call`, of the checks that have one."""
+        if self.is_backward:
+            return
         given = call.arguments.inputs
         expected = self.reference_results.of(inputs).returned if self.compares_values else None
         shown = Call(given.args, given.kwargs, call.returned, expected)
@@ -399,7 +429,7 @@ class Checker:
 
     def _point_to_a_comparison(self, mismatch: Mismatch) -> None:
         """Say so if the result may be one of several right answers, and name the comparison."""
-        if self.last is None:
+        if self.last is None or self.is_backward:
             return
         inputs = mismatch.inputs
         result = self.result(inputs, self.last.returned, self.last.arguments)

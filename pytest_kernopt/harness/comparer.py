@@ -8,15 +8,24 @@ import torch
 
 from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.core.settings import Tolerance, is_gradient
 from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.comparisons.calling import complaint_of
-from pytest_kernopt.harness.reference import InputSet, ReferenceResults
+from pytest_kernopt.harness.reference import InputSet
+from pytest_kernopt.harness.reference_results import ReferenceResults
 from pytest_kernopt.harness.tensors import tolerances
 from pytest_kernopt.harness.tensors.bits import PACKED_FP4, is_inexact, same_bits
 from pytest_kernopt.harness.tensors.cloning import clone, tensors_in
 from pytest_kernopt.harness.tensors.compare import EXACT, Interval, agree, describe
-from pytest_kernopt.harness.tensors.pairing import OUTPUT, OutputMap, Pair, Pairing, leaves, pair_up
+from pytest_kernopt.harness.tensors.pairing import (
+    OUTPUT,
+    Gradients,
+    OutputMap,
+    Pair,
+    Pairing,
+    leaves,
+    pair_up,
+)
 
 # Files with outputs in place were written for this, where they declare only atol or rtol.
 _FLOAT32_IN_PLACE = Tolerance(1e-4, 1e-3)
@@ -102,10 +111,16 @@ class Comparer:
         self._reference_results = reference_results
         self._reference, self._options = reference_results.reference, reference_results.options
         self._checks = checks
-        spec, tolerance = self._reference.spec, self._options.tolerance
-        self.tolerances = OutputTolerances(reference_results, tolerance.over(spec.tolerance))
-        self.uses_compare = self._options.compare is not None
-        self.uses_own_check = self.uses_compare or (spec.verify is not None and not tolerance.given)
+        spec, options = self._reference.spec, self._options
+        declared = options.tolerance.over(spec.tolerance)
+        self.tolerances = OutputTolerances(
+            reference_results, declared if spec.forward else declared.for_outputs()
+        )
+        self.uses_compare = options.compare is not None or bool(
+            spec.forward and options.gradient_compares
+        )
+        replaces_verify = options.tolerance.for_outputs().given
+        self.uses_own_check = self.uses_compare or (spec.verify is not None and not replaces_verify)
         self.own_check_name = "compare" if self.uses_compare else "check_implementation"
         # A check clears this once a result within tolerance may still fail.
         self.has_quick_test = True
@@ -157,6 +172,8 @@ class Comparer:
         pairs = pairing.pairs
         self._refuse_unknown_outputs(expected)
         self._options.mask_dont_care(inputs.arguments, pairs)
+        if isinstance(gradients := result.get(OUTPUT), Gradients):
+            self._refuse_none(inputs, [pair for pair in pairs if pair.name in gradients.missing])
         if self.uses_own_check:
             self._ask_own_check(inputs, result, pairs)
         held = [pair for pair in pairs if not self.is_for_own_check(pair.name)]
@@ -202,6 +219,8 @@ class Comparer:
 
     def is_for_own_check(self, name: str) -> bool:
         """Return whether the own check judges the output of this name."""
+        if is_gradient(name):
+            return name in self._options.gradient_compares
         if self.uses_compare and OUTPUT not in self._first_expected():
             return True  # With nothing returned, the arguments are the result.
         return self.uses_own_check and re.split(r"[\[.]", name)[0] == OUTPUT
@@ -209,7 +228,8 @@ class Comparer:
     def tolerances_used(self, inputs: InputSet) -> dict[str, str]:
         """Return what each output was held to on these inputs, in words."""
         used = self.tolerances.in_words(inputs)
-        return {OUTPUT: self.own_check_name, **used} if self.uses_own_check else used
+        own = self._options.gradient_compares if self._reference.spec.forward else [OUTPUT]
+        return {**dict.fromkeys(own, self.own_check_name), **used} if self.uses_own_check else used
 
     def _plain_tolerance(self, inputs: InputSet, pair: Pair) -> Tolerance:
         if self.is_for_own_check(pair.name):
@@ -227,13 +247,33 @@ class Comparer:
                     f"{', '.join(outputs)}. Make it a dict by those names."
                 )
 
+    def _refuse_none(self, inputs: InputSet, missing: list[Pair]) -> None:
+        """Fail gradients that are None, whatever the tolerance, unless the reference's are zero."""
+        for pair in missing:
+            if (pair.actual == pair.expected).all():
+                continue
+            exact = self._reference_results.exact(inputs, pair)
+            if exact is None or not tolerances.is_zero_but_for_rounding(pair.expected, exact):
+                raise Violation(
+                    None,
+                    f"the {pair.name} is None, and the reference's is not zero",
+                    "return it from backward, and look for a detach() or a kernel outside the "
+                    f'autograd.Function. If none is meant: dont_care={{"{pair.name}": ...}}',
+                )
+
     def _complaint(self, inputs: InputSet, result: OutputMap) -> str | None:
-        if self._options.compare is None:
+        if not self.uses_compare:
             return self._reference.complaint(inputs.arguments, result.get(OUTPUT))
         expected = self._reference_results.expected(inputs, tuple(result))
         with self._reference.running("compare"):
             given = inputs.arguments.copy().inputs
-            return complaint_of(self._options.compare, result, clone(expected), given)
+            if self._options.compare is not None:
+                return complaint_of(self._options.compare, result, clone(expected), given)
+            for name, compare in self._options.gradient_compares.items():
+                ours, theirs = ({OUTPUT: side[OUTPUT][name]} for side in (result, expected))
+                if (complaint := complaint_of(compare, ours, clone(theirs), given)) is not None:
+                    return f"{name}: {complaint}"
+        return None
 
     def _ask_own_check(self, inputs: InputSet, result: OutputMap, pairs: list[Pair]) -> None:
         def details() -> list[str]:

@@ -1,6 +1,6 @@
 """What a test or a problem declares about the comparison of results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
 from pytest_kernopt.core.introspection import OUR_FOLDER, file_of
-from pytest_kernopt.core.settings import Tolerance, VariationPlan
+from pytest_kernopt.core.settings import Tolerance, VariationPlan, is_gradient
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.spec import as_result
 from pytest_kernopt.harness.tensors.bits import as_integers
@@ -26,19 +26,15 @@ class CheckOptions:
     dont_care: Any = None
     # This judges a result in place of the tolerance.
     compare: Callable[..., Any] | None = None
+    # These judge the gradients of their names.
+    gradient_compares: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     # The plan is the whole test's, so the case's name comes with it.
     variations: VariationPlan = field(default_factory=VariationPlan)
     case: str = ""
-
-    def __post_init__(self) -> None:
-        if self.compare is not None and not callable(self.compare):
-            raise SetupError(
-                f"compare is {self.compare!r:.60}. Give a function of (actual, expected, *inputs), "
-                "such as pytest_kernopt.compare.ties()."
-            )
-        is_ours = (file_of(self.compare) or "").startswith(OUR_FOLDER)
-        if is_ours and (name := getattr(self.compare, "__name__", "compare")) != "compare":
-            raise SetupError(f"compare.{name} makes a comparison. Call it: compare.{name}(...).")
+    # These checks were switched on by their own names, and not only as one of "all".
+    named: Collection[str] = ()
+    # If set, the backward pass is to be timed, so there must be one.
+    needs_backward: bool = False
 
     def in_place_names(self, arguments: Arguments) -> list[str]:
         """Return the names of all that `in_place` stands for among these arguments."""
@@ -57,6 +53,18 @@ class CheckOptions:
             names += found
         return names
 
+    def dont_care_regions(self, arguments: Arguments) -> Mapping[str, Any]:
+        """Return the regions that do not matter, by output and by gradient."""
+        if (regions := self.dont_care) is None:
+            return {}
+        if callable(regions):
+            with problem_at_fault("dont_care"):
+                regions = as_result(arguments.inputs.bound_to(regions)())
+        if isinstance(regions, Mapping):
+            return regions
+        outputs = arguments.inputs.outputs
+        return {outputs[0] if outputs else OUTPUT: regions}
+
     def mask_dont_care(
         self, arguments: Arguments, pairs: Sequence[Pair], is_whole: bool = True
     ) -> None:
@@ -64,23 +72,36 @@ class CheckOptions:
 
         With `is_whole`, the pairs are all the outputs, so a region for any other is an error.
         """
-        if self.dont_care is None:
-            return
-        regions, by_name = self.dont_care, {pair.name: pair for pair in pairs}
-        if callable(regions):
-            with problem_at_fault("dont_care"):
-                regions = as_result(arguments.inputs.bound_to(regions)())
-        if not isinstance(regions, Mapping):
-            outputs = arguments.inputs.outputs
-            regions = {outputs[0] if outputs else OUTPUT: regions}
-        for name, region in regions.items():
+        by_name = {pair.name: pair for pair in pairs}
+        for name, region in self.dont_care_regions(arguments).items():
             if name in by_name:
                 _mask_region(by_name[name], region)
-            elif is_whole:
+            elif is_whole and not is_gradient(name) and not arguments.incoming:
                 raise SetupError(
                     f"dont_care is for {name!r:.60}, and the outputs are: {', '.join(by_name)}. "
                     "Make it a dict by those names."
                 )
+
+
+def comparisons_in(given: Any) -> tuple[Callable[..., Any] | None, dict[str, Callable[..., Any]]]:
+    """Return a user's `compare` as the function for the output, and those for gradients."""
+    by_name = dict(given) if isinstance(given, Mapping) else {OUTPUT: given}
+    by_name = {name: compare for name, compare in by_name.items() if compare is not None}
+    for key, compare in by_name.items():
+        if key != OUTPUT and not is_gradient(key):
+            raise SetupError(
+                f'compare is given for {key!r:.60}. Its keys are "{OUTPUT}", for all that is '
+                'returned, and names such as "gradient of x".'
+            )
+        if not callable(compare):
+            raise SetupError(
+                f"compare is {compare!r:.60}. Give a function of (actual, expected, *inputs), "
+                "such as pytest_kernopt.compare.ties()."
+            )
+        is_ours = (file_of(compare) or "").startswith(OUR_FOLDER)
+        if is_ours and (name := getattr(compare, "__name__", "compare")) != "compare":
+            raise SetupError(f"compare.{name} makes a comparison. Call it: compare.{name}(...).")
+    return by_name.pop(OUTPUT, None), by_name
 
 
 def _mask_region(pair: Pair, region: Any) -> None:

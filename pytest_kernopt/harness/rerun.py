@@ -6,15 +6,18 @@ import abc
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pytest_kernopt.backends.device import synchronize
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.core.errors import NeedsGpu, SetupError
-from pytest_kernopt.core.records import CaseRecord, PairedTiming
+from pytest_kernopt.core.records import BackwardPlan, CaseRecord, Mode, PairedTiming
 from pytest_kernopt.core.settings import OtherVersion
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
+from pytest_kernopt.harness.backward import in_mode, unchecked_backward_of
+from pytest_kernopt.harness.benchmark import peak_bytes
 from pytest_kernopt.harness.candidate import CandidateRunner
 from pytest_kernopt.harness.case import Case, Conditions
 from pytest_kernopt.harness.check import Check
@@ -26,16 +29,33 @@ from pytest_kernopt.harness.timing.measure import Action, interleave
 
 
 class RepeatedCase(Case):
-    """A case that has already run, as `earlier` records. Its checks are not repeated."""
+    """A case that has already run. Its checks are not repeated.
+
+    `earlier` has the records of that run, the forward mode's first.
+    """
 
     def __init__(
-        self, title: str, earlier: CaseRecord, load: Callable[[], CaseSpec], conditions: Conditions
+        self,
+        title: str,
+        earlier: Sequence[CaseRecord],
+        load: Callable[[], CaseSpec],
+        conditions: Conditions,
     ) -> None:
-        super().__init__(title, earlier, load, conditions)
-        self._earlier = earlier
+        super().__init__(title, earlier[0], load, conditions)
+        self._earlier = earlier[0]
+        self._other_modes = {record.mode: record for record in earlier[1:]}
 
     def check(self, **options: Any) -> None:
         """Do nothing, since the case has been checked."""
+
+    def _result_in(self, mode: Mode) -> Result:
+        self._note_in(mode, why_not_timed=self._earlier.why_not_timed)
+        return Result(self._record_in(mode), self._conditions.skip)
+
+    def _version(
+        self, problem: ReferenceRunner, mode: Mode, other: PairedVersion | None = None
+    ) -> PairedVersion:
+        return PairedVersion(problem, self._earlier_checks(), mode, self._earlier.backward, other)
 
     def _earlier_checks(self) -> list[Check]:
         switches = self._conditions.switches.switched(off=self._earlier.checks_off)
@@ -51,32 +71,35 @@ class PairedCase(RepeatedCase):
     def __init__(
         self,
         title: str,
-        earlier: CaseRecord,
+        earlier: Sequence[CaseRecord],
         load: Callable[[], CaseSpec],
         conditions: Conditions,
         other_versions: Mapping[OtherVersion, Callable[[], CaseSpec]],
     ) -> None:
         super().__init__(title, earlier, load, conditions)
-        self._other_versions = dict(other_versions) if earlier.timing else {}
+        self._other_versions = {one.mode: dict(other_versions) for one in earlier if one.timing}
 
-    def benchmark(self) -> Result:
-        while self._other_versions:
+    def benchmark(self, mode: Mode | None = None) -> Result:
+        mode = self._mode(mode)
+        while versions := self._other_versions.get(mode):
             with self._reporting():
-                timing = self._time_against(*self._other_versions.popitem())
-            self._note(paired_timings=(*self._record.paired_timings, timing))
-        return Result(self._earlier, self._conditions.skip)
+                timing = self._time_against(mode, *versions.popitem())
+            self._note_in(mode, paired_timings=(*self._record_in(mode).paired_timings, timing))
+        return self._result_in(mode)
 
-    def _time_against(self, version: OtherVersion, load: Callable[[], CaseSpec]) -> PairedTiming:
+    def _time_against(
+        self, mode: Mode, version: OtherVersion, load: Callable[[], CaseSpec]
+    ) -> PairedTiming:
         runtime, conditions = self._runtime, self._conditions
         with memory.shortage_as_too_large("timing two versions in turns"):
-            mine = PairedVersion(self._reference, self._earlier_checks(), None)
+            mine = self._version(self._reference, mode)
             mine.warm_up(self._earlier.autotune_choices)
             with self._blaming(version):
                 spec = load()
                 if spec.source_hash != version.source_hash:
                     raise SetupError("its snapshot has changed")
                 reference = ReferenceRunner(spec, runtime, conditions.on_benchmark_shape)
-                theirs = PairedVersion(reference, self._earlier_checks(), mine)
+                theirs = self._version(reference, mode, mine)
                 theirs.warm_up(dict(version.autotune_choices))
             with runtime.access.timing(), contextlib.ExitStack() as turn:
 
@@ -102,29 +125,32 @@ class PairedCase(RepeatedCase):
             raise SetupError(f"{version.title} does not run again: {error}") from None
 
 
+@dataclass(eq=False)
 class PairedVersion:
     """One side of a paired timing. It shares the memory of `other`'s inputs where they fit."""
 
-    def __init__(
-        self, reference: ReferenceRunner, checks: list[Check], other: PairedVersion | None
-    ) -> None:
+    problem: ReferenceRunner
+    checks: list[Check]
+    mode: Mode
+    plan: BackwardPlan | None
+    other: PairedVersion | None
+
+    def __post_init__(self) -> None:
         self.host_us = 0.0
-        self._reference = reference
-        self._runner = CandidateRunner(reference, checks, contextlib.nullcontext)
-        self._arguments = reference.first.arguments
-        self._returned: list[object] = []
-        if other is not None:
-            self._arguments = Arguments(self._arguments.inputs, other._arguments.parameters)
-            self._returned = other._returned
-            # Where a tensor lies can move a time by more than the margin.
-            if other._static.fits(self._arguments):
-                self._static = other._static
+        self._runner = CandidateRunner(self.problem, self.checks, contextlib.nullcontext)
+        self._running = functools.partial(self._runner.running, is_watched=False)
+        self._returned: list[object] = self.other._returned if self.other else []
 
     def warm_up(self, autotune_choices: dict[str, str]) -> None:
         """Call the candidate twice with these autotuning choices, and note its host time."""
-        runtime = self._reference.runtime
+        runtime = self.problem.runtime
+        choosing = functools.partial(runtime.autotuners.choosing, autotune_choices)
+        if self.mode != "forward":
+            with choosing():
+                self.problem = unchecked_backward_of(self.problem, self.plan, self._running)
+        self._place_inputs()
         for _ in range(2):
-            with self.ready() as call, runtime.autotuners.choosing(autotune_choices):
+            with choosing(), self.ready() as call:
                 began = time.perf_counter()
                 call()
                 self.host_us = 1e6 * (time.perf_counter() - began)
@@ -132,55 +158,64 @@ class PairedVersion:
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[Action]:
-        """Load the inputs, and yield a function that makes one call."""
+        """Load the inputs, and yield a function that makes one call. It must be warmed up."""
         self._returned.clear()  # It is freed only now, so that this is not timed.
-        with self._runner.running(is_watched=False):
+        with self._running():
             arguments = self._static.load(self._arguments)
-            call = arguments.inputs.bound_to(self._reference.spec.candidate)
-            self._reference.seed_call()
+            self.problem.seed_call()
+            call = arguments.inputs.bound_to(in_mode(self.problem.spec.candidate, self.mode))
             yield lambda: self._returned.append(call())
 
-    @functools.cached_property
-    def _static(self) -> StaticInputs:
-        return StaticInputs(self._arguments)
+    def peak_bytes(self) -> int | None:
+        with self._running():
+            return peak_bytes(self.problem, self.problem.spec.candidate, self.mode)
+
+    def _place_inputs(self) -> None:
+        self._arguments: Arguments = self.problem.first.arguments
+        if (other := self.other) is not None:
+            self._arguments = Arguments(self._arguments.inputs, other._arguments.parameters)
+        # Where a tensor lies can move a time by more than the margin.
+        if other is not None and other._static.fits(self._arguments):
+            self._static: StaticInputs = other._static
+        else:
+            self._static = StaticInputs(self._arguments)
 
 
 class ToolCase(RepeatedCase, abc.ABC):
-    """A case whose candidate a tool sees once, at the step that `earlier` says it got to."""
+    """A case whose candidate a tool sees once in each mode that `labels` has."""
 
     def __init__(
         self,
         title: str,
-        earlier: CaseRecord,
+        earlier: Sequence[CaseRecord],
         load: Callable[[], CaseSpec],
         conditions: Conditions,
-        label: str,
+        labels: Mapping[Mode, str],
     ) -> None:
         super().__init__(title, earlier, load, conditions)
-        self._label: str | None = label
+        self._labels = dict(labels)
+        self._was_timed = any(record.timing for record in earlier)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._prepare()
-        if not self._earlier.checked and self._earlier.timing is None:
-            self._show(lambda: clone(Inputs(args, kwargs)))
+        if not self._earlier.checked and not self._was_timed:
+            self._show("forward", lambda: clone(Inputs(args, kwargs)))
         return super().__call__(*args, **kwargs)
 
     def check(self, **options: Any) -> None:
-        if self._earlier.timing is None:
-            self._show(self._fresh_inputs)
+        if not self._was_timed:
+            self._show("forward")
 
-    def benchmark(self) -> Result:
+    def benchmark(self, mode: Mode | None = None) -> Result:
         """Return the earlier result. The tool owns CUPTI now, and would distort a time."""
-        self._show(self._fresh_inputs)
-        return Result(self._earlier, self._conditions.skip)
+        self._show(mode := self._mode(mode))
+        return self._result_in(mode)
 
     @abc.abstractmethod
-    def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
+    def _run(
+        self, candidate: Callable[..., Any], fresh_inputs: Callable[[], Inputs], label: str
+    ) -> None:
         """Call the candidate for the tool, on inputs from `fresh_inputs`."""
-
-    def _fresh_inputs(self) -> Inputs:
-        with self._reference.running("making the inputs"):
-            return self._reference.first.arguments.copy().inputs
 
     def _prepare(self) -> None:
         if self._earlier.source_hash not in (None, self._spec.source_hash):
@@ -188,9 +223,19 @@ class ToolCase(RepeatedCase, abc.ABC):
         self._runtime.autotuners.pin(self._earlier.autotune_choices)
         self._runner.use(self._earlier_checks())
 
-    def _show(self, fresh_inputs: Callable[[], Inputs]) -> None:
-        if self._label is not None:
-            label, self._label = self._label, None
-            self._prepare()
-            with self._reporting(), self._runner.running():
-                self._run(fresh_inputs, label)
+    def _show(self, mode: Mode, fresh_inputs: Callable[[], Inputs] | None = None) -> None:
+        if (label := self._labels.pop(mode, None)) is None:
+            return
+        self._prepare()
+        problem = self._reference
+
+        def first_inputs() -> Inputs:
+            with problem.running("making the inputs"):
+                return problem.first.arguments.copy().inputs
+
+        with self._reporting(), self._runner.running():
+            if mode != "forward":
+                problem = unchecked_backward_of(
+                    problem, self._earlier.backward, contextlib.nullcontext
+                )
+            self._run(in_mode(problem.spec.candidate, mode), fresh_inputs or first_inputs, label)

@@ -8,7 +8,7 @@ from pytest_kernopt.core.records import CaseRecord, Timing
 
 
 class Result:
-    """A case's times. If it was not timed, reading one skips the test with the reason.
+    """A case's times and memory. If it was not timed, reading one skips the test with the reason.
 
     Args:
         record: The facts about the case.
@@ -28,6 +28,11 @@ class Result:
     def shape(self) -> dict[str, Any]:
         """The case's dimensions."""
         return dict(self._record.shape)
+
+    @property
+    def mode(self) -> str:
+        """What was timed: `forward`, `backward` or `both`."""
+        return self._record.mode
 
     @property
     def failed_check(self) -> str | None:
@@ -75,6 +80,18 @@ class Result:
         return self._record.reference_timing.median_us
 
     @property
+    def peak_bytes(self) -> int:
+        """The most memory that one call of the candidate holds, beyond its inputs."""
+        return self._measured(self._record.peak_bytes)
+
+    @property
+    def reference_peak_bytes(self) -> int:
+        """The same for the reference."""
+        if not self._record.has_reference:
+            raise SetupError("the case has no reference. Use peak_bytes.")
+        return self._measured(self._record.reference_peak_bytes)
+
+    @property
     def speedup(self) -> float:
         """The reference's median over the candidate's."""
         return self.reference_us / self.median_us
@@ -83,6 +100,12 @@ class Result:
         if not self.timed:
             return f"<Result not timed: {self._record.why_not_timed}>"
         return f"<Result {self.median_us:.4g} us by {self.timer}>"
+
+    def _measured(self, peak_bytes: int | None) -> int:
+        self._timing()
+        if peak_bytes is None:
+            self._skip("the test needs a peak of memory, and that could not be measured")
+        return peak_bytes
 
     def _timing(self) -> Timing:
         if self._record.timing is None:

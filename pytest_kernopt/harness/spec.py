@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ class Inputs:
     outputs: tuple[str, ...] = ()
     # If set, some of the tensors stand for other libraries' arrays, and are passed as such.
     libraries: tuple[str | None, ...] = ()
+    # A backward pass gets these gradients, by the names of their outputs.
+    incoming: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, made: Any) -> Inputs:
@@ -41,8 +44,21 @@ class Inputs:
 
     def bound_to(self, function: Callable[..., Any]) -> Callable[[], Any]:
         """Return a function of no arguments that calls `function` with these."""
+        if isinstance(function, Staged):
+            return function.bound_to(self)
         args, kwargs = arrays.from_tensors((self.args, self.kwargs), self.libraries)
         return arrays.waiting_for_jax(functools.partial(function, *args, **kwargs))
+
+
+class Staged(abc.ABC):
+    """A function that takes `Inputs` whole, and may do part of its work as they are bound."""
+
+    @abc.abstractmethod
+    def bound_to(self, inputs: Inputs) -> Callable[[], Any]:
+        """Return the rest of the work, as a function of no arguments."""
+
+    def __call__(self, inputs: Inputs) -> Any:
+        return self.bound_to(inputs)()
 
 
 def as_result(returned: Any) -> Any:
@@ -74,9 +90,12 @@ class CaseSpec:
     # The problem declares these, in the forms that `Case.check` takes.
     in_place: Any = ()
     dont_care: Any = None
-    compare: Callable[..., Any] | None = None
-    # This is the candidate's torch.nn.Module, if it is one.
+    compare: Any = None
+    # These are the two sides as torch.nn.Module, where they are one.
     candidate_model: Any = None
+    reference_model: Any = None
+    # If set, this is the backward pass of that case.
+    forward: CaseSpec | None = None
     # If set, `make_inputs` may return tensors that the test holds too.
     may_share_inputs: bool = False
     shape: Mapping[str, Any] = field(default_factory=dict)
@@ -88,3 +107,26 @@ class CaseSpec:
     candidate_flags: Mapping[str, Any] = field(default_factory=dict)
     # The checks raised these while the candidate was loaded.
     load_violations: tuple[Violation, ...] = ()
+
+    @classmethod
+    def of_functions(
+        cls,
+        candidate: Callable[..., Any],
+        reference: Callable[..., Any] | None,
+        make_inputs: Callable[[int], Inputs],
+        tolerance: Tolerance,
+        compare: Any = None,
+    ) -> CaseSpec:
+        """Return the case of two functions that a user hands over. Either may be a module."""
+        import torch  # The controller imports this module, and must not import torch.
+
+        return cls(
+            candidate,
+            reference,
+            make_inputs,
+            tolerance,
+            compare=compare,
+            candidate_model=candidate if isinstance(candidate, torch.nn.Module) else None,
+            reference_model=reference if isinstance(reference, torch.nn.Module) else None,
+            may_share_inputs=True,
+        )

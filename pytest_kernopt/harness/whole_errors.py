@@ -1,19 +1,28 @@
 """The errors of a case's outputs as a whole, with the runs of the reference that they take."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from pytest_kernopt.backends.torch.memory import is_plain
+from pytest_kernopt.core.settings import is_gradient
 from pytest_kernopt.harness.check import Remarks
-from pytest_kernopt.harness.reference import InputSet, ReferenceResults
-from pytest_kernopt.harness.tensors import accuracy
+from pytest_kernopt.harness.reference import InputSet
+from pytest_kernopt.harness.reference_results import ReferenceResults
+from pytest_kernopt.harness.tensors import accuracy, tolerances
 from pytest_kernopt.harness.tensors.accuracy import Accuracy
 from pytest_kernopt.harness.tensors.pairing import Pair, leaves
 
 # A result further from the reference's than this is no rounding of it.
 ANOTHER_ANSWER = 0.1
+# The inputs move by more than a kernel's own rounding, so that some draw tips what it has tipped.
+_JUMP_DRAWS, _JUMP_ROUNDINGS, _LEAST_JUMP_JITTER = 8, 2, 4e-6
+# A smooth function moves by less than this many times the jitter.
+_TIMES_SMOOTH = 10
+_TIMES_JUMP = 1.5
+# No share of tipped elements explains a gradient that is this far off as a whole.
+_BEYOND_JUMPS = 0.5
 
 
 @dataclass
@@ -25,6 +34,9 @@ class _Output:
     actual: np.ndarray
     has_tried_float64: bool = False
     jittered: list[np.ndarray] | None = None
+    # These are of the draws in which a gradient jumped, and its largest jump.
+    jumped: list[np.ndarray] = field(default_factory=list)
+    jump: float = 0.0
 
 
 def accuracy_of(results: ReferenceResults, inputs: InputSet, pair: Pair) -> Accuracy:
@@ -41,15 +53,13 @@ class WholeErrors:
         self.results = results
         self._first = results.reference.first
         self._outputs = weakref.WeakKeyDictionary[InputSet, dict[str, _Output]]()
+        self._have_jumps = weakref.WeakSet[InputSet]()
         self._remarks = remarks
         remarks.facts["errors"] = {}
 
     def measure(self, inputs: InputSet, pair: Pair) -> None:
         """Take the sample of a result, which the other methods then speak of."""
-        outputs = self._outputs.setdefault(inputs, {})
-        if pair.name not in outputs:
-            outputs[pair.name] = _Output(accuracy_of(self.results, inputs, pair), np.empty(0))
-        output = outputs[pair.name]
+        output = self._output(inputs, pair)
         output.actual = output.accuracy.sample(pair.actual)
         self._record(inputs, pair.name)
 
@@ -78,7 +88,50 @@ class WholeErrors:
                 moved = self.results.jittered(inputs, jitter)
                 if (part := self.results.part_of(moved, inputs, pair)) is not None:
                     output.jittered.append(measure.sample(part))
-        return measure.finding(actual, output.jittered)
+        if (finding := measure.finding(actual, output.jittered)) and self.jump(inputs, pair):
+            return measure.finding(actual, output.jittered + output.jumped)
+        return finding
+
+    def jump(self, inputs: InputSet, pair: Pair) -> float:
+        """Return the atol for a gradient that jumps when the inputs move by a rounding, or 0.
+
+        A kink such as ReLU's does that, and either side of it is right.
+        """
+        if not is_gradient(pair.name) or not accuracy.suits(pair):
+            return 0.0
+        self.measure(inputs, pair)
+        output = self._output(inputs, pair)
+        errors = output.accuracy.errors(output.actual)
+        if errors is None or errors.difference > _BEYOND_JUMPS:
+            return 0.0
+        if inputs not in self._have_jumps:
+            self._have_jumps.add(inputs)
+            self._find_jumps(inputs)
+        if output.jump:
+            self._remarks.note(
+                f"the {pair.name} jumps when the inputs move by a rounding, as at a kink or a "
+                "tie, and is allowed as much"
+            )
+        return _TIMES_JUMP * output.jump
+
+    def _find_jumps(self, inputs: InputSet) -> None:
+        results = self.results
+        pairs = list(filter(accuracy.suits, leaves(results.expected(inputs)).values()))
+        rounding = max(accuracy.rounding_size(pair.precision) for pair in pairs)
+        size = max(_JUMP_ROUNDINGS * rounding, _LEAST_JUMP_JITTER)
+        jitter, unmoved = results.jitter(size), results.in_float64(inputs) or results.of(inputs)
+        for _ in range(_JUMP_DRAWS):
+            moved = results.jittered(inputs, jitter)
+            for pair in pairs:
+                before, after = (results.part_of(run, inputs, pair) for run in (unmoved, moved))
+                if before is None or after is None:
+                    continue
+                smooth = _TIMES_SMOOTH * max(size, accuracy.rounding_size(after.dtype))
+                largest = float(before.abs().nan_to_num(posinf=0).max())
+                if (jump := tolerances.atol_for(before, after, 1, 0)) > smooth * largest:
+                    output = self._output(inputs, pair)
+                    output.jump = max(output.jump, jump)
+                    output.jumped.append(output.accuracy.sample(after))
 
     def lines(self, inputs: InputSet, pair: Pair) -> list[str]:
         """Return a line with both sides' errors for a result that fails, if it has such errors."""
@@ -100,6 +153,12 @@ class WholeErrors:
             self._with_float64(self._first, pairs[name])
         self.results.forget_float64()
 
+    def _output(self, inputs: InputSet, pair: Pair) -> _Output:
+        outputs = self._outputs.setdefault(inputs, {})
+        if pair.name not in outputs:
+            outputs[pair.name] = _Output(accuracy_of(self.results, inputs, pair), np.empty(0))
+        return outputs[pair.name]
+
     def _with_float64(self, inputs: InputSet, pair: Pair) -> _Output:
         output = self._outputs[inputs][pair.name]
         if not output.has_tried_float64 and output.accuracy.exact is None:
@@ -110,7 +169,6 @@ class WholeErrors:
 
     def _record(self, inputs: InputSet, name: str, has_failed: bool = False) -> None:
         output = self._outputs[inputs][name]
-        if (inputs is self._first or has_failed) and (
-            errors := output.accuracy.errors(output.actual)
-        ):
+        is_wanted = len(output.actual) and (inputs is self._first or has_failed)
+        if is_wanted and (errors := output.accuracy.errors(output.actual)):
             self._remarks.facts["errors"] = {**self._remarks.facts["errors"], name: errors}

@@ -83,7 +83,12 @@ def pytest_configure(config: pytest.Config) -> None:
         option.kernopt_digest,
         option.kernopt_sweep,
     )
-    values = (option.kernopt_kernel, option.kernopt_baseline, option.kernopt_max_regression)
+    values = (
+        option.kernopt_kernel,
+        option.kernopt_baseline,
+        option.kernopt_max_regression,
+        option.kernopt_max_memory_regression,
+    )
     if any(flags) or any(value is not None for value in values):
         _take_role(config)
 

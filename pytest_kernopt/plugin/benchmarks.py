@@ -100,15 +100,19 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
     timing, reference = case.timing, case.reference_timing
     assert timing is not None
     callspec = getattr(item, "callspec", None)
+    group = plain_value(_marker_options(item).get("group"))
+    if case.mode != "forward":  # pytest-benchmark compares the rows of a group with each other.
+        group = case.mode if group is None else f"{group} ({case.mode})"
     return Row(
         name=case.label(item.name),
         fullname=case.label(internals.test_id(item)),
-        group=plain_value(_marker_options(item).get("group")),
+        group=group,
         param=callspec.id if callspec else None,
         # The dimensions stand alone too, for --benchmark-group-by=param:size.
         params={**case.shape, **plain_value(callspec.params)} if callspec else None,
         extra_info={
             "device": device.name,
+            "mode": case.mode,
             "timer": timing.timer,
             "cache": timing.cache,
             "checked": case.checked,
@@ -119,6 +123,8 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
             "host_median_us": timing.host_us,
             "host_min_us": min(timing.host_samples_us),
             "host_max_us": max(timing.host_samples_us),
+            "peak_bytes": case.peak_bytes,
+            "reference_peak_bytes": case.reference_peak_bytes,
             "launches": timing.launches,
             "notes": case_notes(case),
         },

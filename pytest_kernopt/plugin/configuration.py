@@ -74,11 +74,7 @@ def _read(config: pytest.Config) -> settings.Settings:
     if under_ncu and (option.kernopt_ncu or option.kernopt_sanitize):
         raise SetupError("--kernopt-under-ncu does not go with --ncu or --kernopt-sanitize.")
     gpu, baseline = value_of(config, "gpu"), option.kernopt_baseline
-    if option.kernopt_max_regression is not None and baseline is None:
-        raise SetupError(
-            "--kernopt-max-regression gates nothing without --kernopt-baseline. Add it."
-        )
-    limit, report_file = value_of(config, "max-regression"), os.environ.get(run.REPORT_VARIABLE)
+    limit, report_file = _limit(config, "max-regression"), os.environ.get(run.REPORT_VARIABLE)
     return settings.Settings(
         kernel=kernel,
         original=original,
@@ -99,6 +95,7 @@ def _read(config: pytest.Config) -> settings.Settings:
         ptr_size=value_of(config, "ptr-size"),
         gpu=xdist.gpu_for(config) if gpu is None else gpu,
         require_gpu=option.kernopt_require_gpu,
+        mode=value_of(config, "mode") or "forward",
         timer=value_of(config, "timer") or "auto",
         warmup=value_of(config, "warmup"),
         repeat=value_of(config, "repeat"),
@@ -118,10 +115,17 @@ def _read(config: pytest.Config) -> settings.Settings:
         against=value_of(config, "against") or "best",
         report_file=None if report_file is None else Path(report_file),
         baseline=baseline,
-        max_regression=settings.DEFAULT_MAX_REGRESSION
-        if limit is None
-        else parse_limit(limit, "--kernopt-max-regression"),
+        max_regression=settings.DEFAULT_MAX_REGRESSION if limit is None else limit,
+        max_memory_regression=_limit(config, "max-memory-regression"),
     )
+
+
+def _limit(config: pytest.Config, name: str) -> float | None:
+    """Return one of the gate's limits. Its ini key may stand in a session that has no gate."""
+    option, text = f"--kernopt-{name}", value_of(config, name)
+    if config.getoption(option) is not None and config.option.kernopt_baseline is None:
+        raise SetupError(f"{option} gates nothing without --kernopt-baseline. Add it.")
+    return None if text is None else parse_limit(text, option)
 
 
 def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:

@@ -23,6 +23,8 @@ _PUBLIC = {
     *("name", "default", "remedy", "after_call", "why_unavailable", "fail"),
     *("candidate_names", "reference_names", "load"),
 }
+# The first release let a project give its own check one of these names, so that one holds.
+_LATER_CHECKS = {"gradients", "graph", "huge", "values"}
 # A conftest.py can get a hook from another module without naming it.
 _MAY_EXTEND = re.compile(rb"pytest_kernopt_(checks|formats|result)|import\s+\*")
 
@@ -30,6 +32,8 @@ _MAY_EXTEND = re.compile(rb"pytest_kernopt_(checks|formats|result)|import\s+\*")
 def checks_of(item: pytest.Item, settings: Settings) -> list[type[Check]]:
     """Return a test's checks in their order, whether they are on or off."""
     checks = _gather(Check, item.config, _hooks_of(item, settings))
+    own = {check.name for check in checks if not _is_built_in(check)} & _LATER_CHECKS
+    checks = [check for check in checks if check.name not in own or not _is_built_in(check)]
     names = [check.name for check in checks]
     for name in names:
         if not re.fullmatch(r"[\w-]+", name) or name == "all":
@@ -39,6 +43,10 @@ def checks_of(item: pytest.Item, settings: Settings) -> list[type[Check]]:
         if names.count(name) > 1:
             raise SetupError(f"two checks are named {name!r}. Rename yours.")
     return checks
+
+
+def _is_built_in(check: type[Check]) -> bool:
+    return check.__module__.startswith("pytest_kernopt.")
 
 
 def check_defaults(items: Iterable[pytest.Item], settings: Settings) -> dict[str, bool]:

@@ -22,7 +22,7 @@ MARKERS = (
     "kernel(path, ref=None): the `kernel` fixture's candidate and reference, relative to the test.",
     "shapes(list_of_dicts | 'tests' | 'benchmarks' | **dimensions): the shapes to run the test on.",
     "ncu(shapes='all' | 'last'): with --ncu, run the test again under Nsight Compute.",
-    "max_regression('10%'): this test's limit under --kernopt-baseline.",
+    "max_regression('10%', memory='0%'): this test's limits under --kernopt-baseline.",
 )
 
 # A test depends on this fixture only through ours.
@@ -82,7 +82,9 @@ OPTIONS = {
     "atol": Option("X", "absolute tolerance, in place of the problem's", _number(float, 0)),
     "rtol": Option("X", "relative tolerance, in place of the problem's", _number(float, 0)),
     "checks-off": _ini_option("A,B", "checks to go without, or `all`; a failure names its check"),
-    "checks-on": _ini_option("A,B", "more checks, such as values, graph, strided or ragged"),
+    "checks-on": _ini_option(
+        "A,B", "more checks, such as gradients, values, graph, strided or ragged"
+    ),
     "hold-values": _ini_option(None, "fail on other values where the run's baseline is right"),
     "strict": _ini_option(None, "make every NOT CHECKED and WEAK CHECK a failure"),
     "sanitize": Option(None, "run each test that passes again under compute-sanitizer"),
@@ -94,6 +96,11 @@ OPTIONS = {
     "ptr-size": Option("N", "elements in each undeclared buffer of solve's", _number(int, 1)),
     "require-gpu": Option(None, "fail where there is no GPU, in place of skipping"),
     "gpu": Option("N", "which of the visible GPUs to use (default: the first)", _number(int, 0)),
+    "mode": Option(
+        None,
+        "the passes that benchmark() times (default: forward)",
+        choices=("forward", "backward", "both"),
+    ),
     "timer": _ini_option(
         None, "the GPU timer (default: cupti if it works)", choices=("auto", "cupti", "events")
     ),
@@ -120,6 +127,7 @@ OPTIONS = {
     ),
     "baseline": Option("FILE|git:REF", "fail the tests that have become slower than this"),
     "max-regression": _ini_option("PERCENT", "by how much, as in 2.5%% (default: 5%%)"),
+    "max-memory-regression": _ini_option("PERCENT", "the same for peak memory (default: no limit)"),
     "no-record": Option(None, "write no run directory and leave the memory alone"),
     "no-isolation": Option(None, "run kernel tests in the pytest process (implied by --pdb)"),
 }

@@ -29,6 +29,7 @@ _KEPT_OPTIONS = (
     "atol",
     "rtol",
     "gpu",
+    "mode",
     "timer",
     "timeout",
     "checks-on",
@@ -140,6 +141,7 @@ class SessionResults:
             "candidate_flags",
             "tolerances",
             "variations",
+            "backward",
             "checks_off",
             "autotune_choices",
         )
@@ -180,7 +182,7 @@ def add_reproduce_command(report: pytest.TestReport, item: pytest.Item) -> None:
     words = ["pytest"]
     if kernel := settings.kernel and (markers.candidate_of(item) or settings.kernel):
         words += [f"--kernel={display_path(config, kernel)}", "--kernopt-no-record"]
-    words += _given_options(config, ("baseline", "max-regression"))
+    words += _given_options(config, ("baseline", "max-regression", "max-memory-regression"))
     if settings.sanitize:
         words.append("--kernopt-sanitize")
     if config.option.kernopt_strict:

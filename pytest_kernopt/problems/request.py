@@ -17,7 +17,7 @@ import torch
 from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.backends.torch import flags
 from pytest_kernopt.core import errors
-from pytest_kernopt.core.settings import DEFAULT_SEED, Settings
+from pytest_kernopt.core.settings import DEFAULT_SEED, Settings, is_gradient
 from pytest_kernopt.core.sources import package_root, read_sources
 from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.loading import Loaded, Loader
@@ -104,7 +104,7 @@ class Request:
             return Inputs.of(inputs())
 
         tolerance = declared_tolerance(self._reference.module if self._reference else None)
-        return CaseSpec(candidate, reference, make_inputs, tolerance, may_share_inputs=True)
+        return CaseSpec.of_functions(candidate, reference, make_inputs, tolerance)
 
     @property
     def seed(self) -> int:
@@ -213,8 +213,10 @@ def _declared_in_place(value: object) -> object:
     return value if isinstance(value, (str, list, tuple, set)) else ()
 
 
-def _declared_compare(value: object) -> Callable[..., Any] | None:
+def _declared_compare(value: object) -> Any:
     """Return the reference's `compare` if it begins as one must. A helper of that name does not."""
+    if isinstance(value, dict) and any(map(is_gradient, value)):
+        return value
     if not inspect.isfunction(value):
         return None
     names = list(inspect.signature(value).parameters)

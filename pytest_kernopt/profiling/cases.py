@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pytest_kernopt.backends.device import synchronize
+from pytest_kernopt.core.records import Mode
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.rerun import ToolCase
 from pytest_kernopt.harness.spec import Inputs
@@ -18,13 +19,15 @@ _WARM_CALLS = 2
 class ProfiledCase(ToolCase):
     """A case under ncu, whose profiled range holds one warmed call and nothing else.
 
-    Its label is the name of its NVTX range.
+    A label is the name of an NVTX range.
     """
 
-    def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
+    def _run(
+        self, candidate: Callable[..., Any], fresh_inputs: Callable[[], Inputs], label: str
+    ) -> None:
         for _ in range(_WARM_CALLS):
-            fresh_inputs().bound_to(self._spec.candidate)()
-        call = fresh_inputs().bound_to(self._spec.candidate)
+            fresh_inputs().bound_to(candidate)()
+        call = fresh_inputs().bound_to(candidate)
         torch.cuda.synchronize()
         # A start/end range, unlike push/pop, also labels launches from other threads.
         range_id = torch.cuda.nvtx.range_start(label)
@@ -40,10 +43,22 @@ class ProfiledCase(ToolCase):
 class SanitizedCase(ToolCase):
     """A case under compute-sanitizer, which makes one call and notes where its tensors lie.
 
-    Its label is the file to list the tensors in.
+    A label is the file to list the tensors in.
     """
 
-    def _run(self, fresh_inputs: Callable[[], Inputs], label: str) -> None:
+    def _show(self, mode: Mode, fresh_inputs: Callable[[], Inputs] | None = None) -> None:
+        """Show the forward call, and then the backward pass if the case has one."""
+        if (label := self._labels.get("forward")) is None:
+            return
+        has_backward = self._earlier.backward is not None or bool(self._other_modes)
+        self._labels = {"forward": label, "both": label}
+        super()._show("forward", fresh_inputs)
+        if has_backward:
+            super()._show("both")
+
+    def _run(
+        self, candidate: Callable[..., Any], fresh_inputs: Callable[[], Inputs], label: str
+    ) -> None:
         arguments = Arguments(fresh_inputs(), self._reference.parameters)
 
         def note(name: str, storage: Any) -> None:
@@ -54,5 +69,5 @@ class SanitizedCase(ToolCase):
             note(name, storage)
         # Margins and poison are off, since they would hide from the tool what it looks for.
         with Allocations(None, None, None, 0, on_made=note):
-            arguments.inputs.bound_to(self._spec.candidate)()
+            arguments.inputs.bound_to(candidate)()
         synchronize(self._runtime.device)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from pytest_kernopt.core import stats, text
 from pytest_kernopt.core.records import Build, CaseRecord, Device, Footprint, TestRecord
+from pytest_kernopt.core.settings import is_gradient
 from pytest_kernopt.core.text import Table, format_us, plural
 
 _LEGENDS = {
@@ -47,14 +48,15 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
     timers = dict.fromkeys(timing.timer for _, _, timing in timed)
     on_gpu = "wall" not in timers
     time_columns = ["device time", "host time"] if on_gpu else ["wall time"]
-    rows = [["case", *time_columns, "reference", "speedup"]]
+    rows = [["case", *time_columns, "reference", "speedup", "peak memory", "reference's"]]
     for label, case, timing in timed:
         row = [label, _with_error(timing.samples_us)]
         if on_gpu:
             row.append(_with_error(timing.host_samples_us, digits=0))
         row.append(_with_error(case.reference_timing.samples_us) if case.reference_timing else "-")
         row.append(_format_speedup(case.speedup) if case.speedup else "-")
-        rows.append(row)
+        peaks = (case.peak_bytes, case.reference_peak_bytes)
+        rows.append(row + ["-" if peak is None else text.format_bytes(peak) for peak in peaks])
     legend = [_LEGENDS[timer] for timer in timers]
     if on_gpu:
         legend.append("host time: until the call returns to Python")
@@ -72,12 +74,14 @@ def case_notes(case: CaseRecord) -> list[str]:
 
 def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
     """Return the lines that say what was checked, and what was not."""
-    cases = [case for test in tests for case in test.cases]
+    cases = [case for test in tests for case in test.forward_cases]
     checked = [case for case in cases if case.checked]
     lines = []
     if checked:
         where = ", in Triton's interpreter" if all(case.interpreted for case in checked) else ""
         lines.append(f"{plural(len(checked), 'case')} matched the reference{where}")
+    if count := sum(any(map(is_gradient, case.tolerances)) for case in checked):
+        lines.append(f"{plural(count, 'case')} matched the reference's gradients too")
     for tools, count in Counter(case.sanitized_by for case in cases if case.sanitized_by).items():
         lines.append(f"{plural(count, 'case')} passed compute-sanitizer's {', '.join(tools)}")
     if failed := sum(test.status == "failed" for test in tests):
@@ -87,14 +91,19 @@ def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
     lines += _unchecked_lines(cases)
     lines += _warning_lines(tests)
     lines += dict.fromkeys(f"note: {note}" for case in cases for note in case.notes)
-    reasons = dict.fromkeys(case.why_not_timed for case in cases if case.why_not_timed)
+    reasons = dict.fromkeys(
+        filter(None, (case.why_not_timed for test in tests for case in test.cases))
+    )
     return lines + [f"NOT TIMED: {reason}" for reason in reasons]
 
 
 def strict_gaps(cases: Sequence[CaseRecord]) -> list[str]:
     """Return the NOT CHECKED and WEAK CHECK lines that the summary has for these cases."""
     warnings = (line for case in cases for line in case.warnings if line.startswith(_GAPS))
-    return [*_unchecked_lines(cases), *dict.fromkeys(warnings)]
+    return [
+        *_unchecked_lines([case for case in cases if case.mode == "forward"]),
+        *dict.fromkeys(warnings),
+    ]
 
 
 def _unchecked_lines(cases: Sequence[CaseRecord]) -> list[str]:
@@ -165,7 +174,7 @@ def _warning_lines(tests: Sequence[TestRecord]) -> list[str]:
     """Return each warning once, with the first case that has it and the number of others."""
     where: dict[str, list[str]] = {}
     for test in tests:
-        for case in test.cases:
+        for case in test.forward_cases:
             for warning in case.warnings:
                 where.setdefault(warning, []).append(case.label(test.name_in_file))
     return [

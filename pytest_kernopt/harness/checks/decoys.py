@@ -6,7 +6,7 @@ import torch
 
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.core.settings import Tolerance, is_gradient
 from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.comparer import Comparer
@@ -72,12 +72,21 @@ class Decoys(Check):
             found = (other[pair.name].expected for other in others if pair.name in other)
             elsewhere = [tensor for tensor in found if tensor.shape == pair.expected.shape]
             if passing := self._passing(pair, elsewhere) or self._passing_inputs(pair):
+                if is_gradient(pair.name) and self._is_zero_but_for_rounding(pair):
+                    self._tightened.pop(pair.name, None)
+                    continue
                 if pair.name in self._tightened and not self._has_one_right_answer():
                     del self._tightened[pair.name]
                 warning = f"WEAK CHECK: {pair.name} would pass with {' or with '.join(passing)}"
                 if pair.name in self._tightened:
                     warning += "; the candidate was also held to a tolerance at the output's scale"
                 checker.remarks.warn(warning)
+
+    def _is_zero_but_for_rounding(self, pair: Pair) -> bool:
+        exact = self._reference_results.exact(self._first, pair)
+        self._reference_results.forget_float64()
+        is_noise = exact is not None and tolerances.is_zero_but_for_rounding(pair.expected, exact)
+        return is_noise or not pair.expected.any()
 
     def _has_one_right_answer(self) -> bool:
         """Return False if a right candidate may be far from the reference's result."""

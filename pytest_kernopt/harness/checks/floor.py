@@ -23,6 +23,8 @@ class Floor(Check):
     def review_times(self, checker: Checker, record: CaseRecord) -> None:
         if record.timing is None or record.timing.cache != "cold":
             return
+        if record.mode == "backward":  # It reads what the forward call saved, not the inputs.
+            return
         reference_us = record.reference_timing.median_us if record.reference_timing else None
         figures = driver.memory_bytes_per_s(), record.timing.median_us, reference_us
 

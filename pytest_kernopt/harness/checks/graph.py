@@ -11,8 +11,8 @@ from pytest_kernopt.backends.device import keeping_the_stream, still_works
 from pytest_kernopt.core.errors import describe_error
 from pytest_kernopt.core.records import Device
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
-from pytest_kernopt.harness.check import Check, Violation
-from pytest_kernopt.harness.checker import NOT_REPEATABLE, Checker
+from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.spec import as_result
 from pytest_kernopt.harness.tensors.compare import identical
@@ -111,14 +111,8 @@ class Graph(Check):
         why: str,
         remedy: str,
     ) -> None:
-        try:
-            checker.verify(inputs, returned, arguments, is_extra=True)
-        except Violation as violation:
-            if inputs.is_made_up and not checker.is_stale(inputs, returned, arguments):
-                return
-            if checker.comparer.can_compare_again(inputs):
-                raise self.explained(violation, why, remedy) from None
-            checker.remarks.not_checked(self.name, NOT_REPEATABLE)
+        if violation := checker.verify_extra(self, inputs, returned, arguments):
+            raise self.explained(violation, why, remedy)
 
 
 def _can_replay(checker: Checker, inputs: InputSet) -> bool:

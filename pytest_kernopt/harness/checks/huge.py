@@ -39,6 +39,7 @@ class Huge(Check):
     default = False
     remedy = "compute offsets in 64 bits: widen the program's index before it is multiplied"
     runs_on_derived_shapes = False
+    runs_backward = False
 
     def prepare_checker(self, checker: Checker) -> None:
         self._launches_before = checker.runtime.interpreter.launches

@@ -13,6 +13,7 @@ from pytest_kernopt.harness.tensors.pairing import pair_up
 class UnchangedInputs(Check):
     name = "inputs"
     order = 30
+    runs_backward = False
     remedy = (
         "write to an output or to a copy. If the change is meant, declare it as "
         'check(in_place="{}") or in the reference; under triton.autotune, also pass restore_value'

@@ -22,6 +22,7 @@ class Ragged(Check):
     default = False
     remedy = "round the grid up, and mask the last tile"
     runs_on_derived_shapes = False
+    runs_backward = False
 
     def make_calls(self, checker: Checker) -> None:
         checker.last, tried = None, 0

@@ -9,8 +9,8 @@ from pytest_kernopt.core.errors import SetupError, TooLarge
 from pytest_kernopt.core.records import Timing
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.benchmark import TimedCalls
-from pytest_kernopt.harness.check import Check, Violation
-from pytest_kernopt.harness.checker import NOT_REPEATABLE, Checker
+from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.timing.measure import Sample
 from pytest_kernopt.harness.timing.timers import WallTimer
@@ -45,19 +45,15 @@ class Timed(Check):
             return
         try:
             with memory.shortage_as_too_large("the comparison"):
-                checker.verify(inputs, returned, arguments, is_extra=True)
+                violation = checker.verify_extra(self, inputs, returned, arguments)
         except TooLarge:
             checker.stop_comparing(self, "there is no memory for the comparison")
-        except Violation as violation:
+            return
+        if violation is not None:
             is_stale = checker.is_stale(inputs, returned, arguments)
-            if inputs.is_made_up and not is_stale:
-                return
-            if not checker.comparer.can_compare_again(inputs):
-                checker.stop_comparing(self, NOT_REPEATABLE)
-                return
             fault = "returns the result of earlier inputs" if is_stale else "is wrong"
             remedy = f"{self.remedy}; or look for a race"
-            raise self.explained(violation, f"a timed call {fault}", remedy) from None
+            raise self.explained(violation, f"a timed call {fault}", remedy)
 
     def _try_unseen_values(self, checker: Checker, calls: TimedCalls, timing: Timing) -> None:
         """Time new values. A cache keyed on the values is right, so only its work shows it."""

@@ -12,7 +12,7 @@ import torch
 from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.backends.torch.modules import modules_of
 from pytest_kernopt.core.errors import TooLarge
-from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.core.settings import Tolerance, is_gradient
 from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.comparer import Comparer, OutputTolerances
@@ -44,6 +44,7 @@ _QUICK_REFERENCE_S, _SMALL_INPUTS_BYTES = 0.02, 1 << 28
 _BIAS = "look for a wrong scale or constant, and for a cast that does not round to nearest"
 _TOO_LARGE = "look for a wrong constant, a missing term, or a sum that is kept in half precision"
 _OR_DECLARE = "; if the error is meant, declare a tolerance"
+_FROM_JUMPS = "from how far the reference's jumps when its inputs move by a rounding"
 _AT_SCALE = "the dtype's default at this output's scale"
 
 
@@ -75,7 +76,8 @@ class DerivedTolerance(Check):
 
     def make_calls(self, checker: Checker) -> None:
         """Put both sides' errors on record, if a run in float64 is cheap and leaves no trace."""
-        reference, function = checker.reference, checker.reference.spec.reference
+        reference = checker.reference
+        function = (reference.spec.forward or reference.spec).reference
         is_small = checker.first.arguments.nbytes <= _SMALL_INPUTS_BYTES
         is_cheap = is_small and reference.quickest_s < _QUICK_REFERENCE_S
         # An object may keep what it computes, and Triton would compile its kernels anew.
@@ -129,6 +131,11 @@ class _DerivedTolerances(OutputTolerances):
             targets = (pair.expected,) if exact is None else (pair.expected, exact)
             if any(agree(pair.actual, target, tolerance) for target in targets):
                 return []
+            if jump := self._whole.jump(inputs, pair):
+                tolerance = Tolerance(max(tolerance.atol or 0, jump), tolerance.rtol)
+                self._chosen[inputs][pair.name] = tolerance, f"{tolerance:.3g}, {_FROM_JUMPS}"
+                if agree(pair.actual, pair.expected, tolerance):
+                    return []
         lines = super()._describe_mismatch(inputs, pair)
         return [*lines, *self._whole.lines(inputs, pair), *_hints(pair, exact)]
 
@@ -141,12 +148,18 @@ class _DerivedTolerances(OutputTolerances):
 
 def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple[Tolerance, str]:
     """Return the tolerance that allows for the reference's own error, and its description."""
+    default = tolerances.default(pair.precision)
     if exact is not None:
         if tolerance := tolerances.widened(scaled, pair.expected, exact, pair.precision):
             return tolerance, f"{tolerance:.3g}, from the reference's own error against float64"
         if not tolerances.is_rounding_noise(pair.expected, exact):
             return scaled, f"{scaled:.3g}, {_AT_SCALE}"
-    default = tolerances.default(pair.precision)
+        # Such a gradient, as of a bias before a norm, is a long sum that cancels.
+        if is_gradient(pair.name):
+            noise = tolerances.atol_for(pair.expected, exact, tolerances.TIMES_REFERENCE_ERROR, 0)
+            if noise > (default.atol or 0):
+                tolerance = Tolerance(noise, default.rtol)
+                return tolerance, f"{tolerance:.3g}, as the reference's is only rounding error"
     tolerance = Tolerance(max(default.atol or 0, scaled.atol or 0), default.rtol)
     return tolerance, f"{tolerance:.3g}, the dtype's default, as float64 told nothing"
 

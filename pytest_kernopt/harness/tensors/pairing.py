@@ -19,6 +19,13 @@ OutputMap = Mapping[str, Any]
 _READERS = ("__getitem__", "__iter__", "__len__", "__getattribute__", "keys", "values", "items")
 
 
+class Gradients(dict[str, torch.Tensor]):
+    """The result of a backward pass. Each key is a gradient's whole name."""
+
+    # These gradients were None, and zeros stand for them.
+    missing: tuple[str, ...] = ()
+
+
 class Pair(NamedTuple):
     """One tensor of the candidate's result, and the reference's in the same place."""
 
@@ -85,6 +92,9 @@ class _Walker:
                 self._parts(name, actual, expected, range(len(expected)))
             else:
                 self._misfit(name, f"has {len(actual)} items", f"has {len(expected)}")
+        elif both(Gradients):
+            for key, gradient in expected.items():
+                self.walk(key, actual[key], gradient)
         elif both(Mapping):
             if actual.keys() == expected.keys():
                 self._parts(name, actual, expected, expected.keys())

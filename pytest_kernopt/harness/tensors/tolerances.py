@@ -26,6 +26,7 @@ TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
 _SHARE_OF_SPREAD = 0.05
 # A repeated value is a fill if it is this many times larger than all others.
 _FILL_GAP = 10
+_VANISHED = 1e-3
 
 # fp8 is left out: a cast to it is part of what a reference computes.
 _WIDER = {
@@ -130,6 +131,11 @@ def is_rounding_noise(expected: torch.Tensor, exact: torch.Tensor) -> bool:
     if len(ours) > 1:
         ours, theirs = ours - ours.mean(), theirs - theirs.mean()
     return rms(theirs) < rms(ours) / 2
+
+
+def is_zero_but_for_rounding(expected: torch.Tensor, exact: torch.Tensor) -> bool:
+    """Return whether an output vanishes in float64, like the gradient of a bias before a norm."""
+    return rms(finite_subset(exact)) < _VANISHED * rms(finite_subset(expected))
 
 
 def is_rounding_apart(one: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -197,12 +197,12 @@ class CommitTiming:
         item: pytest.Item,
         cases: tuple[CaseRecord, ...],
     ) -> dict[str, Measured | str]:
-        """Return each timed case's measurement by its name, or why it has no baseline.
+        """Return each timed case's measurement by its key, or why it has no baseline.
 
         It raises SetupError if the current version fails. Only the commit's failures leave a case
         with no baseline.
         """
-        if not (timed := {case.name: case for case in cases if case.timing}):
+        if not (timed := {case.key: case for case in cases if case.timing}):
             return {}
         timeout_s = settings_of(self._config).tool_timeout_s
         rerun = protocol.Rerun(cases, purpose="commit")
@@ -272,6 +272,8 @@ class CommitTiming:
             ratio=stats.of_pairs(now, before),
             margin=stats.STORED_MARGINS[case.timing.timer],
             doubts=marks_of(case.timing.notes),
+            baseline_bytes=theirs.peak_bytes,
+            now_bytes=ours.peak_bytes,
         )
 
     def _reason(self, error: NoBaseline) -> str:

@@ -21,8 +21,10 @@ from pytest_kernopt.runs.gate import checkout, verdicts
 from pytest_kernopt.runs.gate.checkout import Commit
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured, SavedBaseline, read_saved
 
-# It maps verdict timed case's name to its measurement, or to why it has no baseline.
+# It maps each timed case's key to its measurement, or to why it has no baseline.
 Compared = dict[str, Measured | str]
+# These are the shares by which a test's time and its peak memory may grow. None is no limit.
+Limits = tuple[float, float | None]
 
 _BASELINE = pytest.StashKey["SavedBaseline | Commit | None"]()
 _GATE_ID = "kernopt::gate"
@@ -48,7 +50,7 @@ def open_gate(
     """Return the gate for these tests, or None if the session has no baseline."""
     if (baseline := baseline_of(config)) is None:
         return None
-    limits = {item: _limit_of(item) for item in items}
+    limits = {item: _limits_of(item) for item in items}
     if isinstance(baseline, Commit):
         return Gate(CommitTiming(CommitWorker(config, sys_path, baseline, items)), limits)
     return Gate(baseline, limits)
@@ -73,7 +75,7 @@ class Gate:
     """A plugin that fails a test whose cases are slower than the baseline by over its limit."""
 
     def __init__(
-        self, baseline: SavedBaseline | CommitTiming, limits: dict[pytest.Item, float]
+        self, baseline: SavedBaseline | CommitTiming, limits: dict[pytest.Item, Limits]
     ) -> None:
         self._baseline = baseline
         self._limits = limits
@@ -131,11 +133,11 @@ class Gate:
             compared = compare(item, cases)
         except SetupError as error:
             return reports.failed_instead(item, report, str(error), "setup")
-        name, limit = reports.name_in_file(item), self._limits[item]
+        name, (limit, memory_limit) = reports.name_in_file(item), self._limits[item]
         found = tuple(
             CaseVerdict(case.label(name), limit, None, result)
-            if isinstance(result := compared[case.name], str)
-            else CaseVerdict(case.label(name), limit, result)
+            if isinstance(result := compared[case.key], str)
+            else CaseVerdict(case.label(name), limit, result, memory_limit=memory_limit)
             for case in cases
             if case.timing
         )
@@ -149,7 +151,9 @@ class Gate:
         saved, test_id = self._baseline, internals.test_id(item)
         assert isinstance(saved, SavedBaseline)
         return {
-            case.name: saved.compare(case.label(test_id), case.timing, self._device_name)
+            case.key: saved.compare(
+                case.label(test_id), case.timing, self._device_name, case.peak_bytes
+            )
             or f"{saved.name} has no case of this name"
             for case in cases
             if case.timing
@@ -177,11 +181,22 @@ def _read_baseline(config: pytest.Config) -> SavedBaseline | Commit | None:
     return read_saved(path, text)
 
 
-def _limit_of(item: pytest.Item) -> float:
-    if (marker := item.get_closest_marker("max_regression")) is None:
-        return settings_of(item.config).max_regression
-    given = marker.args[0] if len(marker.args) == 1 and not marker.kwargs else marker.args
-    return verdicts.parse_limit(given, f"the max_regression of {item.nodeid}")
+def _limits_of(item: pytest.Item) -> Limits:
+    """Return a test's limits. For each of the two, the closest marker that gives it holds."""
+    settings, where = settings_of(item.config), f"the max_regression of {item.nodeid}"
+    time_limit = memory_limit = None
+    for marker in item.iter_markers("max_regression"):
+        if others := marker.kwargs.keys() - {"memory"}:
+            raise SetupError(f'{where} has {min(others)}=. It takes a percentage, and memory="5%".')
+        if time_limit is None and (marker.args or not marker.kwargs):
+            given = marker.args[0] if len(marker.args) == 1 else marker.args
+            time_limit = verdicts.parse_limit(given, where)
+        if memory_limit is None and marker.kwargs:
+            memory_limit = verdicts.parse_limit(marker.kwargs["memory"], f"memory in {where}")
+    return (
+        settings.max_regression if time_limit is None else time_limit,
+        settings.max_memory_regression if memory_limit is None else memory_limit,
+    )
 
 
 def _is_passed_call(report: pytest.TestReport) -> bool:

@@ -53,8 +53,8 @@ def time_against(
                 why = f"when it was timed again, in {test.name}: {why}"
                 return WhyNotPaired(why, casts_doubt=True)
             return WhyNotPaired(f"{test.name} did not run again: {why}")
-        again = {case.name: case.paired_timings for case in reports.attachment_of(ran[-1]).cases}
-        cases = (case.replace(paired_timings=again.get(case.name, ())) for case in test.cases)
+        again = {case.key: case.paired_timings for case in reports.attachment_of(ran[-1]).cases}
+        cases = (case.replace(paired_timings=again.get(case.key, ())) for case in test.cases)
         collector.amend(item, test.replace(cases=tuple(cases)))
     return None
 

@@ -10,7 +10,7 @@ import pytest
 from pytest_kernopt.backends.languages import backend_names, backend_of
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import write_text
-from pytest_kernopt.core.records import Fault, KernelProfile, Record, TestRecord
+from pytest_kernopt.core.records import CaseRecord, Fault, KernelProfile, Record, TestRecord
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.plugin import markers, reports
 from pytest_kernopt.plugin.collection import uses_kernel
@@ -44,13 +44,15 @@ class Profiler:
         self._timeout_s = settings_of(self.config).tool_timeout_s
         numbers = itertools.count()
         self._reruns = {
-            item: Rerun(test.cases, tuple(tool.range_name(next(numbers)) for _ in test.cases))
+            item: Rerun(
+                test.cases, {case.key: tool.range_name(next(numbers)) for case in test.cases}
+            )
             for item, test in self.tests.items()
         }
         self._ranges = {
-            name: _source(item, case.label(self.tests[item].name))
+            rerun.labels[case.key]: _source(item, case.label(self.tests[item].name))
             for item, rerun in self._reruns.items()
-            for name, case in zip(rerun.labels, rerun.cases, strict=True)
+            for case in _profiled(rerun.cases)
         }
 
     def run_pass(self, pass_name: str, folder: Path) -> None:
@@ -125,8 +127,8 @@ class Profiler:
         """Return why the profile holds nothing for one of the test's cases, or None."""
         rerun = self._reruns[item]
         called = [
-            self._ranges[name].case
-            for name, case in zip(rerun.labels, rerun.cases, strict=True)
+            self._ranges[rerun.labels[case.key]].case
+            for case in _profiled(rerun.cases)
             if case.called
         ]
         if not called:
@@ -135,6 +137,12 @@ class Profiler:
         if missing := [label for label in called if label not in profiled]:
             return f"ncu saw no kernel in {missing[0]}. It does not profile copies and fills."
         return None
+
+
+def _profiled(records: Sequence[CaseRecord]) -> list[CaseRecord]:
+    """Leave out the forward call of each case that was timed only in other modes."""
+    timed = {record.name for record in records if record.timing}
+    return [record for record in records if record.timing or record.name not in timed]
 
 
 def _source(item: pytest.Item, case: str) -> Source:

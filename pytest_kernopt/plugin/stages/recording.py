@@ -94,6 +94,7 @@ def make_plan(
         ranking_by=ranking_by,
         checks_off=records.checks_off_in_scope(settings.checks),
         ptr_size=settings.ptr_size,
+        mode=settings.mode,
     )
     if ranking_by == "last":  # It must be the same shape in whatever order they run.
         items = sorted(items, key=_place_in_task)

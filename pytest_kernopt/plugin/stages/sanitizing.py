@@ -45,7 +45,7 @@ class _Tool:
         """Return lines on the errors that the tool finds. Raise SetupError if it could not look."""
         self._tensors.write_bytes(b"")
         self.worker.collect(files)
-        labels = (str(self._tensors),) * len(attachment.cases)
+        labels = {case.key: str(self._tensors) for case in attachment.cases}
         rerun = Rerun(attachment.cases, labels, "sanitizer")
         timeout_s = settings_of(item.config).tool_timeout_s
         ran = list(client.run_in_worker(self.worker, item, None, timeout_s, rerun))

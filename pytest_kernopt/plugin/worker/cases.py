@@ -10,9 +10,9 @@ import functools
 import itertools
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, get_args
 
 import pytest
 import torch
@@ -23,9 +23,9 @@ from pytest_kernopt.backends.torch.cuda_on_cpu import CudaOnCpu
 from pytest_kernopt.backends.triton.kernels import file_of_launch
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.introspection import file_of_module, is_users, place_of
-from pytest_kernopt.core.records import CaseRecord, plain_value
+from pytest_kernopt.core.records import CaseRecord, Mode, plain_value
 from pytest_kernopt.core.settings import DEFAULT_SEED, Allowance, OtherVersion, Tolerance
-from pytest_kernopt.harness.case import Case, Conditions, record_of
+from pytest_kernopt.harness.case import Case, Comparison, Conditions, records_of
 from pytest_kernopt.harness.rerun import PairedCase, PairedVersion, RepeatedCase
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
@@ -57,7 +57,7 @@ class CommitPairedCase(RepeatedCase):
     def __init__(
         self,
         title: str,
-        earlier: CaseRecord,
+        earlier: Sequence[CaseRecord],
         load: Callable[[], CaseSpec],
         conditions: Conditions,
         exchange: Exchange,
@@ -65,15 +65,18 @@ class CommitPairedCase(RepeatedCase):
         super().__init__(title, earlier, load, conditions)
         self._exchange = exchange
 
-    def benchmark(self) -> Result:
-        request = self._exchange_unlocked(protocol.AtBenchmark(self._earlier.name))
+    def benchmark(self, mode: Mode | None = None) -> Result:
+        mode = self._mode(mode)
+        request = self._exchange_unlocked(
+            protocol.AtBenchmark(self._earlier.replace(mode=mode).key)
+        )
         if isinstance(request, protocol.WarmUp):
             with self._reporting():
-                version = PairedVersion(self._reference, self._earlier_checks(), None)
+                version = self._version(self._reference, mode)
                 warm = self._warm_up(version, request.choices)
                 with self._runtime.access.lock.released():
                     self._take_turns(version, warm)
-        return Result(self._earlier, self._conditions.skip)
+        return self._result_in(mode)
 
     def _take_turns(self, version: PairedVersion, reply: object) -> None:
         """Send `reply`, then take samples for as long as the controller asks for them."""
@@ -100,7 +103,9 @@ class CommitPairedCase(RepeatedCase):
         files = filter(None, map(file_of_module, list(sys.modules.values())))
         imported = frozenset(filter(is_users, files))
         used = FilesUsed(functions, kernels, imported)
-        return protocol.WarmedUp(chosen, timer.name, inputs.replace("torch.", ""), used)
+        return protocol.WarmedUp(
+            chosen, timer.name, inputs.replace("torch.", ""), used, version.peak_bytes()
+        )
 
     def _median_us(self, version: PairedVersion, count: int) -> float:
         ready: list[Action] = []
@@ -126,8 +131,8 @@ def _files_run_by(version: PairedVersion) -> tuple[frozenset[str], frozenset[str
             if kernel := file_of_launch(frame):
                 kernels.add(kernel)
 
+    before = sys.getprofile()
     with version.ready() as call:
-        before = sys.getprofile()
         sys.setprofile(note)
         try:
             call()
@@ -156,7 +161,7 @@ class Cases:
         seed_torch(self.seed)  # The command that reproduces a failure must see the same inputs.
 
     def records(self) -> list[CaseRecord]:
-        return [record_of(case) for case in self._cases]
+        return [record for case in self._cases for record in records_of(case)]
 
     def kernel(self, shape: Any) -> Case:
         """Return the `kernel` fixture's case on this shape."""
@@ -208,23 +213,25 @@ class Cases:
             if self.settings.under_ncu:
                 choices, why = autotune_choices_of(self.settings.kernel), conditions.why_not_timed
                 record = CaseRecord(name, dims, why_not_timed=why, autotune_choices=choices)
-                case = ProfiledCase(title, record, load, conditions, range_name(next(_RANGES)))
+                ranges = {mode: range_name(next(_RANGES)) for mode in get_args(Mode)}
+                case = ProfiledCase(title, [record], load, conditions, ranges)
             else:
                 case = Case(title, CaseRecord(name, dims), load, conditions)
         elif rerun.purpose == "commit":  # A commit's test may have other cases than it has now.
-            earlier = next((old for old in rerun.cases if old.name == name), CaseRecord(name))
-            case = CommitPairedCase(title, earlier, load, conditions, self.exchange)
-        elif index >= len(rerun.cases):
+            named = [old for old in rerun.cases if old.name == name] or [CaseRecord(name)]
+            case = CommitPairedCase(title, named, load, conditions, self.exchange)
+        elif not (earlier := rerun.records_of(index)):
             raise SetupError("the test made more cases when it ran again. Make it repeatable.")
         elif rerun.purpose == "paired":
             loads: dict[OtherVersion, Callable[[], CaseSpec]] = {}
             if request:
                 for other in rerun.other_versions:
                     loads[other] = functools.partial(self._load_other, request, other)
-            case = PairedCase(title, rerun.cases[index], load, conditions, loads)
+            case = PairedCase(title, earlier, load, conditions, loads)
         else:
             kind = ProfiledCase if rerun.purpose == "ncu" else SanitizedCase
-            case = kind(title, rerun.cases[index], load, conditions, rerun.labels[index])
+            labels = {old.mode: rerun.labels[old.key] for old in earlier}
+            case = kind(title, earlier, load, conditions, labels)
         self._cases.append(case)
         return case
 
@@ -257,7 +264,7 @@ class Kernopt:
         inputs: Callable[[], Any],
         atol: Allowance = None,
         rtol: Allowance = None,
-        compare: Callable[..., Any] | None = None,
+        compare: Comparison | Mapping[str, Comparison] | None = None,
         name: str | None = None,
     ) -> Case:
         """Make a case from two functions.
@@ -270,7 +277,8 @@ class Kernopt:
             atol: The absolute tolerance, in place of the default, or a dict of them by output.
             rtol: The relative tolerance, in the same forms.
             compare: A function of `(actual, expected, *inputs)` that asserts or returns False if
-                a result is wrong. It takes the place of the tolerance.
+                a result is wrong. It takes the place of the tolerance. A dict can have one for
+                "output" and for each gradient.
             name: The name that tells this case from the test's others in tables.
 
         Returns:
@@ -291,16 +299,7 @@ class Kernopt:
                 seed_torch(self._cases.seed + number)
             return Inputs.of(inputs())
 
-        model = candidate if isinstance(candidate, torch.nn.Module) else None
-        spec = CaseSpec(
-            candidate,
-            reference,
-            make_inputs,
-            tolerance,
-            compare=compare,
-            candidate_model=model,
-            may_share_inputs=True,
-        )
+        spec = CaseSpec.of_functions(candidate, reference, make_inputs, tolerance, compare)
         if place := place_of(candidate):
             self._cases.places.append(place)
         name = None if name is None else str(name)

@@ -105,6 +105,7 @@ class Execution:
             on_benchmark_shape=shape is not None and shape.is_benchmark,
             wants_profile=markers.wants_profile(item),
             variations=self.plan_variations(item),
+            mode=settings.mode,
         )
         cuda_on_cpu = self._without_gpu.cuda_on_cpu
         self._cases = Cases(item, conditions, self.rerun, cuda_on_cpu, self.exchange)

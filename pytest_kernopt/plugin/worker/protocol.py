@@ -10,6 +10,8 @@ import struct
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
 from pytest_kernopt.core.records import CaseRecord, Device, Record, Stage
 from pytest_kernopt.core.settings import OtherVersion, Trial, VariationPlan
 from pytest_kernopt.runs.gate.checkout import FilesUsed
@@ -54,10 +56,15 @@ class Rerun(Record, frozen=True):
     """A request to run a test again, under a tool or for paired timing."""
 
     cases: tuple[CaseRecord, ...]  # These record how the test's first run went.
-    # Each case has one: its NVTX range under ncu, or its file of tensors under the sanitizer.
-    labels: tuple[str, ...] = ()
+    # Each record's key has one: an NVTX range under ncu, or a file of tensors under the sanitizer.
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
     purpose: Literal["ncu", "sanitizer", "paired", "commit"] = "ncu"
     other_versions: tuple[OtherVersion, ...] = ()
+
+    def records_of(self, index: int) -> list[CaseRecord]:
+        """Return the records of the test's case at this index, or none if it had fewer cases."""
+        names = list(dict.fromkeys(case.name for case in self.cases))[index : index + 1]
+        return [case for case in self.cases if case.name in names]
 
 
 class RunTest(Record, frozen=True):
@@ -155,6 +162,7 @@ class WarmedUp(Record, frozen=True):
     # It lists the shapes and dtypes of the tensors.
     inputs: str
     files: FilesUsed
+    peak_bytes: int | None
 
 
 class TakeSamples(Record, frozen=True):

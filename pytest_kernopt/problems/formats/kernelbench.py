@@ -83,6 +83,7 @@ class KernelBench(Format):
             tolerance=declared_tolerance(reference),
             call_seed=seed,
             candidate_model=new.model,
+            reference_model=old.model if old else None,
             problem_flags=problem_flags,
             candidate_flags=candidate_flags,
             is_for_gpu=not constants,

@@ -12,13 +12,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import MAX_BYTES, read_text
 from pytest_kernopt.core.records import GPU_MARKS, Record, Timing, from_plain
 from pytest_kernopt.core.stats import STORED_MARGINS, Speedup, relative_error
-from pytest_kernopt.core.text import Table, format_us, one_line, plural
+from pytest_kernopt.core.text import Table, format_bytes, format_us, one_line, plural
 
 Outcome = Literal["ok", "within noise", "regressed", "too noisy"]
 
@@ -43,6 +45,16 @@ class Measured(Record, frozen=True):
     # This is the baseline's own name for the case.
     matched: str = ""
     doubts: tuple[str, ...] = ()
+    # These are the two peaks of memory.
+    baseline_bytes: int | None = None
+    now_bytes: int | None = None
+
+    @property
+    def peaks(self) -> tuple[int, int] | None:
+        """The baseline's peak of memory and the one now, if both are known."""
+        if self.baseline_bytes is None or self.now_bytes is None:
+            return None
+        return self.baseline_bytes, self.now_bytes
 
 
 class CaseVerdict(Record, frozen=True):
@@ -52,10 +64,22 @@ class CaseVerdict(Record, frozen=True):
     limit: float
     measured: Measured | None = None
     why_no_baseline: str = ""
+    # If set, its peak memory may grow by this share.
+    memory_limit: float | None = None
 
     @property
     def outcome(self) -> Outcome | None:
         """The outcome, or None if the case has no baseline."""
+        return "regressed" if self._has_outgrown_memory else self._outcome_in_time
+
+    @property
+    def _has_outgrown_memory(self) -> bool:
+        if self.memory_limit is None or not (peaks := self.measured and self.measured.peaks):
+            return False
+        return peaks[1] - peaks[0] > peaks[0] * self.memory_limit
+
+    @property
+    def _outcome_in_time(self) -> Outcome | None:
         if self.measured is None:
             return None
         ratio, margin = self.measured.ratio, self.measured.margin
@@ -71,6 +95,25 @@ class CaseVerdict(Record, frozen=True):
 
     def complaint(self, baseline: str) -> str:
         """Return the failure message for a case that has regressed."""
+        complaints = (
+            [self._time_complaint(baseline)] if self._outcome_in_time == "regressed" else []
+        )
+        if self._has_outgrown_memory:
+            complaints.append(self._memory_complaint(baseline))
+        return "\n".join(complaints)
+
+    def _memory_complaint(self, baseline: str) -> str:
+        assert self.measured is not None
+        assert self.measured.peaks is not None
+        then, now = self.measured.peaks
+        return (
+            f"its peak memory grew by {format_bytes(now - then)}, over the limit of "
+            f"{_percent(self.memory_limit or 0)}: {self.case} takes {format_bytes(now)}, against "
+            f"{format_bytes(then)} in {baseline}\n"
+            'To accept it, move the baseline on, or mark the test max_regression(memory="N%").'
+        )
+
+    def _time_complaint(self, baseline: str) -> str:
         assert self.measured is not None
         now, then = map(format_us, (self.measured.now_us, self.measured.baseline_us))
         lines = [
@@ -94,6 +137,7 @@ def parse_limit(text: object, where: str) -> float:
 def table(verdicts: Sequence[CaseVerdict], baseline: str, unmatched: Collection[str]) -> Table:
     """Return the gate's table. `unmatched` names the baseline's cases that were not compared."""
     rows, notes, margins = [], [], []
+    gates_memory = any(verdict.memory_limit is not None for verdict in verdicts)
     for verdict in verdicts:
         if (measured := verdict.measured) is None:
             notes.append(f"NO BASELINE: {verdict.case}: {verdict.why_no_baseline}")
@@ -101,7 +145,11 @@ def table(verdicts: Sequence[CaseVerdict], baseline: str, unmatched: Collection[
         then, now = format_us(measured.baseline_us), format_us(measured.now_us)
         limit = f"+{_percent(verdict.limit)}"
         outcome = "REGRESSED" if verdict.outcome == "regressed" else verdict.outcome or ""
-        rows.append((verdict.case, then, now, str(measured.ratio), limit, outcome))
+        memory = [_memory_cell(verdict)] if gates_memory else []
+        rows.append((verdict.case, then, now, str(measured.ratio), limit, *memory, outcome))
+        if verdict.memory_limit is not None and measured.peaks is None:
+            where = "in the baseline" if measured.baseline_bytes is None else "now"
+            notes.append(f"NO BASELINE: {verdict.case}: its peak memory was not measured {where}")
         if verdict.outcome == "within noise":
             margins.append(measured.margin)
     for name in sorted(unmatched)[:_NAMES_SHOWN]:
@@ -110,8 +158,15 @@ def table(verdicts: Sequence[CaseVerdict], baseline: str, unmatched: Collection[
         notes.append(f"NOT TIMED NOW: {len(unmatched) - _NAMES_SHOWN} more of the baseline's cases")
     if margins:
         notes.append(f"note: these two measurements cannot show a change under {max(margins):.0%}")
-    header = ("case", "baseline", "now", "time over the baseline's", "limit", "gate")
+    memory = ["peak memory"] if gates_memory else []
+    header = ("case", "baseline", "now", "time over the baseline's", "limit", *memory, "gate")
     return Table((header, *rows) if rows else (), (*notes, summary(verdicts, baseline)))
+
+
+def _memory_cell(verdict: CaseVerdict) -> str:
+    if verdict.memory_limit is None or not (peaks := verdict.measured and verdict.measured.peaks):
+        return "-"
+    return f"{' to '.join(map(format_bytes, peaks))}, limit +{_percent(verdict.memory_limit)}"
 
 
 def summary(verdicts: Sequence[CaseVerdict], baseline: str) -> str:
@@ -141,6 +196,7 @@ class SavedCase(Record, frozen=True):
     # This is half the width of the median's interval, as a share of the median.
     error: float
     marks: tuple[str, ...]
+    peak_bytes: Annotated[int, msgspec.Meta(ge=0, lt=2**62)] | None = None
 
     def __post_init__(self) -> None:
         if not (1e-6 < self.median_us < 1e15 and 0 <= self.error < math.inf):
@@ -158,7 +214,9 @@ class SavedBaseline:
         if device not in (theirs := sorted({case.device for case in self.cases.values()})):
             raise self._refusal("on", " and ".join(theirs), device)
 
-    def compare(self, case: str, timing: Timing, device: str) -> Measured | None:
+    def compare(
+        self, case: str, timing: Timing, device: str, peak_bytes: int | None = None
+    ) -> Measured | None:
         """Compare a timing with the baseline's, or return None if the baseline lacks the case."""
         if (name := self._find(case)) is None:
             return None
@@ -171,7 +229,16 @@ class SavedBaseline:
         doubts = (*marks_of(timing.notes), *(f"in the baseline: {mark}" for mark in saved.marks))
         ratio = Speedup.around(timing.median_us / saved.median_us, error)
         margin = STORED_MARGINS[timing.timer]
-        return Measured(saved.median_us, timing.median_us, ratio, margin, name, doubts)
+        return Measured(
+            saved.median_us,
+            timing.median_us,
+            ratio,
+            margin,
+            name,
+            doubts,
+            saved.peak_bytes,
+            peak_bytes,
+        )
 
     def _find(self, name: str) -> str | None:
         """Return the baseline's name for a case, whose folders in front depend on the rootdir."""
@@ -234,6 +301,7 @@ def _saved_case(row: dict[str, Any]) -> SavedCase:
         "median_us": 1e6 * row["stats"]["median"],
         "error": extra["median_error"],
         "marks": marks_of(extra["notes"]),
+        "peak_bytes": extra.get("peak_bytes"),
     }
     return from_plain(SavedCase, fields)
 

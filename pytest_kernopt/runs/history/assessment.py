@@ -52,7 +52,7 @@ def variation_outcomes(standards: Sequence[Evaluation]) -> dict[str, dict[str, d
     """
     outcomes: dict[str, dict[str, dict[str, str]]] = {}
     for test in (test for evaluation in reversed(standards) for test in evaluation.tests):
-        for case in test.cases:
+        for case in test.forward_cases:
             outcomes.setdefault(test.name, {}).setdefault(case.name, {}).update(case.variations)
     return outcomes
 

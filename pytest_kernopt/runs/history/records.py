@@ -16,6 +16,7 @@ from pytest_kernopt.core.records import (
     CaseRecord,
     Device,
     KernelProfile,
+    Mode,
     Ranking,
     Record,
     TestRecord,
@@ -52,6 +53,7 @@ class Scope(Record, frozen=True):
     ranking_by: Ranking = "geom"
     checks_off: tuple[str, ...] = ()
     ptr_size: int | None = None
+    mode: Mode = "forward"
 
 
 class Title(Record, frozen=True):

@@ -79,6 +79,8 @@ def final_summary(run: StoredRun, lessons: Lessons) -> str:
         f"Device: {code(scope.device)}",
         f"Tolerance: {scope.tolerance}",
     ]
+    if scope.mode != "forward":
+        conditions.append(f"Mode: {scope.mode}")
     if scope.checks_off:
         conditions.append(f"Checks switched off: {', '.join(scope.checks_off)}")
     ranking = tables.RANKINGS[scope.ranking_by]

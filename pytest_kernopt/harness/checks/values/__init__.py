@@ -1,6 +1,7 @@
 """The `values` check: further inputs that are derived from the generator's."""
 
 import contextlib
+import dataclasses
 import time
 import warnings
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ class Values(Check):
         self._trials = Trials(checker)
         checker.last, checker.remarks.facts["variations"] = None, self._outcomes
         if checker.compares_values and checker.accepted(checker.first):
-            spec, began = checker.runner.spec, time.perf_counter()
+            spec, began = checker.runner.spec.forward or checker.runner.spec, time.perf_counter()
             # The interpreter and the reference may warn of overflows that the user never caused.
             with warnings.catch_warnings(), np.errstate(all="ignore"), self._as_far_as_possible():
                 warnings.simplefilter("ignore")
@@ -92,6 +93,7 @@ class Values(Check):
         verdicts = Verdicts(checker, is_lenient=not tries_all)
         last_start = time.perf_counter() + budget_s - calls_s
         for variation in self._variations(tries_all):
+            variation = dataclasses.replace(variation, is_backward=checker.is_backward)
             is_owed = not tries_all and len(self._outcomes) < _LEAST_TRIED
             is_late = not is_owed and time.perf_counter() > last_start
             if is_late and self._is_asked:
@@ -141,6 +143,8 @@ class Values(Check):
         yield from masks.at_their_edges(tensors)
         if tries_all:
             yield from numbers.further(tensors, checker.reference_results.reads)
+        # Autograd multiplies what is not read by zero, so the reference's gradients would be NaN.
+        if tries_all and not checker.is_backward:
             yield from unread.with_nan(tensors, checker)
 
     def _try(self, variation: Variation, verdicts: Verdicts, is_binding: bool) -> None:

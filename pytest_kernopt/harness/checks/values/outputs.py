@@ -13,7 +13,8 @@ import torch
 
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.checks.values.variation import OutOfDomain
-from pytest_kernopt.harness.reference import InputSet, ReferenceResults
+from pytest_kernopt.harness.reference import InputSet
+from pytest_kernopt.harness.reference_results import ReferenceResults
 from pytest_kernopt.harness.tensors import accuracy, tolerances
 from pytest_kernopt.harness.tensors.bits import subset
 from pytest_kernopt.harness.tensors.compare import (

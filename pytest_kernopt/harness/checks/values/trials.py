@@ -21,6 +21,7 @@ class Trials:
     def __init__(self, checker: Checker) -> None:
         self._checker, plan = checker, checker.options.variations
         own = (trial for trial in plan.lost if trial.case == checker.options.case)
+        own = (trial for trial in own if trial.is_backward == checker.is_backward)
         self._lost = {trial.variation: plan.lost[trial] for trial in own}
         self._has_stopped = not plan.may_begin_trials or None in self._lost
         for variation, fault in self._lost.items():
@@ -47,7 +48,8 @@ class Trials:
         checker = self._checker
         tell = checker.runtime.on_trial or (lambda trial: None)
         calls_s = checker.quickest_s + checker.reference.quickest_s
-        tell(Trial(checker.options.case, variation, _HANGS_AFTER_S + _HANGS_AFTER_CALLS * calls_s))
+        limit_s = _HANGS_AFTER_S + _HANGS_AFTER_CALLS * calls_s
+        tell(Trial(checker.options.case, variation, limit_s, checker.is_backward))
         try:
             with memory.shortage_as_too_large("other values"):
                 yield

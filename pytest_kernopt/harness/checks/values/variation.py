@@ -42,15 +42,20 @@ class Variation:
     is_single: bool = False
     # If set, it makes values larger, which can saturate the reference.
     enlarges: bool = False
+    is_backward: bool = False
 
     @property
     def words(self) -> str:
-        return f"{self.kind} in {self.inputs[0].name}" if self.is_single else self.kind
+        return self._described(self.inputs[0].name)
 
     @property
     def key(self) -> str:
         """Its name in records, which stays the same when a candidate renames its parameters."""
-        return f"{self.kind} in tensor {self.inputs[0].number}" if self.is_single else self.kind
+        return self._described(f"tensor {self.inputs[0].number}")
+
+    def _described(self, single: str) -> str:
+        words = f"{self.kind} in {single}" if self.is_single else self.kind
+        return f"{words}, in the backward pass" if self.is_backward else words
 
     def make(self, original: Arguments) -> Arguments:
         """Return a changed copy of the generator's arguments."""
@@ -74,11 +79,15 @@ class Variation:
 
 
 def inputs_to_vary(checker: Checker) -> list[Input]:
-    """Return the real tensors among the inputs, but for the buffers that only take a result."""
+    """Return the real tensors among the inputs, but for the buffers that only take a result.
+
+    A backward pass is linear in its incoming gradients, so those are left out too.
+    """
     return [
         Input(name, number, without_repeats(tensor.detach()))
         for number, (name, tensor) in enumerate(checker.first.arguments.tensors.items(), 1)
         if is_plain(tensor) and tensor.numel() and name not in checker.buffers
+        if name not in checker.first.arguments.incoming
         if tensor.is_floating_point() or tensor.dtype in _INTEGERS
         if tensor.dtype not in (PACKED_FP4, torch.float8_e8m0fnu)
     ]
