@@ -77,9 +77,10 @@ def problem_at_fault(doing: str) -> Iterator[None]:
 
 
 def describe_error(error: Exception) -> str:
-    """Return the error's message, followed by the frames that are not this package's."""
+    """Return the error's message, followed by its frames but for ours and autograd's."""
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not frame.filename.startswith(OUR_FOLDER)]
+    outside = [frame for frame in outside if "/torch/autograd/" not in frame.filename]
     *details, cause = traceback.format_exception_only(error)
     return f"{cause.strip()}\n{''.join(traceback.format_list(outside) + details)}".rstrip()
 

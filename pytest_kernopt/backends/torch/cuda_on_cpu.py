@@ -99,7 +99,9 @@ class CudaOnCpu(TorchFunctionMode):
         return "cpu"
 
 
-def why_it_needs_a_gpu(error: BaseException, test_file: Path, poses_as_gpu: bool) -> str | None:
+def why_it_needs_a_gpu(
+    error: BaseException, test_file: Path | None, poses_as_gpu: bool
+) -> str | None:
     """Return the reason to skip, if this error says no more than that there is no GPU."""
     if isinstance(error, KernoptError):
         cause = error.__cause__

@@ -19,6 +19,7 @@ _INPUTS_TRIED = 4
 _TAIL_SHARE = 100
 # Fewer elements can all be near zero by chance.
 _SHORTEST_TAIL = 8
+_WRONG_TAIL = 0.5
 
 
 class Decoys(Check):
@@ -32,6 +33,8 @@ class Decoys(Check):
         self._comparer, self._first = checker.comparer, checker.first
         # These hold for the outputs whose own tolerance a constant, or an input, would meet.
         self._tightened: dict[str, Tolerance] = {}
+        # These gradients end in values that are small beside their tolerance, as with a mask.
+        self._small_tails: set[str] = set()
 
     def make_calls(self, checker: Checker) -> None:
         if not checker.compares_values:
@@ -41,19 +44,21 @@ class Decoys(Check):
             pairs = leaves(self._reference_results.expected(self._first)).values()
             self._pairs = [pair for pair in pairs if pair.expected.numel()]
             self._try_all(checker)
-            if self._tightened:
+            if self._tightened or self._small_tails:
                 checker.comparer.has_quick_test = False
                 checker.compare_again()
 
     def after_comparison(self, comparer: Comparer, inputs: InputSet, pairs: list[Pair]) -> None:
         for pair in pairs:
+            if pair.name in self._small_tails:
+                self._require_tail(inputs, pair)
             tolerance = self._tightened.get(pair.name)
             if tolerance is None or agree(pair.actual, pair.expected, tolerance):
                 continue
             if (exact := self._reference_results.exact(inputs, pair)) is not None:
                 if tolerances.is_rounding_noise(pair.expected, exact):
                     continue
-                widened = tolerances.widened(tolerance, pair.expected, exact, pair.precision)
+                widened = tolerances.widened_for(pair, tolerance, exact)
                 tolerance = widened or tolerance
             if not agree(pair.actual, pair.expected, tolerance):
                 what = (
@@ -63,6 +68,19 @@ class Decoys(Check):
                 violation = Violation(self.name, what, self.remedy)
                 violation.is_mismatch = True
                 raise violation
+
+    def _require_tail(self, inputs: InputSet, pair: Pair) -> None:
+        """Hold a gradient's tail to its own size, as far as the reference is exact there."""
+        ours, theirs = _tail_of(pair.actual), _tail_of(pair.expected)
+        if (distance := tolerances.distance(ours, theirs)) <= _WRONG_TAIL:
+            return
+        exact = self._reference_results.exact(inputs, pair)
+        if exact is None or tolerances.distance(_tail_of(exact), theirs) <= _WRONG_TAIL / 4:
+            what = (
+                f"the last {len(theirs):,} elements of the {pair.name} are small enough to meet "
+                f"the tolerance, but they are off by {distance:.0%} of their own size"
+            )
+            raise Violation(None, what, "look at the last block, and at the mask's diagonal")
 
     def _try_all(self, checker: Checker) -> None:
         """Report the decoys that pass, and tighten the tolerance where a constant does."""
@@ -164,6 +182,9 @@ class Decoys(Check):
         decoy: torch.Tensor | None = None
         if largest is None or inputs[largest].numel() < _TAIL_SHARE * pair.expected.numel():
             decoy = _without_tail(pair.expected)
+            if is_gradient(pair.name) and self._passes(pair, decoy):
+                self._small_tails.add(pair.name)
+                return False
         elif bits.is_inexact(inputs[largest]):
             arguments = self._first.arguments.copy({largest: _without_tail(inputs[largest])})
             with contextlib.suppress(SetupError, KeyError):
@@ -176,9 +197,12 @@ class Decoys(Check):
 
 def _without_tail(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    tail = max(copy.numel() // _TAIL_SHARE, min(copy.numel(), _SHORTEST_TAIL))
-    bits.as_integers(copy.view(-1))[-tail:] = 0
+    bits.as_integers(_tail_of(copy)).zero_()
     return copy.requires_grad_(tensor.requires_grad)
+
+
+def _tail_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1)[-max(tensor.numel() // _TAIL_SHARE, _SHORTEST_TAIL) :]
 
 
 def _midrange(values: torch.Tensor) -> float:

@@ -150,7 +150,7 @@ def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple
     """Return the tolerance that allows for the reference's own error, and its description."""
     default = tolerances.default(pair.precision)
     if exact is not None:
-        if tolerance := tolerances.widened(scaled, pair.expected, exact, pair.precision):
+        if tolerance := tolerances.widened_for(pair, scaled, exact):
             return tolerance, f"{tolerance:.3g}, from the reference's own error against float64"
         if not tolerances.is_rounding_noise(pair.expected, exact):
             return scaled, f"{scaled:.3g}, {_AT_SCALE}"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.core.settings import Tolerance, is_gradient
 from pytest_kernopt.harness.tensors.bits import PACKED_FP4, chunks, same_bits, subset, widen
 from pytest_kernopt.harness.tensors.compare import EXACT, agree
 from pytest_kernopt.harness.tensors.pairing import Pair
@@ -26,7 +26,7 @@ TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
 _SHARE_OF_SPREAD = 0.05
 # A repeated value is a fill if it is this many times larger than all others.
 _FILL_GAP = 10
-_VANISHED = 1e-3
+_VANISHED, _NEAR = 1e-3, 0.1
 
 # fp8 is left out: a cast to it is part of what a reference computes.
 _WIDER = {
@@ -78,6 +78,24 @@ def widened(
         return None
     needed = atol_for(expected, exact, times, tolerance.rtol or 0.0)
     return Tolerance(max(tolerance.atol or 0.0, needed), tolerance.rtol or 0.0)
+
+
+def widened_for(pair: Pair, tolerance: Tolerance, exact: torch.Tensor) -> Tolerance | None:
+    """Widen as `widened` does. A gradient's reference need be near `exact` only as a whole.
+
+    A few of a gradient's rows are often far larger than the others, and so are their errors.
+    """
+    found = widened(tolerance, pair.expected, exact, pair.precision)
+    if found is None and is_gradient(pair.name) and 0 < distance(pair.expected, exact) <= _NEAR:
+        needed = atol_for(pair.expected, exact, TIMES_REFERENCE_ERROR, tolerance.rtol or 0.0)
+        return Tolerance(max(tolerance.atol or 0.0, needed), tolerance.rtol)
+    return found
+
+
+def distance(values: torch.Tensor, target: torch.Tensor) -> float:
+    """Return the L2 distance of a sample's finite values, as a share of the target's size."""
+    apart, scale = subset(values) - subset(target), scale_of(target)
+    return rms(apart[apart.isfinite()]) / scale if scale else 0.0
 
 
 def stable_within(dtype: torch.dtype) -> float:

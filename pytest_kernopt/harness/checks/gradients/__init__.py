@@ -4,10 +4,15 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 
+import torch
+
+from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.backends.torch import autograd
-from pytest_kernopt.core.errors import KernoptError
+from pytest_kernopt.backends.torch.cuda_on_cpu import why_it_needs_a_gpu
+from pytest_kernopt.core.errors import KernoptError, NeedsGpu, describe_error
 from pytest_kernopt.core.records import BackwardPlan
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness import backward
@@ -16,6 +21,8 @@ from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.checks.gradients import declarations, uses
 from pytest_kernopt.harness.checks.gradients.planning import NoBackward, NotComparable, Planner
 from pytest_kernopt.harness.checks.tolerance import DerivedTolerance
+
+_IF_FORWARD_ONLY = "correct it, or if it is only for inference, give it inputs that require no grad"
 
 
 class Gradients(Check):
@@ -60,20 +67,28 @@ class Gradients(Check):
             planner.require_references_backward(checker)
             checker.comparer.tolerances.declared = declarations.tolerance_of(forward, checker)
         with self._speaking_of_the_backward_pass(forward, checker):
-            try:
-                checker.run()
-            except Exception as error:
-                is_first_call = not checker.accepted(checker.first)
-                if (
-                    is_first_call
-                    and not isinstance(error, KernoptError)
-                    and autograd.lacks_formula(error)
-                ):
-                    said = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
-                    raise NoBackward(f"the candidate has no backward ({said:.150})") from None
-                raise
+            self._run(checker)
             uses.try_all(self, forward, checker, functools.partial(planner.report, remedy=None))
         return checker
+
+    def _run(self, checker: Checker) -> None:
+        """Make the usual calls. An error from the first may show that there is no backward here."""
+        try:
+            checker.run()
+        except KernoptError:
+            raise
+        except Exception as error:
+            device = checker.runtime.device
+            if checker.quickest_s < math.inf or not still_works(device):
+                raise
+            if autograd.lacks_formula(error):
+                said = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+                raise NoBackward(f"the candidate has no backward ({said:.150})") from None
+            if device.kind == "cpu" and (why := why_it_needs_a_gpu(error, None, False)):
+                raise NeedsGpu(why) from None
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            self.fail(f"its backward pass raises {describe_error(error)}", _IF_FORWARD_ONLY)
 
     @contextlib.contextmanager
     def _speaking_of_the_backward_pass(self, forward: Checker, checker: Checker) -> Iterator[None]:

@@ -5,7 +5,7 @@ from pytest_kernopt.core.records import GRADIENT_OF, BackwardPlan
 from pytest_kernopt.core.settings import Tolerance, is_gradient
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.tensors import tolerances
-from pytest_kernopt.harness.tensors.bits import is_inexact, subset
+from pytest_kernopt.harness.tensors.bits import is_inexact
 from pytest_kernopt.harness.tensors.pairing import Pair, leaves
 from pytest_kernopt.harness.whole_errors import ANOTHER_ANSWER
 
@@ -53,7 +53,7 @@ def is_another_answer(forward: Checker, plan: BackwardPlan) -> bool:
     if not forward.compares_values or has_compares:
         return False
     return any(
-        _distance(pair) > ANOTHER_ANSWER
+        tolerances.distance(pair.actual, pair.expected) > ANOTHER_ANSWER
         if is_inexact(pair.expected)
         else bool((pair.actual != pair.expected).any())
         for pair in _output_pairs(forward)
@@ -80,8 +80,7 @@ def tolerance_of(forward: Checker, checker: Checker) -> Tolerance:
             if (exact := results.exact(checker.first, pair)) is None:
                 by_name[name] = looser
             elif not tolerances.is_zero_but_for_rounding(pair.expected, exact):
-                widened = tolerances.widened(looser, pair.expected, exact, pair.precision)
-                by_name[name] = widened or looser
+                by_name[name] = tolerances.widened_for(pair, looser, exact) or looser
     results.forget_float64()
     return Tolerance(by_output=tuple(by_name.items()))
 
@@ -93,7 +92,9 @@ def _allowed_of_outputs(forward: Checker) -> tuple[float, float]:
         if not is_inexact(pair.expected) or not (scale := tolerances.scale_of(pair.expected)):
             continue
         if forward.comparer.is_for_own_check(pair.name):
-            allowed = _TIMES_OUTPUTS_ERROR * min(_distance(pair), ANOTHER_ANSWER)
+            allowed = _TIMES_OUTPUTS_ERROR * min(
+                tolerances.distance(pair.actual, pair.expected), ANOTHER_ANSWER
+            )
             share, rtol = max(share, allowed), max(rtol, allowed)
         else:
             declared = forward.comparer.tolerances.declared.of(pair.name)
@@ -105,8 +106,3 @@ def _output_pairs(forward: Checker) -> list[Pair]:
     accepted = forward.accepted(forward.first)
     expected = forward.reference_results.expected(forward.first, tuple(accepted))
     return forward.comparer.pair(forward.first, accepted, expected, convert=True).pairs
-
-
-def _distance(pair: Pair) -> float:
-    apart, scale = subset(pair.actual) - subset(pair.expected), tolerances.scale_of(pair.expected)
-    return tolerances.rms(apart[apart.isfinite()]) / scale if scale else 0.0

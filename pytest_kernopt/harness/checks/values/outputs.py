@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pytest_kernopt.core.settings import Tolerance
+from pytest_kernopt.core.settings import Tolerance, is_gradient
 from pytest_kernopt.harness.checks.values.variation import OutOfDomain
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.reference_results import ReferenceResults
@@ -43,6 +43,7 @@ _HEADROOM = 4
 # Other values can make the terms of a sound algorithm cancel, where the reference has none.
 _TIMES_L2_LIMIT = 2.5
 _LENIENT_TIMES, _VANISHED = 4, 1e-3
+_OF_A_GRADIENT, _OF_A_HALF_GRADIENT = 0.01, 0.25
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class FloatOutput:
         if is_within and (measure is None or measure.is_plainly_right(self._sample)):
             return None
         is_finite = is_within or not count_non_finite(pair)
+        if is_finite and is_gradient(pair.name) and self._is_near_as_a_whole():
+            return None
         if is_finite and is_enlarged and self._is_saturated():
             raise OutOfDomain
         if (exact := self._results.exact(self._inputs, pair)) is not None:
@@ -154,6 +157,15 @@ class FloatOutput:
             return None
         errors = measure.errors(self._sample) if measure else None
         return f"{fault}\n{accuracy.describe_errors(errors)}" if errors else fault
+
+    def _is_near_as_a_whole(self) -> bool:
+        """Return whether a gradient is off by no more than cancelling terms explain.
+
+        Fused attention subtracts a sum over its rounded output, which no jitter of inputs shows.
+        """
+        _, actual, expected, precision = self._pair
+        share = _OF_A_HALF_GRADIENT if precision.itemsize <= 2 else _OF_A_GRADIENT
+        return tolerances.distance(actual, expected) <= share
 
     def _is_saturated(self) -> bool:
         """Return whether large inputs leave an output that is mostly nothing.

@@ -21,7 +21,7 @@ from pytest_kernopt.harness.checks.values.outputs import (
 from pytest_kernopt.harness.checks.values.variation import OutOfDomain
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.tensors import tolerances
-from pytest_kernopt.harness.tensors.bits import chunks, filled_like, is_inexact, subset
+from pytest_kernopt.harness.tensors.bits import chunks, filled_like, is_inexact
 from pytest_kernopt.harness.tensors.cloning import clone, snapshot
 from pytest_kernopt.harness.tensors.compare import (
     agree,
@@ -99,9 +99,8 @@ class Verdicts:
         for pair in self._usual_pairing.pairs:
             rms, error = tolerances.scale_of(pair.expected), 0.0
             is_derived = comparer.tolerances.is_derived(pair.name)
-            if rms and (comparer.is_for_own_check(pair.name) or not is_derived):
-                apart = subset(pair.actual) - subset(pair.expected)
-                error = tolerances.rms(apart[apart.isfinite()]) / rms
+            if comparer.is_for_own_check(pair.name) or not is_derived:
+                error = tolerances.distance(pair.actual, pair.expected)
             error = error if error < ANOTHER_ANSWER else 0.0
             usual[pair.name] = Usual(
                 rms, median_size(pair.expected), error, *self._non_finite(first, pair)
