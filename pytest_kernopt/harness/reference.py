@@ -20,6 +20,7 @@ from pytest_kernopt.backends.torch import flags, memory
 from pytest_kernopt.backends.torch.device_asserts import AssertsOnHost
 from pytest_kernopt.backends.torch.hooks import without_compiling, write_count
 from pytest_kernopt.backends.torch.memory import is_plain
+from pytest_kernopt.backends.torch.modules import parameters_as
 from pytest_kernopt.backends.triton.kernels import launched_functions
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
 from pytest_kernopt.harness.arguments import Arguments, parameter_names
@@ -177,6 +178,8 @@ class ReferenceRunner:
                 for name, tensor in theirs.tensors.items():
                     tensor.requires_grad_(arguments.tensors[name].requires_grad)
                 with (
+                    # The mode does not reach the arguments of an autograd.Function.
+                    parameters_as(mode.widened, self._trained_module()),
                     mode.active(),
                     arrays.allowing_float64(theirs.inputs.libraries),
                     without_compiling(),
@@ -187,6 +190,11 @@ class ReferenceRunner:
             synchronize(self.runtime.device)
             return None
         return ReferenceResult(returned, {**theirs.by_name, **theirs.mutable})
+
+    def _trained_module(self) -> torch.nn.Module | None:
+        """Return the module whose parameters get gradients, if this is a backward pass."""
+        models = (self.spec.reference_model, self.spec.candidate_model) if self.spec.forward else ()
+        return next((model for model in models if model is not None), None)
 
     def complaint(self, arguments: Arguments, output: Any) -> str | None:
         """Return what the problem's own check has against an output, or None."""

@@ -16,7 +16,14 @@ from pytest_kernopt.harness.tensors import poison, tolerances
 from pytest_kernopt.harness.tensors.bits import is_inexact, writable
 from pytest_kernopt.harness.tensors.compare import count_non_finite
 from pytest_kernopt.harness.tensors.jitter import Jitter
-from pytest_kernopt.harness.tensors.pairing import OUTPUT, OutputMap, Pair, leaves, pair_up
+from pytest_kernopt.harness.tensors.pairing import (
+    OUTPUT,
+    Gradients,
+    OutputMap,
+    Pair,
+    leaves,
+    pair_up,
+)
 
 
 class ReferenceResults:
@@ -125,6 +132,9 @@ class ReferenceResults:
     def _run_in_float64(self, inputs: InputSet, jitter: Jitter | None) -> ReferenceResult | None:
         if (result := self.reference.run_in_float64(inputs.arguments, jitter)) is None:
             return None
+        usual = self.of(inputs).returned
+        if isinstance(usual, Gradients) and result.returned.missing != usual.missing:
+            return None  # The widening has cut the graph, so its zeros are no exact values.
         names = self.of(inputs).written  # The other arguments would only take up memory.
         return ReferenceResult(result.returned, {name: result.written[name] for name in names})
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -44,3 +44,20 @@ def keeping_statistics(*functions: object) -> Iterator[None]:
     for buffer, copy in zip(buffers, copies, strict=True):
         if buffer.shape == copy.shape:
             buffer.data.copy_(copy)
+
+
+@contextlib.contextmanager
+def parameters_as(
+    convert: Callable[[torch.Tensor], torch.Tensor], module: torch.nn.Module | None
+) -> Iterator[None]:
+    """Give a module's parameters converted values in a block. They stay the same objects."""
+    originals = [
+        (one, one.data, one.grad) for one in (module.parameters() if module is not None else ())
+    ]
+    try:
+        for parameter, values, _ in originals:
+            parameter.grad, parameter.data = None, convert(values)
+        yield
+    finally:
+        for parameter, values, gradient in originals:
+            parameter.data, parameter.grad = values, gradient

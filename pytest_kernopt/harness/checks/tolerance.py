@@ -155,7 +155,7 @@ def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple
         if not tolerances.is_rounding_noise(pair.expected, exact):
             return scaled, f"{scaled:.3g}, {_AT_SCALE}"
         # Such a gradient, as of a bias before a norm, is a long sum that cancels.
-        if is_gradient(pair.name):
+        if is_gradient(pair.name) and tolerances.is_zero_but_for_rounding(pair.expected, exact):
             noise = tolerances.atol_for(pair.expected, exact, tolerances.TIMES_REFERENCE_ERROR, 0)
             if noise > (default.atol or 0):
                 tolerance = Tolerance(noise, default.rtol)
