@@ -142,7 +142,7 @@ def test_what_a_test_can_declare_and_read(project):
         def test_the_memory_of_each_mode(kernopt):
             size = 4 * 5000
             chain = kernopt.case(
-                lambda x: x.sin().exp(), lambda x: x.sin().exp().clone(),
+                lambda x: x.sin().exp(), lambda x: x.sin().repeat(2)[:5000].exp(),
                 inputs=lambda: torch.randn(5000, requires_grad=True),
             )
             forward = chain.benchmark()
