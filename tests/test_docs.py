@@ -61,6 +61,8 @@ def furnish(project, page):
         kernel = "__global__ void multiply(const float*, const float*, float*, int, int, int) {}"
         project.write("gemm.cu", f"{kernel}\nint blocks, threads;\n{blocks(page, 'cpp')[0]}")
         project.write("ref.py", f"import torch\n{blocks(page, 'python')[0]}")
+    elif page == "docs/training.md":
+        project.example("rmsnorm").write("task.yml", "tests: [{rows: 1, columns: 8}]")
     elif page == "docs/command.md":
         project.example("gemm")
     elif page != "README.md":
@@ -134,10 +136,11 @@ def test_the_snippets(project):
     result.assert_outcomes(passed=6, skipped=1)
 
 
-def test_the_comparisons_page(project):
-    project.write("test_page.py", blocks("docs/comparisons.md", "python")[0])
+def test_the_pages_that_hold_whole_tests(project):
+    for page in ("comparisons", "training"):
+        project.write(f"test_{page}.py", blocks(f"docs/{page}.md", "python")[0])
     result = project.run("--kernopt-strict")
-    result.assert_outcomes(passed=2)
+    result.assert_outcomes(passed=3)
     result.stdout.no_fnmatch_line("FRAGILE*")
 
 

@@ -37,6 +37,7 @@ def replayed(project, example, *options):
     ("example", "options"),
     [
         ("sum", ()),
+        ("rmsnorm", ("--kernopt-checks-off=state,values",)),
         # conv.py has over 600 programs even here, which take the interpreter seconds a call.
         ("conv2d", ("-k", "size13-", "--kernopt-checks-off=state,timed,poison")),
         pytest.param("softmax", ("-k", "rows3"), marks=pytest.mark.needs_cutlass),
@@ -48,7 +49,7 @@ def test_the_versions_with_no_gpu(project, example, options):
         "rejected" if version in WRONG else "inconclusive" for version in versions
     ]
     assert result["best_iteration"] is None
-    shapes_run = {"sum": 5, "conv2d": 1, "softmax": 0}[example]
+    shapes_run = {"sum": 5, "conv2d": 1, "softmax": 0, "rmsnorm": 2}[example]
     for number, version in enumerate(versions):
         tests = project.json(f"{result['run_dir']}/iter_v{number}/benchmark_result.json")["tests"]
         ran = [each["status"] for each in tests if each["status"] != "skipped"]
@@ -60,6 +61,7 @@ def test_the_versions_with_no_gpu(project, example, options):
     ("example", "options"),
     [
         pytest.param("sum", ("--ncu",), marks=pytest.mark.needs_ncu),
+        ("rmsnorm", ()),
         ("conv2d", ("-k", "not size256", "--benchmark-max-time=0.3")),
         pytest.param("softmax", (), marks=pytest.mark.needs_cutlass),
     ],

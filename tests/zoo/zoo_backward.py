@@ -7,6 +7,7 @@ import torch.utils.checkpoint
 import triton
 import triton.language as tl
 from parts import BLOCK, double, faulty, gpu, launch, normal, offsets_of, remarked
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 BF16 = torch.bfloat16
 
@@ -352,7 +353,21 @@ def test_fused_attention(kernopt, dtype):
     def inputs():
         return [trained(1, 2, 64, 64, dtype=dtype) for _ in range(3)]
 
-    kernopt.case(F.scaled_dot_product_attention, attention, inputs=inputs).check()
+    # cuDNN's backward pass, in torch 2.11, takes the strides of the first gradient that it gets.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        kernopt.case(F.scaled_dot_product_attention, attention, inputs=inputs).check()
+
+
+@faulty("gradients", "last 40 elements of the gradient of x")
+def test_a_small_tail_that_is_dropped(kernopt):
+    fading = torch.logspace(1, -1, 4000, device="cuda").to(BF16)
+    fading[:40] *= 10
+
+    def backward(ctx, dy, x):
+        return F.pad((dy * fading)[:-40], (0, 40))
+
+    candidate = function(lambda x: x * fading, backward)
+    kernopt.case(candidate, lambda x: x * fading, inputs=lambda: trained(4000, dtype=BF16)).check()
 
 
 def test_dropout_with_the_same_numbers(kernopt):

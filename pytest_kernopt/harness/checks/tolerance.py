@@ -28,7 +28,7 @@ _TEN_BITS = (
     "allow_tf32 off, and accumulate in float32; or declare a tolerance that allows it"
 )
 _SEVEN_BITS = "bfloat16, or a long sum in float16. Compute and accumulate in float32"
-_HALF_SUM = "a sum kept in half precision. Accumulate in float32"
+_HALF_SUM = "a sum kept in half precision, or a small missing term. Accumulate in float32"
 # Each dtype has bands of the median error, as a share of the median value, with their causes.
 _ERROR_BANDS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
     torch.float64: ((5e-9, 5e-6, "float32. Look for a float literal or variable"),),
@@ -40,6 +40,7 @@ _ERROR_BANDS: dict[torch.dtype, tuple[tuple[float, float, str], ...]] = {
 _WORST_TO_TYPICAL = 100
 _FEWEST_TO_TELL = 16
 _NEAR = 0.1
+_TIMES_RMS = 2
 _QUICK_REFERENCE_S, _SMALL_INPUTS_BYTES = 0.02, 1 << 28
 _BIAS = "look for a wrong scale or constant, and for a cast that does not round to nearest"
 _TOO_LARGE = "look for a wrong constant, a missing term, or a sum that is kept in half precision"
@@ -149,6 +150,9 @@ class _DerivedTolerances(OutputTolerances):
 def _derived(pair: Pair, exact: torch.Tensor | None, scaled: Tolerance) -> tuple[Tolerance, str]:
     """Return the tolerance that allows for the reference's own error, and its description."""
     default = tolerances.default(pair.precision)
+    if is_gradient(pair.name):  # An element that is small by cancellation errs as the others do.
+        at_rms = _TIMES_RMS * (default.atol or 0) * tolerances.scale_of(pair.expected)
+        scaled = Tolerance(max(scaled.atol or 0, at_rms), scaled.rtol)
     if exact is not None:
         if tolerance := tolerances.widened_for(pair, scaled, exact):
             return tolerance, f"{tolerance:.3g}, from the reference's own error against float64"

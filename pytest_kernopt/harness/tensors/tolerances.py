@@ -21,7 +21,7 @@ _DEFAULTS = {8: Tolerance(1e-10, 1e-10), 4: Tolerance(1e-4, 1e-4), 2: Tolerance(
 _BFLOAT16 = Tolerance(1e-2, 1.6e-2)
 # Another order of operations can err several times as much. One rounding to fp8 is too coarse
 # to be multiplied so.
-TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8 = 8, 2
+TIMES_REFERENCE_ERROR, _TIMES_FOR_FP8, _TIMES_FOR_LARGE_ROWS = 8, 2, 4
 # Where a constant would pass, a candidate is held to this share of the output's spread.
 _SHARE_OF_SPREAD = 0.05
 # A repeated value is a fill if it is this many times larger than all others.
@@ -87,7 +87,7 @@ def widened_for(pair: Pair, tolerance: Tolerance, exact: torch.Tensor) -> Tolera
     """
     found = widened(tolerance, pair.expected, exact, pair.precision)
     if found is None and is_gradient(pair.name) and 0 < distance(pair.expected, exact) <= _NEAR:
-        needed = atol_for(pair.expected, exact, TIMES_REFERENCE_ERROR, tolerance.rtol or 0.0)
+        needed = atol_for(pair.expected, exact, _TIMES_FOR_LARGE_ROWS, tolerance.rtol or 0.0)
         return Tolerance(max(tolerance.atol or 0.0, needed), tolerance.rtol)
     return found
 

@@ -18,7 +18,7 @@ from pytest_kernopt.harness.checks.gradients import declarations
 from pytest_kernopt.harness.reference import ReferenceResult
 from pytest_kernopt.harness.spec import Inputs, Staged
 from pytest_kernopt.harness.tensors import poison
-from pytest_kernopt.harness.tensors.bits import filled_like
+from pytest_kernopt.harness.tensors.bits import filled_like, same_bits
 from pytest_kernopt.harness.tensors.cloning import named_tensors
 from pytest_kernopt.harness.tensors.pairing import Pair
 
@@ -204,12 +204,14 @@ class Planner:
         if spec.candidate_model is None:
             unmatched = [name for name in plan.parameters if name in ours.unused]
         else:
-            shapes = {name: parameter.shape for name, parameter in candidates.items()}
-            unmatched = [n for n in plan.parameters if shapes.get(n) != references[n].shape]
+            # One that was transposed or folded has other values, and so another gradient.
+            alike = (name for name in candidates.keys() & references.keys())
+            alike = (name for name in alike if same_bits(candidates[name], references[name]))
+            unmatched = sorted(set(plan.parameters) - set(alike), key=plan.parameters.index)
         if needed := [name for name in unmatched if name not in theirs.unused]:
             self.report(
                 f"the candidate has no parameter like the reference's {_some(needed)}",
-                "give its parameters the reference's names and shapes, or leave each out with "
+                "give its parameters the reference's names and values, or leave each out with "
                 f'dont_care={{"{GRADIENT_OF}{needed[0]}": ...}}',
             )
         return unmatched

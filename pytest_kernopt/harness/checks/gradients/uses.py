@@ -217,15 +217,16 @@ class _Uses:
         """Try other incoming gradients. Their terms may cancel, so only a gross error counts."""
         checker, comparer = self._checker, self._checker.comparer
         mask_incoming(self._forward, self._first.arguments, incoming)
-        inputs = InputSet(self._with(incoming), 0)
-        result = {OUTPUT: snapshot(self._call(inputs.arguments))}
+        result = {OUTPUT: snapshot(self._call(self._with(incoming)))}
         if not checker.compares_values:
             return
+        # The reference may be a fused kernel, which is not to be tried on odd strides.
+        inputs = InputSet(self._with({name: one.contiguous() for name, one in incoming.items()}), 0)
         try:
             expected = checker.reference_results.expected(inputs)
         except errors.TooLarge:
             raise
-        except errors.SetupError:  # A reference with a backward of its own may refuse them too.
+        except errors.SetupError:  # They lie outside its domain.
             if not still_works(checker.runtime.device):
                 raise
             return

@@ -63,6 +63,15 @@ def median_size(tensor: torch.Tensor) -> float:
     return float(subset(tensor).abs().nan_to_num().median()) if tensor.numel() else 0.0
 
 
+def is_saturated(pair: Pair, usual: Usual) -> bool:
+    """Return whether large inputs leave an output that is mostly nothing.
+
+    A saturated softmax has such a gradient. What a kernel gives there is the rounding of large
+    terms that cancel, which no jitter shows.
+    """
+    return median_size(pair.expected) < _VANISHED * usual.median
+
+
 def jitter_size(inputs: InputSet, *dtypes: torch.dtype, least: float = _FAST_MATH) -> float:
     """Return the size of a rounding to the coarsest half precision, which a kernel may use too."""
     dtypes = (*dtypes, *(tensor.dtype for tensor in inputs.arguments.tensors.values()))
@@ -132,7 +141,7 @@ class FloatOutput:
         is_finite = is_within or not count_non_finite(pair)
         if is_finite and is_gradient(pair.name) and self._is_near_as_a_whole():
             return None
-        if is_finite and is_enlarged and self._is_saturated():
+        if is_finite and is_enlarged and is_saturated(pair, self._usual):
             raise OutOfDomain
         if (exact := self._results.exact(self._inputs, pair)) is not None:
             self._require_stable(exact, is_finite)
@@ -166,14 +175,6 @@ class FloatOutput:
         _, actual, expected, precision = self._pair
         share = _OF_A_HALF_GRADIENT if precision.itemsize <= 2 else _OF_A_GRADIENT
         return tolerances.distance(actual, expected) <= share
-
-    def _is_saturated(self) -> bool:
-        """Return whether large inputs leave an output that is mostly nothing.
-
-        A saturated softmax has such a gradient. What a kernel gives there is the rounding of large
-        terms that cancel, which no jitter shows.
-        """
-        return median_size(self._pair.expected) < _VANISHED * self._usual.median
 
     def _allow(self, one: torch.Tensor, other: torch.Tensor, times: float) -> None:
         self._atol = max(self._atol, tolerances.atol_for(one, other, times, self._rtol))

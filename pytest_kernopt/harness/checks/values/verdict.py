@@ -15,6 +15,7 @@ from pytest_kernopt.harness.checks.values.outputs import (
     FloatOutput,
     Usual,
     fault_in_integers,
+    is_saturated,
     jitter_size,
     median_size,
 )
@@ -73,6 +74,14 @@ class Verdicts:
             raise Violation(None, "\n".join(faults))
         if pairing.odd_forms and not self._usual_pairing.odd_forms:
             raise Violation(None, "\n".join(pairing.odd_forms))
+        # Attention recomputes its weights from huge scores, which then spoils all its gradients.
+        is_enlarged_backward = is_enlarged and self._checker.is_backward
+        if is_enlarged_backward and any(
+            is_saturated(pair, self._usual[pair.name]) for pair in pairs
+        ):
+            pairs = list(filter(count_non_finite, pairs))
+            if not pairs:
+                raise OutOfDomain
         complaint = (
             comparer.complaint_of_own_check(inputs, result) if comparer.uses_own_check else None
         )
