@@ -1,4 +1,4 @@
-"""A Python that has torch imported already, since importing it is most of a test's session.
+"""A Python that has torch, Triton and the plugin imported, since that is most of a session.
 
 `serving` gives a program to use as `sys.executable`. It has a server fork a process that runs its
 arguments with its streams, folder and environment, and it ends as that process does. A test that
@@ -12,6 +12,15 @@ import signal
 import socket
 import sys
 
+_PRELOADED = (
+    *("pytest", "execnet", "torch", "triton.runtime.interpreter", "triton.experimental.gluon"),
+    "pytest_kernopt.backends.triton.narrow_floats",
+    "pytest_kernopt.plugin.controller",
+    "pytest_kernopt.plugin.stages.ending",
+    "pytest_kernopt.plugin.worker.execution",
+    "pytest_kernopt.plugin.worker.main",
+)
+
 
 @contextlib.contextmanager
 def serving(folder):
@@ -24,6 +33,7 @@ def serving(folder):
     program.chmod(0o700)
     command = [sys.executable, "-u", __file__, "serve", address, program]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as server:
         assert server.stdout.readline() == b"ready\n"
@@ -53,11 +63,11 @@ def ask(address, *arguments):
 
 def serve(address, program):
     import gc
+    import importlib
     import select
 
-    import pytest  # noqa: F401
-    import torch  # noqa: F401
-
+    for name in _PRELOADED:
+        importlib.import_module(name)
     gc.freeze()
     sys.executable = program
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -106,7 +116,7 @@ def _run(words, folder, environment):
     option, what, *rest = words
     os.chdir(folder)
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(environment, TRITON_INTERPRET="1")
     named = map(os.path.abspath, filter(None, environment.get("PYTHONPATH", "").split(os.pathsep)))
     sys.path[:1] = ["" if option == "-c" else folder, *named]
     sys.argv = [option, *rest]

@@ -22,7 +22,7 @@ def replayed(project, example, *options):
     project.example(example)
     (command,) = re.findall("^kernopt replay .*", (project.path / "README.md").read_text(), re.M)
     arguments = command.split()[1:]
-    versions = [each.partition(":")[0] for each in arguments[1:]]
+    versions = [each.partition(":")[0] for each in arguments[1:] if each[0] != "-"]
     assert sorted(versions) == sorted(
         path.name for path in (EXAMPLES / example).glob(f"{example.removesuffix('2d')}*")
     )

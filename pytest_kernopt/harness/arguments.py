@@ -104,6 +104,7 @@ class StaticInputs:
             for target, values in copies:
                 target.copy_(values)
             torch.autograd.graph.increment_version(tensors)
+            torch.clear_autocast_cache()
             return arguments
 
         return reload
@@ -122,6 +123,7 @@ class StaticInputs:
                 tensor.grad = None
                 # A cache that is keyed on the version is right to trust it.
                 torch.autograd.graph.increment_version(tensor)
+        torch.clear_autocast_cache()  # It keeps its casts by identity, whatever the version.
         return source.copy(self._tensors)
 
     def written_between_elements(self, source: Arguments) -> str | None:

@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pytest_kernopt.backends.torch.autograd import without_leaf_status
 from pytest_kernopt.backends.torch.memory import is_plain
-from pytest_kernopt.core.errors import CandidateError
+from pytest_kernopt.core.errors import CandidateError, SetupError
 from pytest_kernopt.core.records import GRADIENT_OF, BackwardPlan, Mode
 from pytest_kernopt.core.settings import Tolerance
 from pytest_kernopt.harness.arguments import Arguments
@@ -51,6 +51,7 @@ class Step(Staged):
     mode: Mode = "both"
     # On the caller's thread, all that watches the forward call sees the backward pass too.
     uses_autograds_thread: bool = False
+    is_timed: bool = False
 
     def bound_to(self, inputs: Inputs) -> Callable[[], Gradients]:
         forward = self.forward_on(inputs)
@@ -100,9 +101,15 @@ class ForwardPass:
 
     def backward(self) -> Gradients:
         """Run the backward pass. Nothing is added to any `.grad`."""
+        gradients = _with_zeros_for_none(self.leaves, self._differentiate())
+        if self.step.is_timed:
+            gradients.output = lambda: self.returned
+        return gradients
+
+    def _differentiate(self) -> dict[str, torch.Tensor | None]:
         incoming = self.arguments.inputs.incoming
         if not (names := [name for name in incoming if name in self.outputs]):
-            return _with_zeros_for_none(self.leaves, dict.fromkeys(self.leaves))
+            return dict.fromkeys(self.leaves)
         # Given tensors, autograd would run outside the modes that stand in for a GPU or widen.
         with torch.enable_grad():
             roots = [get_gradient_edge(self.outputs[name]) for name in names]
@@ -120,7 +127,7 @@ class ForwardPass:
         gradients: dict[str, torch.Tensor | None] = dict(zip(self.edges, found, strict=True))
         for name, own in accumulated.items():
             gradients[name] = own if (returned := gradients[name]) is None else own + returned
-        return _with_zeros_for_none(self.leaves, gradients)
+        return gradients
 
 
 def _set_requires_grad(tensor: torch.Tensor, is_required: bool) -> None:
@@ -173,6 +180,14 @@ def _zero(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
+def require_autograd() -> None:
+    """Raise SetupError under torch.inference_mode, which no enable_grad can leave."""
+    if torch.is_inference_mode_enabled():
+        raise SetupError(
+            "there are no gradients under torch.inference_mode. Call the case outside it."
+        )
+
+
 def can_have_gradient(tensor: torch.Tensor) -> bool:
     """Return whether this is a floating input. fp8 holds codes, which are not trained."""
     return is_plain(tensor) and is_inexact(tensor) and tensor.itemsize > 1
@@ -187,18 +202,29 @@ def parameters_of(module: torch.nn.Module | None, arguments: Arguments) -> Tenso
 
 
 def steps_of(spec: CaseSpec, plan: BackwardPlan) -> tuple[Step, Step | None]:
-    """Return the candidate's step and the reference's. A function may use the other's module."""
-    ours, theirs = spec.candidate_model, spec.reference_model
-    candidate = Step(spec.candidate, theirs, plan) if ours is None else Step(ours, ours, plan)
-    if spec.reference is None:
-        return candidate, None
-    reference = Step(spec.reference, ours, plan) if theirs is None else Step(theirs, theirs, plan)
-    return candidate, reference
+    """Return the candidate's step and the reference's. A side may use the other's module."""
+    ours, theirs = spec.modules
+    # A format may call its models under no_grad, so those are called themselves.
+    candidate = _first_of(spec.candidate_model, spec.candidate)
+    reference = _first_of(spec.reference_model, spec.reference)
+    return (
+        Step(candidate, _first_of(ours, theirs), plan),
+        None if reference is None else Step(reference, _first_of(theirs, ours), plan),
+    )
+
+
+def _first_of(one: Any, other: Any) -> Any:
+    """Return the first that is not None. `or` would pass over an empty Sequential."""
+    return other if one is None else one
 
 
 def in_mode(function: Callable[..., Any], mode: Mode) -> Callable[..., Any]:
     """Return a side's function as it is timed in this mode."""
-    return dataclasses.replace(function, mode=mode) if isinstance(function, Step) else function
+    return (
+        function
+        if not isinstance(function, Step)
+        else dataclasses.replace(function, mode=mode, is_timed=True)
+    )
 
 
 def widest_plan(forward: ReferenceRunner, is_for_all: bool) -> BackwardPlan:
@@ -215,9 +241,12 @@ def widest_plan(forward: ReferenceRunner, is_for_all: bool) -> BackwardPlan:
         for name, tensor in tensors.items()
         if name in required or (takes_all and can_have_gradient(tensor) and name not in results)
     ]
-    models = (forward.spec.reference_model, forward.spec.candidate_model)
-    parameters = parameters_of(next((one for one in models if one is not None), None), arguments)
-    trained = [name for name, one in parameters.items() if takes_all or one.requires_grad]
+    ours, theirs = (parameters_of(module, arguments) for module in forward.spec.modules)
+    trained = [
+        name
+        for name, one in (theirs or ours).items()
+        if takes_all or one.requires_grad or ours.get(name, one).requires_grad
+    ]
     return BackwardPlan(forward.parameters, tuple(inputs), tuple(trained), (), results)
 
 
@@ -236,17 +265,9 @@ def random_incoming(outputs: Mapping[str, torch.Tensor], number: int) -> Tensors
 
 
 def backward_of(
-    forward: ReferenceRunner, plan: BackwardPlan, incoming_for: Callable[[Arguments, int], Tensors]
+    forward: ReferenceRunner, plan: BackwardPlan, make_inputs: Callable[[int], Inputs]
 ) -> ReferenceRunner:
-    """Return the problem's side of the backward pass.
-
-    `incoming_for` takes the case's arguments and their seed's number.
-    """
-
-    def make_inputs(number: int) -> Inputs:
-        arguments = forward.make(number) if number else forward.first.arguments
-        return dataclasses.replace(arguments.inputs, incoming=incoming_for(arguments, number))
-
+    """Return the problem's side of the backward pass, whose inputs have incoming gradients."""
     candidate, reference = steps_of(forward.spec, plan)
     spec = dataclasses.replace(
         forward.spec,
@@ -271,6 +292,9 @@ def unchecked_backward_of(
     `plan` is that of an earlier check, if there was one. The candidate runs inside `running`.
     """
     chosen, arguments = plan or widest_plan(forward, is_for_all=False), forward.first.arguments
+    if not chosen.gradients:
+        raise SetupError("the case has no floating input or parameter, and so no backward pass.")
+    require_autograd()
     with running():
         outputs = steps_of(forward.spec, chosen)[0].forward_on(arguments.copy().inputs)().outputs
     names = chosen.outputs or tuple(outputs)
@@ -279,4 +303,5 @@ def unchecked_backward_of(
             f"{NOT_DIFFERENTIABLE}. To time its backward pass, {HOW_TO_DIFFERENTIATE}."
         )
     incoming = random_incoming({name: outputs[name] for name in names}, 0)
-    return backward_of(forward, chosen.replace(outputs=names), lambda *_: incoming)
+    inputs = dataclasses.replace(arguments.inputs, incoming=incoming)
+    return backward_of(forward, chosen.replace(outputs=names), lambda number: inputs)

@@ -158,7 +158,13 @@ def peak_bytes(problem: ReferenceRunner, function: Callable[..., Any], mode: Mod
             returned = call()
         synchronize(runtime.device)
         # The other libraries have allocators of their own.
-        if {*inputs.libraries, *arrays.libraries_in(returned)} <= {None, "CuPy"}:
+        libraries = {*inputs.libraries, *arrays.libraries_in(returned)}
+        given = Arguments(inputs, ()).storages().values()
+        made = (
+            one for one in filter(memory.is_plain, tensors_in(returned)) if 0 not in one.stride()
+        )
+        made = (one for one in made if one.untyped_storage() not in given)
+        if libraries <= {None, "CuPy"} and not any(map(meter.has_missed, made)):
             return meter.peak_bytes
     return None
 

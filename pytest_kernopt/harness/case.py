@@ -102,7 +102,7 @@ class Case:
         self._checker: Checker | None = None
         self._failure: errors.WrongResult | None = None
         self._other_modes: dict[Mode, CaseRecord] = {}
-        self._needs_backward = conditions.mode != "forward"
+        self._needs_backward = False
         # These are the arguments of the last `check`.
         self._declared: dict[str, Any] = {}
 
@@ -168,7 +168,9 @@ class Case:
             variations=conditions.variations,
             case=self._record.name,
             named=switches.named_on,
-            needs_backward=self._needs_backward,
+            # A kernel file's test shapes must have the backward pass that its others time.
+            needs_backward=self._needs_backward
+            or (conditions.mode != "forward" and bool(spec.source_hash)),
         )
         self._declared = {
             "atol": atol,
@@ -210,9 +212,8 @@ class Case:
         mode = self._mode(mode)
         if self._failure is not None:
             raise self._failure
-        is_needed_now = mode != "forward" and not self._needs_backward
-        self._needs_backward |= is_needed_now
-        if self._checker is None or (is_needed_now and self._checker.backward is None):
+        self._needs_backward |= mode != "forward"
+        if self._checker is None or self._must_check_again(self._checker):
             self.check(**self._declared)
         assert self._checker is not None
         why_not_timed = _INTERPRETED if self._record.interpreted else self._conditions.why_not_timed
@@ -225,6 +226,11 @@ class Case:
                 else:
                     self._time_backward(self._checker, mode)
         return Result(self._record_in(mode), self._conditions.skip)
+
+    def _must_check_again(self, checker: Checker) -> bool:
+        """Return whether a backward pass is to be timed that the last check did not insist on."""
+        is_whole = checker.backward is not None and not checker.lacks_gradients
+        return self._needs_backward and not checker.options.needs_backward and not is_whole
 
     def _mode(self, given: Mode | None) -> Mode:
         if given is not None and given not in get_args(Mode):

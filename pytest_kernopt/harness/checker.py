@@ -96,6 +96,12 @@ class Checker:
         self.changed: dict[str, None] = {}
         # This is the checker of the case's backward pass, once that has passed.
         self.backward: Checker | None = None
+        # If set, the candidate lacks some of the reference's gradients, which was only a warning.
+        self.lacks_gradients = False
+        # On a derived shape, this is the checker of the case's own.
+        self.parent: Checker | None = None
+        # A check sets this to verify more of a call than its result. It takes `verify`'s arguments.
+        self.verify_more: Callable[[InputSet, Any, Arguments], None] | None = None
         self.is_backward = runner.spec.forward is not None
         self.last: CheckedCall | None = None
         self.quickest_s = math.inf
@@ -246,6 +252,7 @@ class Checker:
         checks = [type(check)() for check in self.checks if check.runs_on_derived_shapes]
         runner = CandidateRunner(reference, checks, self.runner.watch_interpreter)
         checker = Checker(runner, self.options, Remarks())
+        checker.parent = self
         if spec.reference is not None:
             checker.reference_results.of(checker.first)
         return checker
@@ -307,6 +314,8 @@ class Checker:
         """Return what is wrong with the result of a check's own call, if it can be held to one."""
         try:
             self.verify(inputs, returned, arguments, is_extra=True)
+            if self.verify_more is not None:
+                self.verify_more(inputs, returned, arguments)
         except Violation as violation:
             if inputs.is_made_up and not self.is_stale(inputs, returned, arguments):
                 return None

@@ -73,6 +73,9 @@ class CheckOptions:
         With `is_whole`, the pairs are all the outputs, so a region for any other is an error.
         """
         by_name = {pair.name: pair for pair in pairs}
+        for pair in pairs:  # Autograd gives NaN for 0 times infinity, where a kernel may do better.
+            if is_gradient(pair.name) and not (is_finite := pair.expected.isfinite()).all():
+                _mask_region(pair, ~is_finite)
         for name, region in self.dont_care_regions(arguments).items():
             if name in by_name:
                 _mask_region(by_name[name], region)

@@ -193,7 +193,7 @@ class ReferenceRunner:
 
     def _trained_module(self) -> torch.nn.Module | None:
         """Return the module whose parameters get gradients, if this is a backward pass."""
-        models = (self.spec.reference_model, self.spec.candidate_model) if self.spec.forward else ()
+        models = reversed(self.spec.forward.modules) if self.spec.forward else ()
         return next((model for model in models if model is not None), None)
 
     def complaint(self, arguments: Arguments, output: Any) -> str | None:

@@ -81,7 +81,8 @@ class ReferenceResults:
 
     def jitter(self, size: float) -> Jitter:
         """Return a source of relative changes of this size, for `jittered`."""
-        return Jitter(size, self.reference.first.arguments.tensors)
+        tips_zeros = self.reference.spec.forward is not None
+        return Jitter(size, self.reference.first.arguments.tensors, tips_zeros)
 
     def jittered(self, inputs: InputSet, jitter: Jitter) -> ReferenceResult | None:
         """Return the result for inputs that are moved a little, in float64 if the reference can.

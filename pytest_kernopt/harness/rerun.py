@@ -194,7 +194,7 @@ class ToolCase(RepeatedCase, abc.ABC):
     ) -> None:
         super().__init__(title, earlier, load, conditions)
         self._labels = dict(labels)
-        self._was_timed = any(record.timing for record in earlier)
+        self._was_timed = earlier[0].timing is not None or len(earlier) > 1
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._prepare()
@@ -204,7 +204,9 @@ class ToolCase(RepeatedCase, abc.ABC):
 
     def check(self, **options: Any) -> None:
         if not self._was_timed:
-            self._show("forward")
+            self._show(
+                self._conditions.mode if self._conditions.mode in self._labels else "forward"
+            )
 
     def benchmark(self, mode: Mode | None = None) -> Result:
         """Return the earlier result. The tool owns CUPTI now, and would distort a time."""

@@ -108,6 +108,20 @@ class CaseSpec:
     # The checks raised these while the candidate was loaded.
     load_violations: tuple[Violation, ...] = ()
 
+    @functools.cached_property
+    def modules(self) -> tuple[Any, Any]:
+        """The candidate's torch.nn.Module and the reference's: the one that each is, or names."""
+        from pytest_kernopt.backends.torch.modules import modules_of
+
+        def only_module(model: Any, function: Any) -> Any:
+            found = set(modules_of(function if model is None else model))
+            return found.pop() if len(found) == 1 else None
+
+        return (
+            only_module(self.candidate_model, self.candidate),
+            only_module(self.reference_model, self.reference),
+        )
+
     @classmethod
     def of_functions(
         cls,

@@ -16,13 +16,13 @@ from pytest_kernopt.harness.tensors.pairing import Pair, leaves
 
 # A result further from the reference's than this is no rounding of it.
 ANOTHER_ANSWER = 0.1
-# The inputs move by more than a kernel's own rounding, so that some draw tips what it has tipped.
-_JUMP_DRAWS, _JUMP_ROUNDINGS, _LEAST_JUMP_JITTER = 8, 2, 4e-6
+# The inputs move by as much as a kernel rounds, so that some draw tips what that has tipped.
+_JUMP_DRAWS, _LEAST_JUMP_JITTER = 8, 4e-6
 # A smooth function moves by less than this many times the jitter.
 _TIMES_SMOOTH = 10
 _TIMES_JUMP = 1.5
-# No share of tipped elements explains a gradient that is this far off as a whole.
-_BEYOND_JUMPS = 0.5
+# A gradient that is further off than this as a whole could hide a fault among its jumps.
+_DOUBTFUL = 0.02
 
 
 @dataclass
@@ -37,6 +37,7 @@ class _Output:
     # These are of the draws in which a gradient jumped, and its largest jump.
     jumped: list[np.ndarray] = field(default_factory=list)
     jump: float = 0.0
+    has_needed_jump: bool = False
 
 
 def accuracy_of(results: ReferenceResults, inputs: InputSet, pair: Pair) -> Accuracy:
@@ -101,24 +102,32 @@ class WholeErrors:
             return 0.0
         self.measure(inputs, pair)
         output = self._output(inputs, pair)
-        errors = output.accuracy.errors(output.actual)
-        if errors is None or errors.difference > _BEYOND_JUMPS:
+        if output.accuracy.errors(output.actual) is None:
             return 0.0
         if inputs not in self._have_jumps:
             self._have_jumps.add(inputs)
             self._find_jumps(inputs)
-        if output.jump:
-            self._remarks.note(
-                f"the {pair.name} jumps when the inputs move by a rounding, as at a kink or a "
-                "tie, and is allowed as much"
-            )
+        output.has_needed_jump = bool(output.jump)
         return _TIMES_JUMP * output.jump
+
+    def tell_of_jumps(self, inputs: InputSet, pair: Pair) -> None:
+        """Say so if a gradient has passed only since the reference's jumps."""
+        output = self._output(inputs, pair)
+        if not output.has_needed_jump or not (errors := output.accuracy.errors(output.actual)):
+            return
+        why = "the reference's jumps when the inputs move by a rounding, as at a kink or a tie"
+        if errors.difference > _DOUBTFUL:
+            self._remarks.warn(
+                f"WEAK CHECK: {pair.name} is over {_DOUBTFUL:.0%} off, and passes as {why}"
+            )
+        else:
+            self._remarks.note(f"the {pair.name} passes as {why}")
 
     def _find_jumps(self, inputs: InputSet) -> None:
         results = self.results
         pairs = list(filter(accuracy.suits, leaves(results.expected(inputs)).values()))
         rounding = max(accuracy.rounding_size(pair.precision) for pair in pairs)
-        size = max(_JUMP_ROUNDINGS * rounding, _LEAST_JUMP_JITTER)
+        size = max(rounding, _LEAST_JUMP_JITTER)
         jitter, unmoved = results.jitter(size), results.in_float64(inputs) or results.of(inputs)
         for _ in range(_JUMP_DRAWS):
             moved = results.jittered(inputs, jitter)

@@ -27,7 +27,7 @@ def test_built_in_tests_keep_their_ids_under_another_file_name(project):
     result.stdout.fnmatch_lines(
         [
             "kernopt: device cpu, as *timed by the wall clock",
-            "case * wall time * reference * speedup",
+            "case * wall time * reference * speedup * peak memory *",
             "NOT RUN ON A GPU: *",
             "3 cases matched the reference",
         ]

@@ -114,12 +114,12 @@ def test_each_keeps_its_own_autotuners_choice(project):
         "test_choice.py",
         """
         import pytest
-        from pytest_kernopt.harness.case import record_of
+        from pytest_kernopt.harness.case import records_of
 
         @pytest.mark.parametrize("turn", range(2))
         def test_choice(kernel, request, turn):
             kernel.check(off="state")
-            (choice,) = record_of(kernel).autotune_choices.values()
+            (choice,) = records_of(kernel)[0].autotune_choices.values()
             assert f"block{choice.removeprefix('BLOCK: ')[0]}.py" in request.node.name
         """,
     )

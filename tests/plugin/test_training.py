@@ -135,7 +135,7 @@ def test_what_a_test_can_declare_and_read(project):
             layer = torch.nn.Linear(4, 4)
             inputs = lambda: torch.randn(3, 4, requires_grad=True)
             renamed = kernopt.case(torch.nn.Sequential(layer), layer, inputs=inputs)
-            assert "no parameter like the reference's weight" in renamed.benchmark().warnings[-1]
+            assert "values of the reference's weight" in renamed.benchmark().warnings[-1]
             with pytest.raises(WrongResult, match="reference's weight, bias"):
                 renamed.check(on="gradients")
 

@@ -1,4 +1,4 @@
-"""Backward passes. All but the last few are judged with no argument to check()."""
+"""Backward passes. Nearly all are judged with no argument to check()."""
 
 import pytest
 import torch
@@ -200,6 +200,108 @@ def test_a_library_op_with_a_wrong_formula(kernopt):
     kernopt.case(library_op("wrong", 1), lambda x: 2 * x, inputs=lambda: trained(99)).check()
 
 
+@faulty("gradients", "unequal values in weight")
+def test_a_weight_of_ones_that_hides_its_absence(kernopt):
+    class Scale(torch.nn.RMSNorm):
+        def forward(self, x):
+            return self.scale(x, self.weight)
+
+    candidate, reference = Scale(50).cuda(), Scale(50).cuda()
+    candidate.scale = function(torch.mul, lambda ctx, dy, x, weight: (dy, (dy * x).sum(0)))
+    reference.scale = torch.mul
+    try:
+        kernopt.case(
+            candidate.forward, lambda x: reference(x), inputs=lambda: trained(6, 50)
+        ).check()
+    finally:
+        assert (reference.weight == 1).all()
+
+
+@faulty("gradients", "an incoming gradient of 1")
+def test_a_wrong_shortcut_for_a_gradient_of_one(kernopt):
+    def loss(x):
+        return x.float().square().sum()
+
+    candidate = function(loss, lambda ctx, dy, x: 2.1 * x if dy == 1 else 2 * dy * x.float())
+    kernopt.case(candidate, loss, inputs=lambda: trained(99, dtype=BF16)).check()
+
+
+@faulty("gradients", "expanded incoming gradient")
+def test_an_expanded_gradient_where_the_right_result_is_zero(kernopt):
+    def backward(ctx, dy, x):
+        dy, y = x if 0 in dy.stride() else dy, x.softmax(1)
+        return y * (dy - (y * dy).sum(1, keepdim=True))
+
+    def softmax(x):
+        return x.softmax(1)
+
+    kernopt.case(function(softmax, backward), softmax, inputs=lambda: trained(6, 50)).check()
+
+
+@faulty("gradients", "two forward calls")
+def test_a_workspace_that_the_forward_call_clears(kernopt):
+    total = torch.zeros(99, device="cuda")
+    candidate = function(lambda x: 2 * x + total.zero_(), lambda ctx, dy, x: 2 * total.add_(dy))
+    kernopt.case(candidate, lambda x: 2 * x, inputs=lambda: trained(99)).check()
+
+
+@faulty("gradients", "a gradient for output?0? alone")
+def test_an_unused_output(kernopt):
+    class Both(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.set_materialize_grads(False) or (2 * x, 3 * x))
+        backward = staticmethod(lambda ctx, one, two: 2 * one + 3 * two)
+
+    kernopt.case(Both.apply, lambda x: (2 * x, 3 * x), inputs=lambda: trained(99)).check()
+
+
+@faulty("timed", "in output")
+def test_an_output_that_goes_wrong_when_both_passes_are_timed(kernopt):
+    factor = [2]
+    candidate = function(lambda x: factor[0] * x, lambda ctx, dy, x: 2 * dy)
+    case = kernopt.case(candidate, lambda x: 2 * x, inputs=lambda: trained(99))
+    case.check()
+    factor[0] = 0
+    case.benchmark(mode="both")
+
+
+@remarked("NOT CHECKED: gradients, as 50 elements of the reference's")
+def test_a_reference_whose_gradient_is_nan(kernopt):
+    def inputs():
+        return normal(6, 50).index_fill_(0, torch.tensor(5, device="cuda"), 0).requires_grad_()
+
+    kernopt.case(lambda x: x.norm(dim=1), lambda x: x.square().sum(1).sqrt(), inputs=inputs).check()
+
+
+@remarked("NOT CHECKED: gradients, as *derived")
+def test_a_backward_that_refuses_odd_sizes(kernopt):
+    def backward(dy):
+        assert len(dy) % 2 == 0
+        return 2 * dy.contiguous()
+
+    candidate = function(lambda x: x + x, lambda ctx, dy, x: backward(dy))
+    kernopt.case(candidate, lambda x: 2 * x, inputs=lambda: trained(50)).check(
+        on="ragged,gradients"
+    )
+
+
+def test_either_side_of_a_kink_at_zero(kernopt):
+    kernopt.case(lambda x: x.clamp(min=0), F.relu, inputs=lambda: trained(64, 64)).check()
+
+
+def test_a_dense_gradient_for_a_sparse_one(kernopt):
+    def inputs():
+        return torch.randint(9, (32,), device="cuda"), trained(9, 16)
+
+    kernopt.case(
+        F.embedding, lambda at, table: F.embedding(at, table, sparse=True), inputs=inputs
+    ).check()
+
+
+def test_a_check_under_autocast(kernopt):
+    with torch.autocast(kernopt.device.type, BF16):
+        kernopt.case(F.linear, F.linear, inputs=lambda: (trained(16, 32), trained(32, 32))).check()
+
+
 @triton.jit
 def double_unmasked(x, y, n, BLOCK: tl.constexpr):
     at = offsets_of(BLOCK)
@@ -334,7 +436,7 @@ def test_a_bias_before_a_norm(kernopt):
     kernopt.case(Reordered(*reference), reference, inputs=lambda: trained(4096, 8)).check()
 
 
-@remarked("the gradient of x jumps")
+@remarked("*gradient of x*jumps")
 def test_a_kink_that_rounding_tips(kernopt):
     def inputs():
         x, threshold = normal(300), normal(300)

@@ -11,6 +11,9 @@ from torch.autograd.graph import get_gradient_edge
 _NO_FORMULA = re.compile(
     "must implement either the backward|no autograd formula|derivative for .* is not implemented"
     r"|incompatible with \.grad\(\)|not compatible with \.grad\(\)"
+    "|backward.* (not |un)(supported|implemented)|(no|not support.*) backward"
+    "|(inference|forward).only",
+    re.IGNORECASE,
 )
 
 
@@ -38,6 +41,11 @@ def lacks_formula(error: Exception) -> bool:
 def is_stub(node: Any) -> bool:
     """Return whether a node stands for an op with no backward, of which autograd may only warn."""
     return bool(node.name().endswith("NotImplemented"))
+
+
+def is_leaf(node: Any) -> bool:
+    """Return whether a node stands for a tensor that the user made to require grad."""
+    return bool(node.name().endswith("AccumulateGrad"))
 
 
 def saved_by_functions(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -28,6 +28,10 @@ class Meter(abc.ABC):
     def forget_peak(self) -> None:
         """Begin the peak anew, from what is held now."""
 
+    def has_missed(self, tensor: torch.Tensor) -> bool:
+        """Return whether a tensor that the block made lies in memory that was not counted."""
+        return False
+
 
 def meter_for(kind: str) -> Meter:
     """Return a meter for a device of this kind."""
@@ -64,18 +68,28 @@ class _TensorMeter(OperatorWatcher, Meter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._held = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
+        self._seen = weakref.WeakSet[torch.UntypedStorage]()
+        self._held_bytes = 0
 
     def forget_peak(self) -> None:
-        self.peak_bytes = sum(self._held.values())
+        self.peak_bytes = self._held_bytes
+
+    def has_missed(self, tensor: torch.Tensor) -> bool:
+        return is_plain(tensor) and tensor.untyped_storage() not in self._seen
 
     def run_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         made = op(*args, **kwargs)
         if name != "set_":
             for storage in _storages(made) - _storages((args, kwargs)):
-                self._held[storage] = storage.nbytes()
-            self.peak_bytes = max(self.peak_bytes, sum(self._held.values()))
+                self._seen.add(storage)
+                self._count(storage.nbytes())
+                weakref.finalize(storage, self._count, -storage.nbytes())
         return made
+
+    def _count(self, nbytes: int) -> None:
+        self._held_bytes += nbytes
+        if nbytes > 0:
+            self.peak_bytes = max(self.peak_bytes, self._held_bytes)
 
 
 def _storages(value: Any) -> set[torch.UntypedStorage]:

@@ -74,6 +74,7 @@ class DerivedTolerance(Check):
                 continue
             if finding := self._whole.finding(inputs, pair):
                 self._report(inputs, pair, finding, is_declared)
+            self._whole.tell_of_jumps(inputs, pair)
 
     def make_calls(self, checker: Checker) -> None:
         """Put both sides' errors on record, if a run in float64 is cheap and leaves no trace."""

@@ -17,11 +17,14 @@ class Jitter:
     """Random relative changes with `size` as their root mean square. Each use draws anew.
 
     `usual` has the generator's tensors by name. They tell which are masks or labels, which no
-    kernel rounds. fp8 holds codes, which are exact too.
+    kernel rounds. fp8 holds codes, which are exact too. With `tips_zeros`, zeros move to either
+    side, since a gradient at a kink may be that of either.
     """
 
-    def __init__(self, size: float, usual: Mapping[str, torch.Tensor]) -> None:
-        self._size = size
+    def __init__(
+        self, size: float, usual: Mapping[str, torch.Tensor], tips_zeros: bool = False
+    ) -> None:
+        self._size, self._tips_zeros = size, tips_zeros
         self._seeds = itertools.count()
         structures = {
             name: Structure(tensor.detach())
@@ -46,6 +49,8 @@ class Jitter:
         noise = torch.empty_like(values, dtype=torch.float32)
         noise.uniform_(-(3**0.5), 3**0.5, generator=generator)
         values.addcmul_(values, noise, value=size)
+        if self._tips_zeros:
+            return values.add_(noise, alpha=_ZEROS_MOVE_BY)
         if (structure := self._structures[name]).keeps_zeros:
             return values
         # Zeros move down, so that `x > 0` stays false, unless a root may be taken of them.

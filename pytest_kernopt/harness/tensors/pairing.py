@@ -2,7 +2,7 @@
 
 import inspect
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ class Gradients(dict[str, torch.Tensor]):
 
     # These gradients were None, and zeros stand for them.
     missing: tuple[str, ...] = ()
+    # In a timed call, this returns the forward call's output. A copy of the result leaves it out.
+    output: Callable[[], Any] | None = None
 
 
 class Pair(NamedTuple):
@@ -94,7 +96,7 @@ class _Walker:
                 self._misfit(name, f"has {len(actual)} items", f"has {len(expected)}")
         elif both(Gradients):
             for key, gradient in expected.items():
-                self.walk(key, actual[key], gradient)
+                self.walk(key, *(_strided(side) for side in (actual[key], gradient)))
         elif both(Mapping):
             if actual.keys() == expected.keys():
                 self._parts(name, actual, expected, expected.keys())
@@ -166,6 +168,11 @@ def _odd_form(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
         if ours != theirs:
             return f"has {trait} {ours}; the reference's has {theirs}"
     return None
+
+
+def _strided(gradient: torch.Tensor) -> torch.Tensor:
+    """Return a gradient as a dense tensor. A sparse one is as good to an optimiser."""
+    return gradient if gradient.layout == torch.strided else gradient.to_dense()
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

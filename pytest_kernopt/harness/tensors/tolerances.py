@@ -94,8 +94,13 @@ def widened_for(pair: Pair, tolerance: Tolerance, exact: torch.Tensor) -> Tolera
 
 def distance(values: torch.Tensor, target: torch.Tensor) -> float:
     """Return the L2 distance of a sample's finite values, as a share of the target's size."""
-    apart, scale = subset(values) - subset(target), scale_of(target)
-    return rms(apart[apart.isfinite()]) / scale if scale else 0.0
+    return error(values, target) / scale if (scale := scale_of(target)) else 0.0
+
+
+def error(values: torch.Tensor, target: torch.Tensor) -> float:
+    """Return the root mean square of a sample's finite differences."""
+    apart = subset(values) - subset(target)
+    return rms(apart[apart.isfinite()])
 
 
 def stable_within(dtype: torch.dtype) -> float:
@@ -108,8 +113,8 @@ def atol_for(values: torch.Tensor, exact: torch.Tensor, times: float, rtol: floa
     needed, (_, fill) = 0.0, sizes_and_fill(values)
     for ours, theirs in chunks(values, exact):
         ours, theirs = widen(ours), widen(theirs)
-        error = (ours - theirs).abs().where(ours.abs() != fill, 0.0)
-        needed = max(needed, _finite_max(times * error - rtol * theirs.abs()))
+        errors = (ours - theirs).abs().where(ours.abs() != fill, 0.0)
+        needed = max(needed, _finite_max(times * errors - rtol * theirs.abs()))
     return needed
 
 

@@ -140,9 +140,9 @@ class Profiler:
 
 
 def _profiled(records: Sequence[CaseRecord]) -> list[CaseRecord]:
-    """Leave out the forward call of each case that was timed only in other modes."""
-    timed = {record.name for record in records if record.timing}
-    return [record for record in records if record.timing or record.name not in timed]
+    """Leave out the forward call of each case that was benchmarked only in other modes."""
+    backward = {record.name for record in records if record.mode != "forward"}
+    return [one for one in records if one.timing or one.why_not_timed or one.name not in backward]
 
 
 def _source(item: pytest.Item, case: str) -> Source:

@@ -3,26 +3,36 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.backends.torch import autograd
-from pytest_kernopt.core.errors import NOT_JUDGED, SetupError, TooLarge
+from pytest_kernopt.core.errors import (
+    NOT_JUDGED,
+    KernoptError,
+    SetupError,
+    TooLarge,
+    describe_error,
+)
 from pytest_kernopt.core.records import GRADIENT_OF, BackwardPlan
+from pytest_kernopt.core.text import plural
 from pytest_kernopt.harness import backward
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.backward import Step, Tensors
 from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.checker import NOT_REPEATABLE, Checker
 from pytest_kernopt.harness.checks.gradients import declarations
-from pytest_kernopt.harness.reference import ReferenceResult
+from pytest_kernopt.harness.reference import InputSet, ReferenceResult
 from pytest_kernopt.harness.spec import Inputs, Staged
 from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import filled_like, same_bits
 from pytest_kernopt.harness.tensors.cloning import named_tensors
-from pytest_kernopt.harness.tensors.pairing import Pair
+from pytest_kernopt.harness.tensors.pairing import Pair, leaves
 
 _NAMES_SHOWN = 4
+_LEAVE_OUT = 'to leave out an input, declare dont_care={"gradient of NAME": ...}'
 
 
 class NoBackward(Exception):
@@ -40,6 +50,8 @@ class Graph(NamedTuple):
     # No output depends on these inputs and parameters.
     unused: set[str]
     lacks_formula: bool
+    # It also reaches this many tensors that require grad and are not in the plan.
+    strangers: int
 
 
 @dataclass
@@ -56,7 +68,11 @@ class _Probe(Staged):
             made = forward()
             nodes = autograd.nodes_behind(made.outputs.values())
             unused = {name for name, edge in made.edges.items() if edge.node not in nodes}
-            self.graph = Graph(tuple(made.outputs), unused, any(map(autograd.is_stub, nodes)))
+            strangers = set(filter(autograd.is_leaf, nodes)) - {
+                edge.node for edge in made.edges.values()
+            }
+            has_stub = any(map(autograd.is_stub, nodes))
+            self.graph = Graph(tuple(made.outputs), unused, has_stub, len(strangers))
             return made.returned
 
         return call
@@ -69,11 +85,14 @@ class Planner:
         self._check, self._forward = check, forward
         self._is_named = check.name in forward.options.named
         self.is_demanded = self._is_named or forward.options.needs_backward
+        # The backward pass has got these of the forward call's inputs, by their seeds' numbers.
+        self.generated: dict[int, InputSet] = {}
 
     def report(self, lack: str, remedy: str | None) -> None:
         """Tell of something that the candidate lacks. That fails it if gradients are demanded."""
-        if self.is_demanded:
+        if self.is_demanded and self._forward.parent is None:
             self._check.fail(lack, remedy)
+        self._forward.lacks_gradients = True
         self._forward.remarks.not_checked(self._check.name, lack)
 
     def plan(self) -> BackwardPlan | None:
@@ -81,15 +100,22 @@ class Planner:
         forward, spec = self._forward, self._forward.runner.spec
         arguments = forward.first.arguments
         requires_grad = any(tensor.requires_grad for tensor in arguments.tensors.values())
-        is_addressed = bool(declarations.gradients_named(forward))
         if not self.is_demanded and not (requires_grad and spec.reference is not None):
-            if is_addressed:
+            if declarations.gradients_named(forward):
                 raise NotComparable('no input requires grad. Pass on="gradients"')
+            if forward.compares_values and self._is_differentiable():
+                forward.remarks.note(
+                    'the parameters\' gradients are checked only with on="gradients"'
+                )
             return None
         if spec.reference is not None and not forward.compares_values:
             raise NotComparable(NOT_REPEATABLE)
-        if not self.is_demanded and not any(one.requires_grad for one in self._outputs().values()):
+        if not self.is_demanded and not self._is_differentiable():
+            why = "the reference's output is not differentiable"
+            why = why if torch.is_grad_enabled() else "the test has switched them off"
+            forward.remarks.note(f"no gradients were compared, as {why}")
             return None
+        backward.require_autograd()
         if arguments.inputs.libraries:
             raise NotComparable("its inputs are not torch's tensors")
         plan = self._wanted_plan()
@@ -103,29 +129,48 @@ class Planner:
             )
         return self._plan
 
-    def incoming_for(self, arguments: Arguments, number: int) -> Tensors:
-        """Return random incoming gradients. They are zero where an output does not matter."""
+    def inputs_for(self, number: int) -> Inputs:
+        """Return a seed's inputs with random incoming gradients.
+
+        Those are zero where an output does not matter.
+        """
+        forward = self._forward
+        for inputs in (forward.first, *forward.others):
+            if inputs.number == number and not inputs.is_made_up:
+                self.generated[number] = inputs
+        known = self.generated.get(number)
+        arguments = forward.reference.make(number) if known is None else known.arguments
         outputs = self._outputs(arguments)
         outputs = {name: outputs[name] for name in self._plan.outputs if name in outputs}
         incoming = backward.random_incoming(outputs, number)
         mask_incoming(self._forward, arguments, incoming)
-        return incoming
+        return dataclasses.replace(arguments.inputs, incoming=incoming)
 
-    def require_references_backward(self, checker: Checker) -> None:
-        """Raise unless the reference's backward pass runs. The candidate's may then be judged."""
+    def inspect_references_gradients(self, checker: Checker) -> None:
+        """Raise unless the reference has gradients to compare with, and tell of gaps in them."""
         try:
-            checker.reference_results.of(checker.first)
+            pairs = leaves(checker.reference_results.expected(checker.first)).values()
         except SetupError as error:
             self._raise_for_reference(error)
+        if any(pair.expected.numel() for pair in pairs) and not any(
+            pair.expected.any() for pair in pairs
+        ):
+            raise NotComparable("the reference's are zero everywhere")
+        for pair in pairs:
+            if count := int((~pair.expected.isfinite()).count_nonzero()):
+                why = f"{plural(count, 'element')} of the reference's {pair.name} are not finite"
+                self._forward.remarks.not_checked(self._check.name, why)
 
-    def _raise_for_reference(self, error: SetupError) -> None:
+    def _is_differentiable(self) -> bool:
+        return any(output.requires_grad for output in self._outputs().values())
+
+    def _raise_for_reference(self, error: SetupError) -> NoReturn:
         if isinstance(error, TooLarge) or not still_works(self._forward.runtime.device):
             raise error
         said = str(error).replace(NOT_JUDGED, "").removeprefix("the reference failed: ")
         if self.is_demanded:
             raise SetupError(
-                f"the reference cannot be differentiated{NOT_JUDGED}: {said}\nTo leave out an "
-                'input, declare dont_care={"gradient of NAME": ...}.'
+                f"the reference cannot be differentiated{NOT_JUDGED}: {said}\nhint: {_LEAVE_OUT}"
             ) from error
         first_line = said.partition("\n")[0]
         raise NotComparable(f"the reference cannot be differentiated ({first_line:.150})") from None
@@ -161,6 +206,10 @@ class Planner:
                 f"{_some(lacking)} of the candidate is not differentiable, and the reference's is",
                 "take its incoming gradient in backward, or detach it in the reference",
             )
+        if theirs and theirs.strangers:
+            why = f"the reference also trains {plural(theirs.strangers, 'tensor')} that it only"
+            why += " closes over. Make those inputs, or the parameters of one module"
+            forward.remarks.not_checked(self._check.name, why)
         unmatched = self._unmatched(plan, ours, theirs) if theirs else []
         return _without(plan, unmatched).replace(outputs=outputs)
 
@@ -175,12 +224,20 @@ class Planner:
         return probe.graph
 
     def _candidates_graph(self, step: Step) -> Graph:
-        """Make a checked call, since a kernel may take another path when gradients are wanted."""
+        """Make checked calls, since a kernel may take another path when gradients are wanted."""
         forward, probe = self._forward, _Probe(step)
+        why = "its forward call fails when gradients are wanted"
+        others = (one for one in forward.others if forward.static.fits(one.arguments))
         try:
-            forward.call(forward.static, forward.first, poison.NAN, probe)
+            for inputs in (*(one for one in others if not one.is_made_up), forward.first):
+                forward.call(forward.static, inputs, poison.NAN, probe)
+        except (KernoptError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if not still_works(forward.runtime.device):
+                raise
+            self._check.fail(f"{why}: {describe_error(error)}", _LEAVE_OUT)
         except Violation as violation:
-            why = "its forward call fails when gradients are wanted"
             if violation.check is None:
                 raise self._check.explained(
                     violation, why, "look at its path for training"
@@ -193,15 +250,14 @@ class Planner:
     def _unmatched(self, plan: BackwardPlan, ours: Graph, theirs: Graph) -> list[str]:
         """Return the parameters that only one side has, and tell of them."""
         spec, arguments = self._forward.runner.spec, self._forward.first.arguments
-        candidates = backward.parameters_of(spec.candidate_model, arguments)
-        references = backward.parameters_of(spec.reference_model, arguments)
-        if spec.reference_model is None:
+        candidates, references = (backward.parameters_of(one, arguments) for one in spec.modules)
+        if not references:
             unmatched = [name for name in plan.parameters if name in theirs.unused - ours.unused]
             if unmatched:
-                why = f"the reference is no module, and does not use its {_some(unmatched)}"
+                why = f"the reference does not use the candidate's {_some(unmatched)}"
                 self._forward.remarks.not_checked(self._check.name, why)
             return unmatched
-        if spec.candidate_model is None:
+        if not candidates:
             unmatched = [name for name in plan.parameters if name in ours.unused]
         else:
             # One that was transposed or folded has other values, and so another gradient.
@@ -210,8 +266,9 @@ class Planner:
             unmatched = sorted(set(plan.parameters) - set(alike), key=plan.parameters.index)
         if needed := [name for name in unmatched if name not in theirs.unused]:
             self.report(
-                f"the candidate has no parameter like the reference's {_some(needed)}",
-                "give its parameters the reference's names and values, or leave each out with "
+                f"no parameter of the candidate's has the name, dtype and values of the "
+                f"reference's {_some(needed)}",
+                "give it the same parameters, or leave each out with "
                 f'dont_care={{"{GRADIENT_OF}{needed[0]}": ...}}',
             )
         return unmatched

@@ -1,7 +1,8 @@
-"""The further ways in which autograd uses a backward pass, beyond one dense random gradient."""
+"""The further ways in which training uses a backward pass, beyond one dense random gradient."""
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,49 +13,30 @@ import torch
 from pytest_kernopt.backends.device import still_works
 from pytest_kernopt.backends.torch import autograd, memory
 from pytest_kernopt.core import errors
+from pytest_kernopt.core.records import BackwardPlan
 from pytest_kernopt.harness.arguments import Arguments
-from pytest_kernopt.harness.backward import Step, Tensors
+from pytest_kernopt.harness.backward import Step, Tensors, parameters_of, steps_of
 from pytest_kernopt.harness.check import Check, Violation, is_refusal
 from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.checks.gradients import other_values
 from pytest_kernopt.harness.checks.gradients.planning import mask_incoming
 from pytest_kernopt.harness.checks.layouts import poisoned
-from pytest_kernopt.harness.checks.values.variation import OutOfDomain
-from pytest_kernopt.harness.checks.values.verdict import Verdicts
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.spec import Inputs, Staged
-from pytest_kernopt.harness.tensors import poison, tolerances
+from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import same_bits
-from pytest_kernopt.harness.tensors.cloning import snapshot
-from pytest_kernopt.harness.tensors.compare import agree, count_non_finite, describe
-from pytest_kernopt.harness.tensors.pairing import OUTPUT, Gradients, leaves, pair_up
+from pytest_kernopt.harness.tensors.pairing import OUTPUT, Gradients, leaves
 
 _USE_STRIDES = "call .contiguous() on the incoming gradient, or pass its strides to the kernel"
 _MISSING_TERM = "look for a missing term, such as one with the sum of the gradient times the output"
+_MISSING_WEIGHT = "look for a term that leaves out a weight or a bias"
+_MAY_BE_NONE = "take None for the gradient of an output that is not used"
 _KEEP_ON_CTX = "keep what the backward needs on ctx, and not in a buffer that calls share"
 _ASK_CTX = "ask ctx.needs_input_grad about each gradient's own input"
 # These errors of torch's speak of strides or support too, but nobody meant them as a refusal.
 _NOT_MEANT = re.compile("view size is not compatible|refers to a single memory location")
 # Each may compile the candidate anew.
 _MOST_ALONE = 4
-# No element of an incoming gradient is larger than those of a random one.
-_MOST_DEVIATIONS = 3.0
-
-
-def try_all(
-    check: Check, forward: Checker, checker: Checker, refuse: Callable[[str], None]
-) -> None:
-    """Make each further call, and raise a Violation for the first that is wrong.
-
-    `refuse` is told of what the candidate refuses.
-    """
-    uses = _Uses(check, forward, checker, refuse)
-    with checker.runner.series():
-        uses.note_overwriting()
-        uses.try_layouts()
-        uses.try_sum()
-        uses.try_following_the_output()
-        uses.try_two_forward_calls()
-        uses.try_some_inputs()
 
 
 @dataclass
@@ -67,31 +49,42 @@ class _Through(Staged):
         return lambda: self.function(inputs)
 
 
-class _Uses:
+class Uses:
     """The further calls of one case's backward pass, which run on autograd's own thread."""
 
-    def __init__(
-        self, check: Check, forward: Checker, checker: Checker, refuse: Callable[[str], None]
-    ) -> None:
-        self._check, self._forward, self._checker, self._refuse = check, forward, checker, refuse
+    def __init__(self, check: Check, forward: Checker, checker: Checker) -> None:
+        self.overwrites_output = False
+        self._check, self._forward, self._checker = check, forward, checker
         step = checker.runner.spec.candidate
         assert isinstance(step, Step)
         self._step = dataclasses.replace(step, uses_autograds_thread=True)
         self._first = checker.first
         self._incoming: Tensors = checker.first.arguments.inputs.incoming
 
-    def note_overwriting(self) -> None:
+    def try_all(self) -> None:
+        """Make each call, and raise a Violation for the first that is wrong."""
+        with self._checker.runner.series():
+            self._note_overwriting()
+            self._try_layouts()
+            self._try_sum()
+            self._try_following_the_output()
+            self._try_an_unused_output()
+            self._try_trained_constants()
+            self._try_two_forward_calls()
+            self._try_some_inputs()
+
+    def _note_overwriting(self) -> None:
         """Say what the backward pass writes to. That saves memory, and so is no fault."""
         checker = self._checker
 
         def watched(inputs: Inputs) -> Gradients:
             made = self._step.forward_on(inputs)()
-            saved = list(
-                filter(memory.is_plain, autograd.saved_by_functions(made.outputs.values()))
-            )
-            copies = [tensor.detach().clone() for tensor in saved]
+            outputs = list(made.outputs.values())
+            is_saved_unchanged = _watch(autograd.saved_by_functions(outputs))
+            is_output_unchanged = _watch(outputs)
             gradients = made.backward()
-            if not all(map(same_bits, saved, copies)):
+            self.overwrites_output = not is_output_unchanged()
+            if self.overwrites_output or not is_saved_unchanged():
                 checker.remarks.note(
                     "its backward overwrites tensors that it saved, so nothing else may use them "
                     "later, and it cannot run twice on one graph"
@@ -106,55 +99,90 @@ class _Uses:
                 "as in a residual connection"
             )
 
-    def try_layouts(self) -> None:
+    def _try_layouts(self) -> None:
         for words, lay_out in (("transposed", _transposed), ("sliced", _sliced)):
             with self._trying(f"a {words} incoming gradient", _USE_STRIDES):
                 laid_out = {name: lay_out(one) for name, one in self._incoming.items()}
                 if not all(tensor.is_contiguous() for tensor in laid_out.values()):
                     self._verify(self._call(self._with(laid_out)))
 
-    def try_sum(self) -> None:
-        with self._trying("the expanded incoming gradient of .sum()", _USE_STRIDES):
-            ones = {name: one.new_ones(()).expand_as(one) for name, one in self._incoming.items()}
-            for name in self._forward.options.dont_care_regions(self._first.arguments):
-                if name in ones:
-                    ones[name] = ones[name].clone(memory_format=torch.contiguous_format)
-            self._try_other_values(ones)
-
-    def try_following_the_output(self) -> None:
-        """Try what a squared loss gives. A random gradient makes a norm's terms nearly cancel."""
-        if not self._checker.compares_values:
+    def _try_sum(self) -> None:
+        ones = {name: one.new_ones(()).expand_as(one) for name, one in self._incoming.items()}
+        if all(tensor.numel() == 1 for tensor in ones.values()):
+            with self._trying("an incoming gradient of 1", "look at its shortcut for that value"):
+                inputs = InputSet(self._with(ones), 0)
+                self._verify(self._call(inputs.arguments), inputs)
             return
+        with self._trying("the expanded incoming gradient of .sum()", _USE_STRIDES):
+            for name in ones.keys() & self._forward.options.dont_care_regions(
+                self._first.arguments
+            ):
+                ones[name] = ones[name].clone(memory_format=torch.contiguous_format)
+            self._try_incoming(ones)
+
+    def _try_following_the_output(self) -> None:
+        """Try what a squared loss gives. A random gradient makes a norm's terms nearly cancel."""
         outputs = leaves(self._forward.accepted(self._forward.first))
-        with self._trying("an incoming gradient that follows the output", _MISSING_TERM):
-            incoming = {
-                name: _following(outputs[name].actual, random)
-                if name in outputs
-                else random.clone()
-                for name, random in self._incoming.items()
-            }
-            if any(tensor.numel() > 1 for tensor in incoming.values()):
-                self._try_other_values(incoming)
+        if outputs and any(tensor.numel() > 1 for tensor in self._incoming.values()):
+            with self._trying("an incoming gradient that follows the output", _MISSING_TERM):
+                incoming = {name: random.clone() for name, random in self._incoming.items()}
+                for name in incoming.keys() & outputs.keys():
+                    incoming[name] = other_values.following(outputs[name].actual, incoming[name])
+                self._try_incoming(incoming)
 
-    def try_two_forward_calls(self) -> None:
-        forward, checker = self._forward, self._checker
+    def _try_an_unused_output(self) -> None:
+        if len(self._incoming) > 1:
+            name = next(iter(self._incoming))
+            with self._trying(f"a gradient for {name} alone", _MAY_BE_NONE):
+                self._try_incoming({name: self._incoming[name].clone()})
+
+    def _try_trained_constants(self) -> None:
+        """Give other values to the weights that begin as all ones or zeros, as a norm's do."""
+        checker, plan, original = self._checker, self._step.plan, self._first.arguments
+        if not checker.compares_values:
+            return
+        sides = filter(None, steps_of(self._forward.runner.spec, plan))
+        weights = [parameters_of(step.module, original) for step in sides]
+        trained = {name: original.tensors[name] for name in plan.inputs}
+        new_inputs = other_values.for_constants(trained)
+        new_weights = other_values.for_constants(
+            {name: weights[0][name] for name in plan.parameters}
+        )
+        if new_inputs or new_weights:
+            name = next(iter(new_inputs or new_weights))
+            with (
+                self._trying(f"unequal values in {name}", _MISSING_WEIGHT),
+                other_values.assigned_to(weights, new_weights),
+            ):
+                arguments = original.copy(new_inputs)
+                other_values.judge(checker, arguments, self._call(arguments))
+
+    def _try_two_forward_calls(self) -> None:
+        forward, step = self._forward, self._step
         forward.make_other_inputs(self._check, are_needed=False)
-        with self._trying("two forward calls before their backward calls", _KEEP_ON_CTX):
+
+        def interleaved(
+            is_first_forward: bool, is_first_backward: bool, inputs: Inputs
+        ) -> Gradients:
+            """Make a call beside another, whose results are not compared."""
             other = (forward.others or [forward.first])[0].arguments.copy().inputs
+            other = dataclasses.replace(other, incoming={})
+            passes = {}
+            for is_own in (is_first_forward, not is_first_forward):
+                forward.reference.seed_call(offset=0 if is_own else 1)
+                passes[is_own] = step.forward_on(inputs if is_own else other)()
+            for name in passes[False].outputs.keys() & self._incoming.keys():
+                other.incoming[name] = torch.ones_like(passes[False].outputs[name])
+            order = (is_first_backward, not is_first_backward)
+            return {is_own: passes[is_own].backward() for is_own in order}[True]
 
-            def interleaved(inputs: Inputs) -> Gradients:
-                one, two = self._step.forward_on(inputs)(), self._step.forward_on(other)()
-                # The other call's results are not compared, so any gradient will do.
-                other.incoming.update(
-                    {n: torch.ones_like(y) for n, y in two.outputs.items() if n in self._incoming}
-                )
-                gradients = one.backward()
-                two.backward()
-                return gradients
+        # The call that comes last in both is like any other.
+        for places in ((True, False), (True, True), (False, False)):
+            with self._trying("two forward calls before their backward calls", _KEEP_ON_CTX):
+                call = _Through(functools.partial(interleaved, *places))
+                self._verify(self._call(self._first.arguments, call))
 
-            self._verify(self._call(checker.first.arguments, _Through(interleaved)))
-
-    def try_some_inputs(self) -> None:
+    def _try_some_inputs(self) -> None:
         plan = self._step.plan
         if len(plan.inputs) + bool(plan.parameters) < 2:
             return
@@ -165,12 +193,28 @@ class _Uses:
             plans["only the parameters"] = plan.replace(inputs=())
         for words, some in plans.items():
             with self._trying(f"{words} requiring grad", _ASK_CTX):
-                found = self._call(
-                    self._first.arguments, dataclasses.replace(self._step, plan=some)
-                )
+                try:
+                    found = self._call(
+                        self._first.arguments, dataclasses.replace(self._step, plan=some)
+                    )
+                except Exception:
+                    if self._reference_can_run(some):
+                        raise
+                    continue
                 gradients = Gradients(self._checker.accepted(self._first).get(OUTPUT, {}), **found)
                 gradients.missing = found.missing
                 self._verify(gradients)
+
+    def _reference_can_run(self, plan: BackwardPlan) -> bool:
+        reference = self._checker.reference
+        _, step = steps_of(self._forward.runner.spec, plan)
+        if step is not None and still_works(reference.runtime.device):
+            try:
+                with reference.running("the reference"):
+                    step(self._first.arguments.copy().inputs)
+            except errors.SetupError:
+                return False
+        return True
 
     @contextlib.contextmanager
     def _trying(self, words: str, remedy: str) -> Iterator[None]:
@@ -187,10 +231,9 @@ class _Uses:
         except Exception as error:
             if not still_works(checker.runtime.device):
                 raise
-            is_torchs = isinstance(error, RuntimeError) and _NOT_MEANT.search(str(error))
-            if is_torchs or not is_refusal(error):
+            if _NOT_MEANT.search(str(error)) or not is_refusal(error):
                 self._check.fail(f"{why}: {errors.describe_error(error)}", remedy)
-            self._refuse(f"the candidate refuses {words}")
+            checker.remarks.not_checked(self._check.name, f"the candidate refuses {words}")
 
     def _with(self, incoming: Tensors) -> Arguments:
         arguments = self._first.arguments
@@ -198,54 +241,33 @@ class _Uses:
         return Arguments(inputs, arguments.parameters)
 
     def _call(self, arguments: Arguments, function: Staged | None = None) -> Gradients:
-        runner = self._checker.runner
+        runner, buffers = self._checker.runner, self._checker.buffers
         loaded = runner.static_inputs(arguments).load(arguments)
-        call = runner.call(
-            loaded, poison.NAN, self._checker.buffers, function=function or self._step
-        )
+        call = runner.call(loaded, poison.NAN, buffers, function=function or self._step)
         gradients: Gradients = call.returned
         return gradients
 
-    def _verify(self, gradients: Gradients) -> None:
-        checker, first = self._checker, self._first
+    def _verify(self, gradients: Gradients, inputs: InputSet | None = None) -> None:
+        checker, inputs = self._checker, inputs or self._first
         if checker.compares_values and (
-            violation := checker.verify_extra(self._check, first, gradients, first.arguments)
+            violation := checker.verify_extra(self._check, inputs, gradients, inputs.arguments)
         ):
             raise violation
 
-    def _try_other_values(self, incoming: Tensors) -> None:
-        """Try other incoming gradients. Their terms may cancel, so only a gross error counts."""
-        checker, comparer = self._checker, self._checker.comparer
+    def _try_incoming(self, incoming: Tensors) -> None:
         mask_incoming(self._forward, self._first.arguments, incoming)
-        result = {OUTPUT: snapshot(self._call(self._with(incoming)))}
-        if not checker.compares_values:
-            return
-        # The reference may be a fused kernel, which is not to be tried on odd strides.
-        inputs = InputSet(self._with({name: one.contiguous() for name, one in incoming.items()}), 0)
-        try:
-            expected = checker.reference_results.expected(inputs)
-        except errors.TooLarge:
-            raise
-        except errors.SetupError:  # They lie outside its domain.
-            if not still_works(checker.runtime.device):
-                raise
-            return
-        pairs = pair_up(result, expected, convert=True).pairs
-        checker.options.mask_dont_care(inputs.arguments, pairs, is_whole=False)
-        usual = leaves(checker.reference_results.expected(self._first))
-        for pair in pairs:
-            tolerance = comparer.tolerances.of(self._first, usual[pair.name])
-            if count_non_finite(pair):
-                raise Violation(None, describe(pair, tolerance))
-            if not comparer.is_for_own_check(pair.name) and agree(
-                pair.actual, pair.expected, tolerance
-            ):
-                pair.actual.copy_(pair.expected)
-        try:
-            with contextlib.suppress(OutOfDomain), checker.reference.on_other_values():
-                Verdicts(checker, is_lenient=True).judge(inputs, result, is_enlarged=False)
-        finally:
-            checker.reference_results.forget_float64()
+        gradients = self._call(self._with(incoming))
+        if self._checker.compares_values:
+            # The reference may be a fused kernel, which is not to be tried on odd strides.
+            dense = {name: one.contiguous() for name, one in incoming.items()}
+            other_values.judge(self._checker, self._with(dense), gradients)
+
+
+def _watch(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """Return a function that tells whether these tensors are still as they are now."""
+    plain = list(filter(memory.is_plain, tensors))
+    copies = [tensor.detach().clone() for tensor in plain]
+    return lambda: all(map(same_bits, plain, copies))
 
 
 def _transposed(tensor: torch.Tensor) -> torch.Tensor:
@@ -263,11 +285,3 @@ def _sliced(tensor: torch.Tensor) -> torch.Tensor:
     *outer, last = tensor.shape
     wider = poisoned(tensor, *outer, 2 * last)
     return (wider[..., :last] if tensor.numel() > last else wider[..., ::2]).copy_(tensor)
-
-
-def _following(output: torch.Tensor, random: torch.Tensor) -> torch.Tensor:
-    if output.is_complex() or output.shape != random.shape:
-        return random.clone()
-    scaled = output.detach().float().nan_to_num(0, 0, 0).div_(tolerances.scale_of(output) or 1)
-    scaled.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS).add_(random.float()).mul_(0.5**0.5)
-    return scaled.to(random.dtype).contiguous()
