@@ -110,11 +110,12 @@ class CaseSpec:
 
     @functools.cached_property
     def modules(self) -> tuple[Any, Any]:
-        """The candidate's torch.nn.Module and the reference's: the one that each is, or names."""
+        """For the candidate and the reference, the one module with parameters that it is or names."""
         from pytest_kernopt.backends.torch.modules import modules_of
 
         def only_module(model: Any, function: Any) -> Any:
-            found = set(modules_of(function if model is None else model))
+            named = modules_of(function if model is None else model)
+            found = {module for module in named if any(True for _ in module.parameters())}
             return found.pop() if len(found) == 1 else None
 
         return (

@@ -138,6 +138,12 @@ def test_what_a_test_can_declare_and_read(project):
             assert "values of the reference's weight" in renamed.benchmark().warnings[-1]
             with pytest.raises(WrongResult, match="reference's weight, bias"):
                 renamed.check(on="gradients")
+            frozen = torch.nn.Module()
+            frozen.forward = lambda x: x @ layer.weight.data.T + layer.bias.data
+            without = kernopt.case(frozen, layer, inputs=inputs)
+            without.check()
+            with pytest.raises(WrongResult, match="reference's weight, bias"):
+                without.benchmark(mode="backward")
 
         def test_the_memory_of_each_mode(kernopt):
             size = 4 * 5000

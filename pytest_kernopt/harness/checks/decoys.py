@@ -75,7 +75,7 @@ class Decoys(Check):
         if (distance := tolerances.distance(ours, theirs)) <= _WRONG_TAIL:
             return
         exact = self._reference_results.exact(inputs, pair)
-        if exact is None or tolerances.distance(_tail_of(exact), theirs) <= _WRONG_TAIL / 4:
+        if exact is not None and tolerances.distance(_tail_of(exact), theirs) <= _WRONG_TAIL / 4:
             what = (
                 f"the last {len(theirs):,} elements of the {pair.name} are small enough to meet "
                 f"the tolerance, but they are off by {distance:.0%} of their own size"
@@ -87,12 +87,14 @@ class Decoys(Check):
         generated = (inputs for inputs in checker.others if not inputs.is_made_up)
         others = [leaves(self._reference_results.expected(inputs)) for inputs in generated]
         for pair in self._pairs:
+            # Its error as a whole would show any other decoy.
+            if is_gradient(pair.name) and self._is_derived(pair.name):
+                if self._passes(pair, _without_tail(pair.expected)):
+                    self._small_tails.add(pair.name)
+                continue
             found = (other[pair.name].expected for other in others if pair.name in other)
             elsewhere = [tensor for tensor in found if tensor.shape == pair.expected.shape]
             if passing := self._passing(pair, elsewhere) or self._passing_inputs(pair):
-                if is_gradient(pair.name) and self._is_zero_but_for_rounding(pair):
-                    self._tightened.pop(pair.name, None)
-                    continue
                 if pair.name in self._tightened and not self._has_one_right_answer():
                     del self._tightened[pair.name]
                 warning = f"WEAK CHECK: {pair.name} would pass with {' or with '.join(passing)}"
@@ -100,11 +102,9 @@ class Decoys(Check):
                     warning += "; the candidate was also held to a tolerance at the output's scale"
                 checker.remarks.warn(warning)
 
-    def _is_zero_but_for_rounding(self, pair: Pair) -> bool:
-        exact = self._reference_results.exact(self._first, pair)
-        self._reference_results.forget_float64()
-        is_noise = exact is not None and tolerances.is_zero_but_for_rounding(pair.expected, exact)
-        return is_noise or not pair.expected.any()
+    def _is_derived(self, name: str) -> bool:
+        comparer = self._comparer
+        return comparer.tolerances.is_derived(name) and not comparer.is_for_own_check(name)
 
     def _has_one_right_answer(self) -> bool:
         """Return False if a right candidate may be far from the reference's result."""
@@ -182,9 +182,6 @@ class Decoys(Check):
         decoy: torch.Tensor | None = None
         if largest is None or inputs[largest].numel() < _TAIL_SHARE * pair.expected.numel():
             decoy = _without_tail(pair.expected)
-            if is_gradient(pair.name) and self._passes(pair, decoy):
-                self._small_tails.add(pair.name)
-                return False
         elif bits.is_inexact(inputs[largest]):
             arguments = self._first.arguments.copy({largest: _without_tail(inputs[largest])})
             with contextlib.suppress(SetupError, KeyError):

@@ -152,9 +152,7 @@ class Planner:
             pairs = leaves(checker.reference_results.expected(checker.first)).values()
         except SetupError as error:
             self._raise_for_reference(error)
-        if any(pair.expected.numel() for pair in pairs) and not any(
-            pair.expected.any() for pair in pairs
-        ):
+        if all(pair.expected.numel() and not pair.expected.any() for pair in pairs):
             raise NotComparable("the reference's are zero everywhere")
         for pair in pairs:
             if count := int((~pair.expected.isfinite()).count_nonzero()):
