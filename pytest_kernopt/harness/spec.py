@@ -110,7 +110,7 @@ class CaseSpec:
 
     @functools.cached_property
     def modules(self) -> tuple[Any, Any]:
-        """For the candidate and the reference, the one module with parameters that it is or names."""
+        """For the candidate and the reference, the one trainable module that it is or names."""
         from pytest_kernopt.backends.torch.modules import modules_of
 
         def only_module(model: Any, function: Any) -> Any:

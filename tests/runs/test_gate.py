@@ -201,3 +201,30 @@ def test_a_limit_is_a_percentage_and_nothing_else():
     for text in ("5", 0.05, "-5%", "nan%", "inf%", "5,5%", "%", "", None, "9" * 400 + "%"):
         with pytest.raises(SetupError, match=r"as in 5% or 2\.5%"):
             verdicts.parse_limit(text, "the limit")
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "limit", "outcome"),
+    [
+        (1000, 1100, 0.1, "ok"),
+        (1000, 1101, 0.1, "regressed"),
+        (0, 0, 0.0, "ok"),
+        (0, 1, 5.0, "regressed"),
+        (1000, 9000, None, "ok"),
+        (None, 9000, 0.0, "ok"),
+    ],
+)
+def test_the_limit_on_peak_memory(tmp_path, then, now, limit, outcome):
+    facts = {} if then is None else {"peak_bytes": then}
+    saved = read_saved(save(tmp_path / "b.json", row("t", 1e-5, timer="cupti", **facts)), "b")
+    measured = saved.compare("t", timing([10.0] * 9), "cpu", now)
+    verdict = CaseVerdict("t", 0.05, measured, memory_limit=limit)
+    assert verdict.outcome == outcome
+    notes = verdicts.table([verdict], "b", ()).notes
+    assert any(note.startswith("NO BASELINE") for note in notes) == (then is None)
+
+
+@pytest.mark.parametrize("peak", [-1, "3 MiB", 1.5, 2**70])
+def test_a_peak_that_cannot_be_right_is_refused(tmp_path, peak):
+    with pytest.raises(SetupError, match="peak_bytes"):
+        read_saved(save(tmp_path / "b.json", row("t", 1e-5, peak_bytes=peak)), "b")

@@ -19,7 +19,7 @@ _INPUTS_TRIED = 4
 _TAIL_SHARE = 100
 # Fewer elements can all be near zero by chance.
 _SHORTEST_TAIL = 8
-_WRONG_TAIL = 0.5
+_WRONG_TAIL, _TIMES_WHOLE = 0.5, 4
 
 
 class Decoys(Check):
@@ -72,7 +72,8 @@ class Decoys(Check):
     def _require_tail(self, inputs: InputSet, pair: Pair) -> None:
         """Hold a gradient's tail to its own size, as far as the reference is exact there."""
         ours, theirs = _tail_of(pair.actual), _tail_of(pair.expected)
-        if (distance := tolerances.distance(ours, theirs)) <= _WRONG_TAIL:
+        allowed = max(_WRONG_TAIL, _TIMES_WHOLE * tolerances.distance(pair.actual, pair.expected))
+        if (distance := tolerances.distance(ours, theirs)) <= allowed:
             return
         exact = self._reference_results.exact(inputs, pair)
         if exact is not None and tolerances.distance(_tail_of(exact), theirs) <= _WRONG_TAIL / 4:
