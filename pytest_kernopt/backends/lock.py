@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import FOLDER_VARIABLE, machine_folder
 
-FOLDER_VARIABLE = "KERNOPT_LOCK_DIR"
 # This names the lock that a parent holds on this process's behalf.
 _HELD_VARIABLE = "KERNOPT_LOCK_HELD"
 MAX_WAIT_S = 3600.0
@@ -148,9 +148,7 @@ class DeviceLock:
 
 def lock_of(uuid: str | None) -> DeviceLock:
     """Return the lock of the GPU with this UUID, or the CPU's for None."""
-    # TMPDIR would not do, since it differs between the users and jobs that share a GPU.
-    folder = os.path.realpath(os.environ.get(FOLDER_VARIABLE) or "/tmp")
-    return _lock_at(Path(folder, f"pytest-kernopt-{uuid or 'cpu'}.lock"))
+    return _lock_at(machine_folder() / f"pytest-kernopt-{uuid or 'cpu'}.lock")
 
 
 def claim_least_used(uuids: Sequence[str]) -> int:

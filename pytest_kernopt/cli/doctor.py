@@ -77,7 +77,7 @@ def _verify_checks(inspection: Inspection, device: Device) -> None:
     from pytest_kernopt.harness.checks import built_in_checks
     from pytest_kernopt.harness.runtime import Runtime
 
-    runtime = Runtime(device, timer="auto")
+    runtime = Runtime(device)
     if device.triton_version:
         importlib.import_module("triton")
     gaps = runtime.not_checked(check() for check in built_in_checks())

@@ -21,6 +21,7 @@ from pytest_kernopt.cli import (
     optimize,
     replay,
     report,
+    serve,
     skills,
 )
 from pytest_kernopt.core import errors
@@ -28,7 +29,19 @@ from pytest_kernopt.core.text import printable
 
 _COMMANDS = {
     module.__name__.rpartition(".")[2]: module
-    for module in (doctor, init, analyze, docs, optimize, replay, memory, report, skills, github)
+    for module in (
+        doctor,
+        init,
+        analyze,
+        docs,
+        optimize,
+        replay,
+        memory,
+        report,
+        serve,
+        skills,
+        github,
+    )
 }
 
 

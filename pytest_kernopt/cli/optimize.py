@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> bool:
     if original := layout.original_of(kernel):
         raise SetupError(f"{kernel} belongs to a run. Name {original}, and that run goes on.")
     sources = read_sources(kernel)
-    pytest = sessions.Sessions(["--kernopt-hold-values", *options.for_pytest])
+    pytest = sessions.Sessions(["--kernopt-hold-values", *options.for_pytest], is_warm=True)
     author: Author = (
         Tuner(kernel, sources)
         if options.agent is None

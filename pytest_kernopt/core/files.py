@@ -21,6 +21,7 @@ from pytest_kernopt.core.records import from_plain, to_plain
 Value = TypeVar("Value")
 
 FORMAT_VERSION = 1
+FOLDER_VARIABLE = "KERNOPT_LOCK_DIR"
 MAX_BYTES = 256 << 20
 
 
@@ -146,3 +147,9 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def machine_folder() -> Path:
+    """Return the folder in which this machine's sessions meet, for locks and sockets."""
+    # TMPDIR would not do, since it differs between the users and jobs that share a GPU.
+    return Path(os.path.realpath(os.environ.get(FOLDER_VARIABLE) or "/tmp"))

@@ -243,10 +243,12 @@ class Settings:
     warmup: int | None = None
     repeat: int | None = None
     isolate: bool = True
+    warm: bool = False
     timeout_s: float | None = None
     build_timeout_s: float = DEFAULT_BUILD_TIMEOUT_S
     ncu: bool = False
     ncu_bin: str | None = None
+    ncu_set: str = "full"
     under_ncu: bool = False
     record: bool = True
     # This is set if recording is off although the user did not switch it off.

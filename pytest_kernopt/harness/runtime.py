@@ -99,9 +99,7 @@ class Runtime:
     of each `Trial`, and gets None when one has ended well. It is None with no worker.
     """
 
-    def __init__(
-        self, device: Device, timer: str, stage: EnterStage = contextlib.nullcontext
-    ) -> None:
+    def __init__(self, device: Device, stage: EnterStage = contextlib.nullcontext) -> None:
         self.device = device
         self.stage = stage
         self.on_trial: Callable[[Trial | None], None] | None = None
@@ -118,7 +116,7 @@ class Runtime:
         self.bounds = InterpretedBounds(self.arena.name_at)
         self.side_streams = hooks.SideStreams()
         self.native = NativeHooks(self.side_streams.note)
-        self._wanted_timer = timer
+        self.wanted_timer = "auto"
         self._candidates: dict[tuple[Path, str], Any] = {}
         self._build_errors: dict[Path, str] = {}
         if device.interpreter and device.triton_version:
@@ -174,4 +172,4 @@ class Runtime:
     @functools.cached_property
     def timer(self) -> Timer:
         on_gpu = self.device.kind == "cuda"
-        return choose_gpu_timer(self.helpers, self._wanted_timer) if on_gpu else WallTimer()
+        return choose_gpu_timer(self.helpers, self.wanted_timer) if on_gpu else WallTimer()

@@ -30,6 +30,7 @@ from pytest_kernopt.plugin.stages import gating
 from pytest_kernopt.plugin.stages.isolated import IsolatedRunner
 from pytest_kernopt.plugin.terminal import DigestWriter, Terminal
 from pytest_kernopt.plugin.worker import client
+from pytest_kernopt.plugin.worker.under_ncu import NcuWorkers
 from pytest_kernopt.profiling.preflight import COUNTERS, Inspection, Preflight
 from pytest_kernopt.runs.history.layout import RUNS
 
@@ -92,7 +93,7 @@ class SessionPreflight:
             raise SetupError("--kernopt-sanitize needs worker processes. Leave isolation on.")
 
     def check_tools(self) -> None:
-        self._inspection.check_tools()
+        self._inspection.check_tools(lambda ncu: NcuWorkers(self._config, (), ncu).are_warm())
         self._stop_unless_ready()
 
     def check_device(self, open_device: Callable[[], Device]) -> Preflight:
@@ -122,6 +123,7 @@ class Controller(SessionOwner):
         self._collector = ResultCollector(config, self._results)
         self._runner: IsolatedRunner | None = None
         self._follow_up: FollowUp | None = None
+        self._ncu_workers: NcuWorkers | None = None
         self._callers_error = sys.exc_info()[1]  # pytest.main may be called in an except block.
         config.pluginmanager.register(self._collector)
         if config.getoption("benchmark_only", False):
@@ -204,6 +206,10 @@ class Controller(SessionOwner):
             if settings.isolate and settings.kernel:
                 self._isolated_runner().worker()  # It imports torch while we check and collect.
             self._preflight.check_tools()
+            if (ncu := self._preflight.ncu) is not None:
+                self._ncu_workers = NcuWorkers(config, self._sys_path, ncu)
+                if not xdist.is_node(config) and settings.isolate:
+                    self._ncu_workers.start_ahead()
             if not settings.isolate:
                 self._device()  # This must come before a test file can import Triton.
 
@@ -300,7 +306,8 @@ class Controller(SessionOwner):
             self._terminal.closing_lines.append(
                 "Triton was imported too early to be interpreted: set TRITON_INTERPRET=1"
             )
-        runtime = Runtime(device, settings.timer)
+        runtime = Runtime(device)
+        runtime.wanted_timer = settings.timer
         runtime.access.lock.waiting = waiting
         execution = Execution(runtime, benchmarks.why_not_timed(config), is_worker=False)
         execution.plan_variations = self._plan_variations
@@ -317,9 +324,10 @@ class Controller(SessionOwner):
         if self._runner is not None:
             self._runner.stop()
         if follow_up is not None:
-            if goes_on and (ncu := self._preflight.ncu) is not None:
-                follow_up.profile(ncu, self._sys_path)
+            if goes_on and self._ncu_workers is not None:
+                follow_up.profile(self._ncu_workers)
             follow_up.report = follow_up.report.replace(lacks_counters=self._lacks_counters)
+        self._terminal.closing_lines += self._config.stash.get(client.COLD_STARTS, {})
         if xdist.is_node(self._config):
             if follow_up is not None:
                 self._send_to_coordinator(follow_up)

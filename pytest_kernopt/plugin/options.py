@@ -115,6 +115,11 @@ OPTIONS = {
     ),
     "build-timeout": _ini_option("SECONDS", "for one import or compile (default: 900)", _SECONDS),
     "ncu-bin": _ini_option("PATH", "the ncu program (default: on PATH or in the usual folders)"),
+    "ncu-set": _ini_option(
+        None,
+        "what --ncu collects (default: full); targeted is quicker",
+        choices=("full", "targeted"),
+    ),
     "under-ncu": Option(None, "for an ncu that you start: profile one warmed call of each case"),
     "sweep": Option(None, "rank every setting of the kernel's constants that are marked `tune:`"),
     "run-dir": Option("DIR", "the run to add this iteration to"),
@@ -128,6 +133,9 @@ OPTIONS = {
     "baseline": Option("FILE|git:REF", "fail the tests that have become slower than this"),
     "max-regression": _ini_option("PERCENT", "by how much, as in 2.5%% (default: 5%%)"),
     "max-memory-regression": _ini_option("PERCENT", "the same for peak memory (default: no limit)"),
+    "warm": _ini_option(
+        None, "take the worker from a server that stays, and start that if need be"
+    ),
     "no-record": Option(None, "write no run directory and leave the memory alone"),
     "no-isolation": Option(None, "run kernel tests in the pytest process (implied by --pdb)"),
 }

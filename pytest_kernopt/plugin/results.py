@@ -40,6 +40,7 @@ _KEPT_OPTIONS = (
     "nvcc-flags",
     "ptr-size",
     "ncu-bin",
+    "ncu-set",
     "sanitizer-bin",
     "build-timeout",
 )

@@ -128,7 +128,8 @@ class Inspection:
             except SyntaxError as error:
                 self.add("syntax", "failed", describe_syntax_error(error))
 
-    def check_tools(self) -> None:
+    def check_tools(self, is_known_to_profile: Callable[[str], bool] = lambda ncu: False) -> None:
+        """Check the programs. `is_known_to_profile` takes ncu's path, and can spare its trial."""
         self.check("torch", lambda: _check_version("torch"))
         self.check("Triton", lambda: _check_version("triton"))
         self.check("nvcc", self._find_nvcc)
@@ -138,7 +139,9 @@ class Inspection:
         found_ncu = self.check("ncu", self._find_ncu)
         if driver.is_installed():
             nvml.start()  # It starts now, while the caller waits for the device.
-            if found_ncu:
+            if found_ncu and self.ncu and is_known_to_profile(self.ncu):
+                self.add(COUNTERS, "ok", "ncu read one before its warm server was started")
+            elif found_ncu:
                 self.check(COUNTERS, self._probe_counters)
         elif self._gpu_option:
             self.add("GPU", "failed", _needs_gpu(self._gpu_option, NO_DRIVER))

@@ -208,7 +208,7 @@ def test_ncu_in_a_suite(project):
     result.stdout.fnmatch_lines_random(
         [
             "*ERROR at ncu of test_only_copies*",
-            "the targeted profile is empty: ncu saw no kernel in *test_only_copies*",
+            "the full profile is empty: ncu saw no kernel in *test_only_copies*",
             "*ERROR at ncu of test_crashes_under_ncu*",
             "  tuned * us *",
             "test_profiled.py::test_two_cases/thread",

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_kernopt.core import files
+from pytest_kernopt.core import files, servers
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.programs import ProcessGroup
 from pytest_kernopt.core.records import Record, to_plain
@@ -51,6 +51,8 @@ class Sessions:
     """A way to start pytest sessions, each with the user's own arguments."""
 
     arguments: Sequence[str]
+    # If set, the workers come from a server that ends with this process.
+    is_warm: bool = False
 
     def command_line(self, kernel: Path) -> str:
         """Return a shell command that runs such a session from any folder."""
@@ -62,11 +64,15 @@ class Sessions:
         with tempfile.TemporaryDirectory(prefix="kernopt-session-") as name:
             output, written = Path(name, "output.txt"), Path(name, "report.json")
             pytest = [*pytest_command(), "-q", "--color=no"]
+            environment = {REPORT_VARIABLE: str(written)}
+            if self.is_warm:
+                pytest.append("--kernopt-warm")
+                environment[servers.OWNER_VARIABLE] = str(os.getpid())
             with output.open("wb") as stdout:
                 group = ProcessGroup(
                     [*pytest, f"--kernel={kernel}", *self.arguments, *options],
                     scratch=Path(name),
-                    env=os.environ | {REPORT_VARIABLE: str(written)},
+                    env=os.environ | environment,
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=subprocess.STDOUT,

@@ -161,7 +161,7 @@ class CommitWorker:
         )
         cwd.mkdir(parents=True, exist_ok=True)
         environment = self.config.stash.get(ENVIRONMENT, None)  # It lacks what our imports set.
-        process = WorkerProcess(self.sys_path, cwd, environment=environment)
+        process = WorkerProcess.start(self.sys_path, cwd, environment=environment)
         return Worker(self.config, start, process)
 
     def _stop_worker(self) -> None:

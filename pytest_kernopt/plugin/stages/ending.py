@@ -1,6 +1,6 @@
 """The steps that follow a session's tests.
 
-`FollowUp` is what each controller does with its own tests: the paired timings and the ncu passes.
+`FollowUp` is what each controller does with its own tests: the paired timings and the ncu pass.
 It leaves a `ControllerReport`, and those of xdist's nodes are merged. `SessionEnd` then records the
 iteration or ranks the kernels, and closes the gate, in the process that the user started.
 """
@@ -27,8 +27,8 @@ from pytest_kernopt.plugin.stages.profiling import Profiler
 from pytest_kernopt.plugin.stages.recording import Plan, Recording
 from pytest_kernopt.plugin.terminal import Terminal
 from pytest_kernopt.plugin.worker.client import Worker
+from pytest_kernopt.plugin.worker.under_ncu import NcuWorkers
 from pytest_kernopt.problems.format import FITS_NONE
-from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.profiling.preflight import Preflight
 from pytest_kernopt.runs.history import standings
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
@@ -93,7 +93,7 @@ def new_reports_folder(config: pytest.Config, stays: bool) -> Path:
 
 @dataclass
 class FollowUp:
-    """The paired timings and ncu passes of one controller's tests.
+    """The paired timings and the ncu pass of one controller's tests.
 
     It is made before the tests run, so that what would stop it is refused before any work.
     """
@@ -142,8 +142,8 @@ class FollowUp:
             return
         self.report = self.report.replace(why_not_paired=why_not_paired)
 
-    def profile(self, ncu: str, sys_path: Sequence[str]) -> None:
-        """Run the marked tests that passed under ncu, once for each pass."""
+    def profile(self, workers: NcuWorkers) -> None:
+        """Run the marked tests that passed under ncu."""
         passed = {
             item: test.record
             for item, test in self.collector.finished().items()
@@ -153,10 +153,9 @@ class FollowUp:
             return
         stays = self._recording is None and not xdist.is_node(self.config)
         self.reports_folder = new_reports_folder(self.config, stays)
-        profiler = Profiler(self.config, sys_path, ncu, passed)
-        for pass_name in tool.PASSES:
-            self.progress(f"ncu: {pass_name} pass, {plural(len(passed), 'test')} ")
-            profiler.run_pass(pass_name, self.reports_folder)
+        profiler = Profiler(self.config, workers, passed)
+        self.progress(f"ncu: {plural(len(passed), 'test')} ")
+        profiler.run(self.reports_folder)
         self.report = self.report.replace(is_profiled=True, profile=tuple(profiler.profile))
         for item, failure in profiler.failures.items():
             report = reports.make_report(item, "teardown", failure.message, failure.fault)

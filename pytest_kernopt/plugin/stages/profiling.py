@@ -1,7 +1,9 @@
-"""Runs the marked tests again under Nsight Compute for `--ncu`, in a process for each pass."""
+"""Runs the marked tests again under Nsight Compute for `--ncu`, in one process."""
 
 import itertools
+import shutil
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.worker import client
 from pytest_kernopt.plugin.worker.protocol import Rerun
+from pytest_kernopt.plugin.worker.under_ncu import REPORT, NcuWorkers
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
 from pytest_kernopt.profiling.ncu import tool
@@ -31,11 +34,10 @@ class ProfileFailure(Record, frozen=True):
 
 @dataclass
 class Profiler:
-    """The ncu passes over some tests, which leave a `profile` and the tests' `failures`."""
+    """The ncu pass over some tests, which leaves a `profile` and the tests' `failures`."""
 
     config: pytest.Config
-    sys_path: Sequence[str]
-    ncu: str
+    workers: NcuWorkers
     tests: Mapping[pytest.Item, TestRecord]
 
     def __post_init__(self) -> None:
@@ -55,32 +57,32 @@ class Profiler:
             for case in _profiled(rerun.cases)
         }
 
-    def run_pass(self, pass_name: str, folder: Path) -> None:
-        """Write the pass's files. A test whose profile has failed is left out from then on."""
+    def run(self, folder: Path) -> None:
+        """Write the profile's files. A test whose profile has failed is left out from then on."""
+        pass_name = settings_of(self.config).ncu_set
         report = folder / f"{pass_name}.ncu-rep"
         while items := [item for item in self._reruns if item not in self.failures]:
             try:
-                if not self._profile(items, pass_name, report):
+                if not self._profile(items, report):
                     continue
-                kernels = self._export(report, pass_name) if report.exists() else []
+                kernels = self._export(report) if report.exists() else []
             except SetupError as error:
                 self.failures = {items[0]: ProfileFailure("setup", str(error))}
                 self._reruns = {}
                 return
-            self.profile = kernels or self.profile
+            self.profile = kernels
             for item in items:
                 if empty := self._empty_profile(item, kernels):
                     message = f"the {pass_name} profile is empty: {empty}"
                     self.failures.setdefault(item, ProfileFailure("profile_failed", message))
             return
 
-    def _profile(self, items: list[pytest.Item], pass_name: str, report: Path) -> bool:
+    def _profile(self, items: list[pytest.Item], report: Path) -> bool:
         """Run the tests under ncu, and return whether the worker lasted.
 
         If a test ruined it, the pass must start again without that test.
         """
-        command = tool.profile_command(self.ncu, pass_name, report)
-        worker = client.start_worker(self.config, self.sys_path, command)
+        worker = self.workers.take()
         try:
             worker.collect(client.files_of(items))
             for item, nextitem in zip(items, [*items[1:], None], strict=True):
@@ -91,6 +93,8 @@ class Profiler:
                     break
             else:
                 worker.finish(self._timeout_s)
+                if (written := worker.process.folder / REPORT).exists():
+                    shutil.move(written, report)
             stdout = worker.process.whole_stdout()
         finally:
             worker.close()
@@ -109,18 +113,26 @@ class Profiler:
                 message = f"the test failed under ncu:\n{report.longreprtext}\n{report.capstdout}"
                 self.failures.setdefault(item, ProfileFailure(fault, message.rstrip()))
 
-    def _export(self, report: Path, pass_name: str) -> list[KernelProfile]:
-        """Diagnose the report's kernels, and write its summary and details beside it."""
-        try:
-            launches = read_report(report, self.ncu)
-        except NoLaunches:
-            return []
+    def _export(self, report: Path) -> list[KernelProfile]:
+        """Diagnose the report's kernels, and write its other files beside it.
+
+        The targeted files of a full report come from that report too.
+        """
+        ncu, names = self.workers.ncu, dict.fromkeys((report.stem, "targeted"))
+        with ThreadPoolExecutor() as pool:  # Each reads the whole report, in a process of its own.
+            details = {name: pool.submit(tool.export_details, ncu, report, name) for name in names}
+            try:
+                launches = read_report(report, ncu)
+            except NoLaunches:
+                return []
         kernels = diagnose_all(launches, ranges=self._ranges)
         ranges = [f"NVTX range {name}: {source.case}" for name, source in self._ranges.items()]
         summary = "\n".join([*text.describe(kernels, whole=True), "", *ranges, ""])
-        write_text(report.with_name(f"{pass_name}_summary.txt"), summary)
-        details = tool.export_page(self.ncu, report, "--page=details")
-        write_text(report.with_name(f"{pass_name}_details.txt"), details)
+        for name in names:
+            write_text(report.with_name(f"{name}_summary.txt"), summary)
+            write_text(report.with_name(f"{name}_details.txt"), details[name].result())
+            if name != report.stem:
+                shutil.copyfile(report, report.with_stem(name))
         return kernels
 
     def _empty_profile(self, item: pytest.Item, kernels: Sequence[KernelProfile]) -> str | None:

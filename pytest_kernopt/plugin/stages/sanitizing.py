@@ -37,7 +37,7 @@ class _Tool:
         self.must_restart = False
         program = sanitizer.find_sanitizer(settings_of(config).sanitizer_bin)
         command = sanitizer.command(program, name, self._log)
-        self.worker = client.start_worker(config, sys_path, command)
+        self.worker = client.start_worker(config, sys_path, command, may_be_warm=False)
 
     def run(
         self, item: pytest.Item, files: Sequence[str], attachment: reports.Attachment

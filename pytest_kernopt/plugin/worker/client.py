@@ -21,10 +21,11 @@ import pytest
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device, Fault
+from pytest_kernopt.core.servers import Purpose
 from pytest_kernopt.core.settings import Trial, VariationPlan
 from pytest_kernopt.plugin import benchmarks, internals, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
-from pytest_kernopt.plugin.worker import process, protocol
+from pytest_kernopt.plugin.worker import borrowing, process, protocol
 
 Reply = TypeVar("Reply")
 
@@ -33,6 +34,8 @@ _MIN_START_WAIT_S = 120.0
 _QUIET_WAIT_S = 3.0
 # The out-of-memory killer, a scheduler or a person sends these, so they say nothing of the kernel.
 _SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
+# This has a line for each reason why a session that asked for a warm worker got none.
+COLD_STARTS = pytest.StashKey[dict[str, None]]()
 _HAS_TOLD_OF_WAIT = pytest.StashKey[bool]()
 
 
@@ -126,7 +129,7 @@ class Worker:
                     with contextlib.suppress(SetupError):
                         turn.enter_context(lock.shared())
                 self.process.send(protocol.Stop())
-                self.process.group.wait(timeout_s)
+                self.process.wait_for_end(timeout_s)
 
     def close(self) -> None:
         try:
@@ -206,13 +209,28 @@ def start_coverage(options: dict[str, Any] | None) -> Callable[[], object]:
 
 
 def start_worker(
-    config: pytest.Config, sys_path: Sequence[str], tool: Sequence[str] = ()
+    config: pytest.Config,
+    sys_path: Sequence[str],
+    tool: Sequence[str] = (),
+    may_be_warm: bool = True,
 ) -> Worker:
     """Start a worker, under the command `tool` if there is one, and return while it imports."""
-    start = start_message(config, under_tool=bool(tool))
-    return Worker(
-        config, start, process.WorkerProcess(sys_path, config.invocation_params.dir, tool)
-    )
+    start, cwd = start_message(config, under_tool=bool(tool)), config.invocation_params.dir
+    if settings_of(config).warm and may_be_warm:
+        try:
+            with announcing_wait(config, "the warm server, which is starting a worker"):
+                warm = borrowing.borrow(purpose_of(config, tool), sys_path, cwd)
+            return Worker(config, start, warm)
+        except borrowing.NoWarmWorker as why:
+            config.stash.setdefault(COLD_STARTS, {})[f"note: it ran cold, as {why}"] = None
+    return Worker(config, start, process.WorkerProcess.start(sys_path, cwd, tool))
+
+
+def purpose_of(config: pytest.Config, tool: Sequence[str] = ()) -> Purpose:
+    """Return what this session's workers, or those under `tool`, are for."""
+    settings = settings_of(config)
+    # With no isolation this process has already hidden the other GPUs from its children.
+    return Purpose(settings.gpu if settings.isolate else None, tuple(tool))
 
 
 def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.Start:
@@ -227,8 +245,7 @@ def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.S
         args=tuple(map(str, config.invocation_params.args)),
         extra_args=("--no-cov",) if config.getoption("cov_source", None) else (),
         options=options,
-        # With no isolation this process has already hidden the other GPUs from its children.
-        gpu=settings.gpu if settings.isolate else None,
+        gpu=purpose_of(config).gpu,
         timer=settings.timer,
         why_not_timed=benchmarks.why_not_timed(config),
         under_tool=under_tool,
@@ -238,8 +255,10 @@ def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.S
 
 
 @contextlib.contextmanager
-def announcing_wait(config: pytest.Config) -> Iterator[None]:
-    """Say once in a session that it waits for the device, if the wait is long.
+def announcing_wait(
+    config: pytest.Config, what: str = "another session that is using the device"
+) -> Iterator[None]:
+    """Say once in a session what it waits for, if the wait is long.
 
     An xdist node says nothing, since it waits for the other nodes anyway.
     """
@@ -250,8 +269,7 @@ def announcing_wait(config: pytest.Config) -> Iterator[None]:
 
     def tell() -> None:
         config.stash[_HAS_TOLD_OF_WAIT] = True
-        message = "\nkernopt: waiting for another session that is using the device "
-        reporter.write(message, flush=True)
+        reporter.write(f"\nkernopt: waiting for {what} ", flush=True)
 
     timer = threading.Timer(_QUIET_WAIT_S, tell)
     timer.start()

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -27,7 +27,7 @@ from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import SWEPT, settings_of
 from pytest_kernopt.plugin.extensions import check_defaults
 from pytest_kernopt.plugin.kernel_files import split_at_separator
-from pytest_kernopt.plugin.worker import client, protocol
+from pytest_kernopt.plugin.worker import client, preparing, protocol
 
 if TYPE_CHECKING:
     from pytest_kernopt.harness.runtime import Runtime
@@ -78,7 +78,7 @@ class Link:
         self._stages: list[Stage] = ["test"]
         self._libc = ctypes.CDLL(None)
         self._pid = os.getpid()
-        self.exit = os._exit
+        self.exit: Callable[[int], NoReturn] = os._exit
         os._exit = self._exit_with_stack
         self._unbuffer_c_stdout()
         self.catch_stacks()
@@ -143,18 +143,20 @@ def main(folder: str) -> None:
     """Open the device and run pytest. `folder` holds the pipes to the controller."""
     gc.disable()  # Importing torch makes many objects and little garbage.
     link = Link(Path(folder))
-    start = link.receive()
-    assert isinstance(start, protocol.Start)
+    first = link.receive()
+    assert isinstance(first, (protocol.Start, protocol.Prepare))
     try:
         # This must come before any conftest.py can import Triton.
-        device = open_device(start.gpu, lambda: link.stage("waiting"))
+        device = open_device(first.gpu, lambda: link.stage("waiting"))
         # It imports torch, which must wait until the device is chosen.
         from pytest_kernopt.harness.runtime import Runtime
 
-        runtime = Runtime(device, start.timer, link.stage)
+        runtime = Runtime(device, link.stage)
     except SetupError as error:
         link.send(protocol.Refused(str(error)))
         return
+    start = first if isinstance(first, protocol.Start) else _prepare(link, first, runtime)
+    runtime.wanted_timer = start.timer
     link.send(protocol.Ready(device))
     gc.freeze()  # Otherwise every full collection would walk torch's objects again.
     gc.enable()
@@ -164,8 +166,27 @@ def main(folder: str) -> None:
     sys.path[:] = start.sys_path or sys.path
     args, paths = split_at_separator(start.args)
     pytest.main([*args, *_OWN_ARGS, *start.extra_args, *paths], [WorkerRole(link, start, runtime)])
-    if not start.under_tool:
-        link.exit(0)  # Unloading torch is slow, and a candidate's threads may never end.
+    if start.under_tool:
+        return
+    if start is not first:
+        Path(folder, protocol.STOPPED).touch()
+        link.send(protocol.Stopped())
+        link.receive()  # Its keeper kills it, once that disturbs no timing.
+    link.exit(0)  # Unloading torch is slow, and a candidate's threads may never end.
+
+
+def _prepare(link: Link, request: protocol.Prepare, runtime: Runtime) -> protocol.Start:
+    """Warm up, wait for a session, and return its first message."""
+    from pytest_kernopt.harness.warm_up import warm_up
+
+    preparing.import_libraries()
+    warm_up(runtime, request.under_tool)
+    link.send(protocol.Ready(runtime.device))
+    if isinstance(resume := link.receive(), protocol.Resume):
+        link.send(protocol.Resumed(preparing.resume(resume, request.began_ns)))
+        if isinstance(start := link.receive(), protocol.Start):
+            return start
+    link.exit(0)
 
 
 class WorkerRole:

@@ -42,38 +42,72 @@ class WorkerExited(Exception):
         self.returncode = returncode
 
 
-class WorkerProcess:
-    """A running worker, with the private folder that holds its pipes and files."""
+def new_folder() -> Path:
+    """Make the private folder that holds one worker's pipes and files."""
+    folder = Path(tempfile.mkdtemp(prefix="kernopt-worker-"))
+    for name in (protocol.REQUESTS, protocol.REPLIES):
+        os.mkfifo(folder / name)
+    for name in (protocol.STACK, protocol.STDOUT, protocol.STDERR):
+        (folder / name).touch()
+    (folder / protocol.STAGE).write_text("test")
+    return folder
 
-    def __init__(
-        self,
-        sys_path: Sequence[str],
-        cwd: Path,
-        launcher: Sequence[str] = (),
-        environment: Mapping[str, str] | None = None,
-    ) -> None:
-        """Start the worker in a fresh interpreter, under `launcher` if there is one."""
-        self._folder = Path(tempfile.mkdtemp(prefix="kernopt-worker-"))
-        self._requests = self._open_pipe(protocol.REQUESTS)
-        self._replies = self._open_pipe(protocol.REPLIES)
+
+def launch(
+    folder: Path,
+    sys_path: Sequence[str],
+    cwd: Path,
+    tool: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
+) -> ProcessGroup:
+    """Start a worker in a fresh interpreter, under `tool` if there is one.
+
+    In the tool's words, `protocol.FOLDER` stands for the folder.
+    """
+    escaped = str(folder).replace("%", "%%")  # ncu expands macros in a path.
+    launcher = (word.replace(protocol.FOLDER, escaped) for word in tool)
+    with (
+        (folder / protocol.STDOUT).open("ab") as stdout,
+        (folder / protocol.STDERR).open("ab") as stderr,
+    ):
+        return ProcessGroup(
+            [*launcher, sys.executable, "-u", "-c", _BOOTSTRAP, str(folder), *sys_path],
+            scratch=folder,
+            cwd=cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+        )
+
+
+def has_stopped(folder: Path) -> bool:
+    """Return whether a warm worker has ended its session, and only waits to be killed."""
+    return (folder / protocol.STOPPED).exists()
+
+
+class WorkerProcess:
+    """A running worker, with its folder."""
+
+    def __init__(self, folder: Path, group: ProcessGroup) -> None:
+        self.folder, self.group = folder, group
+        # They are opened read-write, so that opening does not wait for the other side.
+        self._requests, self._replies = (
+            os.open(folder / name, os.O_RDWR | os.O_NONBLOCK)
+            for name in (protocol.REQUESTS, protocol.REPLIES)
+        )
         self._unsent, self._received = bytearray(), bytearray()
         self._read_up_to = {protocol.STDOUT: 0, protocol.STDERR: 0}
-        (self._folder / protocol.STACK).touch()
-        (self._folder / protocol.STAGE).write_text("test")
-        python = [sys.executable, "-u", "-c", _BOOTSTRAP]
-        with (
-            (self._folder / protocol.STDOUT).open("ab") as stdout,
-            (self._folder / protocol.STDERR).open("ab") as stderr,
-        ):
-            self.group = ProcessGroup(
-                [*launcher, *python, str(self._folder), *sys_path],
-                scratch=self._folder,
-                cwd=cwd,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-            )
+
+    @staticmethod
+    def start(
+        sys_path: Sequence[str],
+        cwd: Path,
+        tool: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> "WorkerProcess":
+        folder = new_folder()
+        return WorkerProcess(folder, launch(folder, sys_path, cwd, tool, environment))
 
     def send(self, message: object) -> None:
         """Send a message without blocking. What the pipe cannot take now is sent in `receive`."""
@@ -116,7 +150,7 @@ class WorkerProcess:
 
     def request_stack(self) -> None:
         """Have a worker that is stuck write where it is."""
-        self.group.leader.send_signal(protocol.STACK_SIGNAL)
+        self.group.send_signal(protocol.STACK_SIGNAL)
         deadline, written = time.monotonic() + _STACK_WAIT_S, ""
         while time.monotonic() < deadline and (not written or written != self.stack()):
             written = self.stack()
@@ -124,22 +158,24 @@ class WorkerProcess:
 
     def stack(self) -> str:
         """Return the stack that the worker wrote when it crashed or was asked for it."""
-        return (self._folder / protocol.STACK).read_text("utf-8", "replace")
+        return (self.folder / protocol.STACK).read_text("utf-8", "replace")
 
     def stage(self) -> str:
-        return (self._folder / protocol.STAGE).read_text().strip()
+        return (self.folder / protocol.STAGE).read_text().strip()
+
+    def wait_for_end(self, timeout_s: float) -> None:
+        """Wait until a worker that was told to stop has nothing more to do."""
+        self.group.wait(timeout_s)
 
     def close(self) -> None:
         """Kill the worker and all that it started, and remove its files."""
         self.group.close()
+        self._close_pipes()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _close_pipes(self) -> None:
         os.close(self._requests)
         os.close(self._replies)
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _open_pipe(self, name: str) -> int:
-        os.mkfifo(self._folder / name)
-        # It is opened read-write, so that opening does not wait for the other side.
-        return os.open(self._folder / name, os.O_RDWR | os.O_NONBLOCK)
 
     def _write(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -149,7 +185,7 @@ class WorkerProcess:
         """Return a file's unread text up to `end`, without its middle if it is too long."""
         if end == self._read_up_to[name]:
             return ""
-        with (self._folder / name).open("rb") as file:
+        with (self.folder / name).open("rb") as file:
             start = self._read_up_to[name]
             end = max(start, os.fstat(file.fileno()).st_size if end is None else end)
             self._read_up_to[name] = end

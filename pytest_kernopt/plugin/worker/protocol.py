@@ -1,7 +1,8 @@
 """The messages between the controller and a worker, and the files that the two share.
 
 The controller sends `Start`, `Collect`, any number of `RunTest` and `Build`, and `Stop`. The
-messages from `AtBenchmark` on are for timing two workers in turns.
+messages from `AtBenchmark` on are for timing two workers in turns. A warm worker first gets
+`Prepare` from its keeper, and `Resume` from the controller.
 """
 
 import pickle
@@ -19,6 +20,10 @@ from pytest_kernopt.runs.gate.checkout import FilesUsed
 # These lie in the worker's folder. The pipes are named, since ncu stands between the processes.
 REQUESTS, REPLIES = "requests", "replies"
 STDOUT, STDERR, STACK, STAGE = "stdout", "stderr", "stack", "stage"
+# A warm worker makes this file once its session is over.
+STOPPED = "stopped"
+# In a tool's command, this stands for the worker's folder.
+FOLDER = "{worker}"
 # The controller is told of these. It reads any other stage from its file, and only after a loss.
 OFF_THE_CLOCK = ("build", "waiting")
 
@@ -31,8 +36,46 @@ _LENGTH = struct.Struct("<Q")
 TestKey = tuple[str, str]
 
 
+class Prepare(Record, frozen=True):
+    """A request to open the device and warm up, ahead of any session. The reply is `Ready`."""
+
+    gpu: int | None
+    under_tool: bool
+    # A file that has changed since this time makes the worker stale.
+    began_ns: int
+
+
+class Lent(Record, frozen=True):
+    """A keeper's first message to a controller."""
+
+    pid: int
+    folder: Path
+
+
+class Ended(Record, frozen=True):
+    """A keeper's second message, once its worker has ended."""
+
+    returncode: int
+
+
+class Resume(Record, frozen=True):
+    """What a warm worker must take on, that a cold one is started with."""
+
+    cwd: Path
+    sys_path: tuple[str, ...]
+    environment: dict[str, str]
+
+
+class Resumed(Record, frozen=True):
+    why_stale: str | None
+
+
+class Stopped(Record, frozen=True):
+    """A warm worker's last message. Its fixtures are torn down."""
+
+
 class Start(Record, frozen=True):
-    """The first message, which says how to open the device and how to start pytest."""
+    """The message that says how to open the device and how to start pytest."""
 
     args: tuple[str, ...]
     extra_args: tuple[str, ...]

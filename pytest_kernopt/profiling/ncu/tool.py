@@ -111,6 +111,12 @@ def export_page(ncu: str, report: Path, *options: str) -> str:
     return done.stdout
 
 
+def export_details(ncu: str, report: Path, pass_name: str) -> str:
+    """Return the report's details page, with only the sections of that pass."""
+    sections = PASSES[pass_name] if pass_name == "targeted" else ()
+    return export_page(ncu, report, "--page=details", *sections)
+
+
 def machine_fault(output: str) -> str | None:
     """Return the cause and remedy, if ncu's output shows that this machine cannot profile."""
     errors = [line for line in output.splitlines() if line.startswith("==ERROR==")]

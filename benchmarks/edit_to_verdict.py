@@ -1,0 +1,151 @@
+"""Times the wait from an edit to its verdict, against the cost of starting torch and CUDA.
+
+Each edit changes a constant of a Triton RMS norm, so that it is compiled anew. A session checks two
+test shapes and a benchmark shape, times the last against the best so far, and records the iteration.
+No other pytest plugin is loaded. It needs a GPU. Name parts to run only those.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+REFERENCE = """
+import torch
+
+def generate_input(rows, columns, seed):
+    return torch.randn(rows, columns, device="cuda").bfloat16(), torch.randn(columns, device="cuda").bfloat16()
+
+def ref_kernel(data):
+    x, weight = data[0].float(), data[1].float()
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * weight).bfloat16()
+"""
+TASK = """
+tests: [{rows: 16, columns: 2560, seed: 1}, {rows: 64, columns: 4096, seed: 2}]
+benchmarks: [{rows: 4096, columns: 4096, seed: 3}]
+"""
+KERNEL = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def normalise(x, weight, y, columns, BLOCK: tl.constexpr):
+    at, start = tl.arange(0, BLOCK), tl.program_id(0) * columns
+    values = tl.load(x + start + at, at < columns, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / columns + {epsilon!r})
+    tl.store(y + start + at, values * scale * tl.load(weight + at, at < columns), at < columns)
+
+def custom_kernel(data):
+    x, weight = data
+    y = torch.empty_like(x)
+    normalise[(len(x),)](x, weight, y, x.shape[1], 4096, num_warps=8)
+    return y
+"""
+SUM = Path(__file__).parents[1] / "examples/sum"
+PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "pytest_kernopt.plugin", "-p", "benchmark")
+KERNOPT = (sys.executable, "-m", "pytest_kernopt")
+START = "import torch; torch.zeros(1, device='cuda'); torch.cuda.synchronize()"
+WARM = "--kernopt-warm"
+
+
+def seconds_of(*command: str, folder: Path | None = None) -> float:
+    began = time.perf_counter()
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode or "it ran cold" in done.stdout:
+        sys.exit(f"{' '.join(command)}\n{done.stdout}{done.stderr}")
+    return time.perf_counter() - began
+
+
+def new_problem(folder: Path) -> Path:
+    folder.mkdir()
+    (folder / "reference.py").write_text(REFERENCE)
+    (folder / "task.yml").write_text(TASK)
+    return folder
+
+
+def edit_and_wait(folder: Path, *options: str) -> float:
+    (folder / "kernel.py").write_text(KERNEL.format(epsilon=1e-6 * (1 + random.random() / 100)))
+    return seconds_of(*PYTEST, "--kernel=kernel.py", *options, folder=folder)
+
+
+def wait_for_servers() -> None:
+    """Wait as an author who thinks would, until each server has replaced its last worker."""
+    while True:
+        status = subprocess.check_output([*KERNOPT, "serve", "--status", "--json"])
+        if not any(one["starting"] or one["busy"] for one in json.loads(status)["servers"]):
+            return
+
+
+def median_of(measure: Callable[[], float], count: int) -> float:
+    """Return the median time. A first session, which fills the caches, does not count."""
+    times = []
+    for _ in range(count + 1):
+        wait_for_servers()
+        times.append(measure())
+    return statistics.median(times[1:])
+
+
+def authors(root: Path, count: int, seconds: float) -> str:
+    """Have several authors edit at once. Their versions are equally fast, so each should tie."""
+    folders = [new_problem(root / f"author{number}") for number in range(count)]
+
+    def work(folder: Path) -> int:
+        return next(
+            n
+            for n in itertools.count(1)
+            if edit_and_wait(folder, WARM) and time.monotonic() > until
+        )
+
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(lambda folder: edit_and_wait(folder, WARM), folders))
+        began = time.monotonic()
+        until = began + seconds
+        verdicts = sum(pool.map(work, folders))
+    manifests = (
+        json.loads(path.read_text()) for path in root.glob("author*/*/*/run_manifest.json")
+    )
+    reasons = [one["strategy"]["reason"] for run in manifests for one in run["iterations"]]
+    false = sum(reason in ("faster", "slower", "lower_mean") for reason in reasons)
+    rate = 60 * verdicts / (time.monotonic() - began)
+    return f"{count} authors: {rate:.0f} verdicts a minute; {false} of {verdicts} are false"
+
+
+def main() -> None:
+    parts = ("warm", "cold", "sum", "ncu", "authors")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts), default=parts)
+    parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=60, help="how long the authors work")
+    options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", KERNOPT_SERVER_OWNER=str(os.getpid()))
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        norm, total = new_problem(root / "norm"), shutil.copytree(SUM, root / "sum")
+        start_s = median_of(lambda: seconds_of(sys.executable, "-c", START), min(3, options.repeat))
+        print(f"starting torch and CUDA: {start_s:.2f} s", flush=True)
+        on_sum = (*PYTEST, "--kernel=sum.py", WARM)
+        measures = {
+            "cold": lambda: edit_and_wait(norm),
+            "warm": lambda: edit_and_wait(norm, WARM),
+            "sum": lambda: seconds_of(*on_sum, folder=total),
+            "ncu": lambda: seconds_of(*on_sum, "--ncu", folder=total),
+        }
+        for part in filter(options.parts.__contains__, measures):
+            taken_s = median_of(measures[part], options.repeat)
+            print(f"{part}: {taken_s:.2f} s, {taken_s / start_s:.2f} times that", flush=True)
+        if "authors" in options.parts:
+            print(authors(root, 8, options.seconds))
+
+
+if __name__ == "__main__":
+    main()
