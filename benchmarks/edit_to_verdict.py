@@ -1,7 +1,7 @@
 """Times the wait from an edit to its verdict, against the cost of starting torch and CUDA.
 
 Each edit changes a constant of a Triton RMS norm, so that it is compiled anew. A session checks two
-test shapes and a benchmark shape, times the last against the best so far, and records the iteration.
+test shapes and a benchmark shape, times the last against the best so far, and records the result.
 No other pytest plugin is loaded. It needs a GPU. Name parts to run only those.
 """
 
@@ -24,7 +24,8 @@ REFERENCE = """
 import torch
 
 def generate_input(rows, columns, seed):
-    return torch.randn(rows, columns, device="cuda").bfloat16(), torch.randn(columns, device="cuda").bfloat16()
+    x, weight = torch.randn(rows, columns, device="cuda"), torch.randn(columns, device="cuda")
+    return x.bfloat16(), weight.bfloat16()
 
 def ref_kernel(data):
     x, weight = data[0].float(), data[1].float()
