@@ -46,7 +46,9 @@ def resume(request: "Resume", began_ns: int) -> str | None:
 
 def _changed_file(began_ns: int) -> str | None:
     """Name an imported file, or a folder of packages, that has changed since the server began."""
-    loaded = filter(None, map(file_of_module, list(sys.modules.values())))
+    files = {name: file_of_module(module) or "" for name, module in list(sys.modules.items())}
+    # An extension that stands in no package was built as we ran, as Triton's launchers are.
+    loaded = (file for name, file in files.items() if "." in name or file.endswith(".py"))
     installed = (place for place in sys.path if place.endswith(("site-packages", "dist-packages")))
     for path in filter(os.path.isabs, (*filter(os.path.isdir, installed), *loaded)):
         try:
