@@ -13,10 +13,12 @@ from typing import NoReturn
 
 from pytest_kernopt.cli import (
     analyze,
+    cache,
     docs,
     doctor,
     github,
     init,
+    mcp,
     memory,
     optimize,
     replay,
@@ -27,22 +29,11 @@ from pytest_kernopt.cli import (
 from pytest_kernopt.core import errors
 from pytest_kernopt.core.text import printable
 
-_COMMANDS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (
-        doctor,
-        init,
-        analyze,
-        docs,
-        optimize,
-        replay,
-        memory,
-        report,
-        serve,
-        skills,
-        github,
-    )
-}
+_MODULES = (
+    *(doctor, init, analyze, docs, optimize, replay, memory, report),
+    *(serve, cache, mcp, skills, github),
+)
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,7 +77,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         module.declare(command)
-        if module is not github:
+        if module not in (github, mcp):
             command.add_argument("--json", action="store_true", help="print the result as JSON")
     options, others = parser.parse_known_args(arguments)
     if "for_pytest" in options:

@@ -18,6 +18,7 @@ import pytest
 
 from pytest_kernopt.backends.device import open_device
 from pytest_kernopt.backends.lock import lock_of
+from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device, plain_value, to_plain
 from pytest_kernopt.core.settings import VariationPlan
@@ -218,6 +219,7 @@ class Controller(SessionOwner):
         config, settings = self._config, settings_of(self._config)
         if settings.isolate:
             self._isolated_runner().plan(items)
+        cache.trim(cache.limit_bytes())  # The worker is still starting.
         gate = gating.open_gate(config, self._sys_path, items)
         # It is imported only now, while the worker is busy importing torch.
         from pytest_kernopt.plugin.stages.ending import FollowUp

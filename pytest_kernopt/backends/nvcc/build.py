@@ -132,7 +132,7 @@ def build(
     linked = toolchain.hash_named_files(options.nvcc_flags)
     key = cache.digest(sources.hash, nvcc, flags, environment, _EPILOGUE, linked)
     _refuse_misread_headers(path, sources)
-    folder = cache.cache_root() / cache.CUDA_BUILDS / key
+    folder = cache.entry(cache.CUDA_BUILDS, key)
     if re.search(r'["$`\\,]', str(folder)):
         raise SetupError(f"nvcc cannot build in {folder}. Set {cache.VARIABLE} to a plainer path.")
     try:

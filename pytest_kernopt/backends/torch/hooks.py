@@ -44,7 +44,7 @@ class Extensions:
         """Give a candidate its own build folder, as torch would mix up extensions of one name."""
         if not self._user_chose_folder:
             key = cache.digest(candidate, self._device.torch_version, sys.version)
-            os.environ[_FOLDER_VARIABLE] = str(cache.cache_root() / "extensions" / key)
+            os.environ[_FOLDER_VARIABLE] = str(cache.entry(cache.EXTENSIONS, key))
         if not self._installed:  # This waits until it is needed, as the import is slow.
             self._installed = True
             EXTENSION_BUILDS.wrap("torch.utils.cpp_extension:_jit_compile", self._compile)

@@ -132,5 +132,5 @@ class _Borrowed(process.WorkerProcess):
     def close(self) -> None:
         if not process.has_stopped(self.folder):
             self.group.close()
-        self._close_pipes()
+        self._close_files()
         self._keeper.connection.close()

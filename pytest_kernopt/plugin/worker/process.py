@@ -96,6 +96,9 @@ class WorkerProcess:
             os.open(folder / name, os.O_RDWR | os.O_NONBLOCK)
             for name in (protocol.REQUESTS, protocol.REPLIES)
         )
+        # They are opened now, since the folder goes if a warm worker's keeper is killed.
+        names = (protocol.STDOUT, protocol.STDERR, protocol.STACK, protocol.STAGE)
+        self._files = {name: (folder / name).open("rb", buffering=0) for name in names}
         self._unsent, self._received = bytearray(), bytearray()
         self._read_up_to = {protocol.STDOUT: 0, protocol.STDERR: 0}
 
@@ -158,10 +161,10 @@ class WorkerProcess:
 
     def stack(self) -> str:
         """Return the stack that the worker wrote when it crashed or was asked for it."""
-        return (self.folder / protocol.STACK).read_text("utf-8", "replace")
+        return self._whole(protocol.STACK)
 
     def stage(self) -> str:
-        return (self.folder / protocol.STAGE).read_text().strip()
+        return self._whole(protocol.STAGE).strip()
 
     def wait_for_end(self, timeout_s: float) -> None:
         """Wait until a worker that was told to stop has nothing more to do."""
@@ -170,12 +173,18 @@ class WorkerProcess:
     def close(self) -> None:
         """Kill the worker and all that it started, and remove its files."""
         self.group.close()
-        self._close_pipes()
+        self._close_files()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _close_pipes(self) -> None:
+    def _close_files(self) -> None:
         os.close(self._requests)
         os.close(self._replies)
+        for file in self._files.values():
+            file.close()
+
+    def _whole(self, name: str) -> str:
+        self._files[name].seek(0)
+        return self._files[name].read().decode("utf-8", "replace")
 
     def _write(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -185,16 +194,16 @@ class WorkerProcess:
         """Return a file's unread text up to `end`, without its middle if it is too long."""
         if end == self._read_up_to[name]:
             return ""
-        with (self.folder / name).open("rb") as file:
-            start = self._read_up_to[name]
-            end = max(start, os.fstat(file.fileno()).st_size if end is None else end)
-            self._read_up_to[name] = end
-            file.seek(start)
-            if (excess := end - start - MAX_OUTPUT_BYTES) <= 0:
-                return file.read(end - start).decode("utf-8", "replace")
-            head = file.read(MAX_OUTPUT_BYTES // 2)
-            file.seek(excess, os.SEEK_CUR)
-            tail = file.read(MAX_OUTPUT_BYTES // 2)
+        file = self._files[name]
+        start = self._read_up_to[name]
+        end = max(start, os.fstat(file.fileno()).st_size if end is None else end)
+        self._read_up_to[name] = end
+        file.seek(start)
+        if (excess := end - start - MAX_OUTPUT_BYTES) <= 0:
+            return file.read(end - start).decode("utf-8", "replace")
+        head = file.read(MAX_OUTPUT_BYTES // 2)
+        file.seek(excess, os.SEEK_CUR)
+        tail = file.read(MAX_OUTPUT_BYTES // 2)
         shortened = head + f"\n[{excess:,} bytes left out]\n".encode() + tail
         return shortened.decode("utf-8", "replace")
 

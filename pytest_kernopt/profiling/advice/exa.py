@@ -1,4 +1,4 @@
-"""Searches the web through Exa's MCP server. No other module uses the `mcp` SDK."""
+"""Searches the web through Exa's MCP server."""
 
 import asyncio
 import importlib.util

@@ -163,7 +163,7 @@ def write_sweep_copies(kernel: Path, limit: int) -> dict[str, Path]:
         pairs = zip(tunable.assignments(setting), values, strict=True)
         return ",".join(assignment for assignment, listed in pairs if len(listed) > 1)
 
-    folder = cache.cache_root() / layout.SWEEPS / cache.digest(str(kernel), sources.hash)
+    folder = cache.entry(cache.SWEEPS, cache.digest(str(kernel), sources.hash))
     settings = dict.fromkeys([tunable.setting, *itertools.product(*values)])
     copies = {}
     try:

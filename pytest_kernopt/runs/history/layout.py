@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
+from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import holds, read_limited, read_record, write_bytes
 from pytest_kernopt.core.sources import Sources, read_sources
@@ -29,8 +30,8 @@ RESULT = "benchmark_result.json"
 SUMMARY = "iteration_summary.md"
 PROPOSAL = "optimization_proposal.md"
 FULL_REPORT = "full.ncu-rep"
-# The cache has this folder for the sweeps' copies, and each sweep a file that names the original.
-SWEEPS, SWEPT = "sweeps", "original"
+# A sweep's folder in the cache has this file, which names the original.
+SWEPT = "original"
 _MAX_PATH_BYTES = 1 << 20
 _SOURCE_TREE = "sources"
 _REGISTERS_OPERATORS = re.compile(rb"torch\.library|\b(custom_op|triton_op|TORCH_LIBRARY)")
@@ -122,7 +123,7 @@ def home_of(kernel: Path) -> Path:
 def original_of(kernel: Path) -> Path | None:
     """Return the user's file that a run's or a sweep's copy began with, if it is still there."""
     for folder in kernel.parents:
-        if folder.parent.name == SWEEPS:
+        if folder.parent.name == cache.SWEEPS:
             with contextlib.suppress(SetupError):
                 original = Path(os.fsdecode(read_limited(folder / SWEPT, _MAX_PATH_BYTES)))
                 return original if os.path.isfile(original) else None
