@@ -41,6 +41,7 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from pytest_kernopt.plugin.warm.server import main; main(*sys.argv[1:3])"
 )
+_MOST_OF_A_PURPOSE = 3
 _START_WAIT_S, _REPLY_WAIT_S, _POLL_S = 60.0, 60.0, 0.01
 
 
@@ -107,8 +108,10 @@ class Server:
             sorted(os.sched_getaffinity(0)),
             list(map(resource.getrlimit, _LIMITS)),
             umask,
+            _folder_of_relative_paths(),
         )
-        return cls(folder() / cache.digest(conditions, purpose.gpu, purpose.tool))
+        family = cache.digest(purpose.gpu, purpose.tool, os.environ.get(OWNER_VARIABLE))
+        return cls(folder() / f"{family}-{cache.digest(conditions)}")
 
     @property
     def log(self) -> Path:
@@ -152,13 +155,14 @@ class Server:
         with self.locked():
             if self.is_running():
                 return
+            self._stop_unused_relatives()
             arguments = str(self.base), msgspec.json.encode(purpose).decode()
             places = map(os.path.abspath, sys_path)
             with self.log.open("wb") as log:
                 process = subprocess.Popen(
                     [sys.executable, "-u", "-c", _BOOTSTRAP, *arguments, *places],
                     env=_with_absolute_folder(os.environ),
-                    cwd=self.base.parent,
+                    cwd=_folder_of_relative_paths() or self.base.parent,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -192,6 +196,17 @@ class Server:
             ) from None
         return msgspec.json.decode(reply, type=Status) if reply else None
 
+    def _stop_unused_relatives(self) -> None:
+        """Bound the servers of one purpose, since a variable may differ in every session."""
+        family = self.base.name.partition("-")[0]
+        relatives = [other for other in all_servers() if other.base.name.startswith(family)]
+        if len(relatives) < _MOST_OF_A_PURPOSE:
+            return
+        found = ((other, other.ask(STATUS)) for other in relatives)
+        idle = {other: now.ends_in_s for other, now in found if now and now.served and not now.busy}
+        for other in sorted(idle, key=idle.__getitem__, reverse=True)[_MOST_OF_A_PURPOSE - 1 :]:
+            other.ask(STOP)
+
     @contextlib.contextmanager
     def _short_path(self, kind: str) -> Iterator[str]:
         """Yield a socket's path within the 108 bytes that an address may have."""
@@ -205,6 +220,13 @@ class Server:
 def all_servers() -> list[Server]:
     """Return the servers that are running, or were killed."""
     return [Server(path.with_suffix("")) for path in sorted(folder().glob(f"*.{COMMANDS}"))]
+
+
+def _folder_of_relative_paths() -> str | None:
+    """Return the current folder, if a variable such as LD_PRELOAD names something from there."""
+    values = (value for name, value in os.environ.items() if not is_passing(name))
+    parts = (part for value in values for part in value.split(os.pathsep))
+    return os.getcwd() if any(os.path.exists(one) for one in parts if one[:1] != "/") else None
 
 
 def _with_absolute_folder(environment: Mapping[str, str]) -> dict[str, str]:

@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from conftest import STEADY
+from pytest_kernopt.cli.optimizer.tools import Tools
+from pytest_kernopt.core.errors import SetupError
 
 mcp = pytest.importorskip("mcp")
 
@@ -56,3 +58,8 @@ def test_a_client_drives_a_run(project, tmp_path_factory):
             assert [entry["name"] for entry in found["entries"]] == ["triton/split_k"]
 
     asyncio.run(drive())
+    restarted = Tools(project.path, ())
+    assert len(restarted.history("double.py")["iterations"]) == 3
+    project.write("other.py", "")
+    with pytest.raises(SetupError, match="has no run yet"):
+        restarted.history("other.py")

@@ -13,6 +13,7 @@ import pytest
 
 from pytest_kernopt.core import servers
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.plugin.worker import preparing
 
 QUICK = ("--kernopt-warm", "--kernopt-checks-off=all", "--kernopt-repeat=5", "--kernopt-warmup=0")
 COLD = "note: it ran cold*"
@@ -63,11 +64,13 @@ def test_each_session_starts_clean_and_sees_every_edit(warm, monkeypatch):
     warm.write(
         "test_it.py",
         """
-        import os, pytest, torch, helper
+        import os, pathlib, pytest, torch, helper
+        SEED = torch.initial_seed()
 
         def test_it(kernel):
             print("seen", helper.VALUE, os.environ["PYTEST_OWN"], hasattr(torch, "trace_of_us"))
             torch.trace_of_us = True
+            pathlib.Path(f"seed{SEED}").touch()
             kernel.check()
         """,
     )
@@ -77,6 +80,7 @@ def test_each_session_starts_clean_and_sees_every_edit(warm, monkeypatch):
         result = warm.run("--kernel=double.py", *QUICK)
         result.stdout.fnmatch_lines([f"seen {value} own{value} False", "*1 passed*"])
         result.stdout.no_fnmatch_line(COLD)
+    assert len(list(warm.path.glob("seed*"))) == 2
     reference = warm.path / "reference.py"
     reference.write_text(reference.read_text().replace("* 2", "* 2.5"))
     warm.run("--kernel=double.py", *QUICK).assert_outcomes(failed=1)
@@ -151,6 +155,60 @@ def test_only_passing_variables_may_differ(tmp_path, monkeypatch):
     assert servers.Server.suited_to(servers.Purpose(gpu=1)) != usual
     monkeypatch.setenv("ANY_LIBRARYS_SWITCH", "1")
     assert servers.Server.suited_to(servers.Purpose()) != usual
+
+
+def test_a_relative_path_in_a_variable_ties_a_server_to_its_folder(tmp_path, monkeypatch):
+    def server_in(name):
+        (tmp_path / name / "lib").mkdir(parents=True, exist_ok=True)
+        monkeypatch.chdir(tmp_path / name)
+        return servers.Server.suited_to(servers.Purpose())
+
+    monkeypatch.setenv("KERNOPT_LOCK_DIR", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert server_in("one") == server_in("other")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:lib")
+    assert server_in("one") != server_in("other")
+
+
+def test_a_new_module_that_hides_an_imported_one(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    began_ns = tmp_path.stat().st_ctime_ns
+    (tmp_path / "helper.py").touch()
+    assert preparing._hidden_module(sys.path, began_ns) is None
+    (tmp_path / "pluggy.py").touch()
+    assert preparing._hidden_module(sys.path, began_ns) == f"{tmp_path} has a pluggy of its own"
+
+
+def test_a_kernel_that_switches_triton_runs_cold(warm):
+    warm.write("switch.py", 'import os\nos.environ["TRITON_DEBUG"] = "1"')
+    warm.write("double.py", "import switch\ndef custom_kernel(data): return 2 * data")
+    result = warm.run("--kernel=double.py", *QUICK)
+    result.stdout.fnmatch_lines([f"{COLD}switch.py names TRITON_DEBUG*", "*1 passed*"])
+    assert servers.all_servers() == []
+
+
+def test_servers_do_not_pile_up(warm, monkeypatch):
+    for number in range(4):
+        monkeypatch.setenv("DIFFERS_EACH_TIME", str(number))
+        warm.run("--kernel=double.py", *QUICK).stdout.no_fnmatch_line(COLD)
+    assert len(statuses()) == 3
+
+
+def test_a_slow_test_says_where_its_time_goes(project):
+    project.doubling().write("task.yml", "tests: [{rows: 2, columns: 2, seed: 1}]")
+    project.write(
+        "conftest.py",
+        "from pytest_kernopt.plugin.worker import progress\nprogress._QUIET_TEST_S = 2.5",
+    )
+    slowly = """
+import time
+quickly = generate_input
+def generate_input(rows, columns, seed): return time.sleep(3) or quickly(rows, columns, seed)
+"""
+    reference = project.path / "reference.py"
+    reference.write_text(reference.read_text() + slowly)
+    result = project.run("--kernel=double.py", *QUICK[1:])
+    result.stdout.fnmatch_lines(["kernopt: test_* has run for ? s: ? s in the reference or its*"])
 
 
 def test_a_folder_that_others_can_enter_is_refused(tmp_path, monkeypatch):

@@ -73,4 +73,5 @@ class HelperKernels:
 
 
 def current_stream() -> int:
-    return int(torch.cuda.current_stream().cuda_stream)
+    # With no device named, torch takes several times as long to look one up.
+    return int(torch.cuda.current_stream(torch.cuda.current_device()).cuda_stream)

@@ -8,6 +8,7 @@ from pytest_kernopt.core.records import GpuState
 
 # These are from nvml.h. Being idle, or held at a clock that somebody chose, is no throttling.
 _SM_CLOCK, _MEMORY_CLOCK = 1, 2
+_EXCLUSIVE_PROCESS = 3
 _THROTTLES = {
     "power": 0x4 | 0x80,
     "heat": 0x20 | 0x40,
@@ -42,6 +43,12 @@ def only_model() -> str | None:
     except nvml.NVMLError:
         return None
     return names.pop() if len(names) == 1 else None
+
+
+def has_exclusive_gpu() -> bool:
+    """Return whether some GPU of the machine admits only one process at a time."""
+    gpus = (_ask("nvmlDeviceGetHandleByIndex", n) for n in range(_ask("nvmlDeviceGetCount") or 0))
+    return any(_ask("nvmlDeviceGetComputeMode", gpu) == _EXCLUSIVE_PROCESS for gpu in gpus if gpu)
 
 
 def other_processes(uuid: str) -> int | None:

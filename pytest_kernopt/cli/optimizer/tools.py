@@ -132,10 +132,13 @@ class Tools:
         path = self._inside(kernel)
         if report := self._reports.get(path):
             return StoredRun.read(Path(report.run)), Path(report.memory)
-        runs = layout.home_of(path).parent / layout.RUNS
-        if not (found := layout.runs_newest_first(runs)):
-            raise SetupError(f"{kernel} has no run yet. Evaluate it first.")
-        return StoredRun.read(found[0]), runs / layout.MEMORY
+        home = layout.home_of(path)
+        runs = home.parent / layout.RUNS
+        for run in map(StoredRun.read, layout.runs_newest_first(runs)):
+            names = ((Path(one.kernel_path).stem, one.iteration) for one in run.iterations)
+            if any(stem in (home.stem, f"{home.stem}_v{number}") for stem, number in names):
+                return run, runs / layout.MEMORY
+        raise SetupError(f"{kernel} has no run yet. Evaluate it first.")
 
     def _best(self, run: StoredRun) -> dict[str, Any] | None:
         if (best := run.manifest.best) is None:

@@ -35,6 +35,7 @@ from pytest_kernopt.plugin.options import ENVIRONMENT
 from pytest_kernopt.plugin.worker import client, protocol
 from pytest_kernopt.plugin.worker.client import Worker, WorkerLost
 from pytest_kernopt.plugin.worker.process import WorkerProcess
+from pytest_kernopt.plugin.worker.progress import announcing_wait
 from pytest_kernopt.runs.gate.checkout import Commit, Overlay, lay_out
 from pytest_kernopt.runs.gate.verdicts import Measured, marks_of
 
@@ -263,7 +264,7 @@ class CommitTiming:
             raise NoBaseline(f"its inputs were {theirs.inputs}, and are {ours.inputs}")
         max_time_s = benchmarks.sampling_for(item, settings_of(self._config)).max_time_s
         lock = lock_of(device.uuid)
-        lock.waiting = lambda: client.announcing_wait(self._config)
+        lock.waiting = lambda: announcing_wait(self._config)
         with lock.alone():
             now, before = _in_turns(current, old, case.timing, 2 * max_time_s)
         return Measured(

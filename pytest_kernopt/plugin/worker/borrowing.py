@@ -2,20 +2,26 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from pytest_kernopt.backends.nvidia import nvml
 from pytest_kernopt.core import servers
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.programs import ProcessGroup
 from pytest_kernopt.core.servers import Purpose, Server
+from pytest_kernopt.core.settings import Settings
+from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.plugin.worker import process, protocol
 
 # A worker that starts may have to wait for the device, as a cold one would.
 _WAIT_S = 180.0
+# Triton reads these as it is imported, which a warm worker has done already.
+_EARLY_SWITCH = re.compile(rb"TRITON_(INTERPRET|DEBUG|INSTRUMENTATION_MODE)\b")
 
 
 class NoWarmWorker(Exception):
@@ -30,6 +36,8 @@ def borrow(purpose: Purpose, sys_path: Sequence[str], cwd: Path) -> process.Work
     try:
         server = Server.suited_to(purpose)
         if (connection := server.connect(servers.WORKERS)) is None:
+            if nvml.has_exclusive_gpu():
+                raise NoWarmWorker("a GPU in exclusive-process mode has no room for spare workers")
             was_killed = server.socket_file(servers.COMMANDS).exists() and not server.is_running()
             server.start(purpose, sys_path)
             if was_killed:
@@ -43,6 +51,15 @@ def borrow(purpose: Purpose, sys_path: Sequence[str], cwd: Path) -> process.Work
     except (SetupError, OSError) as error:
         raise NoWarmWorker(str(error).rstrip(".")) from None
     return worker
+
+
+def refuse_early_switches(settings: Settings) -> None:
+    """Raise NoWarmWorker if a kernel may set a variable too late for a warm worker."""
+    for kernel in settings.every_kernel:
+        with contextlib.suppress(SetupError):  # The preflight tells of an unreadable file.
+            for name, source in read_sources(kernel).files.items():
+                if found := _EARLY_SWITCH.search(source):
+                    raise NoWarmWorker(f"{name} names {found[0].decode()}, which Triton reads once")
 
 
 def is_running(purpose: Purpose) -> bool:

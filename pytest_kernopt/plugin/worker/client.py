@@ -8,7 +8,6 @@ import contextlib
 import math
 import signal
 import sys
-import threading
 import time
 import uuid
 import warnings
@@ -23,20 +22,19 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device, Fault
 from pytest_kernopt.core.servers import Purpose
 from pytest_kernopt.core.settings import Trial, VariationPlan
-from pytest_kernopt.plugin import benchmarks, internals, reports, xdist
+from pytest_kernopt.plugin import benchmarks, internals, reports
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.worker import borrowing, process, protocol
+from pytest_kernopt.plugin.worker.progress import announcing_slow_test, announcing_wait
 
 Reply = TypeVar("Reply")
 
 _STOP_WAIT_S = 20.0
 _MIN_START_WAIT_S = 120.0
-_QUIET_WAIT_S = 3.0
 # The out-of-memory killer, a scheduler or a person sends these, so they say nothing of the kernel.
 _SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
 # This has a line for each reason why a session that asked for a warm worker got none.
 COLD_STARTS = pytest.StashKey[dict[str, None]]()
-_HAS_TOLD_OF_WAIT = pytest.StashKey[bool]()
 
 
 class WorkerLost(Exception):
@@ -218,6 +216,7 @@ def start_worker(
     start, cwd = start_message(config, under_tool=bool(tool)), config.invocation_params.dir
     if settings_of(config).warm and may_be_warm:
         try:
+            borrowing.refuse_early_switches(settings_of(config))
             with announcing_wait(config, "the warm server, which is starting a worker"):
                 warm = borrowing.borrow(purpose_of(config, tool), sys_path, cwd)
             return Worker(config, start, warm)
@@ -254,31 +253,6 @@ def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.S
     )
 
 
-@contextlib.contextmanager
-def announcing_wait(
-    config: pytest.Config, what: str = "another session that is using the device"
-) -> Iterator[None]:
-    """Say once in a session what it waits for, if the wait is long.
-
-    An xdist node says nothing, since it waits for the other nodes anyway.
-    """
-    reporter = config.pluginmanager.get_plugin("terminalreporter")
-    if reporter is None or xdist.is_node(config) or _HAS_TOLD_OF_WAIT in config.stash:
-        yield
-        return
-
-    def tell() -> None:
-        config.stash[_HAS_TOLD_OF_WAIT] = True
-        reporter.write(f"\nkernopt: waiting for {what} ", flush=True)
-
-    timer = threading.Timer(_QUIET_WAIT_S, tell)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
 def files_of(items: Sequence[pytest.Item]) -> list[str]:
     """Return the files that a worker must collect to find these items."""
     files = (
@@ -311,8 +285,9 @@ def run_in_worker(
     output = _Output(config)
     phase: reports.Phase = "setup"
     phase_began = time.monotonic()
+    request = run_request(item, nextitem, timeout_s, rerun, variations)
     try:
-        for message in worker.run(run_request(item, nextitem, timeout_s, rerun, variations)):
+        for message in _announced(worker, item, request):
             if isinstance(message, protocol.Report):
                 report = config.hook.pytest_report_from_serializable(
                     config=config,
@@ -337,6 +312,11 @@ def run_in_worker(
             report = reports.make_report(item, "teardown")
             output.add(report, ("", ""))
             yield report
+
+
+def _announced(worker: Worker, item: pytest.Item, request: protocol.RunTest) -> Iterator[object]:
+    with announcing_slow_test(item.config, item.name, worker.process.stage):
+        yield from worker.run(request)
 
 
 class _Output:

@@ -32,15 +32,16 @@ def import_libraries() -> None:
 def resume(request: "Resume", began_ns: int) -> str | None:
     """Take on a session's folder, path and environment. Return why this worker is stale, if so."""
     os.chdir(request.cwd)
-    if why := _changed_file(began_ns) or _hidden_module(request.sys_path):
+    if why := _changed_file(began_ns) or _hidden_module(request.sys_path, began_ns):
         return why
     sys.path[:] = request.sys_path
     sys.path_importer_cache.clear()
     for name in list(filter(servers.is_passing, os.environ)):
         del os.environ[name]
     os.environ.update(request.environment)
-    if numpy_random := sys.modules.get("numpy.random"):  # A fork repeats its parent's numbers.
-        numpy_random.seed()
+    for name in ("torch", "numpy.random"):  # A fork repeats its parent's numbers.
+        if name in sys.modules:
+            sys.modules[name].seed()
     return None
 
 
@@ -62,10 +63,11 @@ def _changed_file(began_ns: int) -> str | None:
     return None
 
 
-def _hidden_module(sys_path: Sequence[str]) -> str | None:
+def _hidden_module(sys_path: Sequence[str], began_ns: int) -> str | None:
     """Name an imported module that the session's path would find elsewhere, or not at all."""
     ours, theirs = ({os.path.abspath(place) for place in one} for one in (sys.path, sys_path))
-    for place in theirs - ours:
+    changed = {one for one in theirs if os.path.isdir(one) and os.stat(one).st_ctime_ns >= began_ns}
+    for place in theirs - ours | changed:
         for name in _modules_in(place) & sys.modules.keys():
             file = file_of_module(sys.modules[name])
             # The controller has imported the standard library from its usual place too.

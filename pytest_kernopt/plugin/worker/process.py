@@ -183,8 +183,8 @@ class WorkerProcess:
             file.close()
 
     def _whole(self, name: str) -> str:
-        self._files[name].seek(0)
-        return self._files[name].read().decode("utf-8", "replace")
+        descriptor = self._files[name].fileno()  # Two threads may read, so no position is shared.
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode("utf-8", "replace")
 
     def _write(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_kernopt.backends.nvidia import nvml
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.worker import borrowing, client, protocol
 from pytest_kernopt.profiling.ncu import tool
@@ -34,6 +35,8 @@ class NcuWorkers:
         return self._settings.warm and borrowing.is_running(self._purpose)
 
     def start_ahead(self) -> None:
+        if not self.are_warm() and nvml.has_exclusive_gpu():
+            return
         if self._settings.warm:
             borrowing.start_ahead(self._purpose, self.sys_path)
         else:

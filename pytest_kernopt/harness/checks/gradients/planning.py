@@ -103,7 +103,11 @@ class Planner:
         if not self.is_demanded and not (requires_grad and spec.reference is not None):
             if declarations.gradients_named(forward):
                 raise NotComparable('no input requires grad. Pass on="gradients"')
-            if forward.compares_values and self._is_differentiable():
+            if (
+                forward.compares_values
+                and spec.modules[1] is not None
+                and self._is_differentiable()
+            ):
                 forward.remarks.note(
                     'the parameters\' gradients are checked only with on="gradients"'
                 )
