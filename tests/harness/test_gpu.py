@@ -1,5 +1,6 @@
 """The timer, the worker and ncu on a real GPU. Accuracy targets are in benchmarks/."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -152,9 +153,28 @@ def test_ncu_captures_one_warmed_call_of_the_candidate(project):
     for name in ("targeted", "full"):
         opened = subprocess.check_output(["ncu", "-i", folder / f"{name}.ncu-rep"], text=True)
         assert "Scheduler Statistics" in opened
-        assert ("Section: Source Counters" in opened) == (name == "full")
         assert "sum_blocks" in (folder / f"{name}_summary.txt").read_text()
-        assert "Occupancy" in (folder / f"{name}_details.txt").read_text()
+        details = (folder / f"{name}_details.txt").read_text()
+        assert "Occupancy" in details
+        assert ("Section: Source Counters" in details) == (name == "full")
+
+
+@pytest.mark.needs_ncu
+def test_ncu_warm_and_with_the_targeted_sections_alone(project, monkeypatch):
+    monkeypatch.setenv("KERNOPT_SERVER_OWNER", str(os.getpid()))
+    project.example("sum").write("task.yml", "benchmarks: [{size: 52428800, seed: 1}]")
+    (project.path / "test_sum.py").unlink()
+    try:
+        result = project.run(
+            "--kernel=sum.py", "--ncu", "--kernopt-warm", "--kernopt-ncu-set=targeted"
+        )
+    finally:
+        project.kernopt("serve", "--stop")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["  sum_in_order: dram_bound*"])
+    result.stdout.no_fnmatch_line("note: it ran cold*")
+    folder = project.runs()[0] / "iter_v0"
+    assert [path.name for path in folder.glob("*.ncu-rep")] == ["targeted.ncu-rep"]
 
 
 @pytest.mark.needs_ncu
