@@ -107,7 +107,7 @@ def test_what_the_timer_counts(project):
     result.stdout.fnmatch_lines_random(
         [
             "*timed calls launched nothing on the GPU*",
-            "case * device time * host time * reference * speedup",
+            "case * device time * host time * reference * speedup * peak memory*",
             "note: test_waiting_for_the_gpu_is_noted: the call waits for the GPU*",
             "note: *no speedup, as the reference launches nothing on the GPU",
         ]
