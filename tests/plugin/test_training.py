@@ -226,6 +226,23 @@ def test_a_run_keeps_to_its_mode(project):
     result.stderr.fnmatch_lines(["*differs in its mode*"])
 
 
+def test_only_a_module_is_told_of_its_unchecked_parameters(project):
+    project.write(
+        "test_it.py",
+        """
+        import torch
+        layer = torch.nn.Linear(8, 8)
+        def wraps(x): return x * torch.nn.Parameter(torch.full((8,), 2.0))
+        def test_module(kernopt): kernopt.case(layer, layer, inputs=lambda: torch.randn(8)).check()
+        def test_wraps(kernopt): kernopt.case(wraps, wraps, inputs=lambda: torch.randn(8)).check()
+        """,
+    )
+    for test, is_told in (("test_module", True), ("test_wraps", False)):
+        result = project.run(QUICK, "-k", test)
+        result.assert_outcomes(passed=1)
+        assert ("parameters' gradients are checked only" in result.stdout.str()) == is_told
+
+
 def test_the_command_line_checks_a_models_parameters(project):
     result = scaling(project, factor=-1).run(
         "--kernel=scale.py", "--kernopt-checks-on=gradients", QUICK
