@@ -12,14 +12,21 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import read_record
 from pytest_kernopt.core.records import Record, to_plain
 from pytest_kernopt.core.text import one_line
-from pytest_kernopt.profiling.advice.entries import Entry, all_entries, backend_in, named_in, search
+from pytest_kernopt.profiling.advice.entries import (
+    MAX_QUERY,
+    Entry,
+    all_entries,
+    backend_in,
+    named_in,
+    search,
+)
 from pytest_kernopt.profiling.diagnosis.comparison import longest_first
 from pytest_kernopt.profiling.diagnosis.text import FINDINGS_SHOWN
 from pytest_kernopt.runs.history import web_log
 from pytest_kernopt.runs.history.layout import RESULT, StoredRun, newest_run_here
 from pytest_kernopt.runs.history.records import Evaluation
 
-_ENTRIES_SHOWN, _MAX_QUERY = 4, 500
+_ENTRIES_SHOWN = 4
 
 
 class Answer(Record, frozen=True):
@@ -42,8 +49,8 @@ def run(options: argparse.Namespace) -> bool:
     query = " ".join(options.query).strip()
     if not query and options.run_dir is None:
         raise SetupError("give a query, such as `kernopt docs bank conflicts`, or --run-dir.")
-    if len(query) > _MAX_QUERY:
-        raise SetupError(f"the query is over {_MAX_QUERY} characters. Give a few keywords.")
+    if len(query) > MAX_QUERY:
+        raise SetupError(f"the query is over {MAX_QUERY} characters. Give a few keywords.")
     folder = options.run_dir or (newest_run_here() if options.web else None)
     iteration = StoredRun.read(folder).next_proposal.parent if folder else None
     backend = options.backend or backend_in(query) or _backend_of(iteration)
@@ -93,7 +100,7 @@ def _from_findings(evaluation: Evaluation, backend: str | None) -> dict[str, lis
 def _lines(answer: Answer, iteration: Path | None) -> list[str]:
     is_named = bool(named_in(answer.query))
     whole = answer.entries if is_named else answer.entries[:1]
-    lines = [] if is_named else [f"query: {one_line(answer.query, _MAX_QUERY)}", ""]
+    lines = [] if is_named else [f"query: {one_line(answer.query, MAX_QUERY)}", ""]
     lines += [f"[{entry.name}]\n{entry.text}" for entry in whole]
     lines += [f"also: {entry.name}: {entry.title}" for entry in answer.entries[len(whole) :]]
     if not answer.entries:

@@ -13,7 +13,7 @@ import stat
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -161,7 +161,6 @@ class Server:
             with self.log.open("wb") as log:
                 process = subprocess.Popen(
                     [sys.executable, "-u", "-c", _BOOTSTRAP, *arguments, *places],
-                    env=_with_absolute_folder(os.environ),
                     cwd=_folder_of_relative_paths() or self.base.parent,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -227,9 +226,3 @@ def _folder_of_relative_paths() -> str | None:
     values = (value for name, value in os.environ.items() if not is_passing(name))
     parts = (part for value in values for part in value.split(os.pathsep))
     return os.getcwd() if any(os.path.exists(one) for one in parts if one[:1] != "/") else None
-
-
-def _with_absolute_folder(environment: Mapping[str, str]) -> dict[str, str]:
-    """Return an environment in which the device's lock is the same from any folder."""
-    named = environment.get(FOLDER_VARIABLE)
-    return {**environment, FOLDER_VARIABLE: os.path.abspath(named)} if named else dict(environment)

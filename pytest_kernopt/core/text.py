@@ -98,6 +98,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def first_names(names: Sequence[str], most: int = 4) -> str:
+    """Return the first few names as a list in words, which shows if there are more."""
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+
+
 def align(rows: list[list[str]]) -> list[str]:
     """Return the rows as lines, with the first column aligned left and the others right."""
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))

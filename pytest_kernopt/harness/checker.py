@@ -32,7 +32,7 @@ from pytest_kernopt.harness.tensors import poison
 from pytest_kernopt.harness.tensors.bits import same_bits
 from pytest_kernopt.harness.tensors.cloning import snapshot, tensors_in
 from pytest_kernopt.harness.tensors.compare import identical
-from pytest_kernopt.harness.tensors.pairing import OUTPUT, OutputMap, leaves
+from pytest_kernopt.harness.tensors.pairing import OUTPUT, OutputMap, Pairing, leaves
 
 NON_DETERMINISTIC = "non-deterministic: the result varies from call to call, within tolerance"
 NOT_REPEATABLE = "the reference does not repeat its own result"
@@ -327,6 +327,12 @@ class Checker:
     def accepted(self, inputs: InputSet) -> OutputMap:
         """Return the first result that passed on these inputs. It is empty if none has."""
         return self._accepted.get(inputs, {})
+
+    def first_pairing(self) -> Pairing:
+        """Pair the result that passed on the first inputs with the reference's."""
+        accepted = self.accepted(self.first)
+        expected = self.reference_results.expected(self.first, tuple(accepted))
+        return self.comparer.pair(self.first, accepted, expected, convert=True)
 
     def is_stale(self, inputs: InputSet, returned: Any, arguments: Arguments) -> bool:
         """Return whether a wrong result is the very one that was right for other inputs."""

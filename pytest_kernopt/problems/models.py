@@ -12,11 +12,10 @@ from torch.nn.parameter import is_lazy
 from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.backends.torch.memory import SizeLimit
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
+from pytest_kernopt.core.text import first_names
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.tensors.bits import varies
 from pytest_kernopt.problems.format import required
-
-_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -63,18 +62,18 @@ def equalise(old: Seeded, new: Seeded) -> tuple[str, ...]:
     last = next((name for name in reversed(new_order) if varies(theirs[name])), None)
     is_in_step = drew_as_much or (last is not None and _has_same_values(ours[last], theirs[last]))
     if is_in_step and old_order == new_order:
-        return (f"ModelNew keeps its own values of {_some(differing)}",) if differing else ()
+        return (f"ModelNew keeps its own values of {first_names(differing)}",) if differing else ()
     notes = []
     for name in differing:
         ours[name].copy_(theirs[name])
     if differing:
         notes.append(
-            f"the seed gave ModelNew other weights, so Model's were copied: {_some(differing)}. "
-            "KernelBench's own runner does not copy"
+            "the seed gave ModelNew other weights, so Model's were copied: "
+            f"{first_names(differing)}. KernelBench's own runner does not copy"
         )
     if not drew_as_much and (unmatched := [name for name in theirs if name not in shared]):
         notes.append(
-            f"ModelNew draws other random numbers than Model, and has no {_some(unmatched)} "
+            f"ModelNew draws other random numbers than Model, and has no {first_names(unmatched)} "
             "to copy to, so its weights may differ"
         )
     return tuple(notes)
@@ -93,10 +92,6 @@ def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def _has_same_values(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """Return whether two tensors hold the same values, in whatever order."""
     return torch.equal(ours.flatten().sort().values, theirs.to(ours).flatten().sort().values)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
 
 
 def reference_model(runtime: Runtime, reference: ModuleType, seed: int) -> Seeded:

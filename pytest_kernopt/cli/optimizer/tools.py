@@ -18,7 +18,7 @@ from pytest_kernopt.runs.history.records import Iteration
 from pytest_kernopt.runs.history.run import SessionReport
 
 _MOST_ROWS, _MOST_CHARACTERS = 20, 3000
-_ENTRIES_NAMED, _MAX_QUERY = 4, 500
+_ENTRIES_NAMED = 4
 
 
 class Tools:
@@ -95,8 +95,10 @@ class Tools:
         self, query: str, backend: Literal["triton", "cuda", "cutlass"] | None = None
     ) -> dict[str, Any]:
         """Search the knowledge base by keywords, a finding's id, or a name like triton/split_k."""
-        if not query.strip() or len(query) > _MAX_QUERY:
-            raise SetupError(f"give a few keywords, of at most {_MAX_QUERY} characters in all.")
+        if not query.strip() or len(query) > entries.MAX_QUERY:
+            raise SetupError(
+                f"give a few keywords, of at most {entries.MAX_QUERY} characters in all."
+            )
         found = entries.search(query, backend or entries.backend_in(query), _ENTRIES_NAMED)
         return {
             "entries": [{"name": entry.name, "text": entry.text} for entry in found[:1]],

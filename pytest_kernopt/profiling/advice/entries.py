@@ -16,6 +16,7 @@ from pytest_kernopt.backends.languages import backend_names, languages
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Change, Record
 
+MAX_QUERY = 500
 _FOLDER = Path(__file__).parent
 _STOP_WORDS = re.compile(
     "an?|and|are|be|can|do|does|for|from|get|how|i|in|is|it|kernels?|make|my|of|on|or|the|too?|"

@@ -3,10 +3,11 @@
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import GRADIENT_OF, BackwardPlan
 from pytest_kernopt.core.settings import Tolerance, is_gradient
+from pytest_kernopt.core.text import first_names
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.tensors import tolerances
 from pytest_kernopt.harness.tensors.bits import is_inexact
-from pytest_kernopt.harness.tensors.pairing import Pair, leaves
+from pytest_kernopt.harness.tensors.pairing import leaves
 from pytest_kernopt.harness.whole_errors import ANOTHER_ANSWER
 
 # An output that an own check passes tells, by its error, what precision the problem allows.
@@ -38,10 +39,9 @@ def left_out(forward: Checker, plan: BackwardPlan) -> list[str]:
     for name, where in gradients_named(forward).items():
         # Whether an input requires grad may be a parameter of the test.
         if name not in known and name.removeprefix(GRADIENT_OF) not in arguments.tensors:
-            more = ", ..." if len(known) > _NAMES_SHOWN else ""
             raise SetupError(
                 f"{where} is given for {name!r:.60}, and the gradients are: "
-                f"{', '.join(known[:_NAMES_SHOWN]) or 'none'}{more}. Use those names."
+                f"{first_names(known, _NAMES_SHOWN) or 'none'}. Use those names."
             )
     regions = forward.options.dont_care_regions(arguments)
     return [name.removeprefix(GRADIENT_OF) for name in known if regions.get(name) is Ellipsis]
@@ -56,7 +56,7 @@ def is_another_answer(forward: Checker, plan: BackwardPlan) -> bool:
         tolerances.distance(pair.actual, pair.expected) > ANOTHER_ANSWER
         if is_inexact(pair.expected)
         else bool((pair.actual != pair.expected).any())
-        for pair in _output_pairs(forward)
+        for pair in forward.first_pairing().pairs
         if forward.comparer.is_for_own_check(pair.name)
     )
 
@@ -88,7 +88,7 @@ def tolerance_of(forward: Checker, checker: Checker) -> Tolerance:
 def _allowed_of_outputs(forward: Checker) -> tuple[float, float]:
     """Return the outputs' loosest declaration: an atol as a share of their size, and an rtol."""
     share = rtol = 0.0
-    for pair in _output_pairs(forward):
+    for pair in forward.first_pairing().pairs:
         if not is_inexact(pair.expected) or not (scale := tolerances.scale_of(pair.expected)):
             continue
         if forward.comparer.is_for_own_check(pair.name):
@@ -100,9 +100,3 @@ def _allowed_of_outputs(forward: Checker) -> tuple[float, float]:
             declared = forward.comparer.tolerances.declared.of(pair.name)
             share, rtol = max(share, (declared.atol or 0) / scale), max(rtol, declared.rtol or 0)
     return share, rtol
-
-
-def _output_pairs(forward: Checker) -> list[Pair]:
-    accepted = forward.accepted(forward.first)
-    expected = forward.reference_results.expected(forward.first, tuple(accepted))
-    return forward.comparer.pair(forward.first, accepted, expected, convert=True).pairs

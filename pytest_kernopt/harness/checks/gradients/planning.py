@@ -17,7 +17,7 @@ from pytest_kernopt.core.errors import (
     describe_error,
 )
 from pytest_kernopt.core.records import GRADIENT_OF, BackwardPlan
-from pytest_kernopt.core.text import plural
+from pytest_kernopt.core.text import first_names, plural
 from pytest_kernopt.harness import backward
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.backward import Step, Tensors
@@ -31,7 +31,6 @@ from pytest_kernopt.harness.tensors.bits import filled_like, same_bits
 from pytest_kernopt.harness.tensors.cloning import named_tensors
 from pytest_kernopt.harness.tensors.pairing import Pair, leaves
 
-_NAMES_SHOWN = 4
 _LEAVE_OUT = 'to leave out an input, declare dont_care={"gradient of NAME": ...}'
 
 
@@ -205,7 +204,8 @@ class Planner:
             raise NoBackward("the candidate has no backward (it uses an op with none registered)")
         if lacking := [name for name in wanted if name not in outputs]:
             self.report(
-                f"{_some(lacking)} of the candidate is not differentiable, and the reference's is",
+                f"{first_names(lacking)} of the candidate is not differentiable, "
+                "and the reference's is",
                 "take its incoming gradient in backward, or detach it in the reference",
             )
         if theirs and theirs.strangers:
@@ -256,7 +256,7 @@ class Planner:
         if not references:
             unmatched = [name for name in plan.parameters if name in theirs.unused - ours.unused]
             if unmatched:
-                why = f"the reference does not use the candidate's {_some(unmatched)}"
+                why = f"the reference does not use the candidate's {first_names(unmatched)}"
                 self._forward.remarks.not_checked(self._check.name, why)
             return unmatched
         if not candidates:
@@ -269,7 +269,7 @@ class Planner:
         if needed := [name for name in unmatched if name not in theirs.unused]:
             self.report(
                 f"no parameter of the candidate's has the name, dtype and values of the "
-                f"reference's {_some(needed)}",
+                f"reference's {first_names(needed)}",
                 "give it the same parameters, or leave each out with "
                 f'dont_care={{"{GRADIENT_OF}{needed[0]}": ...}}',
             )
@@ -312,7 +312,3 @@ def _without(plan: BackwardPlan, names: list[str]) -> BackwardPlan:
         inputs=tuple(name for name in plan.inputs if name not in names),
         parameters=tuple(name for name in plan.parameters if name not in names),
     )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")

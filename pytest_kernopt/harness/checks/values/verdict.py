@@ -97,10 +97,7 @@ class Verdicts:
 
     @functools.cached_property
     def _usual_pairing(self) -> Pairing:
-        first = self._checker.first
-        accepted = self._checker.accepted(first)
-        expected = self._results.expected(first, tuple(accepted))
-        return self._comparer.pair(first, accepted, expected, convert=True)
+        return self._checker.first_pairing()
 
     @functools.cached_property
     def _usual(self) -> dict[str, Usual]:
