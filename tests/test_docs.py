@@ -10,7 +10,7 @@ import pytest
 
 from pytest_kernopt.cli.main import main
 from pytest_kernopt.core.sources import read_sources
-from pytest_kernopt.runs.history.knobs import Tunable
+from pytest_kernopt.runs.tuning.knobs import Tunable
 
 pytestmark = pytest.mark.no_worker
 

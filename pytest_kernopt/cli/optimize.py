@@ -14,7 +14,7 @@ from pytest_kernopt.cli.optimizer.tuner import Tuner
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import Sources, read_sources
 from pytest_kernopt.runs.history import layout, verdicts
-from pytest_kernopt.runs.history.knobs import EXAMPLE
+from pytest_kernopt.runs.tuning.knobs import EXAMPLE
 
 _AGENT_TIMEOUT_S = 1800.0
 
@@ -81,7 +81,7 @@ def run(options: argparse.Namespace) -> bool:
     sources = read_sources(kernel)
     pytest = sessions.Sessions(["--kernopt-hold-values", *options.for_pytest], is_warm=True)
     author: Author = (
-        Tuner(kernel, sources)
+        Tuner(kernel, sources, pytest, say)
         if options.agent is None
         else Agent(options.agent, options.agent_timeout, kernel, pytest, say)
     )

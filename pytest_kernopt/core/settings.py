@@ -242,6 +242,8 @@ class Settings:
     timer: str = "auto"
     warmup: int | None = None
     repeat: int | None = None
+    # A screening sets this, in place of pytest-benchmark's limits.
+    sampling: Sampling | None = None
     isolate: bool = True
     warm: bool = False
     timeout_s: float | None = None

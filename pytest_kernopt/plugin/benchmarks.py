@@ -87,7 +87,7 @@ def save_nothing(config: pytest.Config) -> None:
 def sampling_for(item: pytest.Item, settings: Settings) -> Sampling:
     """Return how to sample a test, within the limits of pytest-benchmark's options and marker."""
     options = {**getattr(_session(item.config), "options", {}), **_marker_options(item)}
-    return Sampling(
+    return settings.sampling or Sampling(
         warmup=settings.warmup,
         repeat=settings.repeat,
         min_samples=int(options.get("min_rounds", Sampling.min_samples)),

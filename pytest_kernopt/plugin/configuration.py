@@ -1,11 +1,13 @@
 """Reads pytest's options into frozen settings, and refuses bad values by name."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -15,15 +17,19 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import typed_path
 from pytest_kernopt.plugin import kernel_files, xdist
 from pytest_kernopt.plugin.extensions import known_formats
-from pytest_kernopt.plugin.options import value_of
+from pytest_kernopt.plugin.options import max_settings, value_of
 from pytest_kernopt.problems.format import fits_a_format
 from pytest_kernopt.problems.shapes import parse_number
 from pytest_kernopt.runs.gate.verdicts import parse_limit
-from pytest_kernopt.runs.history import knobs, run
+from pytest_kernopt.runs.history import run
 from pytest_kernopt.runs.history.layout import RUNS, original_of
+from pytest_kernopt.runs.tuning.knobs import EXAMPLE
+from pytest_kernopt.runs.tuning.space import Space
 
 # In a worker, this holds the sweep's copies that its controller wrote.
 SWEPT = pytest.StashKey[dict[str, Path]]()
+# This holds a sweep's settings, if the controller has yet to choose which of them to test.
+SPACE = pytest.StashKey[Space]()
 _SETTINGS = pytest.StashKey[settings.Settings]()
 
 
@@ -41,6 +47,34 @@ def settings_of(config: pytest.Config) -> settings.Settings:
     if _SETTINGS not in config.stash:
         config.stash[_SETTINGS] = _read(config)
     return config.stash[_SETTINGS]
+
+
+def replace_settings(config: pytest.Config, **changes: Any) -> None:
+    config.stash[_SETTINGS] = dataclasses.replace(settings_of(config), **changes)
+
+
+def sweep_over(config: pytest.Config, copies: dict[str, Path]) -> None:
+    """Make these copies the session's kernels. It must come before collection."""
+    replace_settings(config, kernel=next(iter(copies.values())), kernels=copies)
+
+
+def every_copy(config: pytest.Config, space: Space) -> dict[str, Path]:
+    """Write a copy for every setting, for a sweep that cannot screen."""
+    if space.size > (limit := max_settings(config)):
+        raise SetupError(
+            f"{space.kernel} has {space.size:,} settings; the limit is {limit:,}. A search among "
+            "them needs times and workers, and does not go with -n. List fewer values, or raise "
+            "--kernopt-max-settings."
+        )
+    return space.copies(space.points())
+
+
+def refuse_single_setting(space: Space) -> None:
+    if space.size == 1:
+        raise SetupError(
+            f"{space.kernel} marks nothing to sweep, and launches no `triton.autotune` list of its "
+            f"own. List the values, as in {EXAMPLE}."
+        )
 
 
 def display_path(config: pytest.Config, path: Path) -> str:
@@ -65,6 +99,7 @@ def _read(config: pytest.Config) -> settings.Settings:
     if option.kernopt_sweep:
         several = config.stash.get(SWEPT, {}) or _swept(config, kernels)
         kernels = list(several.values())
+    is_isolated = not (option.kernopt_no_isolation or needs_this_process or under_ncu)
     kernel = kernels[0] if kernels else None
     original = original_of(kernel) if kernel else None
     wants_record = not (
@@ -99,7 +134,7 @@ def _read(config: pytest.Config) -> settings.Settings:
         timer=value_of(config, "timer") or "auto",
         warmup=value_of(config, "warmup"),
         repeat=value_of(config, "repeat"),
-        isolate=not (option.kernopt_no_isolation or needs_this_process or under_ncu),
+        isolate=is_isolated or option.kernopt_screening is not None,
         warm=value_of(config, "warm"),
         timeout_s=value_of(config, "timeout"),
         build_timeout_s=value_of(config, "build-timeout") or settings.DEFAULT_BUILD_TIMEOUT_S,
@@ -144,13 +179,29 @@ def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
 
 
 def _swept(config: pytest.Config, kernels: list[Path]) -> dict[str, Path]:
-    """Write a copy of the kernel for each setting of a sweep, and return them by setting."""
+    """Return a sweep's copies by setting: all under xdist, else one until the others are chosen."""
     option = config.option
     if len(kernels) != 1:
         raise SetupError("--kernopt-sweep varies the constants of one file. Name it with --kernel.")
     if option.kernopt_ncu or option.kernopt_under_ncu or option.kernopt_baseline is not None:
         raise SetupError("--kernopt-sweep does not go with ncu or a baseline. Run it by itself.")
-    return knobs.write_sweep_copies(kernels[0], kernel_files.MAX_KERNELS)
+    space = Space(kernels[0])
+    if not space.mentions_autotune:
+        refuse_single_setting(space)
+    if why := space.why_apart:
+        raise SetupError(
+            f"copies of {space.kernel} might run one another's code, as {why}. "
+            "Run one setting at a time."
+        )
+    if not xdist.is_node(config) and not xdist.is_coordinator(config):
+        config.stash[SPACE] = space
+        return space.copies([space.own])
+    if not space.has_marks:
+        raise SetupError(
+            f"{space.kernel} marks no constants, and autotune lists cannot be swept under xdist. "
+            "Leave out -n: a sweep compiles on all cores by itself."
+        )
+    return every_copy(config, space)
 
 
 def _why_not_recorded(

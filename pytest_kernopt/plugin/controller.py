@@ -24,7 +24,7 @@ from pytest_kernopt.core.records import Device, plain_value, to_plain
 from pytest_kernopt.core.settings import VariationPlan
 from pytest_kernopt.plugin import benchmarks, kernel_files, markers, options, xdist
 from pytest_kernopt.plugin.collection import KernelCollection
-from pytest_kernopt.plugin.configuration import as_usage_error, settings_of
+from pytest_kernopt.plugin.configuration import SPACE, as_usage_error, settings_of
 from pytest_kernopt.plugin.extensions import check_defaults, known_formats
 from pytest_kernopt.plugin.results import ResultCollector, SessionResults, record_name
 from pytest_kernopt.plugin.stages import gating
@@ -134,12 +134,12 @@ class Controller(SessionOwner):
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         """Begin the session. A suite with no option of ours skips this, as we join it later."""
-        if not xdist.is_node(self._config):
+        if not self._begins_late():
             self._begin()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
-        if xdist.is_node(self._config):  # Any earlier, xdist takes a refusal for a crash.
+        if self._begins_late():
             self._begin()
 
     @pytest.hookimpl(tryfirst=True)
@@ -192,12 +192,18 @@ class Controller(SessionOwner):
         elif isinstance(refusal := sys.exc_info()[1], pytest.UsageError):
             xdist.send_at_end(self._config, refusal=str(refusal))
 
+    def _begins_late(self) -> bool:
+        # xdist takes an early refusal for a crash, and a sweep's progress belongs below the header.
+        return xdist.is_node(self._config) or self._config.option.kernopt_sweep
+
     def _begin(self) -> None:
         """Check the files and tools, and start the worker, all before collection."""
         config = self._config
         with as_usage_error():
             settings = settings_of(config)
             self._preflight.check_files()
+            if SPACE in config.stash or config.option.kernopt_screening:
+                self._screen()
             gating.baseline_of(config)
             if settings.home:
                 collection = KernelCollection(config, settings.home)
@@ -214,6 +220,14 @@ class Controller(SessionOwner):
                     self._ncu_workers.start_ahead()
             if not settings.isolate:
                 self._device()  # This must come before a test file can import Triton.
+
+    def _screen(self) -> None:
+        from pytest_kernopt.plugin.stages import sweeping
+
+        if self._config.option.kernopt_screening:
+            sweeping.screen_for_tuner(self._config, self._sys_path)
+            pytest.exit("screened", pytest.ExitCode.OK)
+        sweeping.choose_settings(self._config, self._sys_path, self._terminal)
 
     def _prepare(self, items: list[pytest.Item]) -> None:
         """Open the device and the gate, and refuse what would stop the session later."""

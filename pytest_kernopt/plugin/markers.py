@@ -140,6 +140,12 @@ def shape_param(item: pytest.Item) -> ShapeParam | None:
     return param if isinstance(param, ShapeParam) else None
 
 
+def place_in_task(item: pytest.Item) -> tuple[bool, int, str, str]:
+    """Return a key that sorts tests as their task lists its shapes, in whatever order they run."""
+    shape = shape_param(item) or ShapeParam()
+    return shape.is_benchmark, shape.position, item.path.name, reports.name_in_file(item)
+
+
 def wants_profile(item: pytest.Item) -> bool:
     """Return whether the `ncu` marker asks for this test's shape to be profiled."""
     marker = item.get_closest_marker("ncu")

@@ -28,6 +28,7 @@ MARKERS = (
 # A test depends on this fixture only through ours.
 _CASES = "_kernopt_cases"
 _MAX_COUNT = 1_000_000
+_DEFAULT_SETTINGS, _MAX_SETTINGS = 300, 10_000
 
 
 def is_kernel_test(item: pytest.Item) -> bool:
@@ -121,7 +122,12 @@ OPTIONS = {
         choices=("full", "targeted"),
     ),
     "under-ncu": Option(None, "for an ncu that you start: profile one warmed call of each case"),
-    "sweep": Option(None, "rank every setting of the kernel's constants that are marked `tune:`"),
+    "sweep": Option(None, "find the best of the constants marked `tune:`, or of an autotune list"),
+    "max-settings": _ini_option(
+        "N",
+        f"how many a sweep or the tuner tries (default: {_DEFAULT_SETTINGS}); more are searched",
+        _number(int, 2, _MAX_SETTINGS),
+    ),
     "run-dir": Option("DIR", "the run to add this iteration to"),
     "new-run": Option(None, "start a run (default: continue this problem's latest)"),
     "max-iterations": Option("N", "refuse to add to a run that has this many", _number(int, 1)),
@@ -166,6 +172,7 @@ def declare(parser: pytest.Parser) -> None:
         help="set a dimension of every shape",
     )
     group.addoption("--kernopt-digest", help=argparse.SUPPRESS)  # `kernopt github` passes it.
+    group.addoption("--kernopt-screening", help=argparse.SUPPRESS)  # The tuner passes it.
     for name, option in OPTIONS.items():
         is_flag = option.metavar is None and option.choices is None
         add = functools.partial(group.addoption, f"--kernopt-{name}", help=option.help)
@@ -177,6 +184,10 @@ def declare(parser: pytest.Parser) -> None:
             key, text = f"kernopt_{name.replace('-', '_')}", option.help.replace("%%", "%")
             ini_type: Any = "bool" if is_flag else "string"
             parser.addini(key, text, ini_type)
+
+
+def max_settings(config: pytest.Config) -> int:
+    return int(value_of(config, "max-settings") or _DEFAULT_SETTINGS)
 
 
 def value_of(config: pytest.Config, name: str) -> Any:

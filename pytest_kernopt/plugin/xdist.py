@@ -16,7 +16,8 @@ from pytest_kernopt.plugin.options import XDIST_KEY, is_kernel_test
 def is_coordinator(config: pytest.Config) -> bool:
     """Return whether this process only hands out tests to xdist's nodes."""
     has_nodes = config.getoption("dist", "no") != "no" and config.getoption("tx", None)
-    return bool(has_nodes) and not config.option.collectonly
+    runs_no_test = config.option.collectonly or config.option.kernopt_screening
+    return bool(has_nodes) and not runs_no_test
 
 
 def is_node(config: pytest.Config) -> bool:

@@ -17,9 +17,9 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
 from pytest_kernopt.profiling.ncu.report import read_report
-from pytest_kernopt.runs.history.knobs import Tunable
 from pytest_kernopt.runs.history.memory import Memory
 from pytest_kernopt.runs.history.run import SessionReport
+from pytest_kernopt.runs.tuning.knobs import Tunable
 
 # Each line, with its value left out.
 MARKED = {

@@ -4,6 +4,8 @@ import contextlib
 import gc
 import math
 import re
+import resource
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from pytest_kernopt.core.records import Device
 COPIES = 3
 # Up to here nothing is looked up, and a CPU gets through a benchmark shape in good time.
 _SMALL_BYTES = 64 << 20
+# A CUDA context and torch's GPU code take about this much.
+_CONTEXT_BYTES = 1 << 30
 _WORTH_COLLECTING_BYTES = 4 << 30
 _MORE_THAN_ANY_GPU_BYTES = 1 << 40
 _NO_MEMORY = re.compile("can't allocate memory|size calculation overflowed")
@@ -88,6 +92,16 @@ def free_garbage(kind: str) -> None:
 def has_room(nbytes: int, kind: str) -> bool:
     """Return whether this many bytes are free on a device of this kind."""
     return nbytes <= _SMALL_BYTES or nbytes <= _free_bytes(kind)
+
+
+def room_for_processes(kind: str) -> int:
+    """Return how many more processes fit, if each comes to take as much memory as this one has."""
+    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    room = _free_bytes("cpu") / host_bytes
+    if kind == "cuda":
+        needed = torch.cuda.max_memory_reserved() + _CONTEXT_BYTES
+        room = min(room, _free_bytes(kind) / needed - 1)  # This one will want its share again.
+    return int(max(0, min(room, sys.maxsize)))
 
 
 def check_room(nbytes: int, kind: str, copies: int = COPIES) -> None:

@@ -5,7 +5,8 @@ import functools
 import math
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +32,9 @@ class Autotuners:
         self._policies: list[Wrapper] = [_tune_without_timing] if is_interpreted else []
         self._tuners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pinned: dict[str, str] = {}
+        self._narrowed: dict[Path, Mapping[str, str]] = {}
+        # These are the configurations that the narrowed kernels were allowed, with their values.
+        self.listed: dict[str, dict[str, dict[str, str]]] = {}
 
     def install(self) -> None:
         AUTOTUNING.wrap("triton.runtime.autotuner:Autotuner.run", self._run)
@@ -66,6 +70,13 @@ class Autotuners:
         self._pinned = choices
         if self._run_pinned not in self._policies:
             self._policies.append(self._run_pinned)
+
+    def narrow(self, folder: Path, configurations: Mapping[str, str]) -> None:
+        """Hold each autotuned kernel in this folder to the configuration given for its name.
+
+        If none is given, or its own pruning forbids that one, it takes the first that is allowed.
+        """
+        self._narrowed[folder] = configurations
 
     def choosing(self, choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
         """Have the autotuners that run in this block take these choices, and keep them."""
@@ -120,7 +131,16 @@ class Autotuners:
 
     def _note_tuning(self, prune_configs: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._tuners.add(tuner)
-        return prune_configs(tuner, *args, **kwargs)
+        allowed = prune_configs(tuner, *args, **kwargs)
+        above = Path(tuner.base_fn.__code__.co_filename).parents if self._narrowed else ()
+        if (folder := next((one for one in above if one in self._narrowed), None)) is None:
+            return allowed
+        name = tuner.base_fn.__name__
+        for config in allowed:
+            values = {key: str(value) for key, value in config.all_kwargs().items()}
+            self.listed.setdefault(name, {})[str(config)] = values
+        wanted = self._narrowed[folder].get(name)
+        return ([config for config in allowed if str(config) == wanted] or list(allowed))[:1]
 
 
 class ForcedConfiguration:

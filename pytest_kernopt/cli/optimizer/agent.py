@@ -88,9 +88,6 @@ class Agent:
     say: Say
     max_failed_steps = 3
 
-    def wants_profile(self, run: StoredRun) -> bool:
-        return True
-
     def write(self, run: StoredRun, report: SessionReport, last_failure: str | None) -> Draft:
         work = run.folder / layout.WORK
         if last_failure or (kernel := _finished_earlier(run)) is None:

@@ -43,9 +43,6 @@ class Author(Protocol):
     # This many failed steps in a row end the loop.
     max_failed_steps: int
 
-    def wants_profile(self, run: StoredRun) -> bool:
-        """Return whether the fastest version, which has no profile, should get one now."""
-
     def write(self, run: StoredRun, report: SessionReport, last_failure: str | None) -> Draft:
         """Write the next version. `last_failure` says why the last step gave no iteration."""
 
@@ -87,7 +84,7 @@ class Optimizer:
                 )
             self._check_copy(folder / run.leader.kernel_path)
             reason, gave_up = self._iterate(folder, report)
-            return Ending(self._profile(folder, lambda run: True), report, reason, gave_up)
+            return Ending(self._profile(folder), report, reason, gave_up)
 
     def _check_copy(self, snapshot: Path) -> None:
         """Raise unless the snapshot passes.
@@ -106,7 +103,7 @@ class Optimizer:
         """Add iterations, then return why the loop stopped and whether it gave up."""
         failures: list[str] = []
         while len(failures) < self.author.max_failed_steps:
-            run = self._profile(folder, self.author.wants_profile)
+            run = self._profile(folder)
             limit = self.max_iterations or run.manifest.max_iterations or DEFAULT_ITERATIONS
             if (count := len(run.iterations)) >= limit:
                 return f"the run has {count} iterations; a higher --max-iterations goes on", False
@@ -129,8 +126,8 @@ class Optimizer:
                 return str(why), False
         return "its last steps gave no iteration; mend that, and the same command goes on", True
 
-    def _profile(self, folder: Path, is_due: Callable[[StoredRun], bool]) -> StoredRun:
-        """Profile the fastest version if that is due, and return the run.
+    def _profile(self, folder: Path) -> StoredRun:
+        """Profile the fastest version if it has no profile, and return the run.
 
         Profiling measures it again, which may make another the fastest. That one is then profiled
         too.
@@ -141,7 +138,7 @@ class Optimizer:
             if leader is None or leader.full_report or leader.iteration in self._profiled:
                 return run
             has_gpu = run.evaluation(leader).device.kind == "cuda"
-            if not (has_gpu if self.ncu is None else self.ncu) or not is_due(run):
+            if not (has_gpu if self.ncu is None else self.ncu):
                 return run
             self._profiled.add(leader.iteration)
             self.say(f"profiling iteration {leader.iteration}")

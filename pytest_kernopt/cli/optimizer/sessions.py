@@ -59,8 +59,13 @@ class Sessions:
         words = [sys.executable, "-m", "pytest", f"--kernel={kernel}", *self.arguments]
         return f"(cd {shlex.quote(os.getcwd())} && {shlex.join(words)})"
 
-    def run(self, kernel: Path, *options: str) -> SessionResult:
-        """Run a session on the kernel. `options` come last, so they override the user's."""
+    def run(
+        self, kernel: Path, *options: str, meanwhile: Callable[[], None] = lambda: None
+    ) -> SessionResult:
+        """Run a session on the kernel. `options` come last, so they override the user's.
+
+        `meanwhile` is called every second.
+        """
         with tempfile.TemporaryDirectory(prefix="kernopt-session-") as name:
             output, written = Path(name, "output.txt"), Path(name, "report.json")
             pytest = [*pytest_command(), "-q", "--color=no"]
@@ -78,7 +83,8 @@ class Sessions:
                     stderr=subprocess.STDOUT,
                 )
             with contextlib.closing(group):
-                status = group.wait(None)
+                while (status := group.wait(1)) is None:
+                    meanwhile()
             recorded = files.read_record(written, SessionReport) if written.exists() else None
             return SessionResult(status, recorded, last_lines(output))
 

@@ -1,34 +1,33 @@
 """The built-in author, which varies the constants that the source marks.
 
-The constants' values form a grid. The tuner picks the next point from those tried so far, and the
-diagnosis tells it which way to move and when to stop. It keeps no state, so an interrupted search
-goes on from the run's iterations.
+It has one session screen their settings, with the memory and the diagnosis as first guesses. The
+finalists then become the run's next iterations. An interrupted screening goes on where it was.
 """
 
 import contextlib
-import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from pytest_kernopt.cli.optimizer import workspace
-from pytest_kernopt.cli.optimizer.loop import Draft, Finished
+from pytest_kernopt.cli.optimizer.loop import Draft, Finished, StepFailed
+from pytest_kernopt.cli.optimizer.sessions import Say, Sessions
+from pytest_kernopt.core import cache, files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import KernelProfile
 from pytest_kernopt.core.sources import Sources
 from pytest_kernopt.runs.history import verdicts
-from pytest_kernopt.runs.history.knobs import EXAMPLE, Setting, Tunable
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.memory import Memory
-from pytest_kernopt.runs.history.records import Evaluation, Tags, parse_tags
+from pytest_kernopt.runs.history.records import Evaluation, Iteration, Tags, parse_tags
 from pytest_kernopt.runs.history.run import SessionReport
 from pytest_kernopt.runs.history.wording import bottleneck, main_kernel
+from pytest_kernopt.runs.tuning.knobs import EXAMPLE, Point, Tunable
+from pytest_kernopt.runs.tuning.screening import Screening
 
-Point = tuple[int, ...]
-
-# A move weighs more if it follows the diagnosis (1), and less if it goes against it (-1).
-_WEIGHTS = {1: 3.0, 0: 1.0, -1: 0.5}
+_FINALISTS = 3
+_PROGRESS_EVERY_S = 5.0
 
 # A knob's name tells its role. The first pattern that matches holds.
 _ROLES = {
@@ -59,73 +58,14 @@ _MOST_OF_THE_TIME = 0.9
 _ATTAINABLE_BANDWIDTH = 0.9
 
 
-class Axis(NamedTuple):
-    """One knob as a dimension of the grid."""
-
-    length: int
-    is_ordered: bool
-    # The diagnosis points up (1), down (-1) or neither way (0).
-    direction: int = 0
-
-
-def untried_points(axes: Sequence[Axis], best: Point, tried: Collection[Point]) -> Iterator[Point]:
-    """Yield untried points, most promising first: bisect each axis, then look around the best."""
-    steps = _steps(axes)
-    moves = itertools.chain(
-        _bisections(axes, best, tried),
-        ({axis: best[axis] + side} for axis, side in steps),
-        _along_axes(axes, is_ordered=False),
-        # Knobs go in pairs, as a tile and its threads do.
-        (
-            {first: best[first] + first_side, second: best[second] + second_side}
-            for (first, first_side), (second, second_side) in itertools.combinations(steps, 2)
-            if first != second
-        ),
-        # Bisection takes a tie for a loss, so it misses what lies beyond a plateau.
-        _along_axes(axes, is_ordered=True),
-    )
-    for move in moves:
-        point = tuple(move.get(axis, index) for axis, index in enumerate(best))
-        if point not in tried and all(0 <= move[axis] < axes[axis].length for axis in move):
-            yield point
-
-
-def _bisections(
-    axes: Sequence[Axis], best: Point, tried: Collection[Point]
-) -> list[dict[int, int]]:
-    """Return a move to the middle of each stretch of untried values, the widest first."""
-    moves = []
-    for axis, side in _steps(axes):
-        length, _, direction = axes[axis]
-        bounds = {-1, length, *(point[axis] for point in tried)}
-        distances = (side * (bound - best[axis]) for bound in bounds)
-        if gap := min(distance for distance in distances if distance > 0) - 1:
-            weight = _WEIGHTS[direction * side]
-            moves.append((gap * weight, {axis: best[axis] + side * (gap // 2 + 1)}))
-    return [move for _, move in sorted(moves, key=lambda weighed: -weighed[0])]
-
-
-def _steps(axes: Sequence[Axis]) -> list[tuple[int, int]]:
-    """Return each axis with each side, those that the diagnosis favours first."""
-    steps = itertools.product(range(len(axes)), (1, -1))
-    return sorted(steps, key=lambda step: -axes[step[0]].direction * step[1])
-
-
-def _along_axes(axes: Sequence[Axis], is_ordered: bool) -> Iterator[dict[int, int]]:
-    for number, axis in enumerate(axes):
-        if axis.is_ordered == is_ordered:
-            yield from ({number: index} for index in range(axis.length))
-
-
-def _direction_for(knob_name: str, profile: Sequence[KernelProfile]) -> tuple[int, str | None]:
-    """Return which way to move a knob, and the first finding that has a say in it."""
+def _direction_for(knob_name: str, profile: Sequence[KernelProfile]) -> int:
+    """Return which way to move a knob, by the first finding that has a say in it."""
     name = knob_name.lower()
     role = next((role for role, pattern in _ROLES.items() if re.search(pattern, name)), "")
     kernel = main_kernel(profile)
-    for finding in kernel.findings if kernel else ():
-        if side := DIRECTIONS.get(finding.id, {}).get(role):
-            return side, finding.id
-    return 0, None
+    findings = kernel.findings if kernel else ()
+    sides = (DIRECTIONS.get(finding.id, {}).get(role) for finding in findings)
+    return next(filter(None, sides), 0)
 
 
 def _why_at_limit(evaluation: Evaluation) -> str | None:
@@ -148,57 +88,90 @@ class Tuner:
 
     max_failed_steps = 1
 
-    def __init__(self, kernel: Path, sources: Sources) -> None:
+    def __init__(self, kernel: Path, sources: Sources, sessions: Sessions, say: Say) -> None:
         self._name = kernel.name
+        self._sources = sources
+        self._sessions = sessions
+        self._say = say
         self._tunable = Tunable(sources)
         self._knobs = self._tunable.knobs
+        self._screening: Screening | None = None
         if all(len(knob.values) == 1 for knob in self._knobs):
             raise SetupError(
                 f"{kernel} marks nothing to tune. List the values to try, as in {EXAMPLE}, "
                 "or have an agent write each version with --agent."
             )
 
-    def wants_profile(self, run: StoredRun) -> bool:
-        """Return False while the tries keep winning, once the run has a profile.
-
-        A profile takes as long as several tries.
-        """
-        has_profile = any(iteration.full_report for iteration in run.iterations)
-        return run.leader != run.iterations[-1] or not has_profile
-
     def write(self, run: StoredRun, report: SessionReport, last_failure: str | None) -> Draft:
         points = self._points_of(run)
+        start = self._start(run, points)
+        why_at_limit = _why_at_limit(run.evaluation(start))
+        if self._screening is None and not why_at_limit:
+            self._screening = self._screen(run, self.first_guesses(run, report))
+        iterations = run.iterations
+        rejected = {points[n] for n in points if iterations[n].strategy.outcome == "rejected"}
+        finalists = self._screening.finalists(_FINALISTS, rejected) if self._screening else ()
+        for finalist in finalists:
+            if finalist.point not in points.values():
+                return self._draft(run, finalist.point)
+        if why_at_limit:
+            raise Finished(f"iteration {start.iteration}: {why_at_limit}")
+        raise Finished("the fastest of the screened settings have all been tried")
+
+    def first_guesses(self, run: StoredRun, report: SessionReport) -> Screening:
+        """Return a screening that begins with what the run, the memory and the diagnosis know."""
+        points = self._points_of(run)
+        start, memory = self._start(run, points), Memory(Path(report.memory))
+        lessons = memory.lessons(report.topic)
+        preferred = self._points_in(entry.tags for entry in lessons.preferred)
+        hinted = self._points_in(entry.tags for _, entry in lessons.hints)
+        blocked = self._points_in(memory.blocked_tags(report.topic))
+        profile = run.evaluation(start if start.full_report else run.manifest.best or start).profile
+        return Screening(
+            guesses=(points[start.iteration], *preferred, *hinted),
+            skipped=tuple(point for point in blocked if point != points[start.iteration]),
+            directions=tuple(_direction_for(knob.name, profile) for knob in self._knobs),
+        )
+
+    def _screen(self, run: StoredRun, asked: Screening) -> Screening:
+        """Have a session screen the settings, but for those that an earlier one of this run has."""
+        key = cache.digest(run.folder, run.iterations[0].created_at, self._sources.hash)
+        path = cache.entry(cache.SWEEPS, key) / "screening.json"
+        with contextlib.suppress(SetupError):  # It is only a cache.
+            asked = asked.replace(screened=files.read_record(path, Screening).screened)
+        files.write_record(path, asked)
+        due = time.monotonic() + _PROGRESS_EVERY_S
+
+        def tell_progress() -> None:
+            nonlocal due
+            if time.monotonic() >= due and (now := files.read_record(path, Screening)).planned:
+                due = time.monotonic() + _PROGRESS_EVERY_S
+                self._say(f"  {now.progress_line()}")
+
+        self._say("screening the settings")
+        kernel = workspace.check_out(run, self._sources, self._name)
+        options = "--kernopt-no-record", f"--kernopt-screening={path}"
+        session = self._sessions.run(kernel, *options, meanwhile=tell_progress)
+        if session.status != 0:
+            raise StepFailed(f"the screening stopped:\n{session.last_lines}")
+        screening = files.read_record(path, Screening)
+        for line in screening.summary_lines(self._tunable.size):
+            self._say(f"  {line}")
+        for failure in screening.failures_to_show():
+            self._say(f"  {failure.label}: {failure.message}")
+        return screening
+
+    def _start(self, run: StoredRun, points: Mapping[int, Point]) -> Iteration:
+        """Return the fastest iteration that is this source with some setting."""
         start = verdicts.fastest((run.iterations[number] for number in points), run.iterations)
         if start is None:
             raise Finished("no version of this source has passed, so there is nothing to tune")
-        if why := _why_at_limit(run.evaluation(start)):
-            raise Finished(f"iteration {start.iteration}: {why}")
-        best, memory = points[start.iteration], Memory(Path(report.memory))
-        blocked = self._points_in(memory.blocked_tags(report.topic))
-        tried, lessons = {*points.values(), *blocked}, memory.lessons(report.topic)
-        preferred = self._points_in(entry.tags for entry in lessons.preferred)[:1]
-        hinted = self._points_in(entry.tags for _, entry in lessons.hints)[:1]
-        reasons = dict.fromkeys(hinted, "it helped on other shapes or GPUs")
-        reasons |= dict.fromkeys(preferred, "the memory prefers it")
+        return start
 
-        profile = run.evaluation(start if start.full_report else run.manifest.best or start).profile
-        directions = [_direction_for(knob.name, profile) for knob in self._knobs]
-        axes = [
-            Axis(len(knob.values), knob.is_numeric, side if knob.is_numeric else 0)
-            for knob, (side, _) in zip(self._knobs, directions, strict=True)
-        ]
-        ideas = itertools.chain(preferred, hinted, untried_points(axes, best, tried))
-        if (point := next((idea for idea in ideas if idea not in tried), None)) is None:
-            raise Finished("the values around the best have all been tried, or are blocked")
-        moves = zip(directions, point, best, strict=True)
-        causes = (f"against {cause}" for (side, cause), new, old in moves if side * (new - old) > 0)
-        return self._draft(run, point, reasons.get(point) or next(causes, None))
-
-    def _draft(self, run: StoredRun, point: Point, reason: str | None) -> Draft:
-        setting = tuple(knob.values[index] for knob, index in zip(self._knobs, point, strict=True))
+    def _draft(self, run: StoredRun, point: Point) -> Draft:
+        setting = self._tunable.setting_at(point)
         kernel = workspace.check_out(run, self._tunable.with_setting(setting), self._name)
         description = " ".join(self._tunable.assignments(setting))
-        description += f" ({reason})" if reason else ""
         return Draft(kernel, self._tunable.tags(setting), description)
 
     def _points_of(self, run: StoredRun) -> dict[int, Point]:
@@ -208,12 +181,8 @@ class Tuner:
             # An iteration may be other code, or have a value that is not listed.
             with contextlib.suppress(SetupError, ValueError):
                 if (other := Tunable(run.sources(iteration))).own_tag == self._tunable.own_tag:
-                    points[iteration.iteration] = self._point(other.setting)
+                    points[iteration.iteration] = self._tunable.point_of(other.setting)
         return points
-
-    def _point(self, setting: Setting) -> Point:
-        pairs = zip(self._knobs, setting, strict=True)
-        return tuple(knob.values.index(value) for knob, value in pairs)
 
     def _points_in(self, strategies: Iterable[Tags]) -> list[Point]:
         """Return the points of those strategies that are settings of this source."""

@@ -97,7 +97,7 @@ def make_plan(
         mode=settings.mode,
     )
     if ranking_by == "last":  # It must be the same shape in whatever order they run.
-        items = sorted(items, key=_place_in_task)
+        items = sorted(items, key=markers.place_in_task)
     profiled = list(filter(markers.wants_profile, items)) or items[-1:]
     test_files = {item.path for item in items}
     test_files |= {path.with_name("conftest.py") for path in (*test_files, settings.home)}
@@ -113,11 +113,6 @@ def make_plan(
         problem_files=tuple(dict.fromkeys(map(relative, problem_files))),
         test_files=tuple(sorted(map(relative, test_files))),
     )
-
-
-def _place_in_task(item: pytest.Item) -> tuple[bool, int, str]:
-    shape = markers.shape_param(item) or markers.ShapeParam()
-    return shape.is_benchmark, shape.position, record_name(item)
 
 
 class Unfinished(SetupError):

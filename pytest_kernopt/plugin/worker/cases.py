@@ -11,6 +11,7 @@ import itertools
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import Any, get_args
 
@@ -41,6 +42,7 @@ from pytest_kernopt.profiling.cases import ProfiledCase, SanitizedCase
 from pytest_kernopt.profiling.ncu.tool import range_name
 from pytest_kernopt.runs.gate.checkout import FilesUsed
 from pytest_kernopt.runs.history.layout import autotune_choices_of
+from pytest_kernopt.runs.tuning.space import narrowing_of
 
 # Such a function sends a message to the controller, and returns the controller's next one.
 Exchange = Callable[[object], object]
@@ -177,6 +179,7 @@ class Cases:
                 "Rename this project's own `shape`, or make it a dict."
             )
         dims = self._with_seed(shape)
+        self._narrow_autotuners(candidate)
         checks, _ = self.conditions.checks_on(self.conditions.switches)
         request = Request(self.runtime, self.settings, checks, candidate, binding.problem, dims)
         load = functools.partial(request.spec, binding.detected.format)
@@ -235,10 +238,15 @@ class Cases:
         self._cases.append(case)
         return case
 
+    def _narrow_autotuners(self, candidate: Path) -> None:
+        if narrowing := narrowing_of(candidate):
+            self.runtime.autotuners.narrow(*narrowing)
+
     def _with_seed(self, shape: Mapping[str, Any]) -> dict[str, Any]:
         return dict(shape) if self.settings.seed is None else {**shape, "seed": self.seed}
 
     def _load_other(self, request: Request, other: OtherVersion) -> CaseSpec:
+        self._narrow_autotuners(other.path)
         formats = formats_of(self.item, request.settings)
         settings = dataclasses.replace(request.settings, build=other.build)
         request = dataclasses.replace(request, settings=settings, candidate=other.path)

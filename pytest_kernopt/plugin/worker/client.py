@@ -55,7 +55,7 @@ class Worker:
         # If this is set after a test, that test ended in the middle of this trial.
         self.trial: Trial | None = None
         self.process = started
-        self._waiting: Waiting = lambda: announcing_wait(config)
+        self.waiting: Waiting = lambda: announcing_wait(config)
         self._build_timeout_s = settings_of(config).build_timeout_s
         self._device: Device | None = None
         self._collected: protocol.Collected | None = None
@@ -77,6 +77,10 @@ class Worker:
             self._idle = True
             self.process.take_output()  # The controller's own collection printed the same.
         return self._collected
+
+    def survey(self) -> protocol.Survey:
+        self.process.send(protocol.AskSurvey())
+        return self._await(protocol.Survey, "describing its tests")
 
     def run(self, request: protocol.RunTest | protocol.Build) -> Iterator[object]:
         """Yield a test's reports and warnings as they come. Building and waiting stop its clock.
@@ -123,7 +127,7 @@ class Worker:
             with contextlib.ExitStack() as turn:
                 if self._device and self._device.uuid:  # Freeing a context is work for the GPU.
                     lock = lock_of(self._device.uuid)
-                    lock.waiting = self._waiting
+                    lock.waiting = self.waiting
                     with contextlib.suppress(SetupError):
                         turn.enter_context(lock.shared())
                 self.process.send(protocol.Stop())
@@ -138,7 +142,7 @@ class Worker:
     def _receive(self, stage: str, deadline: float) -> object:
         if stage != "waiting":
             return self.process.receive(deadline)
-        with self._waiting():
+        with self.waiting():
             return self.process.receive(math.inf)  # The lock has a limit of its own.
 
     def _lost(self, fault: Fault, what: str) -> WorkerLost:
@@ -211,9 +215,11 @@ def start_worker(
     sys_path: Sequence[str],
     tool: Sequence[str] = (),
     may_be_warm: bool = True,
+    screens: bool = False,
 ) -> Worker:
     """Start a worker, under the command `tool` if there is one, and return while it imports."""
-    start, cwd = start_message(config, under_tool=bool(tool)), config.invocation_params.dir
+    start = start_message(config, under_tool=bool(tool)).replace(screens=screens)
+    cwd = config.invocation_params.dir
     if settings_of(config).warm and may_be_warm:
         try:
             borrowing.refuse_early_switches(settings_of(config))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import logging
 import os
@@ -24,10 +25,10 @@ from pytest_kernopt.core.records import Stage, plain_value
 from pytest_kernopt.core.settings import VariationPlan
 from pytest_kernopt.plugin import benchmarks, internals, options, reports
 from pytest_kernopt.plugin.collection import KernelCollection
-from pytest_kernopt.plugin.configuration import SWEPT, settings_of
+from pytest_kernopt.plugin.configuration import SWEPT, replace_settings, settings_of
 from pytest_kernopt.plugin.extensions import check_defaults
 from pytest_kernopt.plugin.kernel_files import split_at_separator
-from pytest_kernopt.plugin.worker import client, preparing, protocol
+from pytest_kernopt.plugin.worker import client, preparing, protocol, screening
 
 if TYPE_CHECKING:
     from pytest_kernopt.harness.runtime import Runtime
@@ -211,7 +212,8 @@ class WorkerRole:
         self._config = config
         config.stash[SWEPT] = self._start.swept
         for name, value in {**_CONTROLLER_OPTIONS, **self._start.options}.items():
-            if hasattr(config.option, name):
+            is_kept = self._start.screens and name in screening.SELECTING_OPTIONS
+            if hasattr(config.option, name) and not is_kept:
                 setattr(config.option, name, value)
         return (yield)
 
@@ -225,14 +227,17 @@ class WorkerRole:
             plugins.unregister(name=name)
         plugins.register(self._execution, options.EXECUTION)
         if home := settings_of(config).home:
-            plugins.register(KernelCollection(config, home))
+            plugins.register(collection := KernelCollection(config, home))
+            if self._start.screens:
+                replace_settings(config, kernels={})  # Each test then serves every setting.
+                collection.find_tests(config)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
         request = self._link.receive()
         if not isinstance(request, protocol.Collect):
             pytest.exit("stopped")
-        self._config.args = list(request.files)
+        self._config.args = list(request.files) or self._config.args
         with self._runtime.access.lock.shared():  # Importing a test file may use the device.
             return (yield)
 
@@ -251,15 +256,24 @@ class WorkerRole:
             return True
         errors = tuple(self._collection_errors)
         self._link.send(protocol.Collected(frozenset(items), errors, defaults))
-        while isinstance(request := self._link.receive(), (protocol.RunTest, protocol.Build)):
+        screens = functools.cache(
+            lambda: screening.ScreeningRequests(self._config, session.items, self._runtime)
+        )
+        while True:
+            request = self._link.receive()
             if isinstance(request, protocol.Build):
                 self._build(request)
+            elif isinstance(request, protocol.UseKernel):
+                screens().use(request)
+            elif isinstance(request, protocol.AskSurvey):
+                self._link.send(screens().survey())
+            elif not isinstance(request, protocol.RunTest):
+                return True
             elif request.test in items:
                 nextitem = items.get(request.next_test) if request.next_test else None
                 self._run(items[request.test], nextitem, request)
             else:
                 self._refuse_unknown(request.test)
-        return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)

@@ -2,7 +2,8 @@
 
 The controller sends `Start`, `Collect`, any number of `RunTest` and `Build`, and `Stop`. The
 messages from `AtBenchmark` on are for timing two workers in turns. A warm worker first gets
-`Prepare` from its keeper, and `Resume` from the controller.
+`Prepare` from its keeper, and `Resume` from the controller. A screening also sends `UseKernel` and
+`AskSurvey` between tests.
 """
 
 import pickle
@@ -13,7 +14,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from pytest_kernopt.core.records import CaseRecord, Device, Record, Stage
+from pytest_kernopt.core.records import CaseRecord, Device, Ranking, Record, Stage
 from pytest_kernopt.core.settings import OtherVersion, Trial, VariationPlan
 from pytest_kernopt.runs.gate.checkout import FilesUsed
 
@@ -89,9 +90,11 @@ class Start(Record, frozen=True):
     swept: dict[str, Path]
     # It is set if the tests need another sys.path than the one that the plugin is found by.
     sys_path: tuple[str, ...] | None = None
+    screens: bool = False
 
 
 class Collect(Record, frozen=True):
+    # With none, the worker selects tests as a controller does.
     files: tuple[str, ...]
 
 
@@ -123,6 +126,28 @@ class Build(Record, frozen=True):
 
     files: tuple[Path, ...]
     timeout_s: float
+
+
+class UseKernel(Record, frozen=True):
+    """A request to run the next tests on this copy, with few samples. It has no reply."""
+
+    path: Path
+    with_all_checks: bool
+
+
+class AskSurvey(Record, frozen=True):
+    """A request for a `Survey`."""
+
+
+class Survey(Record, frozen=True):
+    """What a screening needs to know of its tests, and of what they have done so far."""
+
+    # It has each test of the kernel, in the task's order.
+    timeouts_s: dict[TestKey, float]
+    ranking_by: Ranking
+    # This many more workers like this one fit in memory.
+    room_for_workers: int
+    autotune_lists: dict[str, dict[str, dict[str, str]]]
 
 
 class Stop(Record, frozen=True):

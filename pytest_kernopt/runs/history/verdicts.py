@@ -13,7 +13,7 @@ from pytest_kernopt.core.records import Ranking
 from pytest_kernopt.core.stats import MIN_SAMPLES_FOR_INTERVAL, Speedup
 from pytest_kernopt.runs.history.records import Comparison, Evaluation, Iteration, Outcome
 
-_OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
+OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
     "geom": statistics.geometric_mean,
     "mean": statistics.fmean,
     "last": lambda times: times[-1],
@@ -77,14 +77,14 @@ def _overall_speedup(cases: Sequence[Speedup], current: Evaluation) -> Speedup:
 def overall_median_us(evaluation: Evaluation) -> float | None:
     """Return the cases' medians as one figure. A failed evaluation has none."""
     medians = [timing.median_us for timing in evaluation.timings().values()]
-    return _OVERALL[evaluation.ranking_by](medians) if medians and not evaluation.failure else None
+    return OVERALL[evaluation.ranking_by](medians) if medians and not evaluation.failure else None
 
 
 def overall_interval_us(evaluation: Evaluation) -> tuple[float, float]:
     """Return the low and the high end of the interval around the overall median."""
     timings = evaluation.timings().values()
     intervals = (stats.median_interval(timing.samples_us) for timing in timings)
-    low, high = map(_OVERALL[evaluation.ranking_by], zip(*intervals, strict=True))
+    low, high = map(OVERALL[evaluation.ranking_by], zip(*intervals, strict=True))
     return low, high
 
 

@@ -5,19 +5,15 @@ A knob is a constant that the source marks as tunable: `BLOCK = 64  # tune: 64, 
 
 import dataclasses
 import functools
-import itertools
 import math
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from pytest_kernopt.core import cache, cpp_text, files
+from pytest_kernopt.core import cpp_text
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Record
-from pytest_kernopt.core.sources import Sources, read_sources
+from pytest_kernopt.core.sources import Sources
 from pytest_kernopt.problems.shapes import parse_number
-from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.records import Tags, parse_tags
 
 MAX_KNOBS, MAX_VALUES = 16, 64
@@ -39,6 +35,8 @@ _TAIL = 300
 
 # A setting has a value for each knob, in the order of the source.
 Setting = tuple[str, ...]
+# A point is a setting as the positions of its values.
+Point = tuple[int, ...]
 
 
 class Knob(Record, frozen=True):
@@ -71,6 +69,11 @@ class Tunable:
             for number, line in enumerate(lines):
                 self._read_knob(file, number, line)
 
+    @property
+    def size(self) -> int:
+        """The number of settings."""
+        return math.prod(len(knob.values) for knob in self.knobs)
+
     @functools.cached_property
     def own_tag(self) -> str:
         """A tag shared by the versions that differ only in their knobs' values and in comments."""
@@ -86,6 +89,14 @@ class Tunable:
             edited[place.file][place.line] = line[: place.start] + value + line[place.end :]
         changed = {name: "".join(lines).encode("latin-1") for name, lines in edited.items()}
         return dataclasses.replace(self._sources, files=self._sources.files | changed)
+
+    def point_of(self, setting: Setting) -> Point:
+        """Return a setting's point. Raise ValueError if it has a value that is not listed."""
+        pairs = zip(self.knobs, setting, strict=True)
+        return tuple(knob.values.index(value) for knob, value in pairs)
+
+    def setting_at(self, point: Point) -> Setting:
+        return tuple(knob.values[index] for knob, index in zip(self.knobs, point, strict=True))
 
     def assignments(self, setting: Setting) -> Iterator[str]:
         """Yield `NAME=value` for each knob."""
@@ -137,45 +148,3 @@ def _without_comments(name: str, content: bytes) -> bytes:
     comment = b"#" if name.endswith(".py") else b"//"
     lines = (line.partition(comment)[0].rstrip() for line in content.splitlines())
     return b"\n".join(filter(None, lines))
-
-
-def write_sweep_copies(kernel: Path, limit: int) -> dict[str, Path]:
-    """Write a copy of the kernel for every setting of its knobs, for one session to rank.
-
-    Return their paths by the settings' labels, with the kernel's own setting first.
-    """
-    sources = read_sources(kernel)
-    tunable = Tunable(sources)
-    values = [knob.values for knob in tunable.knobs]
-    if (count := math.prod(map(len, values))) == 1:
-        raise SetupError(f"{kernel} marks nothing to sweep. List the values, as in {EXAMPLE}.")
-    if count > limit:
-        raise SetupError(
-            f"{kernel} marks {count:,} settings; the limit is {limit}. List fewer values, "
-            "or have `kernopt optimize` search them."
-        )
-    if why := layout.why_not_together(sources, sources):
-        raise SetupError(
-            f"copies of {kernel} might run one another's code, as {why}. Run one setting at a time."
-        )
-
-    def label(setting: Setting) -> str:
-        pairs = zip(tunable.assignments(setting), values, strict=True)
-        return ",".join(assignment for assignment, listed in pairs if len(listed) > 1)
-
-    folder = cache.entry(cache.SWEEPS, cache.digest(str(kernel), sources.hash))
-    settings = dict.fromkeys([tunable.setting, *itertools.product(*values)])
-    copies = {}
-    try:
-        with files.lock(folder):
-            files.write_bytes(folder / layout.SWEPT, os.fsencode(layout.home_of(kernel)))
-            for number, setting in enumerate(settings):
-                copy = tunable.with_setting(setting)
-                path = layout.write_snapshot(folder / str(number), copy, kernel.name)
-                copies[label(setting)] = path
-    except OSError as error:
-        raise SetupError(
-            f"the copies cannot be written to {folder}: {error.strerror}. "
-            f"Set {cache.VARIABLE} to a folder that can."
-        ) from None
-    return copies
