@@ -1,8 +1,6 @@
 """The built-in tuner: the marks that it reads, its search, and `kernopt optimize` with it."""
 
-import itertools
 import json
-import math
 import random
 from pathlib import Path
 
@@ -12,7 +10,7 @@ from simulated import MEMORY, SCOPE, add
 from pytest_kernopt.cli.main import main
 from pytest_kernopt.cli.optimizer import workspace
 from pytest_kernopt.cli.optimizer.loop import Finished
-from pytest_kernopt.cli.optimizer.tuner import DIRECTIONS, Axis, Tuner, untried_points
+from pytest_kernopt.cli.optimizer.tuner import DIRECTIONS, Tuner, why_at_limit
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
@@ -95,64 +93,47 @@ def test_a_mark_that_cannot_be_read(tmp_path, text, message):
         tunable(tmp_path, text, "k.py")
 
 
-def test_the_search_finds_the_floor_of_a_bowl_in_few_tries():
-    rng, tries = random.Random(0), []
-    for _ in range(200):
-        axes = [Axis(rng.randint(4, 9), True, rng.randint(-1, 1)) for _ in range(3)]
-        floor, best = (tuple(rng.randrange(axis.length) for axis in axes) for _ in range(2))
-        tried = [best]
-        while point := next(untried_points(axes, best, tried), None):
-            assert point not in tried
-            assert all(0 <= i < axis.length for i, axis in zip(point, axes, strict=True))
-            tried.append(point)
-            best = min(best, point, key=lambda each: math.dist(each, floor))
-        assert best == floor
-        tries.append(tried.index(floor) / math.prod(axis.length for axis in axes))
-    assert sum(tries) / len(tries) < 0.1
-
-
 def test_every_finding_that_steers_is_one_that_the_diagnosis_makes(planted):
     assert DIRECTIONS.keys() - planted.keys() <= {"tensor_cores_idle"}
 
 
-def drafts(folder, scope=SCOPE, profile=()):
-    """The tuner's tries from a baseline, each of which is entered in the memory as a failure."""
+def tuner_at_baseline(folder, scope=SCOPE, profile=()):
+    """A tuner that can start no session, with the arguments that the loop gives it."""
     source = "BLOCK = 4  # tune: 1, 2, 8, 16"
     run = add(folder, 100, source=source, profile=profile, scope=scope, new_run=True).run
     topic = next(t for t, _ in Memory(folder / MEMORY).entries() if t.device == scope.device)
-    receipt = SessionReport(str(run.folder), 0, str(folder / MEMORY), topic, (), (), ())
-    tuner = Tuner(folder / "k.py", run.sources(run.iterations[0]))
-    for time_us in itertools.count(200):
-        draft = tuner.write(run, receipt, None)
-        yield draft
-        add(folder, time_us, fault="crashed", tags=",".join(draft.tags), scope=scope)
+    report = SessionReport(str(run.folder), 0, str(folder / MEMORY), topic, (), (), ())
+    return Tuner(folder / "k.py", run.sources(run.iterations[0]), None, print), run, report
 
 
-def test_the_diagnosis_chooses_the_direction(tmp_path, planted):
-    for finding, value in (("small_grid", 1), ("memory_latency", 16)):
-        draft = next(drafts(tmp_path, profile=planted[finding]))
-        assert draft.description == f"BLOCK={value} (against {finding})"
-        assert f"BLOCK = {value}  # tune" in draft.kernel.read_text()
+def guesses(folder, **options):
+    tuner, run, report = tuner_at_baseline(folder, **options)
+    return tuner.first_guesses(run, report)
+
+
+def test_the_diagnosis_gives_the_direction(tmp_path, planted):
+    assert guesses(tmp_path).directions == (0,)
+    assert guesses(tmp_path, profile=planted["small_grid"]).directions == (-1,)
+    assert guesses(tmp_path, profile=planted["memory_latency"]).directions == (1,)
 
 
 def test_it_stops_at_the_hardwares_limit(tmp_path, planted):
-    (kernel,) = planted["dram_bound"]
+    kernel = planted["dram_bound"][0].replace(at_limit=True)
+    tuner, run, report = tuner_at_baseline(tmp_path, profile=[kernel])
     with pytest.raises(Finished, match="at the hardware's limit"):
-        next(drafts(tmp_path, profile=[kernel.replace(at_limit=True)]))
-    beside_another = kernel.replace(at_limit=True, time_share=0.6)
-    assert next(drafts(tmp_path, profile=[beside_another])).tags
+        tuner.write(run, report, None)
+    _, run, _ = tuner_at_baseline(tmp_path, profile=[kernel.replace(time_share=0.6)])
+    assert why_at_limit(run.evaluation(run.iterations[0])) is None
 
 
-def test_the_memory_steers_it(tmp_path):
-    tries = drafts(tmp_path)
-    tried = [next(tries) for _ in range(4)]
-    assert len({each.tags for each in tried}) == 4
-    with pytest.raises(Finished, match="blocked"):
-        next(tries)
-    add(tmp_path, 50, tags=",".join(tried[-1].tags))
-    assert next(drafts(tmp_path)).description == f"{tried[-1].description} (the memory prefers it)"
-    elsewhere = next(drafts(tmp_path, SCOPE.replace(device="another GPU")))
-    assert elsewhere.description.startswith(f"{tried[-1].description} (it helped on other")
+def test_the_memory_gives_the_first_guesses(tmp_path):
+    _, run, _ = tuner_at_baseline(tmp_path)
+    tags = Tunable(run.sources(run.iterations[0])).tags
+    add(tmp_path, 200, fault="crashed", tags=",".join(tags(("1",))))
+    add(tmp_path, 50, tags=",".join(tags(("16",))))
+    here, elsewhere = guesses(tmp_path), guesses(tmp_path, scope=SCOPE.replace(device="another"))
+    assert (here.guesses, here.skipped) == (((2,), (4,)), ((0,),))
+    assert (elsewhere.guesses, elsewhere.skipped) == (((2,), (4,)), ())
 
 
 def test_applying_refuses_a_file_that_was_edited_meanwhile(tmp_path):
@@ -213,8 +194,10 @@ def test_it_tunes_resumes_and_applies_only_when_asked(project):
     project.write(
         "package/double.py",
         """
-        import time
+        import os, time
         from package.knobs import BLOCK
+        if BLOCK != 16 and "/sweeps/" in __file__ and os.path.exists("screened_once"):
+            os.rename("screened_once", "screened_twice")
         def custom_kernel(data):
             time.sleep(0.01 / BLOCK)
             return data * 2 + (BLOCK == 16)
@@ -222,15 +205,16 @@ def test_it_tunes_resumes_and_applies_only_when_asked(project):
     )
     command = ("optimize", "package/double.py", "--ref=problem/reference.py", "--warmup=0")
     command += ("--benchmark-max-time=0.2",)
-    first = project.kernopt(*command, "--max-iterations=2")
-    first.stdout.fnmatch_lines(
-        ["?2/2? BLOCK=16", "*rejected, wrong result*", "stopped: the run has 2*"]
-    )
+    first = project.kernopt(*command, "--kernopt-max-settings=2")
+    first.stdout.fnmatch_lines(["*screened 2 of 3 *BLOCK=4 came first", "?2/10? BLOCK=4"])
     assert (first.ret, knobs.read_text()) == (0, before)
 
-    result = json.loads(project.kernopt(*command, "--apply", "--json").stdout.str())
-    reasons = [each["reason"] for each in result["iterations"]]
-    assert reasons == ["baseline", "wrong_result", "faster"]
+    project.write("screened_once", "")
+    second = project.kernopt(*command, "--apply", "--json")
+    second.stderr.fnmatch_lines(["*screened all 3 *1 failed (wrong result: 1)*", "*BLOCK=16: *"])
+    result = json.loads(second.stdout.str())
+    assert [each["reason"] for each in result["iterations"]] == ["baseline", "faster"]
     assert "have all been tried" in result["stopped_because"]
+    assert not (project.path / "screened_twice").exists()
     assert knobs.read_text() == "BLOCK = 4  # tune: 4, 16"
     assert Path(result["run_dir"], "iter_v0/sources/package/knobs.py").read_text() == before

@@ -4,6 +4,9 @@ import shlex
 
 import pytest
 
+from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.plugin.stages.screening import most_workers
+
 pytestmark = pytest.mark.no_worker
 
 KERNEL = """
@@ -19,6 +22,7 @@ KERNEL = """
         time.sleep(PAUSE)
         return data * FACTOR
 """
+CANDIDATE = "def custom_kernel(data): return data * 2"
 SWEEP = ("--kernel=double.py", "--kernopt-sweep")
 
 
@@ -62,7 +66,11 @@ def test_many_that_go_unranked_for_one_reason_take_one_line(marked):
 @pytest.mark.parametrize(
     ("pace", "more", "said"),
     [
-        ("PAUSE = 0  # tune: " + ", ".join(map(str, range(51))), (), "102 settings; the limit"),
+        (
+            "PAUSE = 0  # tune: " + ", ".join(map(str, range(51))),
+            ("--kernopt-max-settings=100",),
+            "102 settings; the limit",
+        ),
         ("PAUSE = 0", ("--kernel=pace.py",), "the constants of one file"),
         ("PAUSE = 0", ("--ncu",), "does not go with ncu"),
         ("PAUSE = 0", ("--kernopt-baseline=git:HEAD",), "does not go with ncu or a baseline"),
@@ -113,6 +121,88 @@ def test_an_edit_meanwhile_does_not_reach_a_later_worker(marked):
         """,
     )
     marked.run(*SWEEP, "-k", "rows3").assert_outcomes(failed=1, passed=1)
+
+
+@pytest.mark.needs_worker
+def test_many_settings_are_screened_and_only_a_right_one_can_lead(project, monkeypatch):
+    monkeypatch.setenv("MAX_JOBS", "2")
+    project.doubling().write(
+        "double.py",
+        """
+        import os, time
+        PAUSE = 12  # tune: 0, 1, 3, 12, 13, 14, 40
+        def custom_kernel(data):
+            with open(f"ran_{PAUSE}_{len(data)}", "a") as log:
+                log.write(".")
+            if PAUSE == 14 and "screened" not in os.listdir():
+                open("screened", "w").close()
+                os.abort()
+            time.sleep(PAUSE / 1000)
+            # The two fastest are wrong, one of them only where nothing is timed.
+            return data * (2 + (PAUSE == 0 and len(data) == 3) + (PAUSE == 1))
+        """,
+    )
+    result = project.run(*SWEEP, "--kernopt-checks-off=values", "--kernopt-warmup=0")
+    result.stdout.fnmatch_lines(
+        [
+            "kernopt: screening 7 settings*",
+            "screened all 7 settings*3 failed (*); PAUSE=3 came first",
+            "PAUSE=3 * 1 *",
+            "timed in turns*",
+            "NOT RANKED: PAUSE=0: wrong result in *rows3*",
+        ]
+    )
+    result.stdout.fnmatch_lines(["*failed (*crashed: 1*"])
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    # The slowest is dropped after its first shape.
+    assert [path.name for path in project.path.glob("ran_40_*")] == ["ran_40_8"]
+
+
+@pytest.mark.needs_worker
+def test_a_fault_of_the_problem_is_told_by_the_kernels_own_setting(project):
+    project.doubling().write("double.py", f"N = 1  # tune: 2, 3, 4, 5, 6\n{CANDIDATE}")
+    reference = project.path / "reference.py"
+    reference.write_text(reference.read_text().replace("data * 2", "1 / 0"))
+    result = project.run(*SWEEP)
+    result.stdout.fnmatch_lines(["*ZeroDivisionError*", "FAILED *N=1*"])
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+
+
+def test_an_autotune_list_is_swept_as_its_own_pruning_allows(project):
+    project.doubling().write(
+        "double.py",
+        """
+        import torch, triton, triton.language as tl
+
+        PAIRS = [(16, 2), (7, 2), (32, 2), (64, 3)]
+        PRUNING = {"early_config_prune": lambda all, named, **_: [all[0], *all[2:]]}
+
+        @triton.autotune(
+            [triton.Config({"BLOCK": block, "BY": by}) for block, by in PAIRS],
+            key=["n"],
+            prune_configs_by=PRUNING,
+        )
+        @triton.jit
+        def scale(x, y, n, BLOCK: tl.constexpr, BY: tl.constexpr):
+            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(y + at, tl.load(x + at, at < n) * BY, at < n)
+
+        def custom_kernel(data):
+            n, result = data.numel(), torch.empty_like(data)
+            scale[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](data, result, n)
+            return result
+        """,
+    )
+    result = project.run(*SWEEP, "-k", "rows3")
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(["NOT RANKED: BLOCK=64,BY=3: wrong result*"])
+
+
+@pytest.mark.parametrize("text", ["0", "many", "-1", "1" * 5000], ids=len)
+def test_a_bad_count_of_jobs_is_named(monkeypatch, text):
+    monkeypatch.setenv("MAX_JOBS", text)
+    with pytest.raises(SetupError, match="MAX_JOBS is"):
+        most_workers()
 
 
 @pytest.mark.gpu

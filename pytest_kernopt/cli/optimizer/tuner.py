@@ -68,7 +68,8 @@ def _direction_for(knob_name: str, profile: Sequence[KernelProfile]) -> int:
     return next(filter(None, sides), 0)
 
 
-def _why_at_limit(evaluation: Evaluation) -> str | None:
+def why_at_limit(evaluation: Evaluation) -> str | None:
+    """Return why no setting can be much faster than this version, if that is so."""
     if (kernel := main_kernel(evaluation.profile)) is not None:
         is_all = (kernel.time_share or 0) >= _MOST_OF_THE_TIME
         return bottleneck(evaluation.profile) if kernel.at_limit and is_all else None
@@ -105,8 +106,8 @@ class Tuner:
     def write(self, run: StoredRun, report: SessionReport, last_failure: str | None) -> Draft:
         points = self._points_of(run)
         start = self._start(run, points)
-        why_at_limit = _why_at_limit(run.evaluation(start))
-        if self._screening is None and not why_at_limit:
+        at_limit = why_at_limit(run.evaluation(start))
+        if self._screening is None and not at_limit:
             self._screening = self._screen(run, self.first_guesses(run, report))
         iterations = run.iterations
         rejected = {points[n] for n in points if iterations[n].strategy.outcome == "rejected"}
@@ -114,8 +115,8 @@ class Tuner:
         for finalist in finalists:
             if finalist.point not in points.values():
                 return self._draft(run, finalist.point)
-        if why_at_limit:
-            raise Finished(f"iteration {start.iteration}: {why_at_limit}")
+        if at_limit:
+            raise Finished(f"iteration {start.iteration}: {at_limit}")
         raise Finished("the fastest of the screened settings have all been tried")
 
     def first_guesses(self, run: StoredRun, report: SessionReport) -> Screening:

@@ -7,6 +7,7 @@ only wait for a worker's answers. The main thread starts and closes workers, and
 import collections
 import contextlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from pathlib import Path
@@ -42,8 +43,8 @@ def most_workers() -> int:
     if not (text := os.environ.get("MAX_JOBS")):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
         return min(_MOST_WORKERS, max(1, cores - 1))
-    if not text.isdecimal() or not 1 <= int(text) <= 1024:
-        raise SetupError(f"MAX_JOBS is {text!r:.40}. Give a whole number from 1 to 1,024.")
+    if not re.fullmatch("[1-9][0-9]{0,2}", text):
+        raise SetupError(f"MAX_JOBS is {text!r:.40}. Give a whole number from 1 to 999.")
     return int(text)
 
 
