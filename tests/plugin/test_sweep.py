@@ -206,6 +206,18 @@ def test_a_bad_count_of_jobs_is_named(monkeypatch, text):
 
 
 @pytest.mark.gpu
+@pytest.mark.needs_worker
+def test_an_autotune_list_is_screened_and_ranked_on_the_gpu(project):
+    kernel = project.example("gemm").path / "gemm_triton.py"
+    own = '[triton.Config({"TILE": 64}, num_warps=4), triton.Config({"TILE": 128}, num_warps=8)]'
+    more = '[triton.Config({"TILE": t}, num_warps=w) for t in (16, 32, 64) for w in (2, 4, 8)]'
+    kernel.write_text(kernel.read_text().replace(own, more))
+    result = project.run("--kernel=gemm_triton.py", "--kernopt-sweep", "-k", "M129 or M1024")
+    result.stdout.fnmatch_lines(["screened all 9 settings*", "TILE=64,num_warps=? * 1* -"])
+    assert result.ret == pytest.ExitCode.OK
+
+
+@pytest.mark.gpu
 def test_constants_that_triton_leaves_out_of_its_key_get_their_own_binaries(project):
     project.doubling().write(
         "config.py", "import triton.language as tl\nTWO = tl.constexpr(2)  # tune: 2, 3"
