@@ -14,7 +14,7 @@ from pytest_kernopt.profiling.ncu.report import read_report
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("report", type=Path, help="an .ncu-rep, or its export by --page raw --csv")
+    add("report", type=Path, help="an .ncu-rep or .ncu-repz, or what ncu --csv prints")
     add("later", nargs="?", type=Path, help="a second report, to compare with the first")
     add("--all", action="store_true", help="every kernel and finding, with ncu's metrics")
     add(

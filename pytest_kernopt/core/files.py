@@ -4,6 +4,7 @@ A file is always replaced whole, and a stored file that cannot be read is never 
 """
 
 import contextlib
+import io
 import json
 import os
 import shutil
@@ -31,17 +32,37 @@ def read_limited(path: Path, max_bytes: int) -> bytes:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
     except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        raise _unreadable(path, error) from None
     if len(content) > max_bytes:
-        raise SetupError(
-            f"{path} is over the limit of {max_bytes >> 20} MiB. Is it the right file?"
-        )
+        raise _too_large(path, max_bytes)
     return content
 
 
 def read_text(path: Path, max_bytes: int) -> str:
     """Read a user's file, which is UTF-8 unless its byte order mark says otherwise."""
     return str(webencodings.decode(read_limited(path, max_bytes), "utf-8")[0])
+
+
+def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
+    """Yield the lines of a user's file one by one, as `read_text` would decode them."""
+    try:
+        with path.open("rb") as file:
+            encoding = webencodings.decode(file.peek(3)[:3], "utf-8")[1].name
+            text, left = io.TextIOWrapper(file, encoding, "replace"), max_bytes
+            while line := text.readline(left + 1):
+                if (left := left - len(line)) < 0:
+                    raise _too_large(path, max_bytes)
+                yield line.removeprefix("\ufeff")
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: OSError) -> SetupError:
+    return SetupError(f"{path} cannot be read: {error.strerror}. Check the path.")
+
+
+def _too_large(path: Path, max_bytes: int) -> SetupError:
+    return SetupError(f"{path} is over the limit of {max_bytes >> 20} MiB. Is it the right file?")
 
 
 def typed_path(text: str, base: Path) -> Path:

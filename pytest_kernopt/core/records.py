@@ -116,6 +116,15 @@ class Roofline(Record, frozen=True):
     max_speedup: float | None
 
 
+class NcuRule(Record, frozen=True):
+    """What one of ncu's own rules says of a launch."""
+
+    name: str
+    text: str
+    # This is ncu's estimate of the kernel's time that could be saved.
+    speedup_pct: float | None
+
+
 class KernelProfile(Record, frozen=True):
     """One launch in an ncu report, diagnosed."""
 
@@ -140,6 +149,8 @@ class KernelProfile(Record, frozen=True):
     occupancy_pct: float | None
     l2_hit_pct: float | None
     registers: float | None
+    # They are given only where the report lacks the metrics for many of our own rules.
+    ncu_rules: tuple[NcuRule, ...] = ()
 
 
 class TracedLaunch(Record, frozen=True):

@@ -52,6 +52,8 @@ def record(folder: Path) -> None:
         *NCU, *sections, "--import-source=yes", "--apply-rules=no", "-o", "transpose", "./transpose"
     )
     report = folder / "transpose.ncu-rep"
+    details = tool.export_page("ncu", report, "--csv")
+    (folder / "transpose_details.csv").write_text(details)
     report.with_suffix(".ncu-rep.xz").write_bytes(lzma.compress(report.read_bytes()))
 
 

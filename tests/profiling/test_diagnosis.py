@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.backends.nvidia.driver import SmLimits, max_occupancy
+from pytest_kernopt.core.records import NcuRule
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.profiling.diagnosis.comparison import compare
 from pytest_kernopt.profiling.diagnosis.diagnose import IDS, diagnose_all
+from pytest_kernopt.profiling.ncu import details_page
 from pytest_kernopt.profiling.ncu import metrics as m
 from pytest_kernopt.profiling.ncu.report import read_report
 
@@ -119,6 +121,56 @@ def test_a_targeted_report_tells_what_it_can_and_never_says_stop():
         printed = "\n".join(text.describe([kernel]))
         assert "the report lacks the metrics" in printed
         assert "stop here" not in printed
+
+
+def as_details_page(launch):
+    return without(launch, launch.values.keys() - set(details_page._LABELS.values()))
+
+
+@pytest.mark.parametrize("name", FULL)
+def test_the_details_page_gives_a_bottleneck_or_its_symptom_and_never_says_stop(name):
+    whole, partial = diagnose(FULL[name]), diagnose(as_details_page(FULL[name]))
+    assert partial.bottleneck == whole.bottleneck or whole.bottleneck in partial.abstained
+    assert partial.findings
+    assert not partial.at_limit
+
+
+def test_a_grid_that_leaves_sms_empty_needs_no_metric_of_the_tensor_cores():
+    launch = as_details_page(CUDA["small_grid__fma"])
+    busy_where_it_runs = {m.COMPUTE[0]: 100 * launch[m.SM_CYCLES] / launch[m.CYCLES]}
+    launch = launch.replace(values=launch.values | busy_where_it_runs | {m.OCCUPANCY[0]: 10.0})
+    assert diagnose(launch).bottleneck == "small_grid"
+
+
+def test_with_no_stalls_a_unit_that_is_half_busy_is_no_limit():
+    launch = TARGETED["cache_bound__shared"]
+    half = {name: value * 0.55 for name, value in launch.values.items() if "pct_of_peak" in name}
+    kernel = diagnose(launch.replace(values=launch.values | half | {m.DURATION_NS[0]: 17e3}))
+    assert 50 < kernel.memory_pct < 55
+    assert ids(kernel)[0] == "latency_bound"
+
+
+def test_waits_of_unknown_cause_are_not_called_gone_in_a_full_report():
+    launch = CUDA[next(n for n in CUDA if "imbalance" in n)]
+    partial = diagnose(as_details_page(launch))
+    (change,) = compare([partial], [diagnose(launch)]).kernels
+    assert (partial.bottleneck, change.bottleneck_before) == ("latency_bound", None)
+    assert not change.findings
+
+
+def test_ncus_own_rules_are_shown_only_where_ours_lack_their_metrics():
+    rules = [
+        ("Stalls", "A\x1b wait.", None),
+        ("Grid", "Too small.", 40.0),
+        ("Grid", "Too.", 9.0),
+    ]
+    launch = CUDA["dram_bound__copy"].replace(rules=tuple(NcuRule(*rule) for rule in rules))
+    assert not diagnose(launch).ncu_rules
+    printed = text.describe([diagnose(as_details_page(launch))])
+    assert [line.strip() for line in printed if "ncu's own" in line] == [
+        "ncu's own rule Grid, which estimates 40% to gain: Too small.",
+        "ncu's own rule Stalls: A wait.",
+    ]
 
 
 def test_a_rule_abstains_for_want_of_its_main_metric():

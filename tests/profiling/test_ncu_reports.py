@@ -3,6 +3,7 @@ come from tests/planted/record.py."""
 
 import csv
 import io
+import itertools
 import lzma
 import random
 import re
@@ -11,13 +12,19 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.text import function_name
 from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
-from pytest_kernopt.profiling.ncu import extract, metrics, raw_page, report, tool
+from pytest_kernopt.profiling.ncu import exports, extract, metrics, report, tool
 from pytest_kernopt.profiling.ncu.report import MAX_LAUNCHES, read_report
 
 DATA = Path(__file__).parents[1] / "data"
 EXPORT = (DATA / "planted_triton.csv").read_text()
+DETAILS = (DATA / "transpose_details.csv").read_text()
 REPORT = lzma.decompress((DATA / "transpose.ncu-rep.xz").read_bytes())
+
+
+def parse(text):
+    return exports.parse(io.StringIO(text, newline=None))
 
 
 def rewritten(text, change=lambda cell: cell, **dialect):
@@ -65,6 +72,57 @@ def test_a_whole_report_has_its_launches_in_order_and_their_lines(tmp_path):
     assert finding.time_share == pytest.approx(saved, abs=0.1)
 
 
+@pytest.mark.slow
+def test_the_details_page_has_the_reports_values(tmp_path):
+    (path := tmp_path / "report.ncu-rep").write_bytes(REPORT)
+    for printed, whole in zip(parse(DETAILS), read_report(path), strict=True):
+        assert printed.name == whole.name
+        assert len(printed.values) > 25
+        expected = {name: whole.values[name] for name in printed.values}
+        assert printed.values == pytest.approx(expected, rel=0.01, abs=0.01)
+        assert printed.shared_bytes == pytest.approx(whole.shared_bytes, rel=0.01)
+
+
+def test_a_details_page_with_rules_and_with_metrics_by_name():
+    (launch,) = parse(
+        "ID,Kernel Name,Metric Name,Metric Unit,Metric Value,"
+        "Rule Name,Rule Type,Rule Description,Estimated Speedup Type,Estimated Speedup\n"
+        '0,k,gpu__time_duration.sum,usecond,"1.234,5"\n'
+        "0,k,,,,Roofline,INF,A fact.,,\n"
+        "0,k,,,,Grid,OPT,Too small.,global,12.125\n"
+        "0,k,,,,Stalls,WRN,They wait.,local,50\n"
+    )
+    assert launch.values == {"gpu__time_duration.sum": pytest.approx(1_234_500)}
+    assert [(rule.name, rule.speedup_pct) for rule in launch.rules] == [
+        ("Grid", 12.125),
+        ("Stalls", None),
+    ]
+
+
+def test_a_link_in_a_rules_text_leaves_its_words():
+    text = "@url:fused:https://a.b/c#d@, @section:Id:Warp State@ and @source:k.cu:9:line 9@"
+    assert extract._LINK.sub(r"\1\2", text) == "fused, Warp State and line 9"
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["ID,Kernel Name,a__b\n,,%\n", "ID,Kernel Name,Metric Name,Metric Unit,Metric Value\n"],
+    ids=["raw", "details"],
+)
+def test_too_many_launches_are_refused_while_reading(start):
+    numbers, rest = itertools.count(), ",1" * (start.partition("\n")[0].count(",") - 1)
+    with pytest.raises(exports.TooManyLaunches):
+        exports.parse(itertools.chain(start.splitlines(), (f"{n},k{rest}" for n in numbers)))
+    assert next(numbers) <= MAX_LAUNCHES + 2
+
+
+@pytest.mark.parametrize("written", ["full.ncu-rep", "full.ncu-repz", "full.ncu-rep.ncu-repz"])
+def test_ncus_report_is_found_compressed_or_not(tmp_path, written):
+    assert tool.written_report(tmp_path / "full.ncu-rep") is None
+    (tmp_path / written).touch()
+    assert tool.written_report(tmp_path / "full.ncu-rep") == tmp_path / written
+
+
 def test_inlined_code_is_placed_after_the_users_last_line():
     places = {
         48: ("/usr/local/cuda/include/sm_20_atomic_functions.hpp", 84),
@@ -93,7 +151,7 @@ def test_scaled_units_give_what_base_units_give():
     ],
 )
 def test_the_units_of_older_versions(name, unit, expected):
-    (launch,) = raw_page.parse(f"ID,Kernel Name,{name}\n,,{unit}\n0,k,2\n")
+    (launch,) = parse(f"ID,Kernel Name,{name}\n,,{unit}\n0,k,2\n")
     assert launch.values == {name: pytest.approx(expected)}
 
 
@@ -111,7 +169,7 @@ def test_the_units_of_older_versions(name, unit, expected):
 )
 def test_an_export_as_others_save_it(tmp_path, content):
     (path := tmp_path / "export.csv").write_bytes(content)
-    assert read_report(path) == raw_page.parse(EXPORT)
+    assert read_report(path) == parse(EXPORT)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +182,7 @@ def test_an_export_as_others_save_it(tmp_path, content):
     ],
 )
 def test_a_signature_gives_the_functions_name(signature, name):
-    assert raw_page.function_name(signature) == name
+    assert function_name(signature) == name
 
 
 @pytest.mark.parametrize(
@@ -132,6 +190,8 @@ def test_a_signature_gives_the_functions_name(signature, name):
     [
         (None, "cannot be read: No such file"),
         (b"", "is empty"),
+        (b"\x28\xb5\x2f\xfd....", "have its name end in .ncu-repz"),
+        (DETAILS[: DETAILS.index('"Duration"') + 10].encode(), "has only 13 cells"),
         (random.Random(0).randbytes(4000), "no row of column names"),
         (REPORT[: len(REPORT) * 9 // 10], "cut short or damaged"),
         (REPORT[:10], "reads no launch|cannot read|holds no launch"),
@@ -141,7 +201,7 @@ def test_a_signature_gives_the_functions_name(signature, name):
         ("".join(EXPORT.splitlines(True)[::2]).encode(), "does not give the units"),
         (b"ID,Kernel Name,gpu__time_duration.sum\n,,ns\n0,k,n/a\n", "no value that can be used"),
         (EXPORT.replace('"1.', '"1,', 40).encode(), "decimal comma"),
-        (b'"ID","Kernel Name","Metric Name"\n"0","k","Duration"\n', "details page.*--page raw"),
+        (b'"ID","Kernel Name","Metric Name"\n"0","k","Duration"\n', "details page with no column"),
         (b"ID,Kernel Name,a__b\n,,%\n" + b"0,k,1\n" * (MAX_LAUNCHES + 1), "the limit is 5,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -175,17 +235,18 @@ def test_a_report_with_a_hole_is_refused_or_gives_every_launch(tmp_path):
     assert outcomes - {3} == {"refused"}
 
 
-def test_a_damaged_export_is_refused_or_read_and_never_crashes():
+@pytest.mark.parametrize("export", [EXPORT, DETAILS], ids=["raw", "details"])
+def test_a_damaged_export_is_refused_or_read_and_never_crashes(export):
     rng, outcomes = random.Random(0), set()
     for _ in range(60):
-        text = list(EXPORT)
+        text = list(export)
         for _ in range(rng.choice([1, 30])):
             text[rng.randrange(len(text))] = rng.choice('09-.,"\n\0e')
         try:
-            outcomes.add(len(diagnose_all(raw_page.parse("".join(text)))))
+            outcomes.add(len(diagnose_all(parse("".join(text)))))
         except ValueError as error:
             outcomes.add(type(error))
-    assert outcomes == {ValueError, len(raw_page.parse(EXPORT))}
+    assert outcomes == {ValueError, len(parse(export))}
 
 
 @pytest.mark.parametrize("pass_name", tool.PASSES)

@@ -60,12 +60,12 @@ class Profiler:
     def run(self, folder: Path) -> None:
         """Write the profile's files. A test whose profile has failed is left out from then on."""
         pass_name = settings_of(self.config).ncu_set
-        report = folder / f"{pass_name}.ncu-rep"
         while items := [item for item in self._reruns if item not in self.failures]:
             try:
-                if not self._profile(items, report):
+                if not self._profile(items, folder / pass_name):
                     continue
-                kernels = self._export(report) if report.exists() else []
+                report = tool.written_report(folder / pass_name)
+                kernels = self._export(report) if report else []
             except SetupError as error:
                 self.failures = {items[0]: ProfileFailure("setup", str(error))}
                 self._reruns = {}
@@ -77,7 +77,7 @@ class Profiler:
                     self.failures.setdefault(item, ProfileFailure("profile_failed", message))
             return
 
-    def _profile(self, items: list[pytest.Item], report: Path) -> bool:
+    def _profile(self, items: list[pytest.Item], stem: Path) -> bool:
         """Run the tests under ncu, and return whether the worker lasted.
 
         If a test ruined it, the pass must start again without that test.
@@ -93,8 +93,8 @@ class Profiler:
                     break
             else:
                 worker.finish(self._timeout_s)
-                if (written := worker.process.folder / REPORT).exists():
-                    shutil.move(written, report)
+                if written := tool.written_report(worker.process.folder / REPORT):
+                    shutil.move(written, stem.with_suffix(written.suffix))
             stdout = worker.process.whole_stdout()
         finally:
             worker.close()

@@ -92,6 +92,11 @@ class Budget:
         in_use = ratio(self.launch[m.BLOCKS], self.launch[m.SMS])
         return max(0.0, self.idle - (1 - self.overhead) * (1 - in_use))
 
+    @property
+    def knows_stalls(self) -> bool:
+        """Whether the report says what its warps wait for."""
+        return self.launch.get(m.STALLS["long_scoreboard"]) is not None
+
     def stalled(self, *reasons: str) -> float:
         """Return these reasons' part of the cycles in which a warp could not go on."""
         launch = self.launch
@@ -126,8 +131,10 @@ def ratio(part: float, whole: float, if_none: float = 0.0) -> float:
 
 
 def _reported_units(launch: Launch) -> dict[str, float]:
-    metrics = {"dram": m.DRAM, "l2": m.L2, "issue": m.ISSUE, "tensor": m.TENSOR}
+    metrics = {"dram": m.DRAM, "l2": m.L2, "issue": m.ISSUE}
     percent = {unit: launch.get(metric) for unit, metric in metrics.items()}
+    if launch.get(m.TENSOR) is not None:
+        percent["tensor"] = launch.tensor_pct()
     l1, active, cycles = map(launch.get, (m.L1_WHILE_ACTIVE, m.SM_CYCLES, m.CYCLES))
     if l1 is not None and active is not None and cycles is not None:
         percent["l1"] = l1 * ratio(active, cycles)

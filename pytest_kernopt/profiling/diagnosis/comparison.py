@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_kernopt.core.records import KernelProfile, Record
+from pytest_kernopt.profiling.diagnosis.diagnose import LATENCIES, STAND_IN
 
 _MOVED = 0.1
 
@@ -108,15 +109,21 @@ def _change(old: Group | None, new: Group | None) -> KernelChange:
         return change
     # What a report shows in place of a cause that it cannot show is no change.
     before, after = old.longest, new.longest
-    if before.bottleneck in after.abstained or after.bottleneck in before.abstained:
+    if before.bottleneck in _cannot_show(after) or after.bottleneck in _cannot_show(before):
         return change.replace(bottleneck_before=None, bottleneck_after=None, findings={})
     return change
+
+
+def _cannot_show(kernel: KernelProfile) -> set[str]:
+    """Return the findings that this report would not give, whatever its kernel did."""
+    has_stand_in = all(rule.__name__ in kernel.abstained for rule in LATENCIES)
+    return {*kernel.abstained, *(() if has_stand_in else [STAND_IN.__name__])}
 
 
 def _findings(old: KernelProfile, new: KernelProfile) -> dict[str, BeforeAfter]:
     before = {finding.id: finding.time_share for finding in old.findings}
     after = {finding.id: finding.time_share for finding in new.findings}
-    judged = (id for id in before | after if id not in old.abstained + new.abstained)
+    judged = (id for id in before | after if id not in _cannot_show(old) | _cannot_show(new))
     return {id: BeforeAfter(before.get(id), after.get(id)) for id in judged}
 
 

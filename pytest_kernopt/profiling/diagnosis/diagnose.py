@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_kernopt.backends.nvcc.build import COPY_NAME
-from pytest_kernopt.core.records import Finding, HotLine, KernelProfile, Roofline
+from pytest_kernopt.core.records import Finding, HotLine, KernelProfile, NcuRule, Roofline
 from pytest_kernopt.core.text import one_line
 from pytest_kernopt.profiling.advice.entries import changes_for
 from pytest_kernopt.profiling.diagnosis import limit_rules, math_rules, memory_rules, waiting_rules
@@ -43,6 +43,8 @@ LIMITS: tuple[Rule, ...] = (
 )
 # These are what is left when no cause explains the waiting, and no unit sets the pace.
 LATENCIES: tuple[Rule, ...] = (waiting_rules.memory_latency, waiting_rules.instruction_latency)
+# This stands in for those, and has no advice of its own.
+STAND_IN: Rule = waiting_rules.latency_bound
 IDS = tuple(rule.__name__ for rule in (*CAUSES, *LIMITS, *LATENCIES))
 
 # A unit is not called at its limit while the report cannot show whether these keep it busy.
@@ -52,7 +54,8 @@ WASTED_BY = {
 }
 _WORTH_TELLING, _MAJOR = 0.15, 0.25
 _HOT_LINES, _HOT_SHARE = 3, 0.1
-_MAX_TEXT = 300
+_MAX_TEXT, _MAX_RULE_TEXT = 300, 2000
+FEW_ABSTAINED = 3
 
 # Each type has a name, and the number of values that one of its instructions takes.
 _TYPES = {"f": ("fp32", 1), "d": ("fp64", 1), "h": ("fp16", 2)}
@@ -108,10 +111,13 @@ def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
     claims = dict(causes)
     if not limits:
         claims |= latencies
+        with contextlib.suppress(Missing):
+            if (waits := STAND_IN(budget)) and waits.share >= _MAJOR:
+                claims[STAND_IN.__name__] = waits
     elif budget.wasted < _MAJOR:  # A unit that is busy with waste is only a symptom.
         claims |= limits
-    # Work that has to be done comes after a major cause, however long it takes.
-    ids = sorted(claims, key=lambda id: -(_MAJOR if id in limits else claims[id].share))
+    # Work that has to be done comes after a major cause, however long it takes. So does a stand-in.
+    ids = sorted(claims, key=lambda id: -(claims[id].share if id in causes | latencies else _MAJOR))
     for id in limits.keys() & claims.keys():
         if claims[id].kind == AT_LIMIT and any(cause in abstained for cause in WASTED_BY[id]):
             claims[id] = claims[id]._replace(kind="saturated")
@@ -135,6 +141,7 @@ def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
         occupancy_pct=launch.get(m.OCCUPANCY),
         l2_hit_pct=launch.get(m.L2_HITS),
         registers=launch.get(m.REGISTERS),
+        ncu_rules=_ncu_rules(launch) if len(abstained) > FEW_ABSTAINED or not ids else (),
     )
 
 
@@ -145,8 +152,17 @@ def _finding(id: str, claim: Claim, launch: Launch, backend: str, candidate: str
         evidence=claim.evidence,
         metrics=launch.named(*claim.metrics),
         lines=_hot_lines(launch, claim.line_weight, candidate) if claim.line_weight else (),
-        changes=changes_for(id, claim.kind, backend),
+        changes=changes_for(id, claim.kind, backend) if id in IDS else (),
     )
+
+
+def _ncu_rules(launch: Launch) -> tuple[NcuRule, ...]:
+    """Return the first result of each of ncu's rules, those with the largest estimates first."""
+    first: dict[str, NcuRule] = {}
+    for rule in sorted(launch.rules, key=lambda rule: -(rule.speedup_pct or 0)):
+        name, text = one_line(rule.name, _MAX_TEXT), one_line(rule.text, _MAX_RULE_TEXT)
+        first.setdefault(name, NcuRule(name, text, rule.speedup_pct))
+    return tuple(first.values())
 
 
 def _hot_lines(launch: Launch, weigh: LineWeight, candidate: str | None) -> tuple[HotLine, ...]:
@@ -204,10 +220,12 @@ class _Rate(NamedTuple):
 
 def _roofline(launch: Launch) -> Roofline:
     """Return the launch's bandwidth and arithmetic, with the peaks that its report gives."""
-    bytes_per_s, peak = launch.get(m.DRAM_BYTES_PER_S), _peak_bytes_per_s(launch)
+    # The clock and the bus that a GPU reports do not give the peak of the host's memory.
+    peak = None if launch.shares_host_memory else _peak_bytes_per_s(launch)
+    bytes_per_s = launch.get(m.DRAM_BYTES_PER_S)
     rates = [*_plain_rates(launch), *_tensor_rates(launch)]
     rate = max(rates, key=lambda rate: rate.achieved / rate.peak, default=None)
-    tensor = (launch.get(m.TENSOR_PRODUCTS) or 0) / 100
+    tensor = max(launch.get(m.TENSOR_PRODUCTS) or 0, launch.get(m.TCGEN05) or 0) / 100
     is_on_tensor_cores = rate and tensor > 2 * rate.achieved / rate.peak + 0.05
     if is_on_tensor_cores or "fp32" not in {rate.name for rate in rates}:
         rate = None  # This report does not count the arithmetic that matters.
@@ -236,7 +254,7 @@ def _peak_bytes_per_s(launch: Launch) -> float | None:
 def _plain_rates(launch: Launch) -> Iterator[_Rate]:
     for kind, (name, width) in _TYPES.items():
         with contextlib.suppress(Missing):
-            add, mul, fma = (launch[m.OPERATIONS[kind + op]] for op in ("add", "mul", "fma"))
+            add, mul, fma = (launch.per_cycle(kind + op) for op in ("add", "mul", "fma"))
             hertz = width * launch[m.SM_HZ]
             peak = 2 * launch[m.PEAK_FMAS[kind]] * hertz
             # Compilers load constants with half-precision FMAs, which are no arithmetic.

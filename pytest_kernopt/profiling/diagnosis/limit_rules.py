@@ -9,7 +9,7 @@ from pytest_kernopt.profiling.diagnosis.budget import (
     counted,
     ratio,
 )
-from pytest_kernopt.profiling.diagnosis.waiting_rules import TENSOR_KERNEL
+from pytest_kernopt.profiling.diagnosis.waiting_rules import CLEAR_LOAD, TENSOR_KERNEL
 from pytest_kernopt.profiling.ncu import metrics as m
 
 AT_LIMIT = "at_limit"
@@ -24,6 +24,9 @@ _CLOSE = 0.7
 _OTHER_INSTRUCTIONS = 0.06
 # A stream keeps L2 this much busier than DRAM.
 _L2_LEAD = 0.06
+# L2 is more than a way to memory once it serves each sector this many times.
+_REUSE = 2.5
+_TOTALS_APART_PCT = 5
 
 
 def dram_bound(budget: Budget) -> Claim | None:
@@ -39,13 +42,18 @@ def dram_bound(budget: Budget) -> Claim | None:
 
 
 def compute_bound(budget: Budget) -> Claim | None:
+    if _busier_total(budget) == m.COMPUTE:
+        busy = budget.launch[m.COMPUTE] / 100
+        evidence = f"a unit of the SMs is {busy:.0%} busy; the report does not say which"
+        return Claim(_share(busy), evidence, (m.COMPUTE, m.MEMORY))
     if (unit := _limiting_unit(budget)) not in MATH_UNITS:
         return None
     busy = budget.units[unit]
     if unit == "tensor":
         evidence = f"the tensor cores are {busy:.0%} busy"
-        kind = AT_LIMIT if _is_at_limit(budget, busy) else "tensor"
-        return Claim(_share(busy), evidence, (m.TENSOR, m.DRAM), kind)
+        # The tcgen05 pipe is also busy while it waits, so it alone shows no limit.
+        kind = AT_LIMIT if _is_at_limit(budget, budget.launch[m.TENSOR] / 100) else "tensor"
+        return Claim(_share(busy), evidence, (m.TENSOR, m.TCGEN05, m.DRAM), kind)
     evidence = f"the schedulers issue in {budget.launch[m.ISSUE]:.0f}% of the cycles"
     if (pipe := budget.launch.busiest_pipe) is None:
         return Claim(_share(busy), evidence, (m.ISSUE, m.DRAM))
@@ -57,16 +65,24 @@ def compute_bound(budget: Budget) -> Claim | None:
 
 def cache_bound(budget: Budget) -> Claim | None:
     launch = budget.launch
-    dram = launch[m.DRAM]
+    beside = "" if launch.shares_host_memory else f" and DRAM {launch[m.DRAM]:.0f}%"
+    if _busier_total(budget) == m.MEMORY:
+        evidence = f"the on-chip memory system is {launch[m.MEMORY]:.0f}% busy{beside}"
+        kind = max(("l1", "l2"), key=lambda unit: budget.units.get(unit, 0))
+        return Claim(budget.working, evidence, (m.MEMORY, m.DRAM), kind)
     if (unit := _limiting_unit(budget)) not in ("l1", "l2"):
         return None
     kind, why = unit, "most of its traffic stays on the chip"
-    if unit == "l2" and launch[m.STORED_SECTORS] > launch[m.L2_SECTORS] / 2:
+    if launch.shares_host_memory and unit == "l2" and _mostly_misses(launch):
+        raise m.Missing(m.DRAM[0])
+    if unit == "l2" and launch.get(m.STORED_SECTORS) is None:
+        why = "it reads or writes more through L2 than reaches DRAM"
+    elif unit == "l2" and launch[m.STORED_SECTORS] > launch[m.L2_SECTORS] / 2:
         kind, why = "stores", "it mostly writes, and L2 still holds that when it ends"
     name = "L2" if unit == "l2" else "the L1 and shared-memory unit"
     return Claim(
         budget.working,
-        f"{name} is {budget.units[unit]:.0%} busy and DRAM {dram:.0f}%: {why}",
+        f"{name} is {budget.units[unit]:.0%} busy{beside}: {why}",
         (m.L2 if unit == "l2" else m.L1_WHILE_ACTIVE, m.DRAM),
         kind,
     )
@@ -76,7 +92,8 @@ def _limiting_unit(budget: Budget) -> str:
     """Return the unit that limits the kernel, or "" if no unit is busy enough."""
     units = dict(budget.units)
     busiest = max(units.values(), default=0.0)
-    if not units or units.get(UNSEEN, 0) > _CLOSE * busiest:
+    # The unseen unit may be the tensor cores, which come before any unit but a busier DRAM.
+    if not units or units.get(UNSEEN, 0) > max(_CLOSE * busiest, units.get("dram", 0)):
         raise m.Missing("the busiest unit")
     if _is_streaming(budget):
         units["dram"] = max(units["dram"], (units["dram"] + units.pop("l2")) / 2)
@@ -85,7 +102,24 @@ def _limiting_unit(budget: Budget) -> str:
     if tensor > TENSOR_KERNEL and tensor > max(units.get("dram", 0), _CLOSE * busiest):
         return "tensor"
     unit = max(units, key=units.__getitem__)
+    if not budget.knows_stalls:  # Nothing would show that its waits weigh more.
+        return unit if units[unit] >= CLEAR_LOAD else ""
     return unit if _load_after_launch(budget, units[unit]) >= _BOTTLENECK_LOAD else ""
+
+
+def _busier_total(budget: Budget) -> m.Metric | None:
+    """Return which of ncu's two totals is the limit, if the report does not break them down."""
+    launch = budget.launch
+    if launch.busiest_pipe is not None or budget.units.get(UNSEEN, 0) < CLEAR_LOAD:
+        return None
+    # The SMs' total also counts their memory instructions, and then equals the memory's.
+    if launch[m.COMPUTE] > launch[m.MEMORY] + _TOTALS_APART_PCT:
+        return m.COMPUTE
+    return m.MEMORY if launch[m.DRAM] < _CLOSE * launch[m.MEMORY] else None
+
+
+def _mostly_misses(launch: m.Launch) -> bool:
+    return launch[m.L2_SECTORS] - launch[m.STORED_SECTORS] < _REUSE * launch.fetched_sectors
 
 
 def _is_streaming(budget: Budget) -> bool:
@@ -96,7 +130,7 @@ def _is_streaming(budget: Budget) -> bool:
     if not {"dram", "l2"} <= budget.units.keys():
         return False
     try:
-        return budget.launch[m.L2_SECTORS] < 2.5 * budget.launch.dram_sectors
+        return budget.launch[m.L2_SECTORS] < _REUSE * budget.launch.dram_sectors
     except m.Missing:
         return budget.units["dram"] > 0.5 * budget.units["l2"]
 

@@ -55,11 +55,12 @@ def fp64_math(budget: Budget) -> Claim | None:
 def tensor_cores_idle(budget: Budget) -> Claim | None:
     launch = budget.launch
     # A library's kernel leaves them idle only where its caller asked for that precision.
-    if launch[m.TENSOR_PRODUCTS] > _IDLE_PCT or launch.is_library:
+    if launch.tensor_pct(m.TENSOR_PRODUCTS) > _IDLE_PCT or launch.is_library:
         return None
     if not (fmas_per_load := _fmas_per_load_if_product(launch)):
         return None
-    on_chip = 1 - budget.overhead - launch[m.DRAM] / 100 / ATTAINABLE - budget.claimed
+    dram = 0 if launch.shares_host_memory else launch[m.DRAM] / 100
+    on_chip = 1 - budget.overhead - dram / ATTAINABLE - budget.claimed
     share = _TENSOR_SAVING * max(0.0, on_chip)
     budget.claim(waiting=budget.waiting * budget.stalled(*m.MATH_STALLS, *m.SHARED_STALLS))
     budget.wasted = max(budget.wasted, share)
@@ -77,11 +78,11 @@ def _fmas_per_load_if_product(launch: m.Launch) -> float | None:
     # Older versions do not count half precision, which matters only if there is any.
     is_counted = launch.get(m.OPERATIONS["hfma"]) is not None
     halves = launch[m.OPERATIONS["hfma"]] if is_counted or launch[m.HALVES] > _IDLE_PCT else 0
-    per_cycle = launch[m.OPERATIONS["ffma"]] + halves
-    others = launch[m.OPERATIONS["fadd"]] + launch[m.OPERATIONS["fmul"]]
+    per_cycle = launch.per_cycle("ffma") + halves
+    others = launch.per_cycle("fadd") + launch.per_cycle("fmul")
     fmas = per_cycle * launch[m.CYCLES]
     loads = _WARP * (launch[m.SHARED_LOADS] + launch[m.GLOBAL_LOADS])
-    fetched = launch[m.DRAM_READ_SECTORS]
+    fetched = launch.fetched_sectors
     is_product = (
         # It does little but multiply-adds, unlike a stencil or an n-body force.
         per_cycle > 2 * others

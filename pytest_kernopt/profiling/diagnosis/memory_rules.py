@@ -18,7 +18,7 @@ def local_memory(budget: Budget) -> Claim:
     waste = {
         "l1": part * (1 - _shared_part_of_l1(budget)),
         "l2": min(part, _excess_part(others, launch[m.L2_SECTORS])),
-        "dram": min(part, _excess_part(others, launch.dram_sectors)),
+        "dram": min(part, _excess_in_dram(launch, others)),
         "issue": ratio(instructions, launch[m.INSTRUCTIONS]),
     }
     return Claim(
@@ -38,7 +38,7 @@ def uncoalesced_access(budget: Budget) -> Claim:
         "l1": part * (1 - _shared_part_of_l1(budget)),
         "l2": part,
         # The caches may serve the excess, and then DRAM sees none.
-        "dram": min(part, _excess_part(ideal, launch.dram_sectors)),
+        "dram": min(part, _excess_in_dram(launch, ideal)),
     }
     queued = budget.stalled("lg_throttle", "drain")
     waits = queued + budget.stalled("long_scoreboard") * ratio(budget.working, _LOADED)
@@ -118,6 +118,10 @@ def _local_sectors(launch: m.Launch) -> float:
 
 def _excess_part(needed: float, moved: float) -> float:
     return ratio(moved - needed, moved)
+
+
+def _excess_in_dram(launch: m.Launch, needed: float) -> float:
+    return 0.0 if launch.shares_host_memory else _excess_part(needed, launch.dram_sectors)
 
 
 def _part_of_l1(budget: Budget, passes: float) -> float:

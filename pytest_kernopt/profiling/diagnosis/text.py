@@ -1,16 +1,17 @@
 """Writes a diagnosis as text, which is the same in the terminal and in a run's files."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
 from pytest_kernopt.core.records import Finding, KernelProfile
 from pytest_kernopt.core.text import align, format_rate, format_us, short
 from pytest_kernopt.profiling.diagnosis import comparison
-from pytest_kernopt.profiling.diagnosis.diagnose import WASTED_BY
+from pytest_kernopt.profiling.diagnosis.diagnose import FEW_ABSTAINED, WASTED_BY
 
 FINDINGS_SHOWN = 3
 _ROWS, _DIAGNOSED, _MINOR_SHARE = 10, 3, 0.1
-_SOURCE_WIDTH = 70
+_SOURCE_WIDTH, _RULE_WIDTH = 70, 320
 _CHANGE_THE_ROOFLINE = {cause for causes in WASTED_BY.values() for cause in causes}
 
 
@@ -83,17 +84,28 @@ def _diagnosis(kernel: KernelProfile, whole: bool) -> list[str]:
     if kernel.is_library:
         lines.append("it is a library's kernel: change the call, or fuse its work into your own")
     if kernel.abstained:
-        count = len(kernel.abstained)
-        which = ", ".join(kernel.abstained) if whole or count <= 3 else f"{count} possible findings"
-        lines.append(
-            f"the report lacks the metrics for {which}, so a cause may be missed; "
-            "profile with --set full and a recent ncu"
-        )
+        lines.append(_what_is_lacking(kernel, whole))
+    for rule in kernel.ncu_rules if whole else kernel.ncu_rules[:FINDINGS_SHOWN]:
+        estimate = f", which estimates {rule.speedup_pct:.0f}% to gain" if rule.speedup_pct else ""
+        said = rule.text if whole else textwrap.shorten(rule.text, _RULE_WIDTH, placeholder=" ...")
+        lines.append(f"ncu's own rule {rule.name}{estimate}: {said}")
     changes = [change for finding in findings for change in finding.changes]
     if entries := dict.fromkeys(change.entry for change in changes):
         lines.append(f"examples and risks: kernopt docs {', '.join(entries)}")
     limit = ", at the hardware's limit" if kernel.at_limit else ""
     return [f"{short(kernel.name)}: {kernel.bottleneck}{limit}", *(f"  {line}" for line in lines)]
+
+
+def _what_is_lacking(kernel: KernelProfile, whole: bool) -> str:
+    if kernel.dram_pct is None and {*kernel.abstained} <= {"dram_bound", "cache_bound"}:
+        return "the report has no DRAM metrics, as on GB10 and Jetson, so that limit cannot be seen"
+    count = len(kernel.abstained)
+    is_named = whole or count <= FEW_ABSTAINED
+    which = ", ".join(kernel.abstained) if is_named else f"{count} possible findings"
+    return (
+        f"the report lacks the metrics for {which}, so a cause may be missed; "
+        "profile with --set full and a recent ncu, and give the report or its raw page"
+    )
 
 
 def _finding(finding: Finding, whole: bool) -> list[str]:

@@ -8,6 +8,8 @@ _ENOUGH_OCCUPANCY = 0.45
 _REPLAYING = 0.6
 # Tensor-core kernels are built on a few large warps that wait for one another.
 TENSOR_KERNEL = 0.3
+# From this load on, a unit counts as the limit even where the stalls are not known.
+CLEAR_LOAD = 0.6
 
 
 def launch_bound(budget: Budget) -> Claim:
@@ -28,7 +30,11 @@ def small_grid(budget: Budget) -> Claim | None:
     share = budget.idle - budget.waiting
     # Here the grid, and not the occupancy, is the stronger limit on an SM's warps.
     if waves < launch[m.MAX_OCCUPANCY] / 100:
-        share += budget.waiting * _hidden_by_more_warps(budget)
+        try:
+            share += budget.waiting * _hidden_by_more_warps(budget)
+        except m.Missing:
+            if blocks >= sms:  # Otherwise the SMs with no block are evidence enough.
+                raise
     grid = (
         f"{blocks:,.0f} {'block' if blocks == 1 else 'blocks'} of {launch[m.THREADS]:.0f} threads"
     )
@@ -78,7 +84,7 @@ def low_occupancy(budget: Budget) -> Claim | None:
         kind = min(m.BLOCKS_PER_SM, key=lambda name: launch[m.BLOCKS_PER_SM[name]])
         limit = {
             "registers": f"{launch[m.REGISTERS]:.0f} registers a thread",
-            "shared_memory": f"{launch[m.SHARED_BYTES] / 1024:.0f} KiB of shared memory a block",
+            "shared_memory": f"{launch.shared_bytes / 1024:.0f} KiB of shared memory a block",
             "block_size": f"blocks of only {launch[m.THREADS]:.0f} threads",
         }[kind]
         why = f"{limit} allow {most:.0f}%"
@@ -95,10 +101,17 @@ def low_occupancy(budget: Budget) -> Claim | None:
 
 def memory_latency(budget: Budget) -> Claim:
     stalled = budget.stalled(*m.MEMORY_STALLS)
+    evidence = f"{stalled:.0%} of its warps' stalls are for global memory"
+    if budget.launch.shares_host_memory:
+        evidence += "; this GPU does not count that memory's load, so bandwidth may be the limit"
+    else:
+        evidence += (
+            f", though DRAM is only {budget.launch[m.DRAM]:.0f}% busy: its loads are too small, "
+            "or wait for one another"
+        )
     return Claim(
         budget.waiting * stalled,
-        f"{stalled:.0%} of its warps' stalls are for global memory, though DRAM is only "
-        f"{budget.launch[m.DRAM]:.0f}% busy: its loads are too small, or wait for one another",
+        evidence,
         (m.STALLS["long_scoreboard"], m.CYCLES_PER_ISSUE, m.DRAM, m.OCCUPANCY),
         line_weight=counted("memory_samples"),
     )
@@ -121,10 +134,23 @@ def instruction_latency(budget: Budget) -> Claim:
     if launch.get(m.TENSOR) is None or not _is_tiled_product(budget):
         return Claim(budget.waiting * stalled, evidence, metrics)
     evidence += (
-        f"; the tensor cores are {launch[m.TENSOR]:.0f}% busy, "
+        f"; the tensor cores are {launch.tensor_pct():.0f}% busy, "
         f"at {launch[m.REGISTERS]:.0f} registers a thread"
     )
     return Claim(budget.waiting * stalled, evidence, (*metrics, m.TENSOR, m.REGISTERS), "tensor")
+
+
+def latency_bound(budget: Budget) -> Claim | None:
+    """Say that the warps wait, where the report does not say what for."""
+    busiest = max(budget.units.values(), default=0.0)
+    if budget.knows_stalls or busiest >= CLEAR_LOAD:
+        return None
+    return Claim(
+        budget.idle,
+        f"no unit is over {busiest:.0%} busy, so its warps wait; the report does not say what for",
+        (m.COMPUTE, m.MEMORY, m.OCCUPANCY),
+        line_weight=None,
+    )
 
 
 def _hidden_by_more_warps(budget: Budget) -> float:
@@ -139,4 +165,7 @@ def _hidden_by_more_warps(budget: Budget) -> float:
 def _is_tiled_product(budget: Budget) -> bool:
     launch = budget.launch
     in_use = ratio(launch[m.SM_CYCLES], launch[m.CYCLES])
-    return launch.is_library_product or launch[m.TENSOR] / 100 > TENSOR_KERNEL * in_use
+    least_pct = 100 * TENSOR_KERNEL * in_use
+    if launch.get(m.TENSOR) is None and launch[m.COMPUTE] <= least_pct:
+        return launch.is_library_product  # The tensor cores are no busier than the SM as a whole.
+    return launch.is_library_product or launch.tensor_pct() > least_pct

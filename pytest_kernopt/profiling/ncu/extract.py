@@ -32,6 +32,10 @@ _OPCODES = {
     "fma": re.compile(r"\b(FFMA|HFMA2)\b"),
 }
 _INSTRUCTION_BYTES = 16
+# These are ncu's numbers for an optimisation and a warning, and for a whole kernel's estimate.
+_ADVISING, _GLOBAL = (2, 3), 2
+# A link's text comes first if it leads to the web, and else last.
+_LINK = re.compile(r"@url:([^:@]*):[^@]*@|@(?:section|sass|source):[^@]*:([^:@]*)@")
 _NOT_THE_USERS = re.compile(r"/triton/language/|(?i:cuda)\S*/include/(crt/)?[^/]+$")
 
 Place = tuple[str, int]
@@ -54,7 +58,21 @@ def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
         "signature": action.name(action.NameBase_DEMANGLED),
         "ranges": " ".join(name for domain in domains for name in domain.start_end_ranges()),
         "lines": _lines(action),
+        "rules": list(_rules(action)),
     }
+
+
+def _rules(action: Any) -> Iterator[dict[str, Any]]:
+    """Yield the advice of the rules that ncu applied. Old readers cannot give it."""
+    for result in getattr(action, "rule_results_as_dicts", list)():
+        message, estimate = result.get("rule_message", {}), result.get("speedup_estimation", {})
+        if message.get("type") in _ADVISING:
+            is_global = estimate.get("type") == _GLOBAL and math.isfinite(estimate["speedup"])
+            yield {
+                "name": result["rule_identifier"],
+                "text": _LINK.sub(r"\1\2", message["message"]),
+                "speedup_pct": estimate["speedup"] if is_global else None,
+            }
 
 
 def _lines(action: Any) -> list[dict[str, Any]]:

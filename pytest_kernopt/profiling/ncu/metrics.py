@@ -6,16 +6,18 @@ Each metric lists the names that it has in the known versions of ncu and GPUs, b
 import re
 from typing import NamedTuple
 
-from pytest_kernopt.core.records import Record
+from pytest_kernopt.core.records import NcuRule, Record
 
 Metric = tuple[str, ...]
 
+MAX_LAUNCHES = 5000
+
 _PEAK = ".avg.pct_of_peak_sustained_elapsed"
-_names: list[str] = []
+NAMES: list[str] = []
 
 
 def _metric(*names: str) -> Metric:
-    _names.extend(names)
+    NAMES.extend(names)
     return names
 
 
@@ -46,9 +48,13 @@ ADDRESS_PIPE = _busy("sm__inst_executed_pipe_adu")
 # The plain metric also counts half-precision FMAs, which some GPUs send down this pipe.
 TENSOR_PRODUCTS = _busy(
     "sm__pipe_tensor_type_hmma_hgmma_qgmma_imma_igmma_bmma_bgmma_cycles_active",
+    "sm__pipe_tensor_cycles_active_v2",
     "sm__pipe_tensor_cycles_active",
 )
-TENSOR = _busy("sm__pipe_tensor_cycles_active")
+# On Ada, ncu collects the first in place of the second.
+TENSOR = _busy("sm__pipe_tensor_cycles_active_v2", "sm__pipe_tensor_cycles_active")
+# On B200 and its kin, this pipe runs the tcgen05 instructions, waits included.
+TCGEN05 = _busy("sm__pipe_tc_cycles_active")
 HALVES = _metric(
     "sm__inst_executed_pipe_fma_type_fp16.avg.pct_of_peak_sustained_active",
     "sm__inst_executed_pipe_fp16.avg.pct_of_peak_sustained_active",
@@ -59,6 +65,7 @@ PIPES = {
     "the multiplier pipe": _busy("sm__pipe_fmaheavy_cycles_active"),
     "the FP16 pipe": _busy("sm__pipe_fp16_cycles_active", "sm__inst_executed_pipe_fp16"),
     "the integer and logic pipe": INTEGER,
+    "the heavy integer pipe": _busy("sm__pipe_aluheavy_cycles_active"),
     "the special-function pipe": SPECIAL,
     "the FP64 pipe": FP64,
 }
@@ -68,6 +75,10 @@ THREADS = _metric("launch__block_size")
 WAVES = _metric("launch__waves_per_multiprocessor")
 REGISTERS = _metric("launch__registers_per_thread")
 SHARED_BYTES = _metric("launch__shared_mem_per_block", "launch__shared_mem_per_block_allocated")
+SHARED_PARTS = {
+    part: _metric(f"launch__shared_mem_per_block_{part}")
+    for part in ("driver", "dynamic", "static")
+}
 OCCUPANCY = _metric("sm__warps_active.avg.pct_of_peak_sustained_active")
 MAX_OCCUPANCY = _metric("sm__maximum_warps_per_active_cycle_pct")
 # Shared memory is last, as the driver sets aside only as much as the other limits can use.
@@ -83,8 +94,11 @@ LOCAL_LOAD_SECTORS = _metric("l1tex__t_sectors_pipe_lsu_mem_local_op_ld.sum")
 LOCAL_STORE_SECTORS = _metric("l1tex__t_sectors_pipe_lsu_mem_local_op_st.sum")
 STORED_SECTORS = _metric("l1tex__t_sectors_pipe_lsu_mem_global_op_st.sum")
 L2_SECTORS = _metric("lts__t_sectors_srcunit_tex.sum")
-DRAM_READ_SECTORS = _metric("dram__sectors_read.sum")
-DRAM_WRITE_SECTORS = _metric("dram__sectors_write.sum")
+DRAM_READ_SECTORS = _metric("dram__sectors_read.sum", "dram__sectors_op_read.sum")
+DRAM_WRITE_SECTORS = _metric("dram__sectors_write.sum", "dram__sectors_op_write.sum")
+# GB10 and Jetson share the host's memory, and have no DRAM metrics. L2 counts what it fetches.
+IS_INTEGRATED = _metric("device__attribute_integrated")
+HOST_READ_SECTORS = _metric("lts__d_sectors_fill_sysmem.sum")
 SHARED_PASSES = _metric("memory_l1_wavefronts_shared")
 IDEAL_SHARED_PASSES = _metric("memory_l1_wavefronts_shared_ideal")
 SHARED_ATOMIC_PASSES = _metric("l1tex__data_pipe_lsu_wavefronts_mem_shared_op_atom.sum")
@@ -124,6 +138,11 @@ OPERATIONS = {
     name: _metric(f"smsp__sass_thread_inst_executed_op_{name}_pred_on.sum.per_cycle_elapsed")
     for name in (kind + operation for kind in "fdh" for operation in ("add", "mul", "fma"))
 }
+# B200 and its kin have instructions for two floats at once, which the others do not count.
+PAIRED_OPERATIONS = {
+    name: _metric(f"smsp__sass_thread_inst_executed_op_{name}2_pred_on.sum.per_cycle_elapsed")
+    for name in ("fadd", "fmul", "ffma")
+}
 PEAK_FMAS = {
     kind: _metric(f"sm__sass_thread_inst_executed_op_{kind}fma_pred_on.sum.peak_sustained")
     for kind in "fdh"
@@ -134,7 +153,7 @@ TENSOR_PATH = r"sm__ops_path_tensor_\w*src_([a-z]+\d+)\w*\.sum"
 GPU_NAME = "device__attribute_display_name"
 WANTED = re.compile(
     "|".join(
-        [*map(re.escape, _names), rf"{TENSOR_PATH}\.(per_second|pct_of_peak_sustained_elapsed)"]
+        [*map(re.escape, NAMES), rf"{TENSOR_PATH}\.(per_second|pct_of_peak_sustained_elapsed)"]
     )
 )
 
@@ -179,6 +198,7 @@ class Launch(Record, frozen=True):
     process: str = ""
     ranges: str = ""
     lines: tuple[SourceLine, ...] = ()
+    rules: tuple[NcuRule, ...] = ()
 
     def __getitem__(self, metric: Metric) -> float:
         if (value := self.get(metric)) is None:
@@ -199,6 +219,32 @@ class Launch(Record, frozen=True):
     @property
     def dram_sectors(self) -> float:
         return self[DRAM_READ_SECTORS] + self[DRAM_WRITE_SECTORS]
+
+    @property
+    def shares_host_memory(self) -> bool:
+        """Whether its GPU has no DRAM of its own, and so no metrics for that."""
+        return bool(self.get(IS_INTEGRATED)) and self.get(DRAM) is None
+
+    @property
+    def fetched_sectors(self) -> float:
+        """The sectors that it read from memory, past the caches."""
+        return self[HOST_READ_SECTORS if self.shares_host_memory else DRAM_READ_SECTORS]
+
+    @property
+    def shared_bytes(self) -> float:
+        """The shared memory of a block. The details page gives only its parts."""
+        if (whole := self.get(SHARED_BYTES)) is not None:
+            return whole
+        return sum(self[part] for part in SHARED_PARTS.values())
+
+    def tensor_pct(self, metric: Metric = TENSOR) -> float:
+        """Return the tensor cores' load, by this metric or by the tcgen05 pipe's."""
+        return max(self[metric], self.get(TCGEN05) or 0)
+
+    def per_cycle(self, operation: str) -> float:
+        """Return how often its threads do one of `OPERATIONS` in a cycle."""
+        pairs = self.get(PAIRED_OPERATIONS[operation]) if operation in PAIRED_OPERATIONS else None
+        return self[OPERATIONS[operation]] + 2 * (pairs or 0)
 
     @property
     def busiest_pipe(self) -> Pipe | None:

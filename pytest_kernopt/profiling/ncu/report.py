@@ -1,11 +1,11 @@
-"""Reads the launches of a report, which is an .ncu-rep or its raw page as CSV.
+"""Reads the launches of a report, which is an .ncu-rep, an .ncu-repz or an export as CSV.
 
 ncu_report silently reads a cut .ncu-rep as having fewer launches, so this module also counts the
 launches that the file declares.
 """
 
-import contextlib
 import importlib.util
+import io
 import json
 import os
 import subprocess
@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.files import read_text
+from pytest_kernopt.core.files import read_lines
 from pytest_kernopt.core.records import from_plain
-from pytest_kernopt.profiling.ncu import raw_page, tool
-from pytest_kernopt.profiling.ncu.metrics import WANTED, Launch
+from pytest_kernopt.profiling.ncu import exports, raw_page, tool
+from pytest_kernopt.profiling.ncu.metrics import MAX_LAUNCHES, WANTED, Launch
 
-MAX_LAUNCHES = 5000
 _MAX_CSV_BYTES, _MAX_REPORT_BYTES = 256 << 20, 4 << 30
 _FEWER = "Profile fewer launches, with ncu's --kernel-name or --launch-count."
 _EXPORT = "Give the .ncu-rep, or the output of `ncu --import REPORT --page raw --csv`."
@@ -44,7 +43,6 @@ def read_report(path: Path, ncu_bin: str | None = None) -> list[Launch]:
         _refuse_too_many(path, declared)
         if len(launches := _read_binary(path, ncu_bin)) < declared:
             raise _damaged(path)
-    _refuse_too_many(path, len(launches))
     if not launches:
         raise NoLaunches(f"{path} holds no launch. See that ncu's filters match a kernel.")
     if not any(launch.values for launch in launches):
@@ -65,6 +63,11 @@ def _declared_launches(path: Path) -> int | None:
                 raise SetupError(f"{path} is empty. Profile again, and look for ncu's errors.")
             if start not in (_MAGIC, _ZSTD_MAGIC):
                 return None
+            if start == _ZSTD_MAGIC and path.suffix != ".ncu-repz":
+                raise SetupError(
+                    f"{path} is compressed, and NVIDIA's readers go by a file's name. "
+                    "If it is a report, have its name end in .ncu-repz."
+                )
             if path.stat().st_size > _MAX_REPORT_BYTES:
                 raise SetupError(f"{path} is over {_MAX_REPORT_BYTES >> 30} GiB. {_FEWER}")
             return _count_launches(file) if start == _MAGIC else 0
@@ -79,9 +82,10 @@ def _damaged(path: Path) -> SetupError:
 
 
 def _read_csv(path: Path) -> list[Launch]:
-    text = read_text(path, _MAX_CSV_BYTES)
     try:
-        return raw_page.parse(text)
+        return exports.parse(read_lines(path, _MAX_CSV_BYTES))
+    except exports.TooManyLaunches:
+        raise _too_many(path) from None
     except ValueError as error:
         why = "it is damaged, or no report" if path.suffix.startswith(".ncu-rep") else error
         raise SetupError(f"{path} cannot be analysed: {why}. {_EXPORT}") from None
@@ -99,9 +103,12 @@ def _read_binary(path: Path, ncu_bin: str | None) -> list[Launch]:
         if launches := _extract(path, folder):
             return launches
     if ncu is not None:
-        with contextlib.suppress(ValueError):
-            return raw_page.parse(tool.export_page(ncu, path, *raw_page.OPTIONS))
-        return []
+        try:
+            return exports.parse(io.StringIO(tool.export_page(ncu, path, *raw_page.OPTIONS)))
+        except exports.TooManyLaunches:
+            raise _too_many(path) from None
+        except ValueError:
+            return []
     if readers:
         raise SetupError(
             f"ncu_report reads no launch from {path}. It is empty or damaged, or needs "
@@ -144,7 +151,11 @@ def _extract(path: Path, folder: tuple[str, ...]) -> list[Launch]:
 
 def _refuse_too_many(path: Path, count: int) -> None:
     if count > MAX_LAUNCHES:
-        raise SetupError(f"{path} has {count:,} launches; the limit is {MAX_LAUNCHES:,}. {_FEWER}")
+        raise _too_many(path, f"{count:,}")
+
+
+def _too_many(path: Path, count: str = "too many") -> SetupError:
+    return SetupError(f"{path} has {count} launches; the limit is {MAX_LAUNCHES:,}. {_FEWER}")
 
 
 def _count_launches(file: BinaryIO) -> int:

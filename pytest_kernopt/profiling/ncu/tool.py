@@ -72,6 +72,12 @@ def profile_command(ncu: str, pass_name: str, report: Path) -> list[str]:
     ]
 
 
+def written_report(named: Path) -> Path | None:
+    """Return the report that ncu wrote for this name. Newer versions may compress it."""
+    stem = named.name.removesuffix(".ncu-rep")
+    return next(iter(sorted(named.parent.glob(f"{stem}.ncu-rep*"))), None)
+
+
 def probe_counters(ncu: str, visible_gpus: str | None) -> None:
     """Raise unless ncu reads a counter of an empty kernel. Only trying shows every cause."""
     python = without_torch("driver.launch_nothing()")

@@ -13,6 +13,7 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Record
 from pytest_kernopt.core.settings import BuildOptions, OtherVersion, Settings
 from pytest_kernopt.core.sources import Sources
+from pytest_kernopt.profiling.ncu.tool import written_report
 from pytest_kernopt.runs.history import assessment, layout, records, summaries, verdicts, wording
 from pytest_kernopt.runs.history.assessment import WhyNotPaired
 from pytest_kernopt.runs.history.layout import StoredRun
@@ -197,9 +198,9 @@ class Run:
             for name, text in session.texts.items():
                 files.write_text(folder / name, text)
         files.write_record(folder / layout.RESULT, evaluation)
-        has_report = evaluation.profile and (folder / layout.FULL_REPORT).is_file()
+        full = written_report(folder / layout.FULL_REPORT) if evaluation.profile else None
         iteration = iteration.replace(
-            full_report=f"{iteration.folder}/{layout.FULL_REPORT}" if has_report else None,
+            full_report=f"{iteration.folder}/{full.name}" if full else None,
             arguments=tuple(
                 f"{prefix}{os.path.relpath(path, run.folder) if path else ''}{suffix}"
                 for prefix, path, suffix in session.arguments
