@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pytest_kernopt.core.programs import find_cuda_program
 from pytest_kernopt.core.records import Record
+from pytest_kernopt.core.text import function_name, plural
 
 # The padding keeps one tensor's overrun out of the next tensor.
 PADDING_BYTES = 4096
@@ -22,9 +23,23 @@ TOOLS = {
 }
 
 _PREFIX = "========="
-_PLACE = re.compile(
-    r"(?:\bat|Device Frame:) (?!0x[0-9a-f]+\b)(.+?)\+0x[0-9a-f]+(?: in (.+?):(\d+))?(?: \[.*\])?$"
+_FILE_AND_LINE = r"(?P<file>[^ ].*?):(?P<line>\d+)"
+_PLACES = (
+    # Newer versions print `at kernel()+0x460 in f.cu:9`.
+    re.compile(
+        r"(?:\bat |Device Frame: ?)(?!0x[0-9a-f]+\b)(?P<kernel>.+?)\+0x[0-9a-f]+"
+        rf"(?: in {_FILE_AND_LINE})?(?: \[.*\])?$"
+    ),
+    # Older ones, such as CUDA 12.2's, print `at 0x460 in f.cu:9:kernel()`.
+    re.compile(
+        rf"(?:\bat 0x[0-9a-f]+ in |Device Frame:(?! ))(?!block\b)(?:{_FILE_AND_LINE}:)?"
+        r"(?P<kernel>.+?)(?: \[[^][]*\])?$"
+    ),
 )
+_WARNING = re.compile("warn", re.IGNORECASE)
+# torch copies whole buffers, with the parts that nothing has written.
+_ON_THE_HOST = re.compile("Host API memory access error|Program hit ")
+_SUMMARY = re.compile(r"(?:ERROR SUMMARY: |RACECHECK SUMMARY: .*\()(\d+) error")
 _ADDRESS = re.compile(r"(?:Address|Access (?:to|at)) (0x[0-9a-f]+)")
 # These kernels have no source lines, and synchronise in ways that racecheck and synccheck do not
 # follow. The list is kept short, since the errors of a kernel that matches it are ignored.
@@ -75,33 +90,43 @@ def command(sanitizer: str, tool: str, log: Path) -> list[str]:
 
 
 def errors_in(log: str, tool: str) -> list[Error]:
-    """Return one error of each kind for each place, without warnings and the host's errors."""
+    """Return one error of each kind for each place, without warnings and the host's errors.
+
+    A report in a form that is not known here is an error too, and so is a summary that counts more
+    errors than were found.
+    """
     found: dict[object, Error] = {}
-    for lines in _blocks(log):
-        places = [match for line in lines if (match := _PLACE.search(line))]
-        if not places or lines[0].startswith("Warning"):
+    reports = [lines for lines in _blocks(log) if _is_report(lines)]
+    for lines in reports:
+        if _WARNING.match(lines[0]) or _ON_THE_HOST.match(lines[0]):
             continue
-        kernel = places[-1][1].replace("(anonymous namespace)::", "").partition("(")[0]
-        sources = tuple(dict.fromkeys((place[2], int(place[3])) for place in places if place[2]))
-        if _LIBRARY_KERNEL.search(kernel) and not sources and tool in ("racecheck", "synccheck"):
+        places = _places_in(lines)
+        signature = places[-1]["kernel"].replace("(anonymous namespace)::", "") if places else ""
+        kernel = function_name(signature) or "a kernel"
+        lined = (place for place in places if place["file"])
+        sources = tuple(dict.fromkeys((place["file"], int(place["line"])) for place in lined))
+        is_librarys = _LIBRARY_KERNEL.search(signature.partition("(")[0]) and not sources
+        if is_librarys and tool in ("racecheck", "synccheck"):
             continue
-        what = lines[0].removeprefix("Error: ").partition(" between ")[0].rstrip(".")
+        what = re.sub("(?i)^error: ", "", lines[0]).partition(" between ")[0].rstrip(".")
         address = _ADDRESS.search("\n".join(lines))
         error = Error(what, kernel, sources, int(address[1], 16) if address else None)
         found.setdefault((what, kernel, sources), error)
+    counted = max((int(count) for count in _SUMMARY.findall(log)), default=0)
+    if not found and counted > len(reports) and not tool_failure(log):
+        return [Error(f"{plural(counted, 'error')}, by its summary,", "a kernel", (), None)]
     return list(found.values())
 
 
 def has_reports(log: str) -> bool:
-    """Return whether the log reports anything in a kernel, even a warning."""
-    return any(map(_PLACE.search, log.splitlines()))
+    """Return whether the log reports anything, even a warning."""
+    return any(map(_is_report, _blocks(log)))
 
 
 def tool_failure(log: str) -> str | None:
     """Return the line which says that the sanitizer itself failed, if there is one."""
     for lines in _blocks(log):
-        is_failure = _TOOL_FAILED.search(lines[0]) and not lines[0].startswith("Warning")
-        if is_failure and not _PLACE.search("\n".join(lines)):
+        if _says_tool_failed(lines) and not _WARNING.match(lines[0]):
             return lines[0]
     return None
 
@@ -122,6 +147,21 @@ def describe(
     if (hidden := len(errors) - _ERRORS_SHOWN) > 0:
         lines.append(f"  and {hidden} more")
     return lines
+
+
+def _places_in(lines: Sequence[str]) -> list[re.Match[str]]:
+    on_device = (line for line in lines if not line.startswith("Host Frame"))
+    found = (next(filter(None, (one.search(line) for one in _PLACES)), None) for line in on_device)
+    return list(filter(None, found))
+
+
+def _says_tool_failed(lines: Sequence[str]) -> bool:
+    return bool(_TOOL_FAILED.search(lines[0])) and not _places_in(lines)
+
+
+def _is_report(lines: Sequence[str]) -> bool:
+    """Return whether a block is about the program. The tool's own messages have one line."""
+    return bool(len(lines) > 1 or _places_in(lines)) and not _says_tool_failed(lines)
 
 
 def _blocks(log: str) -> list[list[str]]:

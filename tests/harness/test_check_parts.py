@@ -112,6 +112,66 @@ def test_recorded_sanitizer_logs(name, line):
         assert len(sanitizer.describe(sanitizer.errors_in(said[start:end], tool), tensors, {})) <= 3
 
 
+def sanitizer_log(*lines):
+    return "".join(f"========= {line}\n" for line in ("COMPUTE-SANITIZER", *lines))
+
+
+@pytest.mark.parametrize(
+    ("tool", "lines", "said"),
+    [
+        (
+            "memcheck",
+            [
+                "Invalid __global__ write of size 4 bytes",
+                "    at 0x460 in /my src/f.cu:9:ns::fill<(int)4>(float *)",
+                "    by thread (5,0,0) in block (1,0,0)",
+                "    Address 0x1010 is out of bounds",
+            ],
+            "Invalid __global__ write of size 4 bytes in fill at f.cu:9: byte 16 of x",
+        ),
+        (
+            "initcheck",
+            [
+                "Uninitialized __global__ memory read of size 4 bytes",
+                "    at 0x70 in /a/load.h:3:load(float *)",
+                "    Device Frame:/a/f.cu:20:outer(float *) [0x50]",
+                "    Host Frame:launch [0x222d] at 0x10 in /lib/libcuda.so.1",
+            ],
+            "memory read of size 4 bytes in outer at load.h:3 and f.cu:20",
+        ),
+        (
+            "racecheck",
+            [
+                "Error: Race reported between Write access at 0x1a0 in /f.cu:20:mix()",
+                "    and Read access at 0x1c0 in /f.cu:22:mix() [128 hazards]",
+            ],
+            "Race reported in mix at f.cu:20 and f.cu:22",
+        ),
+        ("synccheck", ["Barrier error detected", "    at 0xf0 in wait(int*)"], "detected in wait"),
+        ("memcheck", ["A new kind of error", "    in a new form"], "A new kind of error in a"),
+        ("memcheck", ["ERROR SUMMARY: 2 errors"], "2 errors, by its summary"),
+        ("racecheck", ["RACECHECK SUMMARY: 3 hazards displayed (1 error, 2 warnings)"], "1 error,"),
+    ],
+)
+def test_no_version_of_the_sanitizer_has_its_errors_pass(tool, lines, said):
+    errors = sanitizer.errors_in(sanitizer_log(*lines), tool)
+    (found,) = sanitizer.describe(errors, [sanitizer.Extent("x", 0x1000, 16)], {})
+    assert said in found
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["WARN: Race reported between Write access at 0x10 in f.cu:3:k()", "    and more"],
+        ["Host API memory access error", "    Uninitialized access", "ERROR SUMMARY: 1 error"],
+        ["Error: Race reported between Write access at 0x68 in cublas_k", "    and Read"],
+    ],
+)
+def test_what_is_ignored_on_purpose_is_ignored_in_any_version(lines):
+    assert sanitizer.errors_in(sanitizer_log(*lines), "racecheck") == []
+    assert sanitizer.has_reports(sanitizer_log(*lines))
+
+
 def test_only_a_race_with_no_source_line_can_be_a_librarys():
     said = (DATA / "sanitizer_13.0_racecheck.log").read_text().replace("twice", "beats_cublas")
     assert len(sanitizer.errors_in(said, "racecheck")) == 1
