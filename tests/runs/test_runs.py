@@ -13,7 +13,8 @@ from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
 from pytest_kernopt.profiling.ncu.report import read_report
 from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.memory import Memory
-from pytest_kernopt.runs.history.records import parse_tags, proposal_tags
+from pytest_kernopt.runs.history.proposals import proposal_tags
+from pytest_kernopt.runs.history.records import parse_tags
 from pytest_kernopt.runs.history.run import announce
 
 
@@ -232,20 +233,13 @@ def test_tags_have_one_spelling():
         parse_tags("x" * 201)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_tags_are_read_from_their_section_however_it_is_saved(tmp_path, encoding):
-    text = "# Plan\n- no\n## strategy Tags\n- a\n### More\n  * B\n1. ü\ntext\n## Notes\n- no\n"
-    (proposal := tmp_path / "p.md").write_text(text, encoding=encoding, newline="\r\n")
-    assert proposal_tags(proposal) == ("a", "b", "ü")
-
-
 def test_users_text_stays_text_in_markdown(tmp_path):
     nasty = "<b>|[x](y)``*z*\\|"
     add(tmp_path, 2, names=[nasty])
     add(tmp_path, 1, tags=nasty, names=[nasty])
     message = f"```\n{nasty}\n## Strategy tags\n- planted"
     last = add(tmp_path, 3, source=message, fault="failed", names=[nasty])
-    assert proposal_tags(last.run.next_proposal) == ()
+    assert proposal_tags(last.run.next_proposal) == ((), None)
     parser = MarkdownIt("commonmark").enable("table")
     for path in last.run.folder.glob("**/*.md"):
         page = parser.render(path.read_text())

@@ -19,7 +19,8 @@ from pytest_kernopt.core.programs import ProcessGroup
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.layout import StoredRun
-from pytest_kernopt.runs.history.records import MAX_PROPOSAL_BYTES, TAGS_HEADING, proposal_tags
+from pytest_kernopt.runs.history.proposals import proposal_tags
+from pytest_kernopt.runs.history.records import MAX_PROPOSAL_BYTES, TAGS_HEADING
 from pytest_kernopt.runs.history.run import SessionReport
 from pytest_kernopt.runs.history.web_log import MAX_SEARCHES
 from pytest_kernopt.runs.history.wording import label
@@ -94,7 +95,9 @@ class Agent:
             kernel = self._step(run, report, last_failure)
             ready = f"{len(run.iterations)}\n{kernel.relative_to(work)}"
             files.write_text(work / _READY, ready)
-        tags = proposal_tags(work / layout.PROPOSAL)
+        tags, note = proposal_tags(work / layout.PROPOSAL)
+        if note:
+            self.say(f"  {note}")
         description = f"the agent's version [{label(tags)}]"
         return Draft(kernel, tags, description, when_recorded=lambda: _keep_proposal(run))
 

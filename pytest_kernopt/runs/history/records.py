@@ -6,12 +6,11 @@ docs/runs.md describes the files. A change here is a change of their format.
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.files import read_text
 from pytest_kernopt.core.records import (
     CaseRecord,
     Device,
@@ -39,7 +38,6 @@ PROBLEMS_TOLERANCE = "the problem's"
 TAGS_HEADING = "## Strategy tags"
 MAX_PROPOSAL_BYTES = 4 << 20
 _MAX_TAGS, _MAX_TAG_LENGTH = 32, 200
-_BULLET = re.compile(r"\s*(?:[-*+]|\d+[.)])\s+(.*)")
 
 
 class Scope(Record, frozen=True):
@@ -211,19 +209,3 @@ def parse_tags(text: str) -> Tags:
             f"idea in a word or two, in --kernopt-tags or under the proposal's {TAGS_HEADING}."
         )
     return tuple(sorted(tags))
-
-
-def proposal_tags(proposal: Path) -> Tags:
-    """Return the tags in the bullets under the proposal's last `## Strategy tags`."""
-    if not proposal.is_file():
-        return ()
-    bullets: list[str] = []
-    inside = False
-    for line in read_text(proposal, MAX_PROPOSAL_BYTES).splitlines():
-        if re.match(r"##?\s", line):
-            inside = line.casefold().rstrip(" \t:").split() == TAGS_HEADING.casefold().split()
-            if inside:
-                bullets = []
-        elif inside and (bullet := _BULLET.fullmatch(line)):
-            bullets.append(bullet[1])
-    return parse_tags(",".join(bullets))

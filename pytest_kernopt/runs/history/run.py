@@ -304,7 +304,13 @@ class Run:
         number = same.iteration if same else len(run.iterations)
         if self._settings.tags is not None or number == 0:
             return records.parse_tags(self._settings.tags or "")
-        return records.proposal_tags(run.folder / records.folder_name(number - 1) / layout.PROPOSAL)
+        # Its parser is slow to import, and every worker imports this module.
+        from pytest_kernopt.runs.history.proposals import proposal_tags
+
+        read = proposal_tags(run.folder / records.folder_name(number - 1) / layout.PROPOSAL)
+        if read.note and read.note not in self._warnings:
+            self._warnings.append(read.note)
+        return read.tags
 
 
 def _evidence(run: StoredRun, iteration: Iteration) -> Evidence:
