@@ -80,7 +80,7 @@ runs:
           "--junitxml=$results/junit.xml"
         )
         while read -r kernel; do
-          if [ -n "$kernel" ]; then options+=("--kernel=$kernel"); fi
+          if [ -n "$kernel" ]; then options+=("--kernopt-kernel=$kernel"); fi
         done <<< "$KERNOPT_KERNEL"
         if [ -n "$KERNOPT_BASELINE" ]; then
           options+=("--kernopt-baseline=$KERNOPT_BASELINE")

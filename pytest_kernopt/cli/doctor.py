@@ -51,6 +51,7 @@ def run(options: argparse.Namespace) -> bool:
         ncu_bin=options.ncu_bin,
     )
     inspection = Inspection(settings, formats_for(options.kernel), survey=options.kernel is None)
+    inspection.insist_on_what_is_named()
     inspection.check_files(as_pair=True)
     inspection.check_syntax()
     inspection.check_tools()

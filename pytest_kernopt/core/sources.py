@@ -10,6 +10,7 @@ import hashlib
 import importlib.util
 import itertools
 import os
+import symtable
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -86,6 +87,21 @@ class Outline:
                 if not (is_compound and isinstance(target, ast.Name)):
                     names += _bound_names(ast.walk(target))
         return list(dict.fromkeys(names))
+
+
+def unbound_names(content: bytes) -> set[str]:
+    """Return the global names that a Python file reads, and never binds at its top level."""
+    try:
+        top = symtable.symtable(importlib.util.decode_source(content), "", "exec")
+    except (SyntaxError, ValueError):
+        return set()  # Importing it will tell why.
+    read, tables = set(), [top]
+    while tables:
+        table = tables.pop()
+        tables += table.get_children()
+        read |= {one.get_name() for one in table.get_symbols() if one.is_global()}
+    bound = {one.get_name() for one in top.get_symbols() if one.is_assigned() or one.is_imported()}
+    return {name for name in read - bound if not name.startswith("__")}
 
 
 def with_constants(tree: ast.Module, constants: dict[str, object]) -> ast.Module:

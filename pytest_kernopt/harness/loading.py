@@ -107,13 +107,21 @@ class Loader:
         finally:
             self.enter(before)
 
-    def load(self, path: Path, constants: Mapping[str, object] | None = None) -> Loaded:
-        """Import a file, with `constants` in place of its top-level values of those names."""
-        key = path, repr(constants or {})
+    def load(
+        self,
+        path: Path,
+        constants: Mapping[str, object] | None = None,
+        inherited: Mapping[str, object] | None = None,
+    ) -> Loaded:
+        """Import a file, with `constants` in place of its top-level values of those names.
+
+        Its namespace begins with the `inherited` names.
+        """
+        key = path, variant_of(constants, inherited)
         if key not in self._loaded:
             sources = read_sources(path)
             with self._building(), flags.set_to(flags.pinned()) as changes:
-                module = _import(path, constants or {})
+                module = _import(path, constants or {}, inherited or {})
             files = {os.path.normpath(path.parent / name) for name in sources.files}
             modules = [mod for mod in list(sys.modules.values()) if file_of_module(mod) in files]
             self._loaded[key] = Loaded(module, tuple(modules), sources.hash, changes)
@@ -130,6 +138,14 @@ class Loader:
                 }
         if name not in sys.modules:
             sys.modules.update(self._set_aside.pop((place, name), {}))
+
+
+def variant_of(
+    constants: Mapping[str, object] | None, inherited: Mapping[str, object] | None
+) -> str:
+    """Return what tells apart two imports of one file. Inherited values live as long as we do."""
+    identities = [(name, id(value)) for name, value in (inherited or {}).items()]
+    return repr(constants or {}) + (repr(identities) if identities else "")
 
 
 def _folder_finder(folder: str) -> importlib.machinery.FileFinder:
@@ -157,7 +173,9 @@ def _place_of(family: list[str]) -> Path | None:
     return None
 
 
-def _import(path: Path, constants: Mapping[str, object]) -> ModuleType:
+def _import(
+    path: Path, constants: Mapping[str, object], inherited: Mapping[str, object]
+) -> ModuleType:
     # Under its own name, select.py or random.py would hide another module.
     name = f"kernopt_{cache.digest(path, constants)}"
     if package := _package_of(path):
@@ -165,6 +183,7 @@ def _import(path: Path, constants: Mapping[str, object]) -> ModuleType:
     loader = _FreshLoader(name, str(path))
     loader.constants = constants
     module = sys.modules[name] = importlib.util.module_from_spec(_spec(name, loader))
+    vars(module).update(inherited)
     loader.exec_module(module)
     return module
 

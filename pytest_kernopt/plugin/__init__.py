@@ -1,9 +1,10 @@
-"""The plugin's entry point, which declares options and fixtures and picks this process's role.
+"""The plugin itself, which declares options and fixtures and picks this process's role.
 
 Every pytest run imports this file, so the rest of the package loads only once a test needs it.
 """
 
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Generator, Iterable
@@ -45,21 +46,30 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str], parser: pytest.Parser
 ) -> Generator[None]:
-    """Rewrite the short forms that `--kernel` allows into options that pytest knows."""
+    """Rewrite `--kernel`, `--ncu` and the short forms into options that pytest knows."""
     early_config.stash[options.ENVIRONMENT] = dict(os.environ)
-    if not any(arg.partition("=")[0] == "--kernel" for arg in args):
-        return (yield)
+    # pytest has taken the value of an option that it does not know for a path with tests.
+    paths = early_config.known_args_namespace.file_or_dir
+    for arg, value in itertools.pairwise(args):
+        if arg == "--kernel" and value in paths:
+            paths.remove(value)
+    result = yield
+    # Only now are the conftest files' options known.
+    args[:] = options.spelled_out(args, early_config, parser)
+    if any(arg.partition("=")[0] == options.KERNEL for arg in args):
+        _expand_short_forms(early_config, args, parser)
+    return result
+
+
+def _expand_short_forms(config: pytest.Config, args: list[str], parser: pytest.Parser) -> None:
     from pytest_kernopt.plugin import configuration, extensions, kernel_files
     from pytest_kernopt.problems.format import fits_a_format
 
     with configuration.as_usage_error():
-        fits = functools.partial(fits_a_format, extensions.known_formats(early_config))
-    args[:] = kernel_files.gather_kernels(args, early_config.getini("python_files"), fits)
+        fits = functools.partial(fits_a_format, extensions.known_formats(config))
+    args[:] = kernel_files.gather_kernels(args, config.getini("python_files"), fits)
     args[:] = kernel_files.expand_options(args)
-    result = yield
-    # Only now are the conftest files' options known, so that the rest can be dimensions.
     args[:] = kernel_files.expand_dimensions(args, parser.parse_known_and_unknown_args(args)[1])
-    return result
 
 
 @pytest.hookimpl(specname="pytest_configure", tryfirst=True)

@@ -81,7 +81,7 @@ class KernelCollection:
     ) -> None:
         if session.testsfailed:
             return
-        with as_usage_error():
+        with as_usage_error(config):
             if error := config.stash.get(markers.COLLECTION_ERROR, None):
                 raise error
             if not any(map(uses_kernel, items)):

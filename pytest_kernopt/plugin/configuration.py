@@ -17,7 +17,7 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import typed_path
 from pytest_kernopt.plugin import kernel_files, xdist
 from pytest_kernopt.plugin.extensions import known_formats
-from pytest_kernopt.plugin.options import max_settings, value_of
+from pytest_kernopt.plugin.options import max_settings, value_of, with_ini_keys
 from pytest_kernopt.problems.format import fits_a_format
 from pytest_kernopt.problems.shapes import parse_number
 from pytest_kernopt.runs.gate.verdicts import parse_limit
@@ -34,12 +34,13 @@ _SETTINGS = pytest.StashKey[settings.Settings]()
 
 
 @contextlib.contextmanager
-def as_usage_error() -> Iterator[None]:
+def as_usage_error(config: pytest.Config | None = None) -> Iterator[None]:
     """Turn a SetupError into a usage error, which stops the session with exit code 4."""
     try:
         yield
     except SetupError as error:
-        raise pytest.UsageError(f"kernopt: {error}") from None
+        message = with_ini_keys(config, str(error)) if config else error
+        raise pytest.UsageError(f"kernopt: {message}") from None
 
 
 def settings_of(config: pytest.Config) -> settings.Settings:
@@ -116,7 +117,7 @@ def _read(config: pytest.Config) -> settings.Settings:
         kernels=several,
         passed_over=tuple(display_path(config, path) for path in passed_over),
         ref=_path(config, "ref"),
-        dims=dict(map(_dimension, option.kernopt_dim or ())),
+        dims=dict(map(_dimension, dimensions_given(config))),
         seed=value_of(config, "seed"),
         tolerance=settings.Tolerance.checked(value_of(config, "atol"), value_of(config, "rtol")),
         checks=settings.CheckSwitches().switched(
@@ -242,6 +243,12 @@ def _path(config: pytest.Config, name: str) -> Path | None:
     from_ini = config.getoption(f"--kernopt-{name}") is None
     base = config.rootpath if from_ini else config.invocation_params.dir
     return typed_path(text, base)
+
+
+def dimensions_given(config: pytest.Config) -> list[str]:
+    """Return each NAME=VALUE. The dtype is one, so that tests, runs and baselines all tell it."""
+    dtype = config.option.kernopt_dtype
+    return [*(config.option.kernopt_dim or ()), *([] if dtype is None else [f"dtype={dtype}"])]
 
 
 def _dimension(text: str) -> tuple[str, object]:

@@ -22,7 +22,7 @@ from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device, plain_value, to_plain
 from pytest_kernopt.core.settings import VariationPlan
-from pytest_kernopt.plugin import benchmarks, kernel_files, markers, options, xdist
+from pytest_kernopt.plugin import benchmarks, internals, kernel_files, markers, options, xdist
 from pytest_kernopt.plugin.collection import KernelCollection
 from pytest_kernopt.plugin.configuration import SPACE, as_usage_error, settings_of
 from pytest_kernopt.plugin.extensions import check_defaults, known_formats
@@ -142,6 +142,11 @@ class Controller(SessionOwner):
         if self._begins_late():
             self._begin()
 
+    @pytest.hookimpl(wrapper=True, specname="pytest_collection")
+    def pytest_collection_of_any_path(self) -> Generator[None, object, object]:
+        with internals.allowing_any_path():
+            return (yield)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         config = self._config
@@ -153,7 +158,7 @@ class Controller(SessionOwner):
         if stops_here and not xdist.is_node(config):  # xdist runs the other tests.
             return
         items = list(filter(options.is_kernel_test, session.items))
-        with as_usage_error():
+        with as_usage_error(config):
             settings = settings_of(config)
             if settings.ncu and session.items and not list(filter(markers.wants_profile, items)):
                 raise SetupError(
@@ -199,7 +204,7 @@ class Controller(SessionOwner):
     def _begin(self) -> None:
         """Check the files and tools, and start the worker, all before collection."""
         config = self._config
-        with as_usage_error():
+        with as_usage_error(config):
             settings = settings_of(config)
             self._preflight.check_files()
             if SPACE in config.stash or config.option.kernopt_screening:

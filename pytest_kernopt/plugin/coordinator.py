@@ -39,7 +39,7 @@ class Coordinator(SessionOwner):
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         """Check the files. A suite with no option of ours skips this: we join at its first test."""
-        with as_usage_error():
+        with as_usage_error(self._config):
             settings = settings_of(self._config)
             SessionPreflight(self._config).check_files()
             gating.baseline_of(self._config)

@@ -3,13 +3,17 @@
 tests/backends/test_outside_apis.py names what a release of pytest has broken.
 """
 
+import contextlib
 import importlib
 import os
+import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import _pytest.main
 import pytest
 from _pytest.skipping import evaluate_xfail_marks
 
@@ -28,6 +32,28 @@ def stop_rewriting_our_modules(plugins: pytest.PytestPluginManager) -> None:
     hook: Any = plugins.rewrite_hook
     if isinstance(marked := getattr(hook, "_must_rewrite", None), set):
         marked -= {name for name in marked if name.partition(".")[0] == "pytest_kernopt"}
+
+
+def option_names(config: pytest.Config, parser: pytest.Parser) -> dict[str, str]:
+    """Return pytest's own table of each option's attribute by its names, which can be added to."""
+    names: dict[str, str] = getattr(parser, "_opt2dest", None) or config._opt2dest  # type: ignore[attr-defined]
+    return names
+
+
+@contextlib.contextmanager
+def allowing_any_path() -> Iterator[None]:
+    """Let a file's path have `[` or `::`, which pytest takes for the start of a test's name."""
+    resolve = _pytest.main.resolve_collection_argument
+
+    def resolve_file_first(here: Path, arg: str, *args: Any, **kwargs: Any) -> Any:
+        for end in (found.start() for found in re.finditer(r"::|\Z", str(arg))):
+            if re.search(r"\[|::", path := str(arg)[:end]) and os.path.isfile(here / path):
+                return resolve(here / path, f".{str(arg)[end:]}", *args, **kwargs)
+        return resolve(here, arg, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_pytest.main, "resolve_collection_argument", resolve_file_first)
+        yield
 
 
 def uses_our_fixture(node: pytest.Item, name: str) -> bool:

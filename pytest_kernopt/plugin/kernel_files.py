@@ -14,6 +14,7 @@ from pathlib import Path
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import typed_path
 from pytest_kernopt.core.sources import read_sources
+from pytest_kernopt.plugin.options import KERNEL
 from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.runs.history.layout import RUNS, home_of, registers_operators
 
@@ -126,16 +127,16 @@ def gather_kernels(
     gathered = []
     while options:
         gathered.append(arg := options.pop(0))
-        if arg.partition("=")[0] != "--kernel":
+        if arg.partition("=")[0] != KERNEL:
             continue
         files = list(itertools.takewhile(_is_source_file, options))
         first = arg.partition("=")[2] or "".join(files[:1])
         kernels = [file for file in files if could_be_kernel(Path(file), test_patterns)]
         if any(file != first and fits_a_format(Path(os.path.abspath(file))) for file in kernels):
             del options[: len(files)]
-            if arg == "--kernel":  # Its value is among the files.
+            if arg == KERNEL:  # Its value is among the files.
                 gathered.pop()
-            gathered += [f"--kernel={file}" for file in kernels]
+            gathered += [f"{KERNEL}={file}" for file in kernels]
             gathered += [file for file in files if any(map(Path(file).match, test_patterns))]
     return gathered + rest
 

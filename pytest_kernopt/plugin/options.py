@@ -3,10 +3,13 @@
 import argparse
 import functools
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pytest
+
+from pytest_kernopt.plugin import internals
 
 # The plugin's parts register with pytest under these names.
 ROLE = "kernopt-role"
@@ -18,6 +21,10 @@ XDIST_KEY = "kernopt_node"
 # This is the environment as it was before any of the project's code was imported.
 ENVIRONMENT = pytest.StashKey[dict[str, str]]()
 
+KERNEL, NCU = "--kernopt-kernel", "--kernopt-ncu"
+# These are not declared, so that a conftest.py or another plugin can have options of these names.
+_SHORT_NAMES = {"--kernel": KERNEL, "--ncu": NCU}
+
 MARKERS = (
     "kernel(path, ref=None): the `kernel` fixture's candidate and reference, relative to the test.",
     "shapes(list_of_dicts | 'tests' | 'benchmarks' | **dimensions): the shapes to run the test on.",
@@ -27,6 +34,7 @@ MARKERS = (
 
 # A test depends on this fixture only through ours.
 _CASES = "_kernopt_cases"
+_SPELLINGS = pytest.StashKey[dict[str, str]]()
 _MAX_COUNT = 1_000_000
 _DEFAULT_SETTINGS, _MAX_SETTINGS = 300, 10_000
 
@@ -90,6 +98,7 @@ OPTIONS = {
     "strict": _ini_option(None, "make every NOT CHECKED and WEAK CHECK a failure"),
     "sanitize": Option(None, "run each test that passes again under compute-sanitizer"),
     "sanitizer-bin": _ini_option("PATH", "compute-sanitizer (default: found like nvcc)"),
+    "dtype": Option("NAME", "run a KernelBench problem in float16, bfloat16 or float32"),
     "backend": Option("NAME", "the kernel's language (default: auto, from its source)", _backend),
     "arch": _ini_option("sm_NN", "what nvcc builds for (default: this GPU, else sm_90a)"),
     "nvcc-bin": _ini_option("PATH", "the nvcc program (default: on PATH or in the usual folders)"),
@@ -151,19 +160,17 @@ def declare(parser: pytest.Parser) -> None:
     """Add the plugin's options and ini keys to pytest's parser."""
     group = parser.getgroup("kernopt", "GPU kernel checks, timing and profiles")
     group.addoption(
-        "--kernel",
-        dest="kernopt_kernel",
+        KERNEL,
         action="append",
         metavar="FILE",
-        help="check and time this candidate, and record an iteration; several, or a glob, are "
-        "ranked. With it, --ref, --seed and others work without their kernopt- prefix, and "
-        "--NAME=VALUE sets a dimension",
+        help="--kernel for short: check and time this candidate, and record an iteration; "
+        "several, or a glob, are ranked. With it, --ref, --seed and others work without their "
+        "kernopt- prefix, and --NAME=VALUE sets a dimension",
     )
     group.addoption(
-        "--ncu",
-        dest="kernopt_ncu",
+        NCU,
         action="store_true",
-        help="profile the tests marked ncu with Nsight Compute",
+        help="--ncu for short: profile the tests marked ncu with Nsight Compute",
     )
     group.addoption(
         "--kernopt-dim",
@@ -184,6 +191,33 @@ def declare(parser: pytest.Parser) -> None:
             key, text = f"kernopt_{name.replace('-', '_')}", option.help.replace("%%", "%")
             ini_type: Any = "bool" if is_flag else "string"
             parser.addini(key, text, ini_type)
+
+
+def spelled_out(args: Sequence[str], config: pytest.Config, parser: pytest.Parser) -> list[str]:
+    """Return the arguments with our full names for the short ones that nobody else has declared."""
+    names = internals.option_names(config, parser)
+    for short, full in _SHORT_NAMES.items():
+        names.setdefault(short, names[full])  # So getoption takes the short name too.
+    ours = {short: full for short, full in _SHORT_NAMES.items() if names[short] == names[full]}
+    config.stash[_SPELLINGS] = {full: short for short, full in ours.items()}
+    end = args.index("--") if "--" in args else len(args)
+    split = (arg.partition("=") for arg in args[:end])
+    return [*(ours.get(name, name) + equals + value for name, equals, value in split), *args[end:]]
+
+
+def spelling(config: pytest.Config, full: str) -> str:
+    """Return the name that users type for an option in this project."""
+    return config.stash.get(_SPELLINGS, {}).get(full, full)
+
+
+def with_ini_keys(config: pytest.Config, message: str) -> str:
+    """Return a message with the ini key in place of each flag whose value came from there."""
+    for name, option in OPTIONS.items():
+        key = f"kernopt_{name.replace('-', '_')}"
+        if option.has_ini_key and config.getoption(key) is None and config.getini(key):
+            message, count = re.subn(rf"--(kernopt-)?{name}(?![\w-])", key, message)
+            message += f" {key} is set in {config.inipath or 'an override'}." if count else ""
+    return message
 
 
 def max_settings(config: pytest.Config) -> int:

@@ -136,4 +136,8 @@ def message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
 
 def name_in_file(item: pytest.Item) -> str:
     """Return the part of a test's id that follows its file."""
-    return internals.test_id(item).partition("::")[2]
+    file_id = next(
+        (node.nodeid for node in item.iter_parents() if isinstance(node, pytest.File)), ""
+    )
+    # A folder's name may have `::` too.
+    return "::".join(internals.test_id(item).split("::")[str(file_id).count("::") + 1 :])

@@ -18,7 +18,7 @@ from pytest_kernopt.core.records import CaseRecord, Device, Record, TestRecord, 
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.plugin import benchmarks, markers, options, reports, xdist
 from pytest_kernopt.plugin.collection import LoneKernel
-from pytest_kernopt.plugin.configuration import display_path, settings_of
+from pytest_kernopt.plugin.configuration import dimensions_given, display_path, settings_of
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict
 
 Value = TypeVar("Value")
@@ -164,7 +164,7 @@ def selecting_arguments(
     arguments: list[tuple[str, Path | None, str]] = []
     if ref := settings_of(config).ref:
         arguments.append(("--kernopt-ref=", ref, ""))
-    arguments += [(f"--kernopt-dim={dim}", None, "") for dim in config.option.kernopt_dim or ()]
+    arguments += [(f"--kernopt-dim={dim}", None, "") for dim in dimensions_given(config)]
     arguments += [(option, None, "") for option in _given_options(config, _KEPT_OPTIONS)]
     for item in items:
         if not item.getparent(LoneKernel):
@@ -182,7 +182,8 @@ def add_reproduce_command(report: pytest.TestReport, item: pytest.Item) -> None:
     config, settings = item.config, settings_of(item.config)
     words = ["pytest"]
     if kernel := settings.kernel and (markers.candidate_of(item) or settings.kernel):
-        words += [f"--kernel={display_path(config, kernel)}", "--kernopt-no-record"]
+        flag = options.spelling(config, options.KERNEL)
+        words += [f"{flag}={display_path(config, kernel)}", "--kernopt-no-record"]
     words += _given_options(config, ("baseline", "max-regression", "max-memory-regression"))
     if settings.sanitize:
         words.append("--kernopt-sanitize")
@@ -193,7 +194,7 @@ def add_reproduce_command(report: pytest.TestReport, item: pytest.Item) -> None:
     if settings.require_gpu:
         words.append("--kernopt-require-gpu")
     if report.when == reports.NCU_PHASE:
-        words.append("--ncu")
+        words.append(options.spelling(config, options.NCU))
     words += [
         f"{prefix}{display_path(config, path) if path else ''}{suffix}"
         for prefix, path, suffix in selecting_arguments(config, [item])

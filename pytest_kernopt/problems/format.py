@@ -67,7 +67,9 @@ class Format:
         """Return the values to give the reference's top-level names as it is imported."""
         return {}
 
-    def reference_function(self, runtime: Any, module: ModuleType, seed: int) -> Callable[..., Any]:
+    def reference_function(
+        self, runtime: Any, module: ModuleType, shape: Shape
+    ) -> Callable[..., Any]:
         """Return what the `reference` fixture calls."""
         return required(module, self.reference_names[-1])
 

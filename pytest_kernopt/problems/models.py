@@ -94,10 +94,13 @@ def _has_same_values(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return torch.equal(ours.flatten().sort().values, theirs.to(ours).flatten().sort().values)
 
 
-def reference_model(runtime: Runtime, reference: ModuleType, seed: int) -> Seeded:
+def reference_model(
+    runtime: Runtime, reference: ModuleType, seed: int, dtype: torch.dtype | None
+) -> Seeded:
     """Make the problem's `Model`. What goes wrong is the problem's fault."""
     with runtime.stage("problem"), problem_at_fault("making Model"), SizeLimit(runtime.device):
-        return construct_model(reference, required(reference, "Model"), seed, runtime.device.kind)
+        kind = required(reference, "Model")
+        return construct_model(reference, kind, seed, runtime.device.kind, dtype)
 
 
 def forward(seeded: Seeded) -> Callable[..., Any]:
@@ -106,7 +109,7 @@ def forward(seeded: Seeded) -> Callable[..., Any]:
 
 
 def construct_model(
-    problem: ModuleType, kind: Callable[..., Any], seed: int, device: str
+    problem: ModuleType, kind: Callable[..., Any], seed: int, device: str, dtype: torch.dtype | None
 ) -> Seeded:
     """Make a model from the problem's `get_init_inputs`, and move it to the device.
 
@@ -115,12 +118,12 @@ def construct_model(
     seed_torch(seed)
     with problem_at_fault("get_init_inputs"):
         arguments = list(required(problem, "get_init_inputs")())
-    seeded = construct(kind, arguments, seed)
-    seeded.model.to(device)
+    seeded = construct(kind, _moved(arguments, None, dtype) if dtype else arguments, seed)
+    seeded.model.to(device=device, dtype=dtype)
     return seeded
 
 
-def get_inputs(problem: ModuleType, seed: int, device: str) -> list[Any]:
+def get_inputs(problem: ModuleType, seed: int, device: str, dtype: torch.dtype | None) -> list[Any]:
     """Return the problem's inputs on the device.
 
     They are made there if the function allows it, since the host takes seconds for gigabytes.
@@ -135,10 +138,12 @@ def get_inputs(problem: ModuleType, seed: int, device: str) -> list[Any]:
         inputs = generate()
     if not isinstance(inputs, (list, tuple)):
         raise SetupError(f"get_inputs in {problem.__file__} must return a list of arguments.")
-    return [_moved(value, device) for value in inputs]
+    return [_moved(value, device, dtype) for value in inputs]
 
 
-def _moved(value: Any, device: str) -> Any:
+def _moved(value: Any, device: str | None, dtype: torch.dtype | None) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+        return type(value)(_moved(item, device, dtype) for item in value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.to(device=device, dtype=dtype if value.is_floating_point() else None)

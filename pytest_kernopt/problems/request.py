@@ -18,9 +18,9 @@ from pytest_kernopt.backends.device import seed_torch
 from pytest_kernopt.backends.torch import flags
 from pytest_kernopt.core import errors
 from pytest_kernopt.core.settings import DEFAULT_SEED, Settings, is_gradient
-from pytest_kernopt.core.sources import package_root, read_sources
+from pytest_kernopt.core.sources import package_root, read_source, read_sources, unbound_names
 from pytest_kernopt.harness.check import Check, Violation
-from pytest_kernopt.harness.loading import Loaded, Loader
+from pytest_kernopt.harness.loading import Loaded, Loader, variant_of
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.problems.format import Format, declared_tolerance
@@ -72,14 +72,24 @@ class Request:
         Args:
             constants: Values that take the place of the file's own top-level names.
         """
+        return self._load_candidate(constants, {})
+
+    def load_inheriting(self, constants: Mapping[str, object]) -> ModuleType:
+        """Import the candidate, with the reference's value for each name that it does not bind."""
+        theirs = vars(self._reference.module) if self._reference else {}
+        wanted = unbound_names(read_source(self.candidate)) & theirs.keys()
+        return self._load_candidate(constants, {name: theirs[name] for name in sorted(wanted)})
+
+    def _load_candidate(
+        self, constants: Mapping[str, object] | None, inherited: Mapping[str, object]
+    ) -> ModuleType:
         problem_modules = self._problem_modules()
         if original := self.settings.original:  # A conftest.py may have imported its helpers.
             self.runtime.loader.keep_apart((package_root(original), original.parent))
         self.runtime.loader.enter(self._candidate_places())
-        load = functools.partial(self._import_candidate, problem_modules, constants)
-        self._candidate, violations = self.runtime.load_once(
-            self.candidate, load, repr(constants or {})
-        )
+        load = functools.partial(self._import_candidate, problem_modules, constants, inherited)
+        variant = variant_of(constants, inherited)
+        self._candidate, violations = self.runtime.load_once(self.candidate, load, variant)
         self._violations = list(violations)
         return self._candidate.module
 
@@ -168,13 +178,16 @@ class Request:
             self._violations.append(violation.with_traceback(None))
 
     def _import_candidate(
-        self, problem_modules: tuple[ModuleType, ...], constants: Mapping[str, object] | None
+        self,
+        problem_modules: tuple[ModuleType, ...],
+        constants: Mapping[str, object] | None,
+        inherited: Mapping[str, object],
     ) -> tuple[Loaded, tuple[Violation, ...]]:
         if read_sources(self.candidate).builds_extension:
             self.runtime.extensions.prepare_for(self.candidate)
         try:
             with self.watched(problem_modules):
-                loaded = self.runtime.loader.load(self.candidate, constants)
+                loaded = self.runtime.loader.load(self.candidate, constants, inherited)
         except SyntaxError as error:
             raise errors.BuildFailed(errors.describe_syntax_error(error)) from None
         return loaded, tuple(self._violations)
@@ -231,9 +244,8 @@ class Reference:
 
     def __init__(self, runtime: Runtime, problem: Problem, format: Format, shape: Shape) -> None:
         constants = format.reference_constants(problem.reference, shape)
-        seed = shape.get("seed", DEFAULT_SEED)
         self._path = problem.reference
-        self._function_in = functools.partial(format.reference_function, runtime, seed=seed)
+        self._function_in = functools.partial(format.reference_function, runtime, shape=shape)
         self._enter = functools.partial(load_reference, runtime.loader, problem, constants)
         self._function: Callable[..., Any] | None = None
         self._enter()

@@ -104,6 +104,14 @@ class Inspection:
         }
         self._gpu_option = next((option for option, is_given in asked.items() if is_given), "")
 
+    def insist_on_what_is_named(self) -> None:
+        """Fail for a program or an architecture that the settings name, even if none is needed."""
+        build = self._settings.build
+        if build.nvcc_bin is not None or build.arch is not None:
+            self._needs |= {"nvcc", "build target"}
+        if self._settings.ncu_bin is not None:
+            self._needs.add("ncu")
+
     @property
     def report(self) -> Preflight:
         ready = all(check.status != "failed" for check in self._checks)
@@ -154,6 +162,8 @@ class Inspection:
             return
         if why_not := device.why_not_on_gpu:
             self.add("GPU", *self._without_gpu(device, why_not, is_required))
+            if self._nvcc is not None and self._settings.build.arch:
+                self.check("build target", lambda: self._build_target(device))
             return
         assert device.memory_bytes is not None
         facts = f"compute capability {device.compute_capability}, {device.memory_bytes >> 30} GiB"
@@ -232,13 +242,16 @@ class Inspection:
 
     def _build_target(self, device: Device) -> str:
         assert self._nvcc is not None
-        if _release(self._nvcc.version)[:1] > _release(device.driver_cuda_version or "")[:1]:
+        driver_release = _release(device.driver_cuda_version or "")
+        if driver_release and _release(self._nvcc.version)[:1] > driver_release[:1]:
             raise SetupError(
                 f"nvcc {self._nvcc.version} builds code that a driver for CUDA "
                 f"{device.driver_cuda_version} cannot run. Upgrade the driver, or name an older "
                 "toolkit with --nvcc-bin."
             )
-        return toolchain.choose_arch(self._settings.build.arch, device)
+        arch = toolchain.choose_arch(self._settings.build.arch, device)
+        toolchain.refuse_unknown_arch(self._nvcc, arch)
+        return arch
 
     def _without_gpu(self, device: Device, why_not: str, is_required: bool) -> tuple[Status, str]:
         option = self._gpu_option

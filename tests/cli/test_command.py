@@ -5,6 +5,11 @@ import shlex
 
 import pytest
 
+from pytest_kernopt.backends.nvcc.toolchain import find_nvcc
+from pytest_kernopt.core.records import Device
+from pytest_kernopt.core.settings import BuildOptions, Settings
+from pytest_kernopt.profiling.preflight import Inspection
+
 pytestmark = pytest.mark.no_worker
 
 BACKENDS = [
@@ -64,13 +69,14 @@ def test_a_failed_preflight_names_all_that_is_missing(project, monkeypatch):
     assert "Not ready" in (project.path / "optimize_runs/preflight_check.md").read_text()
 
 
-def test_the_doctor_only_warns_of_what_nothing_needs(project):
-    result = project.kernopt("doctor", "--nvcc-bin=/no/nvcc", "--ncu-bin=/no/ncu", "--json")
+def test_the_doctor_only_warns_of_what_nothing_needs(project, monkeypatch):
+    monkeypatch.setenv("CUTLASS_PATH", "/no/cutlass")
+    result = project.kernopt("doctor", "--json")
     report = json.loads(result.stdout.str())
     assert (result.ret, report["ready"]) == (0, True)
     assert report == project.json("optimize_runs/preflight_check.json")
     found = statuses(report)
-    assert [found[name] for name in ("torch", "nvcc", "ncu", "GPU")] == ["ok", *["warning"] * 3]
+    assert [found[name] for name in ("torch", "CUTLASS headers", "GPU")] == ["ok", *["warning"] * 2]
 
 
 @pytest.mark.parametrize(
@@ -86,6 +92,25 @@ def test_the_doctor_fails_what_is_needed(project, args, line):
     result = project.doubling().kernopt("doctor", *args.split())
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stdout.fnmatch_lines([line, "NOT READY*"])
+
+
+def test_the_doctor_fails_a_program_that_was_named(project):
+    result = project.kernopt("doctor", "--nvcc-bin=/no/nvcc", "--ncu-bin=/no/ncu")
+    result.stdout.fnmatch_lines(["failed * nvcc * /no/nvcc*", "failed * ncu * /no/ncu*"])
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+
+
+@pytest.mark.needs_nvcc
+@pytest.mark.parametrize(("capability", "remedy"), [("3.5", "an older"), ("99.0", "a newer")])
+def test_an_nvcc_that_cannot_build_for_the_gpu_fails(tmp_path, capability, remedy):
+    inspection = Inspection(Settings(build=BuildOptions(nvcc_bin=find_nvcc(None).path)), [])
+    inspection.insist_on_what_is_named()
+    inspection.check_tools()
+    gpu = Device("cuda", "GPU", "2.11", "3.6", False, capability, 1 << 30, None, "99.0")
+    inspection.check_device(lambda: gpu, is_required=True)
+    (failure,) = (check for check in inspection.report.checks if check.status == "failed")
+    assert "cannot build for sm_" in failure.detail
+    assert remedy in failure.detail
 
 
 @pytest.mark.gpu

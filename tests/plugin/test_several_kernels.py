@@ -67,14 +67,17 @@ def test_every_way_to_name_them(project):
     with pytest.raises(SetupError, match="the limit is 100"):
         named(*(f"{number}.py" for number in range(101)))
 
-    shells = ["--kernel", "b.py", "double.py", "reference.py", "test_b.py", "-x"]
+    shells = ["--kernopt-kernel", "b.py", "double.py", "reference.py", "test_b.py", "-x"]
     assert gather_kernels(shells, TEST_FILES, FITS) == [
-        "--kernel=b.py",
-        "--kernel=double.py",
+        "--kernopt-kernel=b.py",
+        "--kernopt-kernel=double.py",
         "test_b.py",
         "-x",
     ]
-    for one in (["--kernel", "b.py", "test_b.py"], ["--kernel=b.py", "reference.py"]):
+    for one in (
+        ["--kernopt-kernel", "b.py", "test_b.py"],
+        ["--kernopt-kernel=b.py", "reference.py"],
+    ):
         assert gather_kernels(one, TEST_FILES, FITS) == one
 
 

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from pytest_kernopt.core.sources import unbound_names
 from pytest_kernopt.problems import models
 
 pytestmark = pytest.mark.no_worker
@@ -187,6 +188,46 @@ def test_kernelbench_dimensions_reach_an_edited_copy_of_the_problem(project):
     project.write("new.py", copy)
     for reference in (["--ref=problem.py"], []):
         project.run("--kernel=new.py", *reference, "--batch_size=16").assert_outcomes(passed=1)
+
+
+def test_kernelbench_candidates_have_the_references_names_and_the_asked_dtype(project):
+    project.write(
+        "problem.py",
+        """
+        import torch
+        rows = 4
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.scale = torch.nn.Parameter(torch.rand(8))
+            def forward(self, x, order): return x[order] * self.scale
+        def get_inputs(): return [torch.rand(rows, 8), torch.randperm(rows)]
+        def get_init_inputs(): return []
+        """,
+    )
+    project.write(
+        "new.py",
+        """
+        class ModelNew(Model):
+            def forward(self, x, order):
+                assert (x.dtype, self.scale.dtype) == (torch.bfloat16,) * 2
+                return self.scale * x.index_select(0, order).view(rows, 8)
+        """,
+    )
+    project.write("task.yml", "tests: [{rows: 3}, {rows: 5}]")
+    command = ("--kernel=new.py", "--ref=problem.py")
+    result = project.run(*command, "--kernopt-dtype=bf16")
+    result.assert_outcomes(passed=2)
+    result.stdout.fnmatch_lines(["PASSED *rows3-dtype*bf16*"])
+    refused = project.run(*command, "--dtype=int4")
+    assert refused.ret == pytest.ExitCode.USAGE_ERROR
+    refused.stdout.fnmatch_lines(["*the dtype is 'int4'. Give float16, bfloat16, float32*"])
+
+
+def test_only_the_names_that_a_file_lacks_are_inherited():
+    source = b"import a\nb = 1\nclass C(D):\n def f(self, e): return a, b, e, g.h, __name__, C"
+    assert unbound_names(source) == {"D", "g"}
+    assert unbound_names(b"def (") == set()
 
 
 def test_kernelbench_in_a_suite(project):

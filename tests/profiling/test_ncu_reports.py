@@ -258,6 +258,7 @@ def test_no_pass_changes_the_clocks(pass_name):
     ("output", "words"),
     [
         ("==ERROR== ERR_NVGPUCTRPERM - The user does not have permission", "SYS_ADMIN"),
+        ("==ERROR== ERR_NVGPUCTRPERM", "Under WSL2"),
         ("==ERROR== Failed to initialize the profiler: LibraryNotLoaded", "suits this driver"),
         ("==ERROR== LaunchFailed\n==ERROR== Failed to profile kernel", None),
         ("==ERROR== The application returned an error code (11).", None),

@@ -41,6 +41,20 @@ def find_nvcc(named: str | None) -> Nvcc:
     )
 
 
+def refuse_unknown_arch(nvcc: Nvcc, arch: str) -> None:
+    """Raise SetupError if this nvcc is too old or too new for the architecture."""
+    command = [nvcc.path, "--list-gpu-code"]
+    listed = subprocess.run(command, capture_output=True, timeout=_VERSION_TIMEOUT_S).stdout
+    known = sorted(map(int, re.findall(rb"sm_(\d+)\b", listed)))
+    number = int(arch.removeprefix("sm_").rstrip("af"))
+    if known and number not in known:
+        raise SetupError(
+            f"nvcc {nvcc.version} cannot build for {arch}; it knows sm_{known[0]} to "
+            f"sm_{known[-1]}. Name {'an older' if number < known[0] else 'a newer'} toolkit's "
+            "with --kernopt-nvcc-bin."
+        )
+
+
 def find_cutlass() -> list[Path]:
     """Return CUTLASS's include folder, followed by that of its utilities if they are there."""
     for variable in ("CUTLASS_PATH", "CUTLASS_INCLUDE_DIR"):

@@ -143,7 +143,7 @@ class Optimizer:
             self._profiled.add(leader.iteration)
             self.say(f"profiling iteration {leader.iteration}")
             kernel = folder / leader.kernel_path
-            session = self._evaluate(folder, kernel, leader.strategy.tags, "--ncu")
+            session = self._evaluate(folder, kernel, leader.strategy.tags, "--kernopt-ncu")
             run = StoredRun.read(folder)
             again = run.iterations[leader.iteration]
             if again.strategy.outcome != leader.strategy.outcome:

@@ -26,7 +26,16 @@ from pytest_kernopt.runs.history.run import REPORT_VARIABLE, SessionReport
 
 # This keeps our own sys.path[0]. -m would add the current folder, where a copy.py hides a module.
 _PYTEST = "import sys; sys.path[0] = sys.argv.pop(1); import pytest; sys.exit(pytest.main())"
-_NOT_PASSED_ON = ("--kernel", "--kernopt-no-record", "--kernopt-under-ncu", "--kernopt-sweep", "--")
+# A project may have a --kernel of its own.
+_KERNEL = "--kernopt-kernel"
+_NOT_PASSED_ON = (
+    _KERNEL,
+    "--kernel",
+    "--kernopt-no-record",
+    "--kernopt-under-ncu",
+    "--kernopt-sweep",
+    "--",
+)
 _LINES_SHOWN, _TAIL_BYTES = 15, 4000
 
 Say = Callable[[str], None]
@@ -56,7 +65,7 @@ class Sessions:
 
     def command_line(self, kernel: Path) -> str:
         """Return a shell command that runs such a session from any folder."""
-        words = [sys.executable, "-m", "pytest", f"--kernel={kernel}", *self.arguments]
+        words = [sys.executable, "-m", "pytest", f"{_KERNEL}={kernel}", *self.arguments]
         return f"(cd {shlex.quote(os.getcwd())} && {shlex.join(words)})"
 
     def run(
@@ -75,7 +84,7 @@ class Sessions:
                 environment[servers.OWNER_VARIABLE] = str(os.getpid())
             with output.open("wb") as stdout:
                 group = ProcessGroup(
-                    [*pytest, f"--kernel={kernel}", *self.arguments, *options],
+                    [*pytest, f"{_KERNEL}={kernel}", *self.arguments, *options],
                     scratch=Path(name),
                     env=os.environ | environment,
                     stdin=subprocess.DEVNULL,
@@ -123,7 +132,7 @@ def formats_for(kernel: Path | None, arguments: Sequence[str] = ()) -> list[Form
         return formats
     if fits_a_format(formats, kernel):
         return formats
-    command = [*pytest_command(), "--collect-only", f"--kernel={kernel}", *arguments]
+    command = [*pytest_command(), "--collect-only", f"{_KERNEL}={kernel}", *arguments]
     said = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
     return formats if FITS_NONE in said else [_PluginsFormat()]
 

@@ -50,7 +50,7 @@ class Tools:
         given = {"tags": tags, "mode": mode, "ref": reference and self._inside(reference)}
         options = [f"--kernopt-{name}={value}" for name, value in given.items() if value]
         options += [f"--kernopt-dim={name}={value}" for name, value in (dimensions or {}).items()]
-        session = self._sessions.run(path, *options, *(["--ncu"] if profile else []))
+        session = self._sessions.run(path, *options, *(["--kernopt-ncu"] if profile else []))
         report = self._reports[path] = session.report_for(path)
         run = StoredRun.read(Path(report.run))
         iteration = run.iterations[report.iteration]

@@ -238,7 +238,8 @@ class WorkerRole:
         if not isinstance(request, protocol.Collect):
             pytest.exit("stopped")
         self._config.args = list(request.files) or self._config.args
-        with self._runtime.access.lock.shared():  # Importing a test file may use the device.
+        # Importing a test file may use the device.
+        with self._runtime.access.lock.shared(), internals.allowing_any_path():
             return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

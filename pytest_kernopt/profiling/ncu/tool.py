@@ -23,6 +23,8 @@ _REMEDIES = {
     "ERR_NVGPUCTRPERM": (
         "This user may not read the GPU's counters. Run as root, give the container "
         "--cap-add=SYS_ADMIN, or load the driver with NVreg_RestrictProfilingToAdminUsers=0. "
+        "Under WSL2, allow it in Windows: NVIDIA Control Panel, Developer, Manage GPU Performance "
+        "Counters. "
         "Where none is allowed, as on many rented GPUs, leave out --ncu; registers, spills, "
         "occupancy and bandwidth are shown without it."
     ),
