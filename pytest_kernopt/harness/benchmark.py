@@ -11,7 +11,7 @@ import torch
 
 from pytest_kernopt.backends import arrays
 from pytest_kernopt.backends.device import is_capturing, synchronize
-from pytest_kernopt.backends.nvidia import driver, nvml
+from pytest_kernopt.backends.nvidia import bandwidth, driver, nvml
 from pytest_kernopt.backends.torch import memory, trace
 from pytest_kernopt.backends.torch.peak_memory import meter_for
 from pytest_kernopt.backends.triton.kernels import launched_functions
@@ -203,7 +203,7 @@ def footprint(checker: Checker, mode: Mode, is_traced: bool) -> Footprint:
     return Footprint(
         launches=tuple(launches[:_MOST_LAUNCHES]),
         bytes=_bytes(touched) + _bytes(updated),
-        peak_bytes_per_s=driver.memory_bytes_per_s(),
+        peak_bytes_per_s=bandwidth.peak_bytes_per_s(),
     )
 
 

@@ -14,7 +14,10 @@ pytestmark = pytest.mark.cold
 NVML = """
 #include <stdlib.h>
 int nvmlInitWithFlags(int flags) { return 0; }
-int nvmlDeviceGetHandleByUUID(const char* uuid, void** gpu) { *gpu = gpu; return uuid[4] != 'a'; }
+int nvmlDeviceGetHandleByUUID(const char* uuid, void** gpu) {
+  *gpu = gpu;
+  return uuid[4] != (uuid[0] == 'M' ? 'm' : 'a');
+}
 int nvmlDeviceGetClockInfo(void* gpu, int which, int* mhz) {
   *mhz = which == 1 ? 1410 : 2619;
   return 0;
@@ -71,6 +74,10 @@ def test_clocks_throttling_and_strangers_are_read(evaluate):
     assert evaluate("nvml.state('a').throttled_by, nvml.state('b')", REASONS="-1") == "None None\n"
 
 
+def test_a_mig_device_is_found_by_its_own_kind_of_uuid(evaluate):
+    assert evaluate("nvml.state('m').sm_clock_mhz", REASONS="0") == "1410\n"
+
+
 def test_the_visible_gpus_are_the_drivers(evaluate):
     start = "00000000-0000-0000-0000-0000000000"
     assert evaluate("*driver.visible_uuids()").split() == [f"{start}07", f"{start}08"]
@@ -82,3 +89,13 @@ def test_a_result_is_marked_for_throttling_at_either_end_and_company_at_both():
     assert troubled.since(calm).doubts == ("throttled GPU: by power, at 1410 of 1980 MHz",)
     assert calm.since(troubled).throttled_by == ("power",)
     assert troubled.since(troubled).doubts[0] == "busy GPU: other processes had it open (2)"
+
+
+@pytest.mark.gpu
+def test_the_measured_bandwidth_is_near_the_peak():
+    from pytest_kernopt.backends.nvidia import bandwidth, driver
+
+    measured = bandwidth.measured_bytes_per_s()
+    if driver.is_integrated():
+        pytest.skip("this GPU does not report its peak")
+    assert measured == pytest.approx(driver.memory_bytes_per_s(), rel=0.25)

@@ -204,12 +204,18 @@ def test_absurd_values_give_shares_and_no_crash():
 
 
 def test_occupancy_with_no_counters_is_ncus():
-    hopper = SmLimits(132, 2048, 32, 65536, 228 << 10, 1024)
+    hopper = SmLimits(132, 2048, 32, 65536, 228 << 10, 1024, 9)
     for launch in FULL.values():
         figures = (launch[m.THREADS], launch[m.REGISTERS], launch[m.SHARED_BYTES] - 1024)
         percent, _ = max_occupancy(hopper, 10**6, *map(round, figures))
         assert percent == pytest.approx(launch[m.MAX_OCCUPANCY], abs=0.01), launch.name
     assert max_occupancy(hopper, 66, 1024, 32, 0) == (25, "grid")
+
+
+def test_turing_allocates_shared_memory_in_larger_steps():
+    t4 = SmLimits(40, 1024, 16, 65536, 64 << 10, 0, 7)
+    assert max_occupancy(t4, 10**6, 128, 32, 9_344)[0] == 75
+    assert max_occupancy(t4._replace(major=8), 10**6, 128, 32, 9_344)[0] == 87.5
 
 
 def test_the_text_leads_with_the_kernel_that_takes_the_time():

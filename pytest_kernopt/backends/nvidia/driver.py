@@ -138,6 +138,11 @@ def memory_bytes_per_s() -> float:
     return 2 * 1000 * _attribute("MEMORY_CLOCK_RATE") * _attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
 
 
+def is_integrated() -> bool:
+    """Return whether the GPU shares the host's memory."""
+    return bool(_attribute("INTEGRATED"))
+
+
 def sm_limits() -> SmLimits:
     return SmLimits(
         sms=_attribute("MULTIPROCESSOR_COUNT"),
@@ -146,6 +151,7 @@ def sm_limits() -> SmLimits:
         registers=_attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
         shared_bytes=_attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
         reserved_shared_bytes=_attribute("RESERVED_SHARED_MEMORY_PER_BLOCK"),
+        major=_attribute("COMPUTE_CAPABILITY_MAJOR"),
     )
 
 
@@ -239,6 +245,8 @@ class SmLimits(NamedTuple):
     registers: int
     shared_bytes: int
     reserved_shared_bytes: int
+    # This is the first number of the compute capability.
+    major: int
 
 
 def max_occupancy(
@@ -247,7 +255,8 @@ def max_occupancy(
     """Return the highest occupancy that a launch can reach, in percent, and what limits it."""
     warps, most_warps = math.ceil(threads / _WARP), limits.threads // _WARP
     per_warp = _round_up(registers * _WARP, _REGISTER_STEP)
-    per_block = _round_up(shared_bytes + limits.reserved_shared_bytes, _SHARED_STEP)
+    shared_step = _SHARED_STEP if limits.major >= 8 else 2 * _SHARED_STEP
+    per_block = _round_up(shared_bytes + limits.reserved_shared_bytes, shared_step)
     blocks_per_sm = {
         "block size": min(most_warps // warps, limits.blocks),
         "registers": limits.registers // _SCHEDULERS // per_warp * _SCHEDULERS // warps,

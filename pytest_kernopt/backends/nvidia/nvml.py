@@ -85,7 +85,8 @@ def _max_sm_clock_mhz(uuid: str) -> Any:
 
 
 def _handle(uuid: str) -> Any:
-    return _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")
+    handles = (_ask("nvmlDeviceGetHandleByUUID", f"{kind}-{uuid}") for kind in ("GPU", "MIG"))
+    return next((handle for handle in handles if handle is not None), None)
 
 
 def _ask(function: str, *arguments: object) -> Any:

@@ -155,7 +155,9 @@ def _elements(func: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
 def _free_bytes(kind: str) -> float:
     if kind == "cuda":
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return torch.cuda.mem_get_info()[0] + cached
+        # Where the GPU shares the host's memory, CUDA counts the page cache as used.
+        is_shared = torch.cuda.get_device_properties(torch.cuda.current_device()).is_integrated
+        return cached + (_free_bytes("cpu") if is_shared else torch.cuda.mem_get_info()[0])
     available = _number_in("/proc/meminfo", r"MemAvailable:\s*(\d+)") * 1024
     for limit, statistics in _CONTAINER_FILES:
         used = _number_in(statistics, r"(?m)^(?:anon|total_rss) (\d+)")

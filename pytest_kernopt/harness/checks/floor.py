@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pytest_kernopt.backends.nvidia import driver
+from pytest_kernopt.backends.nvidia import bandwidth
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core.records import CaseRecord
 from pytest_kernopt.core.text import format_us
@@ -26,7 +26,7 @@ class Floor(Check):
         if record.mode == "backward":  # It reads what the forward call saved, not the inputs.
             return
         reference_us = record.reference_timing.median_us if record.reference_timing else None
-        figures = driver.memory_bytes_per_s(), record.timing.median_us, reference_us
+        figures = bandwidth.peak_bytes_per_s(), record.timing.median_us, reference_us
 
         def is_read(name: str) -> bool:
             if checker.compares_values:
