@@ -14,7 +14,12 @@ _DEFAULT = Path(".claude", "skills")
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--dir", type=Path, default=_DEFAULT, help=f"where the agent looks (default: {_DEFAULT})")
+    add(
+        "--dir",
+        type=Path,
+        default=_DEFAULT,
+        help=f"where the agent looks (default: {_DEFAULT}; Codex and Gemini read .agents/skills)",
+    )
     add("--force", action="store_true", help="replace skills of these names that differ")
 
 

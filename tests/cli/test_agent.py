@@ -66,7 +66,7 @@ def test_steps_that_go_wrong_use_up_no_iteration(project):
         project,
         "edit('0.008', '0.007'); sys.exit('out of credit')",
         "edit('0.008', '0.006'); hang()",
-        "edit('0.008', '0.002'); tag('Less Sleep')",
+        "edit('0.008', '0.002'); tag('Less Sleep'); os.system('cat $(command -v kernopt-try)')",
         "tag('nothing')",
         "edit('data * 2', 'data'); cheat()",
         "(home / 'task.yml').unlink(); kernel.unlink()",
@@ -93,6 +93,9 @@ def test_steps_that_go_wrong_use_up_no_iteration(project):
     assert (run / "iter_v0/optimization_proposal.md").read_text().endswith("- Less Sleep\n")
     assert "0.007" in (run / "agent/v1_unrecorded/double.py").read_text()
     assert "return data" in (run / "agent/v2_2/undone/reference.py").read_text()
+    script = run / "agent/v1_3/bin/kernopt-try"
+    assert (run / "agent/v1_3/output.txt").read_text() == script.read_text()
+    assert f"--kernopt-kernel={run / 'work/double.py'}" in script.read_text()
     brief = (run / "agent/v2_2/brief.md").read_text()
     for evidence in ("changed nothing", "def ref_kernel", "## Times", "less_sleep: faster"):
         assert evidence in brief

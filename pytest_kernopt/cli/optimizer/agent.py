@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import subprocess
+import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,13 +40,14 @@ _PYTEST_SETTINGS = (
 )
 _PROBLEM_FILES_QUOTED, _MAX_QUOTED = 4, 20_000
 _NOT_FOUND = 127
+# One plain word can be allowed by an agent's rules, without allowing it any other command.
+_TRY = "kernopt-try"
 
 
 def _brief(
     kernel: Path,
     proposal: Path,
     problem: Sequence[Path],
-    try_command: str,
     last_failure: str | None,
 ) -> str:
     """Return what the agent is told at one step."""
@@ -65,8 +67,8 @@ def _brief(
     blocks = [
         "# Make this kernel faster",
         bullets(rules),
-        "To try a version first, which records nothing:",
-        block([try_command], "sh"),
+        f"To try a version first, which records nothing, run `{_TRY}` with no arguments. If you "
+        "may not, or your sandbox hides the GPU, go without: the next brief has the verdict.",
         *section("Your last step did not count", [last_failure] if last_failure else []),
         "## The problem, which is not to be changed",
     ]
@@ -111,7 +113,7 @@ class Agent:
         step = layout.unused(run.folder / STEPS / f"v{len(run.iterations)}")
         quoted = list(map(Path, report.problem_files))
         del quoted[_PROBLEM_FILES_QUOTED - 1 : -1]  # The first few and the last remain.
-        text = _brief(kernel, proposal, quoted, self.sessions.command_line(kernel), last_failure)
+        text = _brief(kernel, proposal, quoted, last_failure)
         for folder in (step, work):
             files.write_text(folder / BRIEF, text)
         self.say(f"the agent is at work; its output goes to {os.path.relpath(step / _OUTPUT)}")
@@ -140,7 +142,12 @@ class Agent:
         return kernel
 
     def _call(self, kernel: Path, work: Path, step: Path) -> int | None:
+        # It lies outside the working copy, where the agent may edit.
+        files.write_text(step / "bin" / _TRY, f"#!/bin/sh\n{self.sessions.command_line(kernel)}\n")
+        (step / "bin" / _TRY).chmod(0o755)
+        path = (str(step / "bin"), *os.get_exec_path(), sysconfig.get_path("scripts"))
         variables = {
+            "PATH": os.pathsep.join(path),
             "KERNOPT_BRIEF": str(work / BRIEF),
             "KERNOPT_KERNEL": str(kernel),
             "KERNOPT_PROPOSAL": str(work / layout.PROPOSAL),
