@@ -47,7 +47,7 @@ runs:
         "$KERNOPT_PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH"
 
     - name: Restore the strategy memory and the builds
-      uses: actions/cache/restore@v4
+      uses: actions/cache/restore@v5
       with:
         path: ${{ runner.temp }}/kernopt-cache
         key: ${{ inputs.name }}-kernopt-${{ github.run_id }}-${{ github.run_attempt }}
@@ -94,14 +94,14 @@ runs:
 
     - name: Save the strategy memory and the builds
       if: ${{ !cancelled() && steps.pytest.outputs.results != '' }}
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         path: ${{ runner.temp }}/kernopt-cache
         key: ${{ inputs.name }}-kernopt-${{ github.run_id }}-${{ github.run_attempt }}
 
     - name: Upload the run
       if: ${{ !cancelled() && steps.pytest.outputs.results != '' }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v6
       with:
         name: ${{ inputs.name }}
         path: ${{ steps.pytest.outputs.results }}

@@ -28,7 +28,8 @@ jobs:
         with:
           name: kernels-gpu
           kernel: examples/sum/sum.py
-          baseline: git:${{ github.event.pull_request.base.sha || github.event.before }}
+          # A pull request is tested as a merge commit, whose first parent can be newer than base.sha.
+          baseline: git:${{ github.event_name == 'pull_request' && 'HEAD^1' || github.event.before }}
           max-regression: 5%
 
   # Triton kernels run in the interpreter, and .cu files compile if the runner has nvcc.

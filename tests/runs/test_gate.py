@@ -67,6 +67,24 @@ def test_twice_as_slow_fails_unchanged_passes_and_renaming_does_not_help(project
     assert "kernopt::gate" not in (project.path / ".pytest_cache/v/cache/lastfailed").read_text()
 
 
+@pytest.mark.no_worker
+def test_in_strict_mode_a_case_with_no_baseline_fails(project):
+    project.write(
+        "test_strict.py",
+        """
+        import pytest, torch
+
+        @pytest.mark.parametrize("name", ["old", "new"])
+        def test_negate(kernopt, name):
+            kernopt.case(torch.neg, lambda x: 0 - x, inputs=lambda: torch.rand(4)).benchmark()
+        """,
+    )
+    save(project.path / "base.json", row("test_strict.py::test_negate[old]", 1))
+    result = project.run_steadily("--kernopt-baseline=base.json", "--kernopt-strict")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["--kernopt-strict fails*", "NO BASELINE: test_negate?new?: *"])
+
+
 def test_a_marker_sets_a_tests_limit_and_another_timer_is_refused(project):
     project.write(
         "test_limits.py",

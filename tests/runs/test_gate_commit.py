@@ -1,5 +1,6 @@
 """The regression gate, against an earlier commit."""
 
+import json
 import os
 import subprocess
 
@@ -7,6 +8,7 @@ import pytest
 
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.runs.gate.checkout import find_commit, lay_out
+from pytest_kernopt.runs.gate.extensions import built_from
 
 LIBRARY = """
     import enum, os, pathlib, time
@@ -226,6 +228,44 @@ def test_paths_on_the_command_line_lead_to_the_commit(project, tmp_path):
     root, checkout = project.path, lay_out(find_commit(project.path, "HEAD"), tmp_path)
     flags = "--kernopt-nvcc-flags=-I{0}/include -I{0} -I{1}/build -I{1}2"
     assert checkout.with_old_paths(flags.format(root, root)) == flags.format(checkout.folder, root)
+
+
+@pytest.mark.needs_nvcc  # That takes a C compiler too.
+def test_a_library_that_is_not_rebuilt_is_no_baseline_once_its_source_changes(project):
+    project.write(".gitignore", "build")
+    project.write("pause.c", "int usleep(unsigned); void wait_a_while() { usleep(2000); }")
+    library = project.write("build/libpause.so", "")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, project.path / "pause.c"], check=True)
+    project.write(
+        "test_native.py",
+        f"""
+        import ctypes, torch
+        def negate(x): return ctypes.CDLL({str(library)!r}).wait_a_while() * 0 - x
+        def test_negate(kernopt):
+            kernopt.case(negate, torch.neg, inputs=lambda: torch.rand(4)).benchmark()
+        """,
+    )
+    project.commit()
+    project.write("pause.c", "int usleep(unsigned); void wait_a_while() { usleep(9000); }")
+    result = project.run("--kernopt-baseline=git:HEAD", "--kernopt-checks-off=all")
+    result.stdout.fnmatch_lines(["NO BASELINE: *loads libpause.so, which *pause.c has changed*"])
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+
+
+def test_which_libraries_are_the_repositorys_own(tmp_path, monkeypatch):
+    root, site = tmp_path / "repo", tmp_path / "repo/.venv/lib/site-packages"
+    (info := site / "ours-1.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: ours")
+    (info / "RECORD").write_text("by_pip.abi3.so,,")
+    (info / "direct_url.json").write_text(json.dumps({"url": (root / "csrc").as_uri()}))
+    (site / "by_pip.abi3.so").touch()
+    (root / ".venv/pyvenv.cfg").touch()
+    (root / "setup.py").write_text("CUDAExtension('named._C', [])")
+    monkeypatch.syspath_prepend(site)
+    ours = [site / "by_pip.abi3.so", site / "named/_C.abi3.so", root / "build/libk.so.1"]
+    others = [site / "torch/_C.so", root / ".venv/lib/libz.so", root / ".t/cuda_utils.so"]
+    found = built_from(root, list(map(str, [*ours, *others, tmp_path / "libc.so"])))
+    assert sorted(found) == sorted(map(str, ours))
 
 
 def test_a_checkout_has_what_an_archive_would_lack(project, tmp_path):

@@ -20,6 +20,7 @@ from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.runs.gate import checkout, verdicts
 from pytest_kernopt.runs.gate.checkout import Commit
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict, Measured, SavedBaseline, read_saved
+from pytest_kernopt.runs.tables import STRICT
 
 # It maps each timed case's key to its measurement, or to why it has no baseline.
 Compared = dict[str, Measured | str]
@@ -141,10 +142,14 @@ class Gate:
             for case in cases
             if case.timing
         )
-        if regressed := [verdict for verdict in found if verdict.outcome == "regressed"]:
-            complaints = (verdict.complaint(self._baseline.name) for verdict in regressed)
+        regressed = (verdict for verdict in found if verdict.outcome == "regressed")
+        complaints = [verdict.complaint(self._baseline.name) for verdict in regressed]
+        lacking = [verdict.no_baseline_line for verdict in found if verdict.measured is None]
+        if lacking and settings_of(item.config).strict:
+            complaints += [STRICT, *lacking]
+        if complaints:
             report = reports.failed_instead(item, report, "\n".join(complaints), None)
-        reports.attach(report, reports.Attachment(verdicts=found, is_kernel_right=bool(regressed)))
+        reports.attach(report, reports.Attachment(verdicts=found, is_kernel_right=bool(complaints)))
         return report
 
     def _compare_with_saved(self, item: pytest.Item, cases: tuple[CaseRecord, ...]) -> Compared:

@@ -41,6 +41,7 @@ from pytest_kernopt.problems.request import Reference, Request
 from pytest_kernopt.profiling.cases import ProfiledCase, SanitizedCase
 from pytest_kernopt.profiling.ncu.tool import range_name
 from pytest_kernopt.runs.gate.checkout import FilesUsed
+from pytest_kernopt.runs.gate.extensions import loaded_libraries
 from pytest_kernopt.runs.history.layout import autotune_choices_of
 from pytest_kernopt.runs.tuning.space import narrowing_of
 
@@ -104,7 +105,7 @@ class CommitPairedCase(RepeatedCase):
         inputs = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
         files = filter(None, map(file_of_module, list(sys.modules.values())))
         imported = frozenset(filter(is_users, files))
-        used = FilesUsed(functions, kernels, imported)
+        used = FilesUsed(functions, kernels, imported, loaded_libraries())
         return protocol.WarmedUp(
             chosen, timer.name, inputs.replace("torch.", ""), used, version.peak_bytes()
         )

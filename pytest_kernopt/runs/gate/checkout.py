@@ -17,6 +17,7 @@ from typing import NamedTuple
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.introspection import is_users
 from pytest_kernopt.core.records import Record
+from pytest_kernopt.runs.gate import extensions
 
 PREFIX = "git:"
 _TIMEOUT_S = 600
@@ -42,6 +43,8 @@ class Checkout:
     # This maps a file's name today to its name then. Both start from the top folder.
     renamed: dict[str, str]
     python_files: tuple[str, ...]
+    # These are the sources of native code, and the files that build it, that differ today.
+    changed_native: tuple[str, ...]
 
     def holds(self, file: str) -> bool:
         """Return whether the file lies in the checkout."""
@@ -142,7 +145,9 @@ def lay_out(commit: Commit, scratch: Path) -> Checkout:
         root, "diff-index", "--find-renames", "--diff-filter=R", "--name-status", commit.id, "--"
     )
     renamed = dict(zip(moves[2::3], moves[1::3], strict=True))
-    return Checkout(commit, folder, renamed, tuple(python_files))
+    changed = _git_list(root, "diff", "--name-only", "--no-renames", commit.id, "--")
+    native = filter(extensions.NATIVE_FILE.search, changed)
+    return Checkout(commit, folder, renamed, tuple(python_files), tuple(native))
 
 
 def _is_checked_out_at(submodule: Path, commit_id: str) -> bool:
@@ -187,6 +192,8 @@ class FilesUsed(NamedTuple):
     triton_kernels: frozenset[str]
     # These are the user's modules, whose constants it may have read.
     imported: frozenset[str]
+    # Its process has loaded these shared libraries.
+    libraries: frozenset[str]
 
 
 class Overlay:
@@ -253,6 +260,13 @@ class Overlay:
         for file in (*files, *sorted(then.imported)):
             if name := checkout.name_today(file):
                 return f"it imports today's {name} even there. Put that on pytest's `pythonpath`"
+        if checkout.changed_native:
+            built = extensions.built_from(checkout.commit.root, then.libraries)
+            if library := next(built, None):
+                return (
+                    f"it loads {os.path.basename(library)}, which is not rebuilt for the commit, "
+                    f"and {checkout.changed_native[0]} has changed. Use a saved baseline"
+                )
         is_old = (checkout.holds(file) and file not in self._from_today for file in files)
         if then.triton_kernels & self._from_today or not (is_kernel_file or any(is_old)):
             return "it runs no function that the repository had then"

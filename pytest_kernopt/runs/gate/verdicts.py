@@ -93,6 +93,10 @@ class CaseVerdict(Record, frozen=True):
     def is_compared(self) -> bool:
         return self.outcome not in (None, "too noisy")
 
+    @property
+    def no_baseline_line(self) -> str:
+        return f"NO BASELINE: {self.case}: {self.why_no_baseline}"
+
     def complaint(self, baseline: str) -> str:
         """Return the failure message for a case that has regressed."""
         complaints = (
@@ -140,7 +144,7 @@ def table(verdicts: Sequence[CaseVerdict], baseline: str, unmatched: Collection[
     gates_memory = any(verdict.memory_limit is not None for verdict in verdicts)
     for verdict in verdicts:
         if (measured := verdict.measured) is None:
-            notes.append(f"NO BASELINE: {verdict.case}: {verdict.why_no_baseline}")
+            notes.append(verdict.no_baseline_line)
             continue
         then, now = format_us(measured.baseline_us), format_us(measured.now_us)
         limit = f"+{_percent(verdict.limit)}"
