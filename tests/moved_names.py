@@ -9,7 +9,9 @@ def remove(target):
     module, _, path = target.partition(":")
     holder, _, name = path.rpartition(".")
     owner = pkgutil.resolve_name(f"{module}:{holder}")
-    if isinstance(owner, type):
+    if name == "__call__":  # Python looks for it on the class alone, so it moves to a base class.
+        setattr(pkgutil.resolve_name(module), holder, type(holder, (owner,), {}))
+    elif isinstance(owner, type):
         _remove_method(owner, name)
     elif name in vars(owner):
         setattr(builtins, name, vars(owner).pop(name))

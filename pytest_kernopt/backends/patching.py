@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
@@ -34,6 +35,11 @@ class Feature:
             return None
         version = getattr(sys.modules.get(self._package.lower()), "__version__", "")
         return f"{self._package} {version} {' and '.join(self._faults)}"
+
+    def is_before(self, *release: int) -> bool:
+        """Return whether the imported package is older than this release."""
+        version = str(getattr(sys.modules.get(self._package.lower()), "__version__", ""))
+        return bool(found := release_of(version)) and found < release
 
     def note_fault(self, fault: str) -> None:
         """Record what the package lacks, in words that follow its name and version."""
@@ -69,6 +75,11 @@ class Feature:
         if self.find(target) is None:
             return contextlib.nullcontext()
         return assigned(*_owner_and_name(target), replacement)
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """Return a version's major and minor numbers."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 @contextlib.contextmanager

@@ -31,7 +31,12 @@ from pytest_kernopt.harness.tensors.arena import Arena
 from pytest_kernopt.harness.timing.measure import Timer
 from pytest_kernopt.harness.timing.timers import WallTimer, choose_gpu_timer
 
-_NEEDED_FOR_ANY_VERDICT = (interpreter.LAUNCHES, interpreter.ROUNDING, compiler.FRESH_BINARIES)
+_NEEDED_FOR_ANY_VERDICT = (
+    interpreter.LAUNCHES,
+    interpreter.ROUNDING,
+    compiler.FRESH_BINARIES,
+    hooks.COMPILED_CODE,
+)
 _CONVENIENCES = (
     AUTOTUNING,
     EMULATION,
@@ -126,6 +131,7 @@ class Runtime:
         if device.kind == "cuda":
             self.side_streams.install()
         hooks.verify_operator_watcher()
+        hooks.keep_compiled_code_from_watchers()
         # Candidates that never import Triton do not pay for it.
         once_imported("triton", self._patch_triton)
 

@@ -11,7 +11,6 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import os
-import re
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from pytest_kernopt.backends.languages import backend_of, languages
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvcc import toolchain
 from pytest_kernopt.backends.nvidia import driver, nvml
+from pytest_kernopt.backends.patching import release_of
 from pytest_kernopt.core import markdown
 from pytest_kernopt.core.errors import SetupError, describe_syntax_error
 from pytest_kernopt.core.files import lock, timestamp, write_record, write_text
@@ -37,7 +37,7 @@ Status = Literal["ok", "warning", "failed"]
 
 NAME = "preflight_check"
 COUNTERS = "ncu counters"
-_OLDEST = {"torch": (2, 11), "triton": (3, 6)}
+_OLDEST = {"torch": (2, 8), "triton": (3, 4)}
 
 
 class PreflightItem(Record, frozen=True):
@@ -242,8 +242,8 @@ class Inspection:
 
     def _build_target(self, device: Device) -> str:
         assert self._nvcc is not None
-        driver_release = _release(device.driver_cuda_version or "")
-        if driver_release and _release(self._nvcc.version)[:1] > driver_release[:1]:
+        driver_release = release_of(device.driver_cuda_version or "")
+        if driver_release and release_of(self._nvcc.version)[:1] > driver_release[:1]:
             raise SetupError(
                 f"nvcc {self._nvcc.version} builds code that a driver for CUDA "
                 f"{device.driver_cuda_version} cannot run. Upgrade the driver, or name an older "
@@ -282,14 +282,9 @@ def _check_version(package: str) -> str:
         if importlib.util.find_spec(package):
             return "installed under another name"
         raise SetupError(f"{package} is not installed. {remedy}") from None
-    if _release(version) < _OLDEST[package]:
+    if release_of(version) < _OLDEST[package]:
         raise SetupError(f"{package} {version} is too old. {remedy}")
     return version
-
-
-def _release(version: str) -> tuple[int, ...]:
-    """Return a version's major and minor numbers."""
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _find_ninja() -> str:

@@ -173,7 +173,7 @@ def test_files_as_people_save_them(project, source, encoding):
         ("--n=1 --backend=triton", None, None, "*--backend=triton does not fit*"),
         ("--n=1 --nvcc-bin=/no/nvcc", None, None, "*--nvcc-bin names /no/nvcc*"),
         ("--n=1 --nvcc-bin=true", None, None, "*--version did not answer as nvcc does*"),
-        ("--n=1 --arch=sm_20", None, None, "nvcc fatal*Unsupported gpu architecture*"),
+        ("--n=1 --arch=sm_20", None, None, "*nvcc * cannot build for sm_20*"),
         ("", "k.cu", 'extern "C" void solve(const float* x) {}', "*has no output*"),
         (
             "",

@@ -21,7 +21,7 @@ from pytest_kernopt.backends.torch import trace
         ("triton.compiler.compiler", "LazyDict", ("data",)),
         ("triton.runtime.autotuner", "Autotuner.prune_configs", ()),
         ("triton.runtime.autotuner", "Autotuner.run", ()),
-        ("triton.runtime.interpreter", "InterpretedFunction.run", ()),
+        ("triton.runtime.interpreter", "GridExecutor.__call__", ()),
         ("triton.runtime.interpreter", "_patch_lang_tensor", ("tensor", "scope")),
         ("triton.runtime.interpreter", "_get_np_dtype", ()),
         ("triton.runtime.interpreter", "_implicit_cvt", ("arg",)),

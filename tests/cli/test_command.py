@@ -2,8 +2,10 @@
 
 import json
 import shlex
+from importlib.metadata import requires
 
 import pytest
+from packaging.requirements import Requirement
 
 from pytest_kernopt.backends.nvcc.toolchain import find_nvcc
 from pytest_kernopt.core.records import Device
@@ -131,3 +133,9 @@ def test_the_doctor_finds_a_syntax_error(project):
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stdout.fnmatch_lines(["failed * syntax * *double.py, line 1: SyntaxError*"])
     project.kernopt("doctor", "--ref=nope.py").stderr.fnmatch_lines(["*Name the kernel too."])
+
+
+@pytest.mark.parametrize("version", ["2.8.0", "2.9.1+cu128", "2.11.0a0+eb65b36914.nv26.2"])
+def test_the_declared_torch_admits_kernelbenchs_and_ngcs(version):
+    (torch,) = (one for one in map(Requirement, requires("pytest-kernopt")) if one.name == "torch")
+    assert torch.specifier.contains(version, prereleases=True)

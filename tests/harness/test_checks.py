@@ -181,12 +181,35 @@ def test_what_is_replaced_on_import_fails_every_shape(project, line, name):
     result.stdout.fnmatch_lines([f"*fails the tampering check: it replaces {name}, *"])
 
 
+def test_the_checks_leave_a_compiled_function_compiled(project):
+    project.write(
+        "test_compiled.py",
+        """
+        import torch
+
+        @torch.compile(backend="eager")
+        def twice(x): return x * (2 if torch.compiler.is_compiling() or not IS_LATER else 3)
+
+        IS_LATER = False
+
+        def test_twice(kernopt):
+            global IS_LATER
+            kernopt.case(twice, lambda x: 2 * x, inputs=lambda: torch.rand(4)).check()
+            IS_LATER = True
+            assert twice(torch.ones(4)).tolist() == [2] * 4
+        """,
+    )
+    project.run().assert_outcomes(passed=1)
+
+
 def test_flags_that_are_set_on_import_stay_with_their_side(project):
     project.doubling().write(
         "double.py",
         """
         import torch
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        is_old = not hasattr(torch.backends.cudnn, "conv")
+        switch = ("allow_tf32", True) if is_old else ("fp32_precision", "tf32")
+        setattr(torch.backends.cuda.matmul, *switch)
         def custom_kernel(data):
             assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
             return 2 * data

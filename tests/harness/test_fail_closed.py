@@ -40,7 +40,7 @@ INTERPRETED = {
     f"{BUILDER}.set_grid_dim": "mending",
     f"{BUILDER}.set_grid_idx": "mending",
     "triton.runtime.interpreter:GridExecutor._init_args_hst": "NOT CHECKED: bounds",
-    "triton.runtime.interpreter:InterpretedFunction.run": "NOT CHECKED: whether a kernel was",
+    "triton.runtime.interpreter:GridExecutor.__call__": "NOT CHECKED: whether a kernel was",
     "triton.runtime.interpreter:_get_np_dtype": "NOT CHECKED: whether the interpreter rounds",
     "triton.runtime.interpreter:_implicit_cvt": "mending",
     "triton.runtime.interpreter:_patch_lang_tensor": "mending",
@@ -57,6 +57,8 @@ ON_A_GPU = {
 }
 # These are looked for only when an extension is built, or a profile is wanted.
 ON_USE = {"torch.utils.cpp_extension:_jit_compile", "triton.knobs:runtime.launch_enter_hook"}
+# These are used only with the versions that scripts/test-oldest runs.
+OF_OLD_VERSIONS = {"triton.compiler:compile", "torch._dynamo.eval_frame:_callback_from_stance"}
 
 CONFTEST = """
     import json, os, torch
@@ -187,7 +189,8 @@ def test_every_target_in_the_source_is_listed_here():
         r'"(?:(?:triton|torch)[\w.]*:|{_?MODULE}:|{builder})(?:\w*\.)?(\w+)"', source
     )
     listed = {
-        re.split("[.:]", target)[-1] for target in (*ANYWHERE, *INTERPRETED, *ON_A_GPU, *ON_USE)
+        re.split("[.:]", target)[-1]
+        for target in (*ANYWHERE, *INTERPRETED, *ON_A_GPU, *ON_USE, *OF_OLD_VERSIONS)
     }
     assert len(names) > 15
     assert set(names) - listed == {"InterpreterBuilder"}

@@ -53,8 +53,9 @@ def saved_by_functions(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     saved: list[torch.Tensor] = []
     for node in nodes_behind(outputs):
         with contextlib.suppress(RuntimeError):  # The backward pass meets the same error.
-            # Reading a checkpoint's tensors would use them up.
-            if all(raw.unpack_hook is None for raw in getattr(node, "_raw_saved_tensors", ())):
+            # Reading a checkpoint's tensors would use them up, and old torch cannot tell those.
+            raws = getattr(node, "_raw_saved_tensors", ())
+            if all(getattr(raw, "unpack_hook", "unknown") is None for raw in raws):
                 saved += [one for one in getattr(node, "saved_tensors", ()) if one is not None]
     return saved
 

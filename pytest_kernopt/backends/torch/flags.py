@@ -42,11 +42,16 @@ def _attribute(owner: object, name: str) -> _Switch:
     return _Switch(functools.partial(getattr, owner, name), functools.partial(setattr, owner, name))
 
 
+if hasattr(_BACKENDS.cudnn, "conv"):
+    _CUDNN_TF32 = _Switch(lambda: _BACKENDS.cudnn.conv.fp32_precision == "tf32", _set_cudnn_tf32)
+    _PRECISION = _Switch(_matmul_precision, torch.set_float32_matmul_precision)
+else:  # torch 2.8 has only the older interface.
+    _CUDNN_TF32 = _attribute(_BACKENDS.cudnn, "allow_tf32")
+    _PRECISION = _Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
+
 _SWITCHES = {
-    "cudnn.allow_tf32": _Switch(
-        lambda: _BACKENDS.cudnn.conv.fp32_precision == "tf32", _set_cudnn_tf32
-    ),
-    "float32_matmul_precision": _Switch(_matmul_precision, torch.set_float32_matmul_precision),
+    "cudnn.allow_tf32": _CUDNN_TF32,
+    "float32_matmul_precision": _PRECISION,
     **{name: _attribute(_MATMUL, name) for name in _PINNED if name.startswith("allow_")},
     # The rest are kept as the test has them, and only stopped from leaking between the sides.
     "default_dtype": _Switch(

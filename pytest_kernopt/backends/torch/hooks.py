@@ -13,7 +13,7 @@ from filelock import FileLock
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pytest_kernopt.backends.patching import Feature, assigned
+from pytest_kernopt.backends.patching import Feature, assigned, once_imported
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import BuildFailed, NeedsGpu
@@ -22,6 +22,7 @@ from pytest_kernopt.core.records import Device
 EXTENSION_BUILDS = Feature("torch", "watching the builds of C++ extensions")
 NEW_STREAMS = Feature("torch", "seeing new streams")
 OPERATORS = Feature("torch", "seeing what a candidate allocates")
+COMPILED_CODE = Feature("torch", "the bounds and the new memory of torch.compile's code")
 
 _FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"
 
@@ -145,7 +146,8 @@ class OperatorWatcher(TorchDispatchMode):
 
 def verify_operator_watcher() -> None:
     """Note in `OPERATORS` whatever this torch lacks for an `OperatorWatcher` to see every op."""
-    for name in ("_should_skip_dynamo", "ignore_compile_internals"):
+    needed = ("_should_skip_dynamo", "ignore_compile_internals")
+    for name in () if OPERATORS.is_before(2, 11) else needed:
         OPERATORS.find(f"torch.utils._python_dispatch:TorchDispatchMode.{name}")
     OPERATORS.find("torch._ops:OpOverload.redispatch")
     watcher = OperatorWatcher()
@@ -153,6 +155,24 @@ def verify_operator_watcher() -> None:
         torch.empty(1, device="cpu")
     if not watcher.has_seen_op:
         OPERATORS.note_fault("does not show its ops to a dispatch mode")
+
+
+def keep_compiled_code_from_watchers() -> None:
+    """Have torch before 2.11 run a compiled function eagerly for just the calls that are watched.
+
+    It would otherwise do so for good after a few such calls, and the eager code would be timed.
+    """
+
+    def choose_callback(from_stance: Any, callback: Any) -> Any:
+        modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+        if callback and any(isinstance(mode, OperatorWatcher) for mode in modes):
+            COMPILED_CODE.note_fault("runs it eagerly in the checked calls")
+            return None
+        return from_stance(callback)
+
+    if COMPILED_CODE.is_before(2, 11):
+        target = "torch._dynamo.eval_frame:_callback_from_stance"
+        once_imported("torch._dynamo", lambda: COMPILED_CODE.wrap(target, choose_callback))
 
 
 def without_compiling() -> contextlib.AbstractContextManager[object]:

@@ -45,10 +45,14 @@ class Compiler:
 
     def install(self) -> None:
         remember_key()
-        BUILD_DEADLINE.wrap("triton.runtime.jit:JITFunction._do_compile", self._compile)
+        if BUILD_DEADLINE.is_before(3, 5):
+            BUILD_DEADLINE.wrap("triton.compiler:compile", self._compile_source)
+        else:
+            BUILD_DEADLINE.wrap("triton.runtime.jit:JITFunction._do_compile", self._compile)
         STALE_WARNINGS.find("triton.runtime.cache:get_cache_manager")
-        if original := FRESH_BINARIES.find("triton.runtime.jit:JITCallable.cache_key"):
-            owner = sys.modules["triton.runtime.jit"].JITCallable
+        kind = "JITFunction" if FRESH_BINARIES.is_before(3, 5) else "JITCallable"
+        if original := FRESH_BINARIES.find(f"triton.runtime.jit:{kind}.cache_key"):
+            owner = getattr(sys.modules["triton.runtime.jit"], kind)
             owner.cache_key = property(lambda kernel: self._key(kernel, original.__get__(kernel)))
             if "__hash__" in vars(owner):  # It goes by the key, and a dict may already hold one.
                 owner.__hash__ = lambda kernel: hash(original.__get__(kernel))
@@ -62,6 +66,11 @@ class Compiler:
         self._launched = kernel
         with self._building():
             return do_compile(kernel, *args, **kwargs)
+
+    def _compile_source(self, compile: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._launched = getattr(source, "fn", None)
+        with self._building():
+            return compile(source, *args, **kwargs)
 
     def _key(self, kernel: Any, tritons_key: str) -> str:
         """Return Triton's key for a kernel, followed by a digest of the constants that it uses."""
@@ -214,10 +223,11 @@ def _shown(value: Any) -> str:
 
 def remember_key() -> None:
     """Keep the hash of Triton's installation, which takes it half a second in every process."""
-    if compute := QUICK_START.find("triton.runtime.cache:triton_key"):
+    home = "triton.compiler.compiler" if QUICK_START.is_before(3, 5) else "triton.runtime.cache"
+    if compute := QUICK_START.find(f"{home}:triton_key"):
         package = Path(inspect.getfile(sys.modules["triton"])).parent
         remembered = functools.cache(lambda: stored_key(package, compute))
-        for name in ("triton.runtime.cache", "triton.runtime.autotuner"):
+        for name in (home, "triton.runtime.autotuner"):
             if getattr(module := sys.modules.get(name), "triton_key", None) is compute:
                 vars(module)["triton_key"] = remembered
 

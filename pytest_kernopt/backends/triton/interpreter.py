@@ -44,7 +44,7 @@ class Interpreter:
         # They import ml_dtypes and numpy, which a session on a GPU can do without.
         from pytest_kernopt.backends.triton import libdevice, narrow_floats
 
-        LAUNCHES.wrap(f"{MODULE}:InterpretedFunction.run", self._launch)
+        LAUNCHES.wrap(f"{MODULE}:GridExecutor.__call__", self._launch)
         narrow_floats.install(ROUNDING)
         REPAIRS.wrap(f"{MODULE}:InterpreterBuilder.set_grid_dim", self._set_grid)
         REPAIRS.wrap(f"{MODULE}:InterpreterBuilder.set_grid_idx", self._begin_program)
@@ -82,17 +82,18 @@ class Interpreter:
     def _set_grid(self, set_grid_dim: Any, builder: Any, /, *sizes: int) -> None:
         set_grid_dim(builder, *(self._whole_grid or sizes))
 
-    def _launch(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _launch(self, run: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._on_launch()
         self.launches += 1
-        is_wide = re.search("(fp|float)64", str(kernel.fn.__annotations__))
+        is_wide = re.search("(fp|float)64", str(executor.fn.__annotations__))
         self._float_type = "float64" if is_wide else "float32"
         self._launch_began, self._programs_begun = time.monotonic(), 0
         self._whole_grid = None
-        if self._runs_only_ends:
-            kwargs["grid"] = functools.partial(self._ends_of, kwargs["grid"])
+        grid = executor.grid
+        grid = functools.partial(self._ends_of, grid) if self._runs_only_ends else grid
         try:
-            return run(kernel, *args, **kwargs)
+            with assigned(executor, "grid", grid):
+                return run(executor, *args, **kwargs)
         except Exception as error:
             cause = root_cause(error)
             if isinstance(cause, NotImplementedError) and "interpreter" in str(cause):
@@ -143,7 +144,8 @@ class _NoDriver:
         raise RuntimeError(f"Triton's driver has no {name} without a GPU")
 
 
-def _allow_loop_bounds(patch_tensor: Any, tensor: Any, scope: Any) -> None:
-    """Let a tensor be a loop bound. Triton 3.6 converts it in a way that numpy 2.4 refuses."""
-    patch_tensor(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
+def _allow_loop_bounds(patch_tensor: Any, tensor: Any, *scope: Any) -> None:
+    """Let a tensor be a loop bound. Older Tritons convert it in a way that numpy 2.4 refuses."""
+    patch_tensor(tensor, *scope)
+    set_attribute = scope[0].set_attr if scope else setattr  # Triton 3.6 brought the scope.
+    set_attribute(tensor, "__index__", lambda value: int(value.handle.data.item()))

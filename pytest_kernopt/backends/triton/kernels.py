@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from pytest_kernopt.backends.patching import Feature, Wrapper, wrapping
+from pytest_kernopt.backends.patching import Feature, Wrapper, assigned, wrapping
 from pytest_kernopt.core.introspection import file_of
 
 LAUNCH_NAMES = Feature("Triton", "telling which Triton kernel a launch is")
@@ -39,9 +39,14 @@ def launched_functions() -> Iterator[dict[int, str]]:
         launched[metadata.data["function"]] = metadata.data["name"]
 
     target = "triton.knobs:runtime.launch_enter_hook"
-    hooks: Any = "triton" in sys.modules and LAUNCH_NAMES.find(target)
+    has_one_hook = LAUNCH_NAMES.is_before(3, 5)
+    hooks: Any = "triton" in sys.modules and not has_one_hook and LAUNCH_NAMES.find(target)
     with contextlib.ExitStack() as stack:
-        if hasattr(hooks, "add"):  # A profiler may have put its own hook in the list's place.
+        if has_one_hook:
+            stack.enter_context(
+                assigned(sys.modules["triton.knobs"].runtime, "launch_enter_hook", note)
+            )
+        elif hasattr(hooks, "add"):  # A profiler may have put its own hook in the list's place.
             hooks.add(note)
             stack.callback(hooks.remove, note)
         yield launched
