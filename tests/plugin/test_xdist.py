@@ -169,3 +169,18 @@ def test_several_nodes_reports_are_all_kept(tmp_path):
         "full_3.ncu-rep": b"c",
         "full_summary.txt": b"abc",
     }
+
+
+@pytest.mark.needs_worker
+def test_a_workers_warning_reaches_the_summary(project):
+    project.write(
+        "test_warns.py",
+        """
+        import warnings
+        class Own(Warning): pass
+        def test_warns(kernopt): warnings.warn("look", Own)
+        """,
+    )
+    result = project.run("-n1")
+    result.assert_outcomes(passed=1, warnings=1)
+    result.stdout.fnmatch_lines(["*Own: look"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -105,4 +106,6 @@ def describe(flags: Flags) -> str:
 def _write(flags: Flags) -> None:
     for name, switch in _SWITCHES.items():
         if switch.read() != flags[name]:
-            switch.write(flags[name])
+            with warnings.catch_warnings():  # torch 2.9 warns of the older interface.
+                warnings.filterwarnings("ignore", "Please use the new API settings")
+                switch.write(flags[name])

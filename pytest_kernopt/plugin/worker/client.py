@@ -22,7 +22,7 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import Device, Fault
 from pytest_kernopt.core.servers import Purpose
 from pytest_kernopt.core.settings import Trial, VariationPlan
-from pytest_kernopt.plugin import benchmarks, internals, reports
+from pytest_kernopt.plugin import benchmarks, internals, reports, xdist
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.worker import borrowing, process, protocol
 from pytest_kernopt.plugin.worker.progress import announcing_slow_test, announcing_wait
@@ -355,9 +355,9 @@ def _phase_after(report: pytest.TestReport) -> reports.Phase:
 
 def _warn(item: pytest.Item, warned: protocol.Warned) -> None:
     """Put a worker's warning into the summary. The worker's filters have already been applied."""
-    category = type(warned.category, (Warning,), {})
-    message = warnings.WarningMessage(
-        category(warned.text), category, warned.filename, warned.lineno
-    )
+    category, text = type(warned.category, (Warning,), {}), warned.text
+    if xdist.is_node(item.config):  # The coordinator imports a warning's class by its name.
+        category, text = Warning, f"{warned.category}: {text}"
+    message = warnings.WarningMessage(category(text), category, warned.filename, warned.lineno)
     details = {"when": "runtest", "nodeid": item.nodeid, "location": None}
     item.ihook.pytest_warning_recorded.call_historic(kwargs={"warning_message": message, **details})
