@@ -39,7 +39,9 @@ def pytest_kernopt_formats() -> Iterable[type]:
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     internals.stop_rewriting_our_modules(pluginmanager)
-    options.declare(parser)
+    # If a conftest.py loads the plugin, it is too late to rewrite the arguments.
+    is_late = any(name.endswith("conftest.py") for name, _ in pluginmanager.list_name_plugin())
+    options.declare(parser, with_short_names=is_late)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,8 +3,10 @@
 import argparse
 import functools
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
@@ -156,11 +158,13 @@ OPTIONS = {
 }
 
 
-def declare(parser: pytest.Parser) -> None:
+def declare(parser: pytest.Parser, with_short_names: bool) -> None:
     """Add the plugin's options and ini keys to pytest's parser."""
+    short = {full: [name] if with_short_names else [] for name, full in _SHORT_NAMES.items()}
     group = parser.getgroup("kernopt", "GPU kernel checks, timing and profiles")
     group.addoption(
         KERNEL,
+        *short[KERNEL],
         action="append",
         metavar="FILE",
         help="--kernel for short: check and time this candidate, and record an iteration; "
@@ -169,6 +173,7 @@ def declare(parser: pytest.Parser) -> None:
     )
     group.addoption(
         NCU,
+        *short[NCU],
         action="store_true",
         help="--ncu for short: profile the tests marked ncu with Nsight Compute",
     )
@@ -200,9 +205,17 @@ def spelled_out(args: Sequence[str], config: pytest.Config, parser: pytest.Parse
         names.setdefault(short, names[full])  # So getoption takes the short name too.
     ours = {short: full for short, full in _SHORT_NAMES.items() if names[short] == names[full]}
     config.stash[_SPELLINGS] = {full: short for short, full in ours.items()}
+    args = [word for arg in args for word in _words_of(arg)]
     end = args.index("--") if "--" in args else len(args)
     split = (arg.partition("=") for arg in args[:end])
     return [*(ours.get(name, name) + equals + value for name, equals, value in split), *args[end:]]
+
+
+def _words_of(arg: str) -> list[str]:
+    """Return the arguments in the file that `@FILE` names. argparse would read it too late."""
+    if arg[:1] != "@" or not os.path.isfile(arg[1:]):
+        return [arg]
+    return [word for line in Path(arg[1:]).read_text().splitlines() for word in _words_of(line)]
 
 
 def spelling(config: pytest.Config, full: str) -> str:

@@ -44,7 +44,14 @@ def test_the_commands_that_they_show(project):
         def ref_kernel(data): return data * 2
         """,
     )
-    project.write("kernel.py", "TWO = 2  # tune: 2.0\ndef custom_kernel(data): return data * TWO")
+    project.write(
+        "kernel.py",
+        """
+        import time
+        PAUSE = 0.004  # tune: 0.001
+        def custom_kernel(data): return time.sleep(PAUSE) or data * 2
+        """,
+    )
     project.write("pytest.ini", "[pytest]\naddopts = --warmup=0 --benchmark-max-time=0.05")
     report = lzma.decompress((Path(__file__).parents[1] / "data/transpose.ncu-rep.xz").read_bytes())
     for name in ("full", "before"):

@@ -75,8 +75,11 @@ def test_the_optimizer_rejects_a_setting_that_drops_the_clamp(project):
     project.write(
         "k.py",
         """
+        import time
         CLAMPS = 1  # tune: 1, 0
-        def custom_kernel(data): return (data.relu() if CLAMPS else data) ** 2
+        def custom_kernel(data):
+            time.sleep(0.003 * CLAMPS)
+            return (data.relu() if CLAMPS else data) ** 2
         """,
     )
     options = ("--max-iterations=2", "--kernopt-repeat=21", "--kernopt-no-isolation")

@@ -34,6 +34,18 @@ def test_there_our_options_go_by_their_full_names(project):
     result.stdout.fnmatch_lines(["double.py on rows2-* is wrong*", "pytest --kernopt-kernel=dou*"])
 
 
+@pytest.mark.parametrize("is_loaded_late", [False, True])
+def test_the_short_names_work_from_a_file_and_when_a_conftest_loads_us(
+    project, monkeypatch, is_loaded_late
+):
+    if is_loaded_late:
+        monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    project.doubling().write("conftest.py", "pytest_plugins = ['pytest_kernopt.plugin']")
+    project.write("arguments", "--kernel=double.py\n--collect-only")
+    result = project.pytester.runpytest_subprocess("@arguments")
+    result.stdout.fnmatch_lines(["*3 tests collected*"])
+
+
 def test_elsewhere_getoption_takes_the_short_names(project):
     project.write(
         "test_own.py",

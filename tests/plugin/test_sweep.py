@@ -1,11 +1,16 @@
 """`--kernopt-sweep`."""
 
+import contextlib
+import os
 import shlex
 
 import pytest
 
+from pytest_kernopt.backends.torch.hooks import Extensions
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import Device
 from pytest_kernopt.plugin.stages.screening import most_workers
+from pytest_kernopt.runs.tuning.space import Space
 
 pytestmark = pytest.mark.no_worker
 
@@ -174,7 +179,7 @@ def test_an_autotune_list_is_swept_as_its_own_pruning_allows(project):
         """
         import torch, triton, triton.language as tl
 
-        PAIRS = [(16, 2), (7, 2), (32, 2), (64, 3)]
+        PAIRS = [(4, 2), (7, 2), (32, 2), (64, 3)]
         PRUNING = {"early_config_prune": lambda all, named, **_: [all[0], *all[2:]]}
 
         @triton.autotune(
@@ -184,18 +189,37 @@ def test_an_autotune_list_is_swept_as_its_own_pruning_allows(project):
         )
         @triton.jit
         def scale(x, y, n, BLOCK: tl.constexpr, BY: tl.constexpr):
+            tl.static_assert(BLOCK > 4)
             at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
             tl.store(y + at, tl.load(x + at, at < n) * BY, at < n)
 
         def custom_kernel(data):
             n, result = data.numel(), torch.empty_like(data)
             scale[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](data, result, n)
+            afterwards[(1,)](result)
             return result
+
+        @triton.autotune([triton.Config({"N": 1}), triton.Config({"N": 2})], key=[])
+        @triton.jit
+        def afterwards(y, N: tl.constexpr): tl.load(y)
         """,
     )
     result = project.run(*SWEEP, "-k", "rows3")
-    result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["NOT RANKED: BLOCK=64,BY=3: wrong result*"])
+    result.assert_outcomes(passed=2, failed=4)
+    result.stdout.fnmatch_lines(["NOT RANKED: scale:BLOCK=64,BY=3,afterwards:N=2: wrong result*"])
+
+
+def test_copies_never_share_a_folder_for_their_extensions(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "own"))
+    monkeypatch.setenv("KERNOPT_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "k.py").write_text("N = 1  # tune: 2")
+    space, folders = Space(tmp_path / "k.py"), []
+    extensions = Extensions(Device("cpu", "cpu", "2", None, True), contextlib.nullcontext)
+    extensions._installed = True  # This process builds nothing.
+    for path in (*space.copies(space.points()).values(), space.kernel):
+        extensions.prepare_for(path)
+        folders.append(os.environ["TORCH_EXTENSIONS_DIR"])
+    assert (len(set(folders)), folders[-1]) == (3, str(tmp_path / "own"))
 
 
 @pytest.mark.parametrize("text", ["0", "many", "-1", "1" * 5000], ids=len)

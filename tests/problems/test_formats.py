@@ -196,12 +196,13 @@ def test_kernelbench_candidates_have_the_references_names_and_the_asked_dtype(pr
         """
         import torch
         rows = 4
+        dtype = torch.float32
         class Model(torch.nn.Module):
             def __init__(self):
                 super().__init__()
                 self.scale = torch.nn.Parameter(torch.rand(8))
             def forward(self, x, order): return x[order] * self.scale
-        def get_inputs(): return [torch.rand(rows, 8), torch.randperm(rows)]
+        def get_inputs(): return [torch.rand(rows, 8, dtype=dtype), torch.randperm(rows)]
         def get_init_inputs(): return []
         """,
     )
@@ -219,6 +220,9 @@ def test_kernelbench_candidates_have_the_references_names_and_the_asked_dtype(pr
     result = project.run(*command, "--kernopt-dtype=bf16")
     result.assert_outcomes(passed=2)
     result.stdout.fnmatch_lines(["PASSED *rows3-dtype*bf16*"])
+    plain = (project.path / "problem.py").read_text().replace("dtype = torch.float32", "")
+    project.write("problem.py", plain.replace(", dtype=dtype", ""))
+    project.run(*command, "--dtype=bfloat16", "-k", "rows3").assert_outcomes(passed=1)
     refused = project.run(*command, "--dtype=int4")
     assert refused.ret == pytest.ExitCode.USAGE_ERROR
     refused.stdout.fnmatch_lines(["*the dtype is 'int4'. Give float16, bfloat16, float32*"])

@@ -38,14 +38,19 @@ class Extensions:
     ) -> None:
         self._device = device
         self._building = building
-        self._user_chose_folder = _FOLDER_VARIABLE in os.environ
+        self._users_folder = os.environ.get(_FOLDER_VARIABLE)
         self._installed = False
 
     def prepare_for(self, candidate: Path) -> None:
         """Give a candidate its own build folder, as torch would mix up extensions of one name."""
-        if not self._user_chose_folder:
+        # A sweep's copies are built side by side, so they cannot share the user's folder either.
+        if self._users_folder is None or candidate.is_relative_to(
+            cache.cache_root() / cache.SWEEPS
+        ):
             key = cache.digest(candidate, self._device.torch_version, sys.version)
             os.environ[_FOLDER_VARIABLE] = str(cache.entry(cache.EXTENSIONS, key))
+        else:
+            os.environ[_FOLDER_VARIABLE] = self._users_folder
         if not self._installed:  # This waits until it is needed, as the import is slow.
             self._installed = True
             EXTENSION_BUILDS.wrap("torch.utils.cpp_extension:_jit_compile", self._compile)

@@ -33,6 +33,7 @@ class Autotuners:
         self._tuners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pinned: dict[str, str] = {}
         self._narrowed: dict[Path, Mapping[str, str]] = {}
+        self._dropped: set[tuple[int, str]] = set()
         # These are the configurations that the narrowed kernels were allowed, with their values.
         self.listed: dict[str, dict[str, dict[str, str]]] = {}
 
@@ -74,9 +75,11 @@ class Autotuners:
     def narrow(self, folder: Path, configurations: Mapping[str, str]) -> None:
         """Hold each autotuned kernel in this folder to the configuration given for its name.
 
-        If none is given, or its own pruning forbids that one, it takes the first that is allowed.
+        If none is given, or its own pruning forbids that one, it takes the first that works.
         """
         self._narrowed[folder] = configurations
+        if self._run_narrowed not in self._policies:
+            self._policies.insert(0, self._run_narrowed)
 
     def choosing(self, choices: dict[str, str]) -> contextlib.AbstractContextManager[None]:
         """Have the autotuners that run in this block take these choices, and keep them."""
@@ -132,15 +135,34 @@ class Autotuners:
     def _note_tuning(self, prune_configs: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._tuners.add(tuner)
         allowed = prune_configs(tuner, *args, **kwargs)
-        above = Path(tuner.base_fn.__code__.co_filename).parents if self._narrowed else ()
-        if (folder := next((one for one in above if one in self._narrowed), None)) is None:
+        if (configurations := self._narrowing_of(tuner)) is None:
             return allowed
         name = tuner.base_fn.__name__
         for config in allowed:
             values = {key: str(value) for key, value in config.all_kwargs().items()}
             self.listed.setdefault(name, {})[str(config)] = values
-        wanted = self._narrowed[folder].get(name)
-        return ([config for config in allowed if str(config) == wanted] or list(allowed))[:1]
+        wanted = [config for config in allowed if str(config) == configurations.get(name)]
+        others = [config for config in allowed if (id(tuner), str(config)) not in self._dropped]
+        return (wanted or others or list(allowed))[:1]
+
+    def _narrowing_of(self, tuner: Any) -> Mapping[str, str] | None:
+        above = Path(tuner.base_fn.__code__.co_filename).parents if self._narrowed else ()
+        return next((self._narrowed[folder] for folder in above if folder in self._narrowed), None)
+
+    def _run_narrowed(self, run: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Go on to the next configuration if one that only stands in for another does not build."""
+        while True:
+            try:
+                return run(tuner, *args, **kwargs)
+            except Exception as error:
+                configurations, tried = self._narrowing_of(tuner), getattr(tuner, "best_config", "")
+                if configurations is None or not _drops_out(error):
+                    raise
+                is_wanted = str(tried) == configurations.get(tuner.base_fn.__name__)
+                if is_wanted or (id(tuner), str(tried)) in self._dropped:
+                    raise
+                self._dropped.add((id(tuner), str(tried)))
+                tuner.cache.clear()
 
 
 class ForcedConfiguration:

@@ -139,7 +139,9 @@ class Tuner:
         key = cache.digest(run.folder, run.iterations[0].created_at, self._sources.hash)
         path = cache.entry(cache.SWEEPS, key) / "screening.json"
         with contextlib.suppress(SetupError):  # It is only a cache.
-            asked = asked.replace(screened=files.read_record(path, Screening).screened)
+            earlier = files.read_record(path, Screening).screened
+            # The cause of a failure may have been mended since.
+            asked = asked.replace(screened=tuple(one for one in earlier if one.fault is None))
         files.write_record(path, asked)
         due = time.monotonic() + _PROGRESS_EVERY_S
 

@@ -133,7 +133,7 @@ class Screener:
         self._config, self._sys_path, self._space = config, sys_path, space
         self._search = Search(space.axes, screening, limit)
         self.screening = screening.replace(planned=self._search.planned, notes=self._search.notes)
-        self._most_workers = most_workers()
+        self._most_workers = 1 if space.names_its_build_folder else most_workers()
         # One setting runs alone at first, to show how much memory a worker takes.
         self._allowed_workers, self._is_first = 1, True
         self._workers: list[ScreeningWorker] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_kernopt.core.errors import CandidateError, SetupError
 from pytest_kernopt.core.settings import DEFAULT_SEED
-from pytest_kernopt.core.sources import Outline, read_outline
+from pytest_kernopt.core.sources import Outline, read_outline, read_source
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.problems.format import Format, declared_tolerance, required
 from pytest_kernopt.problems.shapes import Shape, without_seed
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 
     from pytest_kernopt.problems.request import Request
 
-# This dimension is what KernelBench calls the precision, unless the problem has such a constant.
+# This dimension is what KernelBench calls the precision, unless the problem has other uses for it.
 _DTYPE = "dtype"
+_TORCHS_DTYPE = re.compile(rb"^dtype\b[^=\n]*=\s*torch\.", re.MULTILINE)
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 
@@ -41,6 +43,8 @@ class KernelBench(Format):
         known = read_outline(reference).constants() if reference else []
         if _DTYPE not in known:
             constants.pop(_DTYPE, None)
+        elif reference and (dtype := _dtype_of(shape, reference)):
+            constants[_DTYPE] = dtype
         if unknown := constants.keys() - set(known):
             raise SetupError(
                 f"the shape sets {unknown.pop()}, and the problem's constants are: "
@@ -108,7 +112,8 @@ def _dtype_of(shape: Shape, problem_file: Path) -> torch.dtype | None:
     """Return the dtype that the models and their floating inputs are cast to, if there is one."""
     import torch
 
-    if _DTYPE not in shape or _DTYPE in read_outline(problem_file).constants():
+    has_own = _DTYPE in read_outline(problem_file).constants()
+    if _DTYPE not in shape or (has_own and not _TORCHS_DTYPE.search(read_source(problem_file))):
         return None
     name = str(shape[_DTYPE]).removeprefix("torch.")
     if (name := _DTYPES.get(name, name)) not in _DTYPES.values():

@@ -49,7 +49,15 @@ class Space:
 
     @property
     def mentions_autotune(self) -> bool:
-        return any(b"autotune" in content for content in self._sources.files.values())
+        return self._mentions(b"autotune")
+
+    @property
+    def names_its_build_folder(self) -> bool:
+        """Whether its copies may all build in one folder, and so only one at a time."""
+        return self._mentions(b"build_directory")
+
+    def _mentions(self, word: bytes) -> bool:
+        return any(word in content for content in self._sources.files.values())
 
     def use_lists(self, lists: AutotuneLists) -> None:
         """Make each autotuned kernel an axis, in place of the marks."""
