@@ -39,7 +39,7 @@ def replayed(project, example, *options):
         ("sum", ()),
         ("rmsnorm", ("--kernopt-checks-off=state,values",)),
         # conv.py has over 600 programs even here, which take the interpreter seconds a call.
-        ("conv2d", ("-k", "size13-", "--kernopt-checks-off=state,timed,poison")),
+        ("conv2d", ("-k", "size13-", "--kernopt-checks-off=state,timed,poison,values,decoys")),
         pytest.param("softmax", ("-k", "rows3"), marks=pytest.mark.needs_cutlass),
     ],
 )

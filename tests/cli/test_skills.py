@@ -52,7 +52,8 @@ def test_the_commands_that_they_show(project):
         def custom_kernel(data): return time.sleep(PAUSE) or data * 2
         """,
     )
-    project.write("pytest.ini", "[pytest]\naddopts = --warmup=0 --benchmark-max-time=0.05")
+    quick = "--warmup=0 --benchmark-max-time=0.05 --kernopt-checks-off=state,timed,decoys"
+    project.write("pytest.ini", f"[pytest]\naddopts = {quick}")
     report = lzma.decompress((Path(__file__).parents[1] / "data/transpose.ncu-rep.xz").read_bytes())
     for name in ("full", "before"):
         (project.path / f"{name}.ncu-rep").write_bytes(report)

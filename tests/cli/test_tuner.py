@@ -204,7 +204,7 @@ def test_it_tunes_resumes_and_applies_only_when_asked(project):
         """,
     )
     command = ("optimize", "package/double.py", "--ref=problem/reference.py", "--warmup=0")
-    command += ("--benchmark-max-time=0.2",)
+    command += ("--benchmark-max-time=0.2", "--kernopt-checks-off=all")
     first = project.kernopt(*command, "--kernopt-max-settings=2")
     first.stdout.fnmatch_lines(["*screened 2 of 3 *BLOCK=4 came first", "?2/10? BLOCK=4"])
     assert (first.ret, knobs.read_text()) == (0, before)

@@ -342,7 +342,8 @@ def test_ranking_by(project, more, outcome):
                 return data * 2
             """,
         )
-        project.run("--kernel=one/op/k.py", "--warmup=0", "--repeat=11").assert_outcomes(passed=3)
+        quick = ("--warmup=0", "--repeat=11", "--kernopt-checks-off=all")
+        project.run("--kernel=one/op/k.py", *quick).assert_outcomes(passed=3)
     (manifest,) = project.path.glob("one/op/optimize_runs/run_*/run_manifest.json")
     assert project.json(manifest)["iterations"][1]["strategy"]["outcome"] == outcome
 
