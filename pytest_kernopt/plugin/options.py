@@ -158,6 +158,10 @@ OPTIONS = {
 }
 
 
+def _ini_key(name: str) -> str:
+    return f"kernopt_{name.replace('-', '_')}"
+
+
 def declare(parser: pytest.Parser, with_short_names: bool) -> None:
     """Add the plugin's options and ini keys to pytest's parser."""
     short = {full: [name] if with_short_names else [] for name, full in _SHORT_NAMES.items()}
@@ -193,7 +197,7 @@ def declare(parser: pytest.Parser, with_short_names: bool) -> None:
         else:
             add(metavar=option.metavar, type=option.convert, choices=option.choices)
         if option.has_ini_key:
-            key, text = f"kernopt_{name.replace('-', '_')}", option.help.replace("%%", "%")
+            key, text = _ini_key(name), option.help.replace("%%", "%")
             ini_type: Any = "bool" if is_flag else "string"
             parser.addini(key, text, ini_type)
 
@@ -226,7 +230,7 @@ def spelling(config: pytest.Config, full: str) -> str:
 def with_ini_keys(config: pytest.Config, message: str) -> str:
     """Return a message with the ini key in place of each flag whose value came from there."""
     for name, option in OPTIONS.items():
-        key = f"kernopt_{name.replace('-', '_')}"
+        key = _ini_key(name)
         if option.has_ini_key and config.getoption(key) is None and config.getini(key):
             message, count = re.subn(rf"--(kernopt-)?{name}(?![\w-])", key, message)
             message += f" {key} is set in {config.inipath or 'an override'}." if count else ""
@@ -239,7 +243,7 @@ def max_settings(config: pytest.Config) -> int:
 
 def value_of(config: pytest.Config, name: str) -> Any:
     """Return an option's value, else its ini key's, which is held to the same type, else None."""
-    option, key = OPTIONS[name], f"kernopt_{name.replace('-', '_')}"
+    option, key = OPTIONS[name], _ini_key(name)
     given = config.getoption(key)
     if not option.has_ini_key or not (given is None or given is False):
         return given

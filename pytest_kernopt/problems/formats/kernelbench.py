@@ -112,8 +112,10 @@ def _dtype_of(shape: Shape, problem_file: Path) -> torch.dtype | None:
     """Return the dtype that the models and their floating inputs are cast to, if there is one."""
     import torch
 
+    if _DTYPE not in shape:
+        return None
     has_own = _DTYPE in read_outline(problem_file).constants()
-    if _DTYPE not in shape or (has_own and not _TORCHS_DTYPE.search(read_source(problem_file))):
+    if has_own and not _TORCHS_DTYPE.search(read_source(problem_file)):
         return None
     name = str(shape[_DTYPE]).removeprefix("torch.")
     if (name := _DTYPES.get(name, name)) not in _DTYPES.values():
