@@ -93,8 +93,12 @@ def tune(kernel: Path, count: int) -> tuple[float, str]:
 def sweep_in_full(kernel: Path, count: int) -> dict[str, float]:
     """Return the time of each setting that passes."""
     rows, medians = kernel.with_name("rows.json"), defaultdict(list)
-    command = [sys.executable, "-m", "pytest", f"--kernel={kernel}", "--kernopt-sweep", "-n1"]
-    options = [f"--kernopt-max-settings={count}", f"--benchmark-json={rows}"]
+    command = [sys.executable, "-m", "pytest", f"--kernel={kernel}", "--kernopt-sweep", "-nauto"]
+    options = [
+        f"--kernopt-max-settings={count}",
+        f"--benchmark-json={rows}",
+        "--benchmark-max-time=0.1",
+    ]
     done = subprocess.run([*command, *options], cwd=kernel.parent, capture_output=True, text=True)
     for row in json.loads(rows.read_text())["benchmarks"]:
         medians[row["params"]["kernel"]].append(row["stats"]["median"])

@@ -20,7 +20,7 @@ from pytest_kernopt.core.files import FOLDER_VARIABLE, machine_folder
 # This names the lock that a parent holds on this process's behalf.
 _HELD_VARIABLE = "KERNOPT_LOCK_HELD"
 MAX_WAIT_S = 3600.0
-_POLL_S = 0.005
+_POLL_S = 0.002
 
 # Whoever waits for the device holds the queue, so that sharers cannot keep it out for ever.
 _QUEUE, _DEVICE = 0, 1
@@ -40,10 +40,16 @@ class DeviceLock:
         self.path = path
         # This is entered for as long as another process keeps this one waiting.
         self.waiting: Waiting = contextlib.nullcontext
+        self.waited_s = 0.0
         self._file = _open(path)
         self._is_held_by_parent = os.environ.get(_HELD_VARIABLE) == str(path)
         self._mode = fcntl.LOCK_UN
         self._is_member = False
+        self._taken_at = 0.0
+
+    @property
+    def is_shared(self) -> bool:
+        return self._mode == fcntl.LOCK_SH
 
     def shared(self) -> contextlib.AbstractContextManager[None]:
         return self._holding(fcntl.LOCK_SH)
@@ -53,6 +59,14 @@ class DeviceLock:
 
     def released(self) -> contextlib.AbstractContextManager[None]:
         return self._holding(fcntl.LOCK_UN)
+
+    def keep_alone(self) -> None:
+        """Hold the lock alone until the innermost of those three blocks ends."""
+        self._switch(fcntl.LOCK_EX)
+
+    def is_wanted(self, after_s: float) -> bool:
+        """Return whether another process waits, and this one has had the lock for that long."""
+        return time.monotonic() - self._taken_at >= after_s and self._is_taken(_QUEUE)
 
     @contextlib.contextmanager
     def covering_children(self) -> Iterator[None]:
@@ -110,20 +124,21 @@ class DeviceLock:
                 self._wait_for(_DEVICE, mode)
             finally:
                 self._take(_QUEUE, fcntl.LOCK_UN)
-        self._mode = mode
+        self._mode, self._taken_at = mode, time.monotonic()
 
     def _wait_for(self, byte: int, mode: int) -> None:
         if self._take(byte, mode):
             return
-        deadline = time.monotonic() + MAX_WAIT_S
+        began = time.monotonic()
         with self.waiting():
             while not self._take(byte, mode):
-                if time.monotonic() > deadline:
+                if time.monotonic() > began + MAX_WAIT_S:
                     raise SetupError(
                         f"another session has kept the device for {MAX_WAIT_S / 60:g} minutes. "
                         f"It may be stopped in a debugger: `lslocks` shows who holds {self.path}."
                     )
                 time.sleep(_POLL_S)
+        self.waited_s += time.monotonic() - began
 
     def _take(self, byte: int, mode: int = fcntl.LOCK_EX) -> bool:
         """Set the mode of one byte's lock without waiting. Return whether that succeeded."""

@@ -89,6 +89,7 @@ class CandidateRunner:
             flags.set_to({**self.reference.flags, **self.own_flags}) as changes,
             self.watch_interpreter(),
         ):
+            self.runtime.access.before_call()
             yield
         self.own_flags.update(changes)
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -93,7 +94,8 @@ class Loader:
             entry, task = str(place), self._tasks.get(place)
             sys.path[:] = [entry, *(other for other in sys.path if other != entry)]
             sys.path_importer_cache[entry] = task or _folder_finder(entry)
-            providers.update(dict.fromkeys(task.modules if task else _module_names(place), place))
+            names = task.modules if task else _module_names(place, place.stat().st_mtime_ns)
+            providers.update(dict.fromkeys(names, place))
         for name, place in providers.items():
             self._prefer(place, name)
 
@@ -156,7 +158,9 @@ def _folder_finder(folder: str) -> importlib.machinery.FileFinder:
     )
 
 
-def _module_names(folder: Path) -> list[str]:
+@functools.lru_cache
+def _module_names(folder: Path, changed_ns: int) -> list[str]:
+    """Return a folder's modules. Paired timing asks for them before every sample."""
     paths = (path for path in folder.iterdir() if path.stem != "conftest")
     return [path.stem for path in paths if path.suffix == ".py" or any(path.glob("*.py"))]
 

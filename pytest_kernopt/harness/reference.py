@@ -22,7 +22,7 @@ from pytest_kernopt.backends.torch.hooks import without_compiling, write_count
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.backends.torch.modules import parameters_as
 from pytest_kernopt.backends.triton.kernels import launched_functions
-from pytest_kernopt.core.errors import SetupError, problem_at_fault
+from pytest_kernopt.core.errors import SetupError, TooLarge, problem_at_fault
 from pytest_kernopt.harness.arguments import Arguments, parameter_names
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec, as_result
@@ -71,7 +71,9 @@ class ReferenceRunner:
     def __init__(self, spec: CaseSpec, runtime: Runtime, on_benchmark_shape: bool) -> None:
         self.spec = spec
         self.runtime = runtime
-        self._size_limit = memory.SizeLimit(runtime.device, on_benchmark_shape or spec.is_for_gpu)
+        self._size_limit = memory.SizeLimit(
+            runtime.device, runtime.access.before_allocating, on_benchmark_shape or spec.is_for_gpu
+        )
         self.parameters = parameter_names(spec.candidate_model, spec.candidate, spec.reference)
         self.flags_as_found = flags.read()
         # Both sides start from these precision flags.
@@ -104,6 +106,7 @@ class ReferenceRunner:
             problem_at_fault(doing),
             memory.shortage_as_too_large(doing),
         ):
+            self.runtime.access.before_call()
             yield
             synchronize(self.runtime.device)
 
@@ -145,6 +148,16 @@ class ReferenceRunner:
 
     def run(self, arguments: Arguments, seed_offset: int = 0) -> ReferenceResult:
         """Run the reference on a copy of these arguments."""
+        try:
+            return self._run(arguments, seed_offset)
+        except TooLarge:
+            if not self.runtime.access.is_beside_others():
+                raise
+        # The error has let go of its tensors by now. The other tests may have had the memory.
+        self.runtime.access.make_room()
+        return self._run(arguments, seed_offset)
+
+    def _run(self, arguments: Arguments, seed_offset: int) -> ReferenceResult:
         with self.running("the reference"):
             theirs = arguments.copy()
             versions = _versions(theirs)

@@ -228,6 +228,7 @@ class ToolCase(RepeatedCase, abc.ABC):
     def _show(self, mode: Mode, fresh_inputs: Callable[[], Inputs] | None = None) -> None:
         if (label := self._labels.pop(mode, None)) is None:
             return
+        self._runtime.access.keep_alone()
         self._prepare()
         problem = self._reference
 

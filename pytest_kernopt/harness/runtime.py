@@ -3,20 +3,14 @@
 import contextlib
 import functools
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
-from pytest_kernopt.backends.device import is_capturing, still_works
-from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvcc.library import NativeHooks
-from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
 from pytest_kernopt.backends.patching import once_imported
-from pytest_kernopt.backends.torch import hooks, memory
+from pytest_kernopt.backends.torch import hooks
 from pytest_kernopt.backends.torch.cuda_on_cpu import EMULATION
 from pytest_kernopt.backends.triton import compiler, interpreter
 from pytest_kernopt.backends.triton.autotune import AUTOTUNING, Autotuners
@@ -25,6 +19,7 @@ from pytest_kernopt.backends.triton.kernels import LAUNCH_NAMES
 from pytest_kernopt.core.errors import BuildFailed
 from pytest_kernopt.core.records import Device, Stage
 from pytest_kernopt.core.settings import Trial
+from pytest_kernopt.harness.access import DeviceAccess
 from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.loading import Loader
 from pytest_kernopt.harness.tensors.arena import Arena
@@ -36,11 +31,13 @@ _NEEDED_FOR_ANY_VERDICT = (
     interpreter.ROUNDING,
     compiler.FRESH_BINARIES,
     hooks.COMPILED_CODE,
+    hooks.TIMING_EVENTS,
 )
 _CONVENIENCES = (
     AUTOTUNING,
     EMULATION,
     hooks.EXTENSION_BUILDS,
+    hooks.COMPILES,
     LAUNCH_NAMES,
     interpreter.REPAIRS,
     compiler.BUILD_DEADLINE,
@@ -50,51 +47,6 @@ _CONVENIENCES = (
 
 Value = TypeVar("Value")
 EnterStage = Callable[[Stage], contextlib.AbstractContextManager[object]]
-
-
-class DeviceAccess:
-    """The rules for when the process that runs kernel tests holds its device's lock."""
-
-    def __init__(self, device: Device, waiting: Waiting) -> None:
-        self.lock = lock_of(device.uuid)
-        self.lock.waiting = waiting
-        self._device = device
-        self._is_timing = False
-
-    @contextlib.contextmanager
-    def testing(self) -> Iterator[None]:
-        """Hold the lock for a test. A GPU is held alone, as autotuners and checks also time it."""
-        if self._device.kind == "cpu":
-            with self.lock.shared(), self.lock.covering_children():
-                yield
-            return
-        with self.lock.alone(), self.lock.covering_children():
-            yield
-            if self.lock.has_other_members() and still_works(self._device):
-                memory.free_garbage(self._device.kind)
-                torch.cuda.empty_cache()
-
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        """Hold the device alone, even while something compiles."""
-        with self.lock.alone():
-            self._is_timing = True
-            try:
-                yield
-            finally:
-                self._is_timing = False
-
-    @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        """Let others have the device meanwhile, once this process has nothing running on it."""
-        is_tests_thread = threading.current_thread() is threading.main_thread()
-        if self._is_timing or not is_tests_thread or is_capturing():
-            yield
-            return
-        if self._device.kind == "cuda" and self.lock.has_other_members():
-            driver.wait_for_device()
-        with self.lock.released():
-            yield
 
 
 class Runtime:
@@ -130,6 +82,8 @@ class Runtime:
             self.bounds.install()
         if device.kind == "cuda":
             self.side_streams.install()
+            hooks.watch_timing_events(self.access.keep_alone)
+            hooks.watch_compiles(self.access.compiling)
         hooks.verify_operator_watcher()
         hooks.keep_compiled_code_from_watchers()
         # Candidates that never import Triton do not pay for it.

@@ -14,6 +14,7 @@ from pytest_kernopt.harness.case import Case, Conditions
 from pytest_kernopt.harness.checks import built_in_checks
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
+from pytest_kernopt.harness.timing.timers import choose_gpu_timer
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # It is large enough that the comparisons run on the GPU.
@@ -30,8 +31,10 @@ def warm_up(runtime: Runtime, is_under_tool: bool) -> None:
             importlib.import_module("pytest_kernopt.backends.triton.first_compile").run()
         if is_under_tool:
             return
+        # This starts CUPTI, as `streams` would, but with no need to hold the GPU alone.
+        choose_gpu_timer(runtime.helpers, "auto")
         # Repeated calls would load nothing more.
-        switches = CheckSwitches().switched(off="state")
+        switches = CheckSwitches().switched(off=("state", "streams"))
         conditions = Conditions(
             runtime,
             Tolerance(),
@@ -49,6 +52,7 @@ def warm_up(runtime: Runtime, is_under_tool: bool) -> None:
             Case("the warm-up", CaseRecord(), lambda: _spec(dtype), conditions).check()  # noqa: B023
         torch.cuda.empty_cache()
         runtime.helpers.flush()  # This makes its buffer.
+        torch.cuda.synchronize()
 
 
 def _spec(dtype: torch.dtype) -> CaseSpec:

@@ -98,7 +98,8 @@ def reference_model(
     runtime: Runtime, reference: ModuleType, seed: int, dtype: torch.dtype | None
 ) -> Seeded:
     """Make the problem's `Model`. What goes wrong is the problem's fault."""
-    with runtime.stage("problem"), problem_at_fault("making Model"), SizeLimit(runtime.device):
+    size_limit = SizeLimit(runtime.device, runtime.access.before_allocating)
+    with runtime.stage("problem"), problem_at_fault("making Model"), size_limit:
         kind = required(reference, "Model")
         return construct_model(reference, kind, seed, runtime.device.kind, dtype)
 

@@ -78,6 +78,19 @@ def test_new_sharers_queue_behind_a_waiting_timer(other, monkeypatch):
     assert said(timer) == "alone"
 
 
+def test_a_sharer_sees_a_waiting_timer_and_may_become_one_until_its_block_ends(other):
+    gpu = lock_of("a")
+    with gpu.shared():
+        assert not gpu.is_wanted(after_s=0)
+        waiting = "gpu.waiting = lambda: contextlib.nullcontext(say('waiting'))"
+        timer = other(f"{waiting}\nwith gpu.alone(): say('alone'); time.sleep(0.05)")
+        assert said(timer) == "waiting"
+        assert (gpu.is_wanted(after_s=0), gpu.is_wanted(after_s=1000)) == (True, False)
+        gpu.keep_alone()
+        assert (said(timer), gpu.is_shared, gpu.waited_s > 0.04) == ("alone", False, True)
+    assert said(other("with gpu.alone(): say()")) == "ready"
+
+
 def test_sharers_that_all_want_to_be_alone_take_turns(other, tmp_path):
     code = f"""
 for _ in range(25):

@@ -44,6 +44,8 @@ from pytest_kernopt.backends.torch import trace
         ("triton.runtime.interpreter", "InterpreterBuilder.create_int_to_ptr", ()),
         ("torch.utils._python_dispatch", "TorchDispatchMode._should_skip_dynamo", ()),
         ("torch.utils._python_dispatch", "TorchDispatchMode.ignore_compile_internals", ()),
+        ("torch.cuda", "Event.__new__", ("enable_timing",)),
+        ("torch._dynamo.callback", "CompilationCallbackHandler.install_callbacks", ("trigger",)),
         ("torch._ops", "OpOverload.redispatch", ("keyset",)),
         ("triton.runtime.driver", "driver.set_active", ()),
         (

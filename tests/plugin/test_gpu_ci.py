@@ -35,6 +35,54 @@ def test_the_lock_and_torch_mean_the_same_gpu():
     assert visible_uuids()[0] == str(torch.cuda.get_device_properties(0).uuid)
 
 
+def test_the_gpu_is_held_alone_only_for_what_is_timed_or_large(project):
+    project.write("library.py", LIBRARY.format(1))
+    project.write(
+        "test_turns.py",
+        """
+        import os, pytest, torch, library
+        from pytest_kernopt.backends.lock import lock_of
+        from pytest_kernopt.backends.nvidia.driver import visible_uuids
+
+        def held():
+            inode = os.stat(lock_of(visible_uuids()[0]).path).st_ino
+            locks = [line.split() for line in open("/proc/locks") if f":{inode} " in line]
+            ours = [one for one in locks if str(os.getpid()) in one and one[-2] in ("0", "1")]
+            return {"READ": "shared", "WRITE": "alone"}[ours[-1][3]] if ours else "released"
+
+        def seen_by(kernopt, size=1024):
+            seen, inputs = [], lambda: torch.rand(size, device="cuda")
+            return kernopt.case(lambda x: seen.append(held()) or -x, torch.neg, inputs=inputs), seen
+
+        def test_checks_and_timing(kernopt):
+            case, seen = seen_by(kernopt)
+            case.check(off="streams")
+            assert set(seen) == {"shared"}
+            seen.clear()
+            case.benchmark()
+            assert (set(seen), held()) == ({"alone"}, "shared")
+
+        def test_autotuning(kernopt):
+            x = torch.rand(1024, device="cuda")
+            assert held() == "shared"
+            library.halve[(1,)](x, x.clone())
+            assert held() == "alone"
+
+        def test_large_inputs(kernopt):
+            case, seen = seen_by(kernopt, torch.cuda.mem_get_info()[1] // 800)
+            case.check(off="all")
+            assert set(seen) == {"alone"}
+
+        def test_compiling(kernopt):
+            seen = []
+            backend = lambda graph, inputs: seen.append(held()) or graph
+            torch.compile(lambda x: x + 1, backend=backend)(torch.ones(3, device="cuda"))
+            assert (seen, held()) == (["released"], "shared")
+        """,
+    )
+    project.run().assert_outcomes(passed=4)
+
+
 def test_the_gate_under_xdist_and_the_gpus_state(project):
     shutil.copy(Path(__file__).parents[1] / "data/gpu_kernels.py", project.path)
     project.write("task.yml", "benchmarks: [{size: 1}, {size: 2}, {size: 3}, {size: 4}]")

@@ -23,6 +23,8 @@ EXTENSION_BUILDS = Feature("torch", "watching the builds of C++ extensions")
 NEW_STREAMS = Feature("torch", "seeing new streams")
 OPERATORS = Feature("torch", "seeing what a candidate allocates")
 COMPILED_CODE = Feature("torch", "the bounds and the new memory of torch.compile's code")
+TIMING_EVENTS = Feature("torch", "whether an autotuner had the GPU to itself")
+COMPILES = Feature("torch", "leaving the GPU to others while torch.compile works")
 
 _FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"
 
@@ -102,6 +104,38 @@ class SideStreams:
             action(handle)
         with assigned(self, "_on_new", action):
             yield
+
+
+def watch_timing_events(before: Callable[[], None]) -> None:
+    """Call `before` ahead of making a CUDA event that can time, as every autotuner does."""
+
+    def make_event(
+        make: Any, cls: type, enable_timing: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        if enable_timing:
+            before()
+        return make(cls, enable_timing, *args, **kwargs)
+
+    TIMING_EVENTS.wrap("torch.cuda:Event.__new__", make_event, "cls", "enable_timing")
+
+
+def watch_compiles(compiling: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+    """Have torch.compile's tracing and code generation run inside `compiling`."""
+
+    @contextlib.contextmanager
+    def around(
+        install: Any, handler: Any, trigger: Any, *args: Any, **kwargs: Any
+    ) -> Iterator[None]:
+        # The other triggers are for autotuning and for recording graphs, which use the GPU.
+        is_compile = trigger.name in ("DYNAMO", "LAZY_BACKWARD")
+        with (
+            compiling() if is_compile else contextlib.nullcontext(),
+            install(handler, trigger, *args, **kwargs),
+        ):
+            yield
+
+    target = "torch._dynamo.callback:CompilationCallbackHandler.install_callbacks"
+    once_imported("torch._dynamo", lambda: COMPILES.wrap(target, around, "self", "trigger"))
 
 
 class OperatorWatcher(TorchDispatchMode):

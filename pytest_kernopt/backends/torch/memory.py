@@ -39,11 +39,15 @@ _OF_INTEGERS = {torch.randint, torch.randperm, torch.arange}
 class SizeLimit(TorchFunctionMode):
     """A mode that raises for a new tensor that is too large, before it is allocated.
 
-    A shape that `is_for_gpu` is skipped where there is none, unless it is small.
+    A shape that `is_for_gpu` is skipped where there is none, unless it is small. `before_large`
+    gets the size of each tensor for the GPU that is not.
     """
 
-    def __init__(self, device: Device, is_for_gpu: bool = False) -> None:
+    def __init__(
+        self, device: Device, before_large: Callable[[int], None], is_for_gpu: bool = False
+    ) -> None:
         super().__init__()
+        self._before_large = before_large
         self._device = device
         self._is_for_gpu = is_for_gpu
 
@@ -80,6 +84,8 @@ class SizeLimit(TorchFunctionMode):
             kind = "cpu"
             if self._is_for_gpu and nbytes < _MORE_THAN_ANY_GPU_BYTES:
                 raise NeedsGpu(f"a shape for a GPU, with over {_SMALL_BYTES >> 20} MiB of inputs")
+        if kind == "cuda":
+            self._before_large(nbytes)
         check_room(nbytes, kind, copies)
 
 

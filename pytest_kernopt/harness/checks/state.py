@@ -1,7 +1,6 @@
 """The `state` check: a result that depends on earlier calls, on addresses or on chance."""
 
 import itertools
-import time
 
 from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.checker import Checker, Mismatch
@@ -67,10 +66,10 @@ class State(Check):
             checker.later_call(self, inputs, poison.HUGE_NEGATIVE, call, moved=True)
 
     def _repeat(self, checker: Checker) -> None:
-        until = time.perf_counter() + _REPEATS_FOR_S[checker.runtime.device.kind]
+        until = checker.runtime.access.clock() + _REPEATS_FOR_S[checker.runtime.device.kind]
         for number, fill in zip(range(_MOST_REPEATS), itertools.cycle(poison.POISONS)):
             is_owed = number < _LEAST_REPEATS and checker.quickest_s < _QUICK_CALL_S
-            if not is_owed and time.perf_counter() + checker.quickest_s > until:
+            if not is_owed and checker.runtime.access.clock() + checker.quickest_s > until:
                 break
             input_sets = [checker.first, *checker.others]
             checker.later_call(self, input_sets[number % len(input_sets)], fill, "a later call")

@@ -25,7 +25,12 @@ class Streams(Check):
     relies_on = (NEW_STREAMS,)
 
     def probe_gpu(self, checker: Checker, allocations: list[str]) -> None:
-        with checker.optional(self, "a call with its streams held"), checker.runner.running():
+        with (
+            # Another process's turn on the GPU could outlast a hold, and hide the late work.
+            checker.runtime.access.timing(),
+            checker.optional(self, "a call with its streams held"),
+            checker.runner.running(),
+        ):
             for activities in _traces_with_streams_held(checker):
                 if not any(activity.name == trace.FENCE for activity in activities):
                     checker.remarks.not_checked(self.name, "CUPTI gave no trace")

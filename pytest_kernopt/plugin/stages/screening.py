@@ -1,6 +1,6 @@
 """Screens a kernel's settings on several workers at once.
 
-The device's lock has them take turns for their tests, and lets them compile side by side. Threads
+The device's lock has them take turns to time, and lets them compile and check side by side. Threads
 only wait for a worker's answers. The main thread starts and closes workers, and keeps the record.
 """
 

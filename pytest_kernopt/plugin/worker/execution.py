@@ -118,6 +118,8 @@ class Execution:
             return (yield)
         try:
             with self._runtime.access.testing():
+                if "benchmark" in getattr(item, "fixturenames", ()):
+                    self._runtime.access.keep_alone()  # It times by the host's clock.
                 return (yield)
         except errors.SetupError as error:
             pytest.exit(f"kernopt: {error}", pytest.ExitCode.USAGE_ERROR)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import time
 import warnings
 from collections.abc import Iterator
 
@@ -56,14 +55,17 @@ class Values(Check):
         self._trials = Trials(checker)
         checker.last, checker.remarks.facts["variations"] = None, self._outcomes
         if checker.compares_values and checker.accepted(checker.first):
-            spec, began = checker.runner.spec.forward or checker.runner.spec, time.perf_counter()
+            spec, began = (
+                checker.runner.spec.forward or checker.runner.spec,
+                checker.runtime.access.clock(),
+            )
             # The interpreter and the reference may warn of overflows that the user never caused.
             with warnings.catch_warnings(), np.errstate(all="ignore"), self._as_far_as_possible():
                 warnings.simplefilter("ignore")
                 with keeping_statistics(spec.candidate, spec.reference):
                     self._try_all()
                 self._repeat_first_call()
-            self._plan.spent_s += time.perf_counter() - began
+            self._plan.spent_s += checker.runtime.access.clock() - began
         self._tell_of_fragility()
         if self._is_asked and not {"passed", "failed"} & set(self._outcomes.values()):
             checker.remarks.not_checked(self.name, "no other values could be tried")
@@ -91,11 +93,11 @@ class Values(Check):
         if not memory.has_room(needed // 2 if tries_all else needed, kind):
             raise errors.TooLarge("other values")
         verdicts = Verdicts(checker, is_lenient=not tries_all)
-        last_start = time.perf_counter() + budget_s - calls_s
+        last_start = checker.runtime.access.clock() + budget_s - calls_s
         for variation in self._variations(tries_all):
             variation = dataclasses.replace(variation, is_backward=checker.is_backward)
             is_owed = not tries_all and len(self._outcomes) < _LEAST_TRIED
-            is_late = not is_owed and time.perf_counter() > last_start
+            is_late = not is_owed and checker.runtime.access.clock() > last_start
             if is_late and self._is_asked:
                 why = "it has taken half of the test's deadline; raise --kernopt-timeout"
                 checker.remarks.not_checked(self.name, why)
