@@ -153,6 +153,25 @@ class KernelProfile(Record, frozen=True):
     ncu_rules: tuple[NcuRule, ...] = ()
 
 
+class Tile(Record, frozen=True):
+    """A block of values in a Triton kernel. A product's sides are its rows, columns and depth."""
+
+    sides: tuple[int, ...]
+    element_bytes: int
+
+
+class TritonCode(Record, frozen=True):
+    """The settings that a Triton kernel was compiled with, and what its code has."""
+
+    num_warps: int
+    num_stages: int
+    # These are its whole-number tl.constexpr arguments.
+    constants: dict[str, int]
+    products: tuple[Tile, ...]
+    largest_load: Tile | None
+    constructs: tuple[str, ...]
+
+
 class TracedLaunch(Record, frozen=True):
     """What can be told of a launch with no counters."""
 
@@ -166,6 +185,7 @@ class TracedLaunch(Record, frozen=True):
     local_bytes: int | None
     max_occupancy_pct: float
     occupancy_limit: str
+    triton: TritonCode | None = None
 
 
 class Footprint(Record, frozen=True):
@@ -263,6 +283,8 @@ class Timing(Record, frozen=True):
     stopped_by: str
     notes: tuple[str, ...]
     gpu_state: GpuState | None = None
+    # In the median call, nothing ran on the GPU for this long between its first and last launch.
+    idle_us: float | None = None
 
     def __post_init__(self) -> None:
         if not self.samples_us or not self.host_samples_us:

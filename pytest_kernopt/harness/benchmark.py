@@ -14,6 +14,7 @@ from pytest_kernopt.backends.device import is_capturing, synchronize
 from pytest_kernopt.backends.nvidia import bandwidth, driver, nvml
 from pytest_kernopt.backends.torch import memory, trace
 from pytest_kernopt.backends.torch.peak_memory import meter_for
+from pytest_kernopt.backends.triton import code
 from pytest_kernopt.backends.triton.kernels import launched_functions
 from pytest_kernopt.core.errors import TooLarge
 from pytest_kernopt.core.records import Device, Footprint, Mode, Timing, TracedLaunch
@@ -180,7 +181,11 @@ def footprint(checker: Checker, mode: Mode, is_traced: bool) -> Footprint:
         returned.append(as_result(call()))
         torch.cuda.synchronize()
 
-    with checker.runner.running(), launched_functions() as loaded:
+    with (
+        checker.runner.running(),
+        launched_functions() as loaded,
+        code.compiled_kernels() as compiled,
+    ):
         checker.reference.seed_call()
         call = arguments.inputs.bound_to(in_mode(spec.candidate, mode))
         torch.cuda.synchronize()
@@ -194,6 +199,7 @@ def footprint(checker: Checker, mode: Mode, is_traced: bool) -> Footprint:
             known.append((function_name(kernel.name), kernel.registers, kernel.stack_bytes))
     longest = sorted(events, key=lambda event: -event["dur"])
     launches = [_launch(event, known) for event in longest if event["name"] != trace.FLUSH]
+    launches = [_with_code(launch, compiled) for launch in launches[:_MOST_LAUNCHES]]
     model = spec.candidate_model
     weights = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
     # What a backward pass overwrites, it returns.
@@ -201,7 +207,7 @@ def footprint(checker: Checker, mode: Mode, is_traced: bool) -> Footprint:
     updated = (arguments.tensors[name] for name in changed)
     touched = [*arguments.tensors.values(), *weights, *tensors_in(returned)]
     return Footprint(
-        launches=tuple(launches[:_MOST_LAUNCHES]),
+        launches=tuple(launches),
         bytes=_bytes(touched) + _bytes(updated),
         peak_bytes_per_s=bandwidth.peak_bytes_per_s(),
     )
@@ -215,6 +221,12 @@ def _bytes(tensors: Iterable[torch.Tensor]) -> int:
             size = writable(tensor).nbytes
             views.setdefault(tensor.untyped_storage(), {})[tensor.data_ptr(), size] = size
     return sum(min(storage.nbytes(), sum(sizes.values())) for storage, sizes in views.items())
+
+
+def _with_code(launch: TracedLaunch, compiled: Sequence[Any]) -> TracedLaunch:
+    """Add what Triton compiled for a launch, unless that could be any of several kernels."""
+    named = [kernel for kernel in compiled if getattr(kernel, "name", None) == launch.name]
+    return launch.replace(triton=code.code_of(named[0])) if len(named) == 1 else launch
 
 
 def _launch(event: dict[str, Any], known: list[tuple[str, int, int]]) -> TracedLaunch:

@@ -61,6 +61,16 @@ def span_us(call: list[Activity]) -> float:
     return (max(activity.end_ns for activity in call) - start_ns) / 1000
 
 
+def idle_us(call: list[Activity]) -> float:
+    """Return the part of a call's span in which none of its activities runs."""
+    first, *rest = sorted(call, key=lambda activity: activity.start_ns)
+    idle_ns, end_ns = 0, first.end_ns
+    for activity in rest:
+        idle_ns += max(0, activity.start_ns - end_ns)
+        end_ns = max(end_ns, activity.end_ns)
+    return idle_ns / 1000
+
+
 def trace(work: Callable[[], object]) -> list[Activity]:
     """Run `work`, and return all its activities on the GPU."""
     return activities(_profiled(work), DeviceType.CUDA)

@@ -80,6 +80,7 @@ class Sample(NamedTuple):
     duration_us: float
     launches: int | None = None
     held: bool = True
+    idle_us: float | None = None
 
 
 class Timer(Protocol):
@@ -108,6 +109,7 @@ def measure(
 
     warmup_samples = _warm_up(take, sampling, clock)
     samples, stopped_by = _sample(take, sampling, clock)
+    gaps_us = [sample.idle_us for sample in samples if sample.idle_us is not None]
     return Timing(
         timer=timer.name,
         cache=timer.cache,
@@ -117,6 +119,7 @@ def measure(
         launches=samples[-1].launches,
         stopped_by=stopped_by,
         notes=timer.notes + _doubts(samples),
+        idle_us=statistics.median(gaps_us) if gaps_us else None,
     )
 
 

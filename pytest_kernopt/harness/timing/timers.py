@@ -8,7 +8,7 @@ import torch
 
 from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
 from pytest_kernopt.backends.torch import trace
-from pytest_kernopt.backends.torch.trace import Activity, span_us, split_calls
+from pytest_kernopt.backends.torch.trace import Activity, idle_us, span_us, split_calls
 from pytest_kernopt.core.errors import NoLaunch, SetupError
 from pytest_kernopt.core.records import TimerName
 from pytest_kernopt.harness.timing.measure import Action, Sample, Timer, Workload
@@ -105,7 +105,7 @@ class CuptiTimer(_GpuTimer):
                 f"{empty} of {count} timed calls launched nothing on the GPU, so they have no "
                 "device time. Look for a cached result, an empty grid, or tensors on the CPU."
             )
-        return [Sample(span_us(activities), len(activities), held) for activities, held in calls]
+        return [Sample(span_us(call), len(call), held, idle_us(call)) for call, held in calls]
 
     def trace_calls(
         self, work: Workload, count: int, host_us: float
