@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -19,6 +20,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from pytest_kernopt.backends.lock import lock_of
+from pytest_kernopt.backends.nvidia.driver import visible_uuids
 
 REFERENCE = """
 import torch
@@ -110,14 +114,44 @@ def authors(root: Path, count: int, seconds: float) -> str:
         list(pool.map(lambda folder: edit_and_wait(folder, WARM), folders))
         began = time.monotonic()
         until = began + seconds
-        verdicts = sum(pool.map(work, folders))
+        counts = pool.map(work, folders)
+        shares = lock_shares(until)
+        verdicts = sum(counts)
     manifests = (
         json.loads(path.read_text()) for path in root.glob("author*/*/*/run_manifest.json")
     )
     reasons = [one["strategy"]["reason"] for run in manifests for one in run["iterations"]]
     false = sum(reason in ("faster", "slower", "lower_mean") for reason in reasons)
     rate = 60 * verdicts / (time.monotonic() - began)
-    return f"{count} authors: {rate:.0f} verdicts a minute; {false} of {verdicts} are false"
+    lines = [
+        f"{count} authors: {rate:.0f} verdicts a minute; {false} of {verdicts} are false",
+        f"  the GPU was held alone for {shares['WRITE']:.0%} of the time, "
+        f"and shared for {shares['READ']:.0%}",
+    ]
+    if alone := medians_us(root, "norm"):
+        ratios = [each / statistics.median(alone) for each in medians_us(root, "author*")]
+        lines.append(
+            f"  their times are {statistics.median(ratios):.3f} times those taken alone, "
+            f"from {min(ratios):.3f} to {max(ratios):.3f}"
+        )
+    return "\n".join(lines)
+
+
+def lock_shares(until: float) -> dict[str, float]:
+    """Sample the mode in which the GPU's lock is held, as Linux lists it."""
+    inode = os.stat(lock_of(visible_uuids()[0]).path).st_ino
+    holders, seen = re.compile(rf"(READ|WRITE) +\d+ \S+:{inode} [01] 1$", re.MULTILINE), []
+    while time.monotonic() < until:
+        seen.append(next(iter(holders.findall(Path("/proc/locks").read_text())), None))
+        time.sleep(0.01)
+    return {mode: seen.count(mode) / len(seen) for mode in ("READ", "WRITE")}
+
+
+def medians_us(root: Path, folders: str) -> list[float]:
+    paths = root.glob(f"{folders}/*/*/run_manifest.json")
+    return [
+        one["median_us"] for path in paths for one in json.loads(path.read_text())["iterations"]
+    ]
 
 
 def main() -> None:
