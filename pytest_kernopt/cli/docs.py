@@ -23,7 +23,7 @@ from pytest_kernopt.profiling.advice.entries import (
 from pytest_kernopt.profiling.diagnosis.comparison import longest_first
 from pytest_kernopt.profiling.diagnosis.text import FINDINGS_SHOWN
 from pytest_kernopt.runs.history import web_log
-from pytest_kernopt.runs.history.layout import RESULT, StoredRun, newest_run_here
+from pytest_kernopt.runs.history.layout import RESULT, StoredRun, run_here
 from pytest_kernopt.runs.history.records import Evaluation
 
 _ENTRIES_SHOWN = 4
@@ -51,9 +51,9 @@ def run(options: argparse.Namespace) -> bool:
         raise SetupError("give a query, such as `kernopt docs bank conflicts`, or --run-dir.")
     if len(query) > MAX_QUERY:
         raise SetupError(f"the query is over {MAX_QUERY} characters. Give a few keywords.")
-    folder = options.run_dir or (newest_run_here() if options.web else None)
+    folder = options.run_dir or (run_here() if options.web else None)
     iteration = StoredRun.read(folder).next_proposal.parent if folder else None
-    backend = options.backend or backend_in(query) or _backend_of(iteration)
+    backend = options.backend or backend_in(query) or _backend_of(folder)
     if query:
         queries = {query: search(query, backend, _ENTRIES_SHOWN)}
     else:
@@ -70,10 +70,12 @@ def run(options: argparse.Namespace) -> bool:
     return not any(answer.web and answer.web.status == "refused" for answer in answers)
 
 
-def _backend_of(iteration: Path | None) -> str | None:
-    with contextlib.suppress(SetupError):  # The backend only narrows the search.
-        backend = iteration and read_record(iteration / RESULT, Evaluation).backend
-        return backend if backend in backend_names() else None
+def _backend_of(folder: Path | None) -> str | None:
+    with contextlib.suppress(SetupError, OSError):  # The backend only narrows the search.
+        if folder := folder or run_here():
+            latest = StoredRun.read(folder).next_proposal.parent
+            backend = read_record(latest / RESULT, Evaluation).backend
+            return backend if backend in backend_names() else None
     return None
 
 

@@ -21,7 +21,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> bool:
-    if (folder := options.run_dir or layout.newest_run_here()) is None:
+    if (folder := options.run_dir or layout.run_here()) is None:
         raise SetupError(f"there is no {layout.RUNS}/run_* in or above this folder. Name a run.")
     stored = StoredRun.read(folder.resolve())
     output: Path = options.output or folder / _NAME

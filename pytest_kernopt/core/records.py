@@ -84,7 +84,7 @@ class HotLine(Record, frozen=True):
 
 
 class Change(Record, frozen=True):
-    """Something to try. `entry` names its page in the knowledge base."""
+    """Something to try. `entry` names its page in the knowledge base, or is empty."""
 
     tag: str
     text: str
@@ -125,6 +125,20 @@ class NcuRule(Record, frozen=True):
     speedup_pct: float | None
 
 
+class CallLimit(Record, frozen=True):
+    """A timed call, against the least time for its bytes and arithmetic, and against its rivals."""
+
+    time_us: float
+    needed_bytes: int
+    # It is None if the call or a rival took less, which shows the estimate to be wrong.
+    least_us: float | None
+    # The call is near that time, and no rival is faster.
+    is_near: bool
+    # This is the reference or an earlier iteration, whichever is the fastest, if it is faster.
+    beaten_by: str | None
+    beaten_at_us: float | None
+
+
 class KernelProfile(Record, frozen=True):
     """One launch in an ncu report, diagnosed."""
 
@@ -151,6 +165,10 @@ class KernelProfile(Record, frozen=True):
     registers: float | None
     # They are given only where the report lacks the metrics for many of our own rules.
     ncu_rules: tuple[NcuRule, ...] = ()
+    # Only a session that has timed the launch's case knows this.
+    call: CallLimit | None = None
+    # The report has its instructions, and no source line for them.
+    lacks_lines: bool = False
 
 
 class Tile(Record, frozen=True):

@@ -10,6 +10,7 @@ import hashlib
 import importlib.util
 import itertools
 import os
+import re
 import symtable
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -167,6 +168,19 @@ class Sources:
     @property
     def builds_extension(self) -> bool:
         return any(b"cpp_extension" in content for content in self.files.values())
+
+    def decorators_of(self, function: str) -> str:
+        """Return the text of the decorators of the Python functions that have this name."""
+        named = (code for code in self.files.values() if function.encode() in code)
+        nodes = (node for tree in filter(None, map(parse_python, named)) for node in ast.walk(tree))
+        found = (one for one in nodes if isinstance(one, ast.FunctionDef) and one.name == function)
+        return " ".join(ast.unparse(each) for one in found for each in one.decorator_list)
+
+    def file_with_cuda_kernel(self, kernel: str) -> str | None:
+        """Return the file that defines this kernel in CUDA C++, be it in a Python string."""
+        name = re.escape(kernel.partition("<")[0].rpartition("::")[2])
+        pattern = re.compile(rf"__global__[^{{;]{{0,300}}\b{name}\s*\(".encode())
+        return next((file for file, code in self.files.items() if pattern.search(code)), None)
 
     @property
     def depends_on_current_folder(self) -> bool:

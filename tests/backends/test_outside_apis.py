@@ -51,7 +51,7 @@ from pytest_kernopt.backends.torch import trace
         (
             "torch.utils.cpp_extension",
             "_jit_compile",
-            ("name", "sources", "with_cuda", "build_directory"),
+            ("name", "sources", "with_cuda", "extra_cuda_cflags", "build_directory"),
         ),
         ("_pytest.runner", "SetupState.teardown_exact", ("nextitem",)),
         ("_pytest.skipping", "evaluate_xfail_marks", ("item",)),

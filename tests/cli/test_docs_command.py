@@ -156,6 +156,7 @@ def test_a_runs_findings_make_the_queries_and_each_iteration_has_ten(project, ca
     write_record(path, evaluation.replace(backend="triton", profile=profile))
 
     project.kernopt("docs", "--run-dir", run).stdout.fnmatch_lines(["?triton/num_warps?"])
+    assert "cuda/" not in project.kernopt("docs", "coalescing").stdout.str()
     assert not calls
     project.kernopt("docs", "--run-dir", run, "--web").stdout.fnmatch_lines(
         ["web search 1 of 10, logged in *iter_v0/web_searches.json:", "  https://triton-lang.org/*"]

@@ -12,6 +12,7 @@ from pytest_kernopt.cli.optimizer import workspace
 from pytest_kernopt.cli.optimizer.loop import Finished
 from pytest_kernopt.cli.optimizer.tuner import DIRECTIONS, Tuner, why_at_limit
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import CallLimit
 from pytest_kernopt.core.sources import read_sources
 from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
 from pytest_kernopt.profiling.ncu.report import read_report
@@ -94,7 +95,7 @@ def test_a_mark_that_cannot_be_read(tmp_path, text, message):
 
 
 def test_every_finding_that_steers_is_one_that_the_diagnosis_makes(planted):
-    assert DIRECTIONS.keys() - planted.keys() <= {"tensor_cores_idle"}
+    assert DIRECTIONS.keys() - planted.keys() <= {"tensor_cores_idle", "redundant_traffic"}
 
 
 def tuner_at_baseline(folder, scope=SCOPE, profile=()):
@@ -119,10 +120,13 @@ def test_the_diagnosis_gives_the_direction(tmp_path, planted):
 
 def test_it_stops_at_the_hardwares_limit(tmp_path, planted):
     kernel = planted["dram_bound"][0].replace(at_limit=True)
+    kernel = kernel.replace(call=CallLimit(100.0, 1 << 28, 90.0, True, None, None))
     tuner, run, report = tuner_at_baseline(tmp_path, profile=[kernel])
     with pytest.raises(Finished, match="at the hardware's limit"):
         tuner.write(run, report, None)
-    _, run, _ = tuner_at_baseline(tmp_path, profile=[kernel.replace(time_share=0.6)])
+    _, run, _ = tuner_at_baseline(
+        tmp_path, profile=[kernel.replace(call=None)]
+    )  # The counters alone.
     assert why_at_limit(run.evaluation(run.iterations[0])) is None
 
 

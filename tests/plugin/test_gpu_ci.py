@@ -146,6 +146,6 @@ def test_a_cuda_kernel_meets_its_earlier_self_and_is_ranked_against_it(project):
 def test_profiles_reach_the_coordinator(project):
     result = project.example("sum").run("--kernel=sum.py", "--ncu", "-n2")
     assert result.ret == 0
-    result.stdout.fnmatch_lines(["Nsight Compute, one warmed call*", "bottleneck: *sum_in_order*"])
+    result.stdout.fnmatch_lines(["Nsight Compute, one warmed call*", "  sum_in_order: dram_bound*"])
     assert project.manifest()["iterations"][0]["full_report"] == "iter_v0/full.ncu-rep"
     assert project.kernopt("analyze", project.runs()[0] / "iter_v0/full.ncu-rep").ret == 0

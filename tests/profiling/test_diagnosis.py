@@ -22,6 +22,8 @@ CUDA, TRITON, TARGETED = (
 )
 FULL = CUDA | TRITON
 PLANTED = [name for name in FULL if name.partition("__")[0] in IDS]
+# These need the facts of a timed call; test_ladders.py has them.
+OF_A_SESSION = {"redundant_traffic", "unfused"}
 GEMMS = [name for name in TRITON if "gemm" in name or "nvjet" in name]
 
 
@@ -48,7 +50,7 @@ def test_the_planted_cause_is_the_first_finding(name):
 
 
 def test_every_rule_has_a_planted_kernel():
-    assert {name.partition("__")[0] for name in CUDA} == set(IDS)
+    assert {name.partition("__")[0] for name in CUDA} == set(IDS) - OF_A_SESSION
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def test_ncu_prints_the_diagnosis_and_saves_it(project):
     result.assert_outcomes(passed=1)
     expected = ["*pick: local_memory", "*at pick.cu:7 *table?j? = *", "*try ?avoid_local_memory?*"]
     result.stdout.fnmatch_lines([*expected, "*roofline: * GB/s*"])
+    assert result.stdout.str().count("try [avoid_local_memory]") == 1
     folder = project.runs()[0] / "iter_v0"
     assert "pick: local_memory" in (folder / "optimization_proposal.md").read_text()
     saved = project.json(folder / "benchmark_result.json")

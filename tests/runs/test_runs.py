@@ -169,7 +169,7 @@ def test_the_proposal_has_the_evidence_and_keeps_the_users_plan(tmp_path, profil
     advised = profile[0].findings[0].changes[0]
     first = add(tmp_path, 100, profile=profile)
     assert f"try [{advised.tag}]" in said(first)
-    assert f"`kernopt docs {advised.entry}`" in first.run.next_proposal.read_text()
+    assert first.run.next_proposal.read_text().count(advised.text) == 1
     plan(first, f"- {advised.tag}\n")
     add(tmp_path, 100)
 

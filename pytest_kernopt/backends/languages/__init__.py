@@ -1,4 +1,8 @@
-"""The languages that kernels are written in, one to a file. The options call them backends."""
+"""The languages that kernels are written in, one to a file.
+
+Those with a folder in the knowledge base are backends, which options name and runs record. The
+others only decide whose advice a launch gets.
+"""
 
 import functools
 from pathlib import Path
@@ -19,13 +23,20 @@ class Language:
     suffixes: ClassVar[tuple[str, ...]] = (".py", ".cu")
     # These folders of the knowledge base apply, its own first. With none, no option names it.
     advice_folders: ClassVar[tuple[str, ...]] = ()
+    # Its advice is in these tables of advice.yml, its own first.
+    advice_tables: ClassVar[tuple[str, ...]] = ("general",)
+    how_to_get_lines: ClassVar[str | None] = None
     official_sites: ClassVar[tuple[str, ...]] = ()
     # `kernopt init` copies these templates, the kernel's and then its reference's.
     templates: ClassVar[tuple[str, ...]] = ()
 
     def recognises(self, path: Path, sources: Sources) -> bool:
-        """Return whether the candidate at `path` is written in this language."""
-        raise NotImplementedError
+        """Return whether the candidate at `path` has this language as its backend."""
+        return False
+
+    def wrote(self, kernel: str, sources: Sources) -> bool:
+        """Return whether a kernel that a Python file launched is in this language."""
+        return False
 
     def needs(self, path: Path, sources: Sources) -> set[str]:
         """Return the preflight's names for the tools that such a candidate needs."""
@@ -42,6 +53,11 @@ def languages() -> dict[str, Language]:
 def backend_names() -> tuple[str, ...]:
     """Return the names that `--backend` takes, in alphabetical order."""
     return tuple(sorted(name for name, language in languages().items() if language.advice_folders))
+
+
+def language_of(kernel: str, sources: Sources) -> str | None:
+    """Return the language of a kernel that a Python file launched. One file may mix several."""
+    return next((name for name, one in languages().items() if one.wrote(kernel, sources)), None)
 
 
 def backend_of(path: Path, sources: Sources, asked: str | None) -> str:

@@ -11,11 +11,16 @@ class Cuda(Language):
     name = "cuda"
     order = 30
     advice_folders = ("cuda",)
+    advice_tables = ("cuda",)
+    how_to_get_lines = "compile with -lineinfo"
     official_sites = ("docs.nvidia.com", "developer.nvidia.com")
     templates = ("cuda_kernel.cu", "solve_reference.py")
 
     def recognises(self, path: Path, sources: Sources) -> bool:
         return path.suffix == ".cu" or sources.builds_extension
+
+    def wrote(self, kernel: str, sources: Sources) -> bool:
+        return not sources.uses_cutlass and sources.file_with_cuda_kernel(kernel) is not None
 
     def needs(self, path: Path, sources: Sources) -> set[str]:
         if path.suffix == ".cu":

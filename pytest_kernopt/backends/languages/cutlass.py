@@ -10,6 +10,8 @@ class Cutlass(Language):
     name = "cutlass"
     order = 10
     advice_folders = ("cutlass", "cuda")
+    advice_tables = ("cutlass", "cuda")
+    how_to_get_lines = "compile with -lineinfo"
     official_sites = ("docs.nvidia.com", "developer.nvidia.com", "nvidia.github.io")
     templates = ("cutlass_kernel.cu", "solve_reference.py")
 

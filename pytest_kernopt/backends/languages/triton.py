@@ -11,11 +11,16 @@ class Triton(Language):
     order = 20
     suffixes = (".py",)
     advice_folders = ("triton",)
+    advice_tables = ("triton",)
+    how_to_get_lines = "leave TRITON_DISABLE_LINE_INFO unset"
     official_sites = ("triton-lang.org",)
     templates = ("triton_kernel.py", "triton_reference.py")
 
     def recognises(self, path: Path, sources: Sources) -> bool:
         return path.suffix == ".py" and "triton" in sources.imports
+
+    def wrote(self, kernel: str, sources: Sources) -> bool:
+        return "triton" in sources.decorators_of(kernel)
 
     def needs(self, path: Path, sources: Sources) -> set[str]:
         return {"Triton"} if self.recognises(path, sources) else set()

@@ -58,16 +58,21 @@ class Extensions:
             EXTENSION_BUILDS.wrap("torch.utils.cpp_extension:_jit_compile", self._compile)
 
     def _compile(self, jit_compile: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(jit_compile).bind(*args, **kwargs).arguments
+        bound = inspect.signature(jit_compile).bind(*args, **kwargs)
+        given = bound.arguments
         has_cuda = given["with_cuda"] or any(str(path).endswith(".cu") for path in given["sources"])
         if has_cuda and self._device.kind != "cuda":
             raise NeedsGpu(f"the CUDA extension {given['name']} is built only where there is a GPU")
+        flags = list(given["extra_cuda_cflags"] or ())
+        # It is there in every build, since adding it only for a profile would build twice.
+        if has_cuda and not {"-G", "--device-debug", "-lineinfo"} & set(flags):
+            given["extra_cuda_cflags"] = [*flags, "-lineinfo"]
         folder = Path(given["build_directory"])
         # torch's lock is a plain file, which a killed build leaves for later ones to wait on.
         with self._building(), FileLock(folder / "kernopt.lock"):
             (folder / "lock").unlink(missing_ok=True)
             try:
-                return jit_compile(*args, **kwargs)
+                return jit_compile(*bound.args, **bound.kwargs)
             except RuntimeError as error:
                 if str(error).startswith("Error building extension"):
                     raise BuildFailed(str(error)) from None

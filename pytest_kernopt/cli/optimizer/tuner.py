@@ -42,7 +42,7 @@ DIRECTIONS = {
     "atomic_contention": {"tile": 1, "work": 1, "blocks": -1},
     "barrier_stalls": {"threads": -1, "work": 1},
     "cache_bound": {"tile": 1, "work": 1},
-    "compute_bound": {"tile": 1, "work": 1},
+    "compute_bound": {"tile": 1, "work": 1, "stages": 1},
     "dram_bound": {"tile": 1},
     "instruction_latency": {"work": 1, "threads": 1},
     "launch_bound": {"tile": 1, "work": 1, "blocks": -1},
@@ -50,11 +50,11 @@ DIRECTIONS = {
     "local_memory": {"tile": -1, "work": -1, "stages": -1, "threads": 1},
     "low_occupancy": {"threads": 1, "stages": -1},
     "memory_latency": {"tile": 1, "work": 1, "stages": 1, "threads": 1},
+    "redundant_traffic": {"tile": 1},
     "small_grid": {"tile": -1, "work": -1, "blocks": 1},
     "tensor_cores_idle": {"tile": 1},
     "uncoalesced_access": {"tile": 1},
 }
-_MOST_OF_THE_TIME = 0.9
 _ATTAINABLE_BANDWIDTH = 0.9
 
 
@@ -71,8 +71,9 @@ def _direction_for(knob_name: str, profile: Sequence[KernelProfile]) -> int:
 def why_at_limit(evaluation: Evaluation) -> str | None:
     """Return why no setting can be much faster than this version, if that is so."""
     if (kernel := main_kernel(evaluation.profile)) is not None:
-        is_all = (kernel.time_share or 0) >= _MOST_OF_THE_TIME
-        return bottleneck(evaluation.profile) if kernel.at_limit and is_all else None
+        return bottleneck(evaluation.profile) if kernel.at_limit and kernel.call else None
+    if any((case.speedup or 1) < 1 for case in evaluation.ranked_cases().values()):
+        return None
     shares = [
         1e6 * case.footprint.bytes / case.timing.median_us / case.footprint.peak_bytes_per_s
         for case in evaluation.ranked_cases().values()

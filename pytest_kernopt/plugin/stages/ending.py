@@ -153,7 +153,8 @@ class FollowUp:
             return
         stays = self._recording is None and not xdist.is_node(self.config)
         self.reports_folder = new_reports_folder(self.config, stays)
-        profiler = Profiler(self.config, workers, passed)
+        earlier_us = self._recording.run.earlier_times_us() if self._recording else {}
+        profiler = Profiler(self.config, workers, passed, earlier_us)
         self.progress(f"ncu: {plural(len(passed), 'test')} ")
         profiler.run(self.reports_folder)
         self.report = self.report.replace(is_profiled=True, profile=tuple(profiler.profile))

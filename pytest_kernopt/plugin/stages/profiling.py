@@ -21,7 +21,9 @@ from pytest_kernopt.plugin.worker import client
 from pytest_kernopt.plugin.worker.protocol import Rerun
 from pytest_kernopt.plugin.worker.under_ncu import REPORT, NcuWorkers
 from pytest_kernopt.profiling.diagnosis import text
-from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
+from pytest_kernopt.profiling.diagnosis.call import Call
+from pytest_kernopt.profiling.diagnosis.diagnose import diagnose_all
+from pytest_kernopt.profiling.diagnosis.origin import Source
 from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.profiling.ncu.report import NoLaunches, read_report
 from pytest_kernopt.profiling.source_map import SourceMap
@@ -39,6 +41,8 @@ class Profiler:
     config: pytest.Config
     workers: NcuWorkers
     tests: Mapping[pytest.Item, TestRecord]
+    # This has the earlier iterations' times by their names, for each case's label.
+    earlier_us: Mapping[str, Mapping[str, float]]
 
     def __post_init__(self) -> None:
         self.profile: list[KernelProfile] = []
@@ -52,7 +56,7 @@ class Profiler:
             for item, test in self.tests.items()
         }
         self._ranges = {
-            rerun.labels[case.key]: _source(item, case.label(self.tests[item].name))
+            rerun.labels[case.key]: self._source(item, case)
             for item, rerun in self._reruns.items()
             for case in _profiled(rerun.cases)
         }
@@ -76,6 +80,17 @@ class Profiler:
                     message = f"the {pass_name} profile is empty: {empty}"
                     self.failures.setdefault(item, ProfileFailure("profile_failed", message))
             return
+
+    def _source(self, item: pytest.Item, case: CaseRecord) -> Source:
+        """Return what the diagnosis needs to know of a case, beyond its launches."""
+        label = case.label(self.tests[item].name)
+        call = Call.of(case, self.earlier_us.get(label, {}))
+        if not uses_kernel(item) or (candidate := markers.bind(item).candidate) is None:
+            return Source(label, call=call)
+        sources = read_sources(candidate)
+        backend = backend_of(candidate, sources, settings_of(item.config).build.backend)
+        known = backend if backend in backend_names() else None
+        return Source(label, known, candidate.name, SourceMap(candidate, sources), call)
 
     def _profile(self, items: list[pytest.Item], stem: Path) -> bool:
         """Run the tests under ncu, and return whether the worker lasted.
@@ -155,14 +170,3 @@ def _profiled(records: Sequence[CaseRecord]) -> list[CaseRecord]:
     """Leave out the forward call of each case that was benchmarked only in other modes."""
     backward = {record.name for record in records if record.mode != "forward"}
     return [one for one in records if one.timing or one.why_not_timed or one.name not in backward]
-
-
-def _source(item: pytest.Item, case: str) -> Source:
-    """Return what the diagnosis needs to know of a case's source."""
-    if not uses_kernel(item) or (candidate := markers.bind(item).candidate) is None:
-        return Source(case)
-    asked = settings_of(item.config).build.backend
-    sources = read_sources(candidate)
-    backend = backend_of(candidate, sources, asked)
-    known = backend if backend in backend_names() else None
-    return Source(case, known, candidate.name, SourceMap(candidate, sources))

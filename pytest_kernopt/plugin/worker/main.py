@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
+from pytest_kernopt.backends import line_info
 from pytest_kernopt.backends.device import open_device, still_works
 from pytest_kernopt.backends.nvcc.build import build_ahead
 from pytest_kernopt.core.errors import SetupError
@@ -158,6 +159,8 @@ def main(folder: str) -> None:
         return
     start = first if isinstance(first, protocol.Start) else _prepare(link, first, runtime)
     runtime.wanted_timer = start.timer
+    if start.under_tool:
+        line_info.switch_on()
     link.send(protocol.Ready(device))
     gc.freeze()  # Otherwise every full collection would walk torch's objects again.
     gc.enable()

@@ -14,7 +14,7 @@ import yaml
 
 from pytest_kernopt.backends.languages import backend_names, languages
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.records import Change, Record
+from pytest_kernopt.core.records import Record
 
 MAX_QUERY = 500
 _FOLDER = Path(__file__).parent
@@ -63,16 +63,14 @@ def _read_entry(path: Path) -> Entry:
 
 @functools.cache
 def advice_table() -> dict[str, dict[str, dict[str, str]]]:
-    """Return advice.yml, which maps a folder, then a finding, then a tag to the advice."""
+    """Return advice.yml, which maps a table, then a finding, then a tag to the advice."""
     return dict(yaml.safe_load((_FOLDER / "advice.yml").read_bytes()))
 
 
-def changes_for(finding: str, kind: str, backend: str) -> tuple[Change, ...]:
-    """Return what to try for this kind of a finding, or else for the finding in general."""
-    table, folders = advice_table(), _folders_for(backend)
-    keys = [(folder, key) for key in (f"{finding}/{kind}", finding) for folder in folders]
-    advice = next(table[folder][key] for folder, key in keys if key in table[folder])
-    return tuple(Change(tag, text, _entry_name(tag, folders)) for tag, text in advice.items())
+def entry_name(tag: str, language: str) -> str:
+    """Return the name of the language's entry for a tag, or "" if it has none."""
+    names = (f"{folder}/{tag}" for folder in _folders_for(language))
+    return next((name for name in names if name in all_entries()), "")
 
 
 def _advised_for(finding: str, backend: str) -> list[str]:
@@ -80,15 +78,10 @@ def _advised_for(finding: str, backend: str) -> list[str]:
 
     The list is empty if there is no such finding.
     """
-    keys = (
-        key.partition("/") for folder in _folders_for(backend) for key in advice_table()[folder]
-    )
-    kinds = sorted({kind for id, _, kind in keys if id == finding})
-    return [change.entry for kind in kinds for change in changes_for(finding, kind, backend)]
-
-
-def _entry_name(tag: str, folders: tuple[str, ...]) -> str:
-    return next(name for folder in folders if (name := f"{folder}/{tag}") in all_entries())
+    tables = [advice_table()[name] for name in languages()[backend].advice_tables]
+    keys = sorted({key for table in tables for key in table if key.partition("/")[0] == finding})
+    advice = (advice for key in keys for table in tables for advice in table.get(key, ()))
+    return [entry_name(key.split()[0], backend) for key in advice]
 
 
 def backend_in(query: str) -> str | None:

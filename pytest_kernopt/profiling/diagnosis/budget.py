@@ -43,13 +43,18 @@ class Claim(NamedTuple):
     # The kind picks the advice, where a finding has several kinds.
     kind: str = "any"
     line_weight: LineWeight | None = _SAMPLES
+    # If there are any, only these lines are weighed.
+    lines: tuple[m.SourceLine, ...] = ()
 
 
 class Budget:
     """The shares of one launch's duration, and how much of them the rules have claimed."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, needed_bytes: int | None, is_whole_call: bool) -> None:
         self.launch = launch
+        # Only a session knows the bytes of the call's tensors.
+        self.needed_bytes = needed_bytes
+        self.is_whole_call = is_whole_call
         # This is the most working time that any one cause wastes.
         self.wasted = 0.0
         self.claimed = 0.0

@@ -1,21 +1,31 @@
-"""Diagnoses launches: applies the rules, ranks what they find, and adds the roofline."""
+"""Diagnoses launches: applies the rules, ranks what they find, and adds the advice."""
 
 import collections
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_kernopt.backends.nvcc.build import COPY_NAME
-from pytest_kernopt.core.records import Finding, HotLine, KernelProfile, NcuRule, Roofline
+from pytest_kernopt.core.records import (
+    CallLimit,
+    Finding,
+    HotLine,
+    KernelProfile,
+    NcuRule,
+    Roofline,
+)
 from pytest_kernopt.core.text import one_line
-from pytest_kernopt.profiling.advice.entries import changes_for
+from pytest_kernopt.profiling.advice.changes import AT_LIMIT, changes_for
+from pytest_kernopt.profiling.advice.code import Code
 from pytest_kernopt.profiling.diagnosis import limit_rules, math_rules, memory_rules, waiting_rules
-from pytest_kernopt.profiling.diagnosis.budget import LAUNCH_US, Budget, Claim, LineWeight
-from pytest_kernopt.profiling.diagnosis.limit_rules import AT_LIMIT
+from pytest_kernopt.profiling.diagnosis.budget import Budget, Claim
+from pytest_kernopt.profiling.diagnosis.call import unfused
+from pytest_kernopt.profiling.diagnosis.origin import Source, language_of_launch, with_own_lines
+from pytest_kernopt.profiling.diagnosis.roofline import roofline_of
 from pytest_kernopt.profiling.ncu import metrics as m
-from pytest_kernopt.profiling.ncu.metrics import Launch, Missing, SourceLine
-from pytest_kernopt.profiling.source_map import SourceMap
+from pytest_kernopt.profiling.ncu.metrics import Launch, Missing
 
 Rule = Callable[[Budget], Claim | None]
 
@@ -29,6 +39,7 @@ CAUSES: tuple[Rule, ...] = (
     memory_rules.local_memory,
     memory_rules.uncoalesced_access,
     memory_rules.bank_conflicts,
+    memory_rules.redundant_traffic,
     math_rules.fp64_math,
     math_rules.divergence,
     waiting_rules.barrier_stalls,
@@ -45,31 +56,19 @@ LIMITS: tuple[Rule, ...] = (
 LATENCIES: tuple[Rule, ...] = (waiting_rules.memory_latency, waiting_rules.instruction_latency)
 # This stands in for those, and has no advice of its own.
 STAND_IN: Rule = waiting_rules.latency_bound
-IDS = tuple(rule.__name__ for rule in (*CAUSES, *LIMITS, *LATENCIES))
+IDS = tuple(rule.__name__ for rule in (*CAUSES, *LIMITS, *LATENCIES, unfused))
+_LIMIT_IDS = {rule.__name__ for rule in LIMITS}
 
 # A unit is not called at its limit while the report cannot show whether these keep it busy.
 WASTED_BY = {
-    "dram_bound": ("uncoalesced_access", "local_memory"),
+    "dram_bound": ("uncoalesced_access", "local_memory", "redundant_traffic"),
     "compute_bound": ("divergence", "fp64_math", "tensor_cores_idle"),
 }
 _WORTH_TELLING, _MAJOR = 0.15, 0.25
+_WHOLE_CALL = 0.9
 _HOT_LINES, _HOT_SHARE = 3, 0.1
 _MAX_TEXT, _MAX_RULE_TEXT = 300, 2000
 FEW_ABSTAINED = 3
-
-# Each type has a name, and the number of values that one of its instructions takes.
-_TYPES = {"f": ("fp32", 1), "d": ("fp64", 1), "h": ("fp16", 2)}
-_TENSOR_RATE = re.compile(rf"({m.TENSOR_PATH})\.per_second")
-
-
-class Source(NamedTuple):
-    """The facts about a launch that come from outside its report."""
-
-    case: str | None = None
-    backend: str | None = None
-    # nvcc compiles a copy of the candidate, under another name.
-    candidate: str | None = None
-    source_map: SourceMap | None = None
 
 
 def diagnose_all(
@@ -79,23 +78,84 @@ def diagnose_all(
 ) -> list[KernelProfile]:
     """Return a profile for each launch, in order. `ranges` tells what ran in each NVTX range."""
     known = ranges or {}
-    sources = []
+    calls: dict[str | None, list[int]] = collections.defaultdict(list)
+    for index, launch in enumerate(launches):
+        names = (name for name in re.findall(r"\w+", launch.ranges) if name in known)
+        calls[next(names, None)].append(index)
+    profiles: dict[int, KernelProfile] = {}
+    for name, indices in calls.items():
+        source = Source(backend=backend) if name is None else known[name]
+        own = [launches[index] for index in indices]
+        profiles.update(zip(indices, _diagnose_call(own, source), strict=True))
+    return [profiles[index] for index in range(len(launches))]
+
+
+class _Whole(NamedTuple):
+    """What a launch's diagnosis needs to know of its whole call."""
+
+    total_ns: float
+    limit: CallLimit | None
+    # This is given only to the kernel that takes most of the call's time.
+    unfused: Claim | None
+    traits: frozenset[str]
+
+
+def _diagnose_call(launches: Sequence[Launch], source: Source) -> Iterator[KernelProfile]:
+    totals_ns: dict[str, float] = collections.defaultdict(float)
     for launch in launches:
-        names = [name for name in re.findall(r"\w+", launch.ranges) if name in known]
-        sources.append(known[names[0]] if names else Source(backend=backend))
-    totals: dict[str | None, float] = collections.defaultdict(float)
-    for launch, source in zip(launches, sources, strict=True):
-        totals[source.case] += launch.get(m.DURATION_NS) or 0
-    return [
-        _diagnose(launch, source, totals[source.case])
-        for launch, source in zip(launches, sources, strict=True)
-    ]
+        totals_ns[launch.name] += launch.get(m.DURATION_NS) or 0
+    leading = max(totals_ns, key=totals_ns.__getitem__)
+    limit = between = None
+    if source.call is not None:
+        limit, between = source.call.limit(launches), unfused(source.call, launches)
+    products = sum(launch.is_library_product for launch in launches)
+    has_softmax = any("softmax" in launch.name.lower() for launch in launches)
+    traits = frozenset(["attention"] if products > 1 and has_softmax else [])
+    for launch in launches:
+        is_told = launch.name == leading and between and between.share >= _WORTH_TELLING
+        claim = between if is_told else None
+        yield _diagnose(launch, source, _Whole(sum(totals_ns.values()), limit, claim, traits))
 
 
-def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
-    launch = with_own_lines(launch, source.source_map) if source.source_map else launch
-    backend = source.backend or _guess_backend(launch)
-    budget, abstained = Budget(launch), []
+def _diagnose(launch: Launch, source: Source, whole: _Whole) -> KernelProfile:
+    language, call = language_of_launch(launch, source), source.call
+    launch = with_own_lines(launch, language, source.source_map) if source.source_map else launch
+    duration_ns = launch.get(m.DURATION_NS)
+    share = duration_ns / whole.total_ns if duration_ns is not None and whole.total_ns > 0 else None
+    is_whole_call = (share or 0) >= _WHOLE_CALL
+    claims, abstained = _claims(Budget(launch, call.needed_bytes if call else None, is_whole_call))
+    if whole.limit is not None:
+        claims = _against_the_call(claims, abstained, whole, share or 1)
+    code = Code(launch, call.triton_code(launch) if call else None, whole.traits)
+    first = next(iter(claims), UNKNOWN)
+    return KernelProfile(
+        name=one_line(launch.name, _MAX_TEXT),
+        duration_us=None if duration_ns is None else duration_ns / 1000,
+        time_share=share,
+        bottleneck=first,
+        at_limit=bool(claims) and claims[first].kind == AT_LIMIT,
+        findings=tuple(_findings(claims, code, language, source.candidate)),
+        abstained=tuple(abstained),
+        roofline=_unbeaten(roofline_of(launch), whole.limit, share or 1),
+        case=source.case,
+        gpu=launch.gpu and one_line(launch.gpu, _MAX_TEXT),
+        backend=language,
+        is_library=launch.is_library,
+        compute_pct=launch.get(m.COMPUTE),
+        memory_pct=launch.get(m.MEMORY),
+        dram_pct=launch.get(m.DRAM),
+        occupancy_pct=launch.get(m.OCCUPANCY),
+        l2_hit_pct=launch.get(m.L2_HITS),
+        registers=launch.get(m.REGISTERS),
+        ncu_rules=_ncu_rules(launch) if len(abstained) > FEW_ABSTAINED or not claims else (),
+        call=whole.limit,
+        lacks_lines=bool(launch.opcodes) and not launch.lines,
+    )
+
+
+def _claims(budget: Budget) -> tuple[dict[str, Claim], list[str]]:
+    """Apply the rules. Return their claims, the weightiest first, and the rules that abstained."""
+    abstained = []
 
     def apply(rules: Sequence[Rule]) -> dict[str, Claim]:
         claims = {}
@@ -119,41 +179,59 @@ def _diagnose(launch: Launch, source: Source, total_ns: float) -> KernelProfile:
     # Work that has to be done comes after a major cause, however long it takes. So does a stand-in.
     ids = sorted(claims, key=lambda id: -(claims[id].share if id in causes | latencies else _MAJOR))
     for id in limits.keys() & claims.keys():
-        if claims[id].kind == AT_LIMIT and any(cause in abstained for cause in WASTED_BY[id]):
+        if claims[id].kind == AT_LIMIT and _may_be_waste(id, abstained):
             claims[id] = claims[id]._replace(kind="saturated")
-    duration_ns = launch.get(m.DURATION_NS)
-    return KernelProfile(
-        name=one_line(launch.name, _MAX_TEXT),
-        duration_us=None if duration_ns is None else duration_ns / 1000,
-        time_share=duration_ns / total_ns if duration_ns is not None and total_ns > 0 else None,
-        bottleneck=ids[0] if ids else UNKNOWN,
-        at_limit=bool(ids) and claims[ids[0]].kind == AT_LIMIT,
-        findings=tuple(_finding(id, claims[id], launch, backend, source.candidate) for id in ids),
-        abstained=tuple(abstained),
-        roofline=_roofline(launch),
-        case=source.case,
-        gpu=launch.gpu and one_line(launch.gpu, _MAX_TEXT),
-        backend=backend,
-        is_library=launch.is_library,
-        compute_pct=launch.get(m.COMPUTE),
-        memory_pct=launch.get(m.MEMORY),
-        dram_pct=launch.get(m.DRAM),
-        occupancy_pct=launch.get(m.OCCUPANCY),
-        l2_hit_pct=launch.get(m.L2_HITS),
-        registers=launch.get(m.REGISTERS),
-        ncu_rules=_ncu_rules(launch) if len(abstained) > FEW_ABSTAINED or not ids else (),
-    )
+    return {id: claims[id] for id in ids}, abstained
 
 
-def _finding(id: str, claim: Claim, launch: Launch, backend: str, candidate: str | None) -> Finding:
-    return Finding(
-        id=id,
-        time_share=round(claim.share, 3),
-        evidence=claim.evidence,
-        metrics=launch.named(*claim.metrics),
-        lines=_hot_lines(launch, claim.line_weight, candidate) if claim.line_weight else (),
-        changes=changes_for(id, claim.kind, backend) if id in IDS else (),
-    )
+def _may_be_waste(limit: str, abstained: Sequence[str]) -> bool:
+    return any(cause in abstained for cause in WASTED_BY[limit])
+
+
+def _against_the_call(
+    claims: dict[str, Claim], abstained: Sequence[str], whole: _Whole, share: float
+) -> dict[str, Claim]:
+    """Let the whole call decide whether a busy unit is the limit, and add its own finding."""
+    assert whole.limit is not None
+    weights = {}
+    for place, (id, claim) in enumerate(claims.items()):
+        if (
+            id in WASTED_BY
+            and whole.limit.is_near
+            and not place
+            and not _may_be_waste(id, abstained)
+        ):
+            return {id: claim._replace(kind=AT_LIMIT)}
+        if claim.kind == AT_LIMIT:
+            claims[id] = claim._replace(kind="tensor" if m.TENSOR in claim.metrics else "any")
+        weights[id] = 0 if id in _LIMIT_IDS else claim.share * share
+    if (between := whole.unfused) is None:
+        return claims
+    ahead = itertools.takewhile(lambda id: weights[id] > between.share, claims)
+    return {**{id: claims[id] for id in ahead}, unfused.__name__: between, **claims}
+
+
+def _unbeaten(roofline: Roofline, limit: CallLimit | None, share: float) -> Roofline:
+    """Take away a kernel's bound if the reference or an earlier iteration has done better."""
+    if limit is None or limit.beaten_at_us is None or not roofline.max_speedup:
+        return roofline
+    least_us = limit.time_us * (1 - share + share / roofline.max_speedup)
+    return roofline.replace(max_speedup=None) if limit.beaten_at_us < least_us else roofline
+
+
+def _findings(
+    claims: Mapping[str, Claim], code: Code, language: str, candidate: str | None
+) -> Iterator[Finding]:
+    launch = code.launch
+    for id, claim in claims.items():
+        yield Finding(
+            id=id,
+            time_share=round(claim.share, 3),
+            evidence=claim.evidence,
+            metrics=launch.named(*claim.metrics),
+            lines=_hot_lines(launch, claim, candidate),
+            changes=changes_for(id, claim.kind, language, code) if id in IDS else (),
+        )
 
 
 def _ncu_rules(launch: Launch) -> tuple[NcuRule, ...]:
@@ -165,8 +243,11 @@ def _ncu_rules(launch: Launch) -> tuple[NcuRule, ...]:
     return tuple(first.values())
 
 
-def _hot_lines(launch: Launch, weigh: LineWeight, candidate: str | None) -> tuple[HotLine, ...]:
-    weighed = [(weight, line) for line in launch.lines if (weight := weigh(line.counts)) > 0]
+def _hot_lines(launch: Launch, claim: Claim, candidate: str | None) -> tuple[HotLine, ...]:
+    if (weigh := claim.line_weight) is None:
+        return ()
+    lines = claim.lines or launch.lines
+    weighed = [(weight, line) for line in lines if (weight := weigh(line.counts)) > 0]
     total = sum(weight for weight, _ in weighed)
 
     def path(text: str) -> str:
@@ -184,91 +265,3 @@ def _hot_lines(launch: Launch, weigh: LineWeight, candidate: str | None) -> tupl
         for weight, line in sorted(weighed, key=lambda pair: -pair[0])[:_HOT_LINES]
         if weight >= _HOT_SHARE * total
     )
-
-
-def _guess_backend(launch: Launch) -> str:
-    """Return what the kernel was written in, as far as its report shows."""
-    files = " ".join({line.file for line in launch.lines})
-    if re.search(r"\.py\b", files):
-        return "triton"
-    if re.search(r"\b(cutlass|cute)(::|/)", f"{launch.signature} {files}"):
-        return "cutlass"
-    # An export has no source. Triton's kernels have C names, so no list of parameters.
-    is_from_python = re.match("python|pytest", launch.process) and "(" not in launch.signature
-    return "triton" if is_from_python and not launch.is_library else "cuda"
-
-
-def with_own_lines(launch: Launch, source_map: SourceMap) -> Launch:
-    """Return the launch with its source lines moved to the candidate's own files."""
-    own = source_map.own_files(launch.name, [(line.file, line.line) for line in launch.lines])
-
-    def moved(line: SourceLine) -> SourceLine:
-        if line.file in own:
-            file = own[line.file]
-            return line.replace(file=str(file), text=source_map.text_at(file, line.line))
-        file_near, _, number = (line.near or "").rpartition(":")
-        return line.replace(near=f"{own[file_near]}:{number}") if file_near in own else line
-
-    return launch.replace(lines=tuple(map(moved, launch.lines)))
-
-
-class _Rate(NamedTuple):
-    name: str
-    achieved: float
-    peak: float
-
-
-def _roofline(launch: Launch) -> Roofline:
-    """Return the launch's bandwidth and arithmetic, with the peaks that its report gives."""
-    # The clock and the bus that a GPU reports do not give the peak of the host's memory.
-    peak = None if launch.shares_host_memory else _peak_bytes_per_s(launch)
-    bytes_per_s = launch.get(m.DRAM_BYTES_PER_S)
-    rates = [*_plain_rates(launch), *_tensor_rates(launch)]
-    rate = max(rates, key=lambda rate: rate.achieved / rate.peak, default=None)
-    tensor = max(launch.get(m.TENSOR_PRODUCTS) or 0, launch.get(m.TCGEN05) or 0) / 100
-    is_on_tensor_cores = rate and tensor > 2 * rate.achieved / rate.peak + 0.05
-    if is_on_tensor_cores or "fp32" not in {rate.name for rate in rates}:
-        rate = None  # This report does not count the arithmetic that matters.
-    max_speedup, pipe = None, launch.busiest_pipe
-    if bytes_per_s is not None and peak and pipe and (duration_ns := launch.get(m.DURATION_NS)):
-        shares = (bytes_per_s / peak, tensor, pipe.busy, 1000 * LAUNCH_US / duration_ns)
-        max_speedup = 1 / min(1.0, max(*shares, rate.achieved / rate.peak if rate else 0))
-    return Roofline(
-        bytes_per_s=bytes_per_s,
-        peak_bytes_per_s=peak,
-        flops_per_s=rate.achieved if rate else None,
-        peak_flops_per_s=rate.peak if rate else None,
-        arithmetic=rate.name if rate else None,
-        max_speedup=max_speedup,
-    )
-
-
-def _peak_bytes_per_s(launch: Launch) -> float | None:
-    with contextlib.suppress(Missing):
-        return launch[m.DRAM_BYTES_PER_CYCLE] * launch[m.DRAM_HZ] or None
-    with contextlib.suppress(Missing):  # Two transfers a cycle.
-        return 2 * 1000 * launch[m.DRAM_KHZ] * launch[m.DRAM_BUS_BITS] / 8 or None
-    return None
-
-
-def _plain_rates(launch: Launch) -> Iterator[_Rate]:
-    for kind, (name, width) in _TYPES.items():
-        with contextlib.suppress(Missing):
-            add, mul, fma = (launch.per_cycle(kind + op) for op in ("add", "mul", "fma"))
-            hertz = width * launch[m.SM_HZ]
-            peak = 2 * launch[m.PEAK_FMAS[kind]] * hertz
-            # Compilers load constants with half-precision FMAs, which are no arithmetic.
-            if peak > 0 and (kind != "h" or 2 * fma * hertz > 0.02 * peak):
-                yield _Rate(name, (add + mul + 2 * fma) * hertz, peak)
-
-
-def _tensor_rates(launch: Launch) -> Iterator[_Rate]:
-    """Yield the rate of each path through the tensor cores.
-
-    Some paths' peaks assume sparse operands. The busiest path is the one that was used.
-    """
-    for name, achieved in launch.values.items():
-        if path := _TENSOR_RATE.fullmatch(name):
-            percent = launch.values.get(f"{path[1]}.pct_of_peak_sustained_elapsed")
-            if achieved > 0 and percent and percent > 0:
-                yield _Rate(f"{path[2]} tensor cores", achieved, 100 * achieved / percent)

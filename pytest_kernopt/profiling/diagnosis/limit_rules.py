@@ -1,5 +1,6 @@
 """The rules that name the unit which limits a kernel with useful work."""
 
+from pytest_kernopt.profiling.advice.changes import AT_LIMIT
 from pytest_kernopt.profiling.diagnosis.budget import (
     ATTAINABLE,
     MATH_UNITS,
@@ -11,8 +12,6 @@ from pytest_kernopt.profiling.diagnosis.budget import (
 )
 from pytest_kernopt.profiling.diagnosis.waiting_rules import CLEAR_LOAD, TENSOR_KERNEL
 from pytest_kernopt.profiling.ncu import metrics as m
-
-AT_LIMIT = "at_limit"
 
 # These are parts of a unit's peak, while the kernel is under way.
 _BOTTLENECK_LOAD, _LIMIT_LOAD = 0.52, 0.8

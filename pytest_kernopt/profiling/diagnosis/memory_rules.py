@@ -1,13 +1,21 @@
 """The rules for causes that waste the memory system's work."""
 
+import re
+
 from pytest_kernopt.profiling.diagnosis.budget import Budget, Claim, counted, ratio
 from pytest_kernopt.profiling.ncu import metrics as m
 
-_SECTOR_BYTES = 32
 # An L2 slice takes up to this many cycles for each atomic on one address.
 _CYCLES_PER_ATOMIC = 3
 # Below this load on the memory system, a wait is its latency and not a queue.
 _LOADED = 0.5
+# These find the array that a line reads, in Triton's spelling and in any other language's.
+_LOADED_IN_TRITON = re.compile(r"load\(\s*\(?(\w+)")
+_INDEXED = re.compile(r"(\w+)\s*\[")
+_ASSIGNED = re.compile(r"\b\w+\s*\[[^=]*\]\s*=(?!=)")
+# A line that loads less than this part of the most is no pass over the input.
+_A_PASS = 0.25
+_ATOMICS_PCT = 1
 
 
 def local_memory(budget: Budget) -> Claim:
@@ -24,7 +32,8 @@ def local_memory(budget: Budget) -> Claim:
     return Claim(
         budget.claim(waste, budget.waiting * budget.stalled(*m.MEMORY_STALLS) * part),
         f"spills or an indexed array make {part:.0%} of its memory traffic "
-        f"({local * _SECTOR_BYTES / 1e6:,.1f} MB), at {launch[m.REGISTERS]:.0f} registers a thread",
+        f"({local * m.SECTOR_BYTES / 1e6:,.1f} MB), "
+        f"at {launch[m.REGISTERS]:.0f} registers a thread",
         (m.LOCAL_LOAD_SECTORS, m.LOCAL_STORE_SECTORS, m.GLOBAL_SECTORS, m.REGISTERS),
         line_weight=counted("local"),
     )
@@ -47,8 +56,67 @@ def uncoalesced_access(budget: Budget) -> Claim:
         f"its global loads and stores touch {sectors / max(ideal, 1):.1f} times the 32-byte "
         "sectors that they need, as a warp's threads do not access neighbouring addresses",
         (m.GLOBAL_SECTORS, m.IDEAL_GLOBAL_SECTORS, m.L2, m.DRAM),
-        line_weight=counted("sectors", less="ideal_sectors"),
+        "one_side" if _is_one_side_strided(launch) else "any",
+        counted("sectors", less="ideal_sectors"),
     )
+
+
+def _is_one_side_strided(launch: m.Launch) -> bool:
+    """Return whether it moves as much in as out, and only one of the two is strided."""
+
+    def total(what: str) -> float:
+        return sum(line.counts.get(what, 0) for line in launch.lines)
+
+    loaded, ideal = total("loaded_sectors"), total("ideal_loaded_sectors")
+    stored, ideally_stored = total("sectors") - loaded, total("ideal_sectors") - ideal
+    is_even = ideal / 2 < ideally_stored < 2 * ideal
+    return is_even and (loaded > 1.5 * ideal) != (stored > 1.5 * ideally_stored)
+
+
+def redundant_traffic(budget: Budget) -> Claim | None:
+    launch = budget.launch
+    if not budget.needed_bytes or launch.is_library or launch[m.L2_ATOMICS] > _ATOMICS_PCT:
+        return None
+    is_product = (launch.get(m.TENSOR_PRODUCTS) or 0) > _ATOMICS_PCT
+    again = () if is_product else _lines_that_read_again(launch)
+    # Strides and spills have findings of their own, so only what the code asks for counts here.
+    asked, needed = launch[m.IDEAL_GLOBAL_SECTORS], budget.needed_bytes / m.SECTOR_BYTES
+    if not budget.is_whole_call:  # Its tensors may be the call's intermediates.
+        needed = asked - sum(line.counts["ideal_loaded_sectors"] for line in again)
+    in_l2 = 0.0 if is_product else _excess_part(needed, min(asked, launch[m.L2_SECTORS]))
+    in_dram = min(_excess_part(needed, asked), _excess_in_dram(launch, needed))
+    if is_product and budget.is_whole_call:  # What TMA copies is not among the sectors asked for.
+        in_dram = _excess_in_dram(launch, needed)
+    waits = budget.waiting * budget.stalled(*m.MEMORY_STALLS) * in_l2 if again else 0
+    if in_dram >= in_l2 / 2 and in_dram:
+        place, moved = "DRAM", launch.dram_sectors
+    else:
+        place, moved = "L2", launch[m.L2_SECTORS]
+    return Claim(
+        budget.claim({"dram": in_dram, "l2": in_l2, "l1": in_l2 if again else 0}, waits),
+        f"it moves {moved * m.SECTOR_BYTES / 1e6:,.0f} MB through {place} and needs "
+        f"{needed * m.SECTOR_BYTES / 1e6:,.0f} MB, as it reads values again",
+        (m.DRAM_READ_SECTORS, m.DRAM_WRITE_SECTORS, m.L2_SECTORS, m.IDEAL_GLOBAL_SECTORS),
+        "passes" if again else "product" if is_product else "any",
+        counted("ideal_loaded_sectors"),
+        again,
+    )
+
+
+def _lines_that_read_again(launch: m.Launch) -> tuple[m.SourceLine, ...]:
+    """Return the lines that make a pass over an array which an earlier line has read."""
+    sectors = counted("ideal_loaded_sectors")
+    most = max((sectors(line.counts) for line in launch.lines), default=0)
+    read: set[str] = set()
+    again = []
+    for line in sorted(launch.lines, key=lambda line: (line.file, line.line)):
+        if line.text and sectors(line.counts) > _A_PASS * most:
+            code = _ASSIGNED.sub("", line.text)
+            arrays = {*(_LOADED_IN_TRITON.findall(code) or _INDEXED.findall(code))}
+            if arrays & read:
+                again.append(line)
+            read |= arrays
+    return tuple(again)
 
 
 def bank_conflicts(budget: Budget) -> Claim:
@@ -95,7 +163,8 @@ def atomic_contention(budget: Budget) -> Claim:
             else f"global atomics keep L2's atomic units {l2_atomics:.0%} busy"
         )
         metrics = (m.L2_ATOMICS, m.BUSIEST_SLICE_SECTORS, m.MEAN_SLICE_SECTORS)
-    return Claim(min(1.0, in_l2 + in_shared), evidence, metrics, line_weight=counted("atomic"))
+    kind = "shared" if in_shared > in_l2 else "any"
+    return Claim(min(1.0, in_l2 + in_shared), evidence, metrics, kind, counted("atomic"))
 
 
 def _hottest_slice(launch: m.Launch) -> float:

@@ -1,10 +1,11 @@
 """Writes a diagnosis as text, which is the same in the terminal and in a run's files."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PureWindowsPath
 
-from pytest_kernopt.core.records import Finding, KernelProfile
+from pytest_kernopt.backends.languages import languages
+from pytest_kernopt.core.records import CallLimit, Change, Finding, KernelProfile
 from pytest_kernopt.core.text import align, format_rate, format_us, short
 from pytest_kernopt.profiling.diagnosis import comparison
 from pytest_kernopt.profiling.diagnosis.diagnose import FEW_ABSTAINED, WASTED_BY
@@ -15,16 +16,27 @@ _SOURCE_WIDTH, _RULE_WIDTH = 70, 320
 _CHANGE_THE_ROOFLINE = {cause for causes in WASTED_BY.values() for cause in causes}
 
 
-def describe(kernels: Sequence[KernelProfile], whole: bool = False) -> list[str]:
+def describe(
+    kernels: Sequence[KernelProfile], whole: bool = False, advises: bool = True
+) -> list[str]:
     """List each case's kernels, longest first, and diagnose those that take the time.
 
-    With `whole`, every kernel and finding is shown, with ncu's metrics.
+    With `whole`, every kernel and finding is shown, with ncu's metrics. A kernel's advice is given
+    once, however many of its findings and cases call for it.
     """
     lines: list[str] = []
     cases = dict.fromkeys(kernel.case for kernel in kernels)
+    advised: set[tuple[str, Change]] = set()
+    if not advises:
+        advised = {
+            (one.name, change)
+            for one in kernels
+            for each in one.findings
+            for change in each.changes
+        }
     for case in cases:
         groups = comparison.longest_first(kernel for kernel in kernels if kernel.case == case)
-        body = _case(groups, whole)
+        body = _case(groups, whole, advised)
         if case is None and len(cases) == 1:
             return body
         lines += [case or "outside any case", *(f"  {line}".rstrip() for line in body)]
@@ -41,16 +53,32 @@ def describe_comparison(report: comparison.ReportChange) -> list[str]:
     return lines + [f"note: {note}" for note in notes]
 
 
-def _case(groups: list[comparison.Group], whole: bool) -> list[str]:
+def _case(
+    groups: list[comparison.Group], whole: bool, advised: set[tuple[str, Change]]
+) -> list[str]:
     shown = groups if whole else groups[:_ROWS]
     header = ["time", "share", "compute", "memory", "DRAM", "L2 hits", "occupancy", "regs"]
     lines = align([["kernel", *header, "bottleneck"], *map(_row, shown)])
     if hidden := len(groups) - len(shown):
         lines.append(f"and {hidden} shorter")
+    if call := groups[0].longest.call:
+        lines.append(_call(call))
     major = [group for group in groups[1:_DIAGNOSED] if (group.time_share or 0) >= _MINOR_SHARE]
     for group in groups if whole else [groups[0], *major]:
-        lines += ["", *_diagnosis(group.longest, whole)]
+        lines += ["", *_diagnosis(group.longest, whole, advised)]
     return lines
+
+
+def _call(call: CallLimit) -> str:
+    line = f"the call takes {format_us(call.time_us)}"
+    if call.least_us is not None:
+        line += (
+            f"; its {call.needed_bytes / 1e6:,.1f} MB of tensors and its arithmetic need at least "
+            f"{format_us(call.least_us)}"
+        )
+    if call.beaten_at_us is not None:
+        line += f"; {call.beaten_by} takes {format_us(call.beaten_at_us)}"
+    return line
 
 
 def _row(group: comparison.Group) -> list[str]:
@@ -72,8 +100,21 @@ def _row(group: comparison.Group) -> list[str]:
     ]
 
 
-def _diagnosis(kernel: KernelProfile, whole: bool) -> list[str]:
-    findings = kernel.findings if whole else kernel.findings[:FINDINGS_SHOWN]
+def _new_advice(
+    name: str, findings: Sequence[Finding], advised: set[tuple[str, Change]]
+) -> Iterator[Finding]:
+    """Yield the findings without the advice that was given, or whose tag an earlier one has."""
+    tags: set[str] = set()
+    for finding in findings:
+        new = [one for one in finding.changes if one.tag not in tags and (name, one) not in advised]
+        tags.update(change.tag for change in finding.changes)
+        advised.update((name, change) for change in new)
+        yield finding.replace(changes=tuple(new))
+
+
+def _diagnosis(kernel: KernelProfile, whole: bool, advised: set[tuple[str, Change]]) -> list[str]:
+    shown = kernel.findings if whole else kernel.findings[:FINDINGS_SHOWN]
+    findings = list(_new_advice(kernel.name, shown, advised))
     lines = []
     for number, finding in enumerate(findings, 1):
         first, *rest = _finding(finding, whole)
@@ -81,8 +122,9 @@ def _diagnosis(kernel: KernelProfile, whole: bool) -> list[str]:
     if not findings and not kernel.abstained:
         lines.append("no unit is busy, and no one cause stands out; see ncu's source page")
     lines += _roofline(kernel)
-    if kernel.is_library:
-        lines.append("it is a library's kernel: change the call, or fuse its work into your own")
+    language = languages().get(kernel.backend)
+    if kernel.lacks_lines and not kernel.is_library and language and language.how_to_get_lines:
+        lines.append(f"the report has no source lines; {language.how_to_get_lines}")
     if kernel.abstained:
         lines.append(_what_is_lacking(kernel, whole))
     for rule in kernel.ncu_rules if whole else kernel.ncu_rules[:FINDINGS_SHOWN]:
@@ -90,9 +132,11 @@ def _diagnosis(kernel: KernelProfile, whole: bool) -> list[str]:
         said = rule.text if whole else textwrap.shorten(rule.text, _RULE_WIDTH, placeholder=" ...")
         lines.append(f"ncu's own rule {rule.name}{estimate}: {said}")
     changes = [change for finding in findings for change in finding.changes]
-    if entries := dict.fromkeys(change.entry for change in changes):
+    if entries := dict.fromkeys(change.entry for change in changes if change.entry):
         lines.append(f"examples and risks: kernopt docs {', '.join(entries)}")
     limit = ", at the hardware's limit" if kernel.at_limit else ""
+    if kernel.at_limit and kernel.call is None:
+        limit += ", if all of its bytes and arithmetic are needed"
     return [f"{short(kernel.name)}: {kernel.bottleneck}{limit}", *(f"  {line}" for line in lines)]
 
 
@@ -127,7 +171,7 @@ def _roofline(kernel: KernelProfile) -> list[str]:
     if roofline.flops_per_s and roofline.peak_flops_per_s:
         rate = format_rate(roofline.flops_per_s, roofline.peak_flops_per_s, "FLOP/s")
         parts.append(f"{rate} in {roofline.arithmetic}")
-    if roofline.max_speedup:
+    if roofline.max_speedup and kernel.call is None:  # Otherwise the call's own line says more.
         parts.append(
             f"at most {roofline.max_speedup:,.1f}x faster with the same bytes and arithmetic"
         )

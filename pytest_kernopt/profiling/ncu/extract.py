@@ -31,20 +31,27 @@ _OPCODES = {
     "fp64": re.compile(r"\bD(ADD|MUL|FMA|SETP)\b|\.F64\b"),
     "fma": re.compile(r"\b(FFMA|HFMA2)\b"),
 }
+_OPCODE = re.compile(r"\s*(?:@\S+\s+)?([A-Z][\w.]*)")
+_LOAD = re.compile(r"\bLD(G|GSTS)?\b")
+_LOADED = {"sectors": "loaded_sectors", "ideal_sectors": "ideal_loaded_sectors"}
 _INSTRUCTION_BYTES = 16
 # These are ncu's numbers for an optimisation and a warning, and for a whole kernel's estimate.
 _ADVISING, _GLOBAL = (2, 3), 2
 # A link's text comes first if it leads to the web, and else last.
 _LINK = re.compile(r"@url:([^:@]*):[^@]*@|@(?:section|sass|source):[^@]*:([^:@]*)@")
-_NOT_THE_USERS = re.compile(r"/triton/language/|(?i:cuda)\S*/include/(crt/)?[^/]+$")
+_NOT_THE_USERS = re.compile(
+    r"/triton/(experimental/gluon/)?language/|/torch/_inductor/runtime/|(?i:cuda)\S*/include/(crt/)?[^/]+$"
+)
 
 Place = tuple[str, int]
+Count = tuple[str, int, float]
 
 
 def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
     names = filter(wanted.fullmatch, action.metric_names())
     values = {name: action.metric_by_name(name).value() for name in names}
     gpu = action.metric_by_name("device__attribute_display_name")
+    counted = list(_instruction_counts(action))
     nvtx = action.nvtx_state()
     domains = [nvtx.domain_by_id(id) for id in nvtx.domains()] if nvtx is not None else []
     return {
@@ -57,7 +64,8 @@ def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
         "gpu": None if gpu is None else gpu.as_string(),
         "signature": action.name(action.NameBase_DEMANGLED),
         "ranges": " ".join(name for domain in domains for name in domain.start_end_ranges()),
-        "lines": _lines(action),
+        "lines": _lines(action, counted),
+        "opcodes": _opcodes(action, counted),
         "rules": list(_rules(action)),
     }
 
@@ -75,8 +83,15 @@ def _rules(action: Any) -> Iterator[dict[str, Any]]:
             }
 
 
-def _lines(action: Any) -> list[dict[str, Any]]:
-    counted = list(_instruction_counts(action))
+def _opcodes(action: Any, counted: list[Count]) -> dict[str, float]:
+    opcodes: dict[str, float] = collections.defaultdict(float)
+    for what, address, count in counted:
+        if what == "instructions" and (found := _OPCODE.match(action.sass_by_pc(address))):
+            opcodes[found[1]] += count
+    return opcodes
+
+
+def _lines(action: Any, counted: list[Count]) -> list[dict[str, Any]]:
     addresses = {address for _, address, _ in counted}
     infos = {address: action.source_info(address) for address in addresses}
     places = {at: (info.file_name(), info.line()) for at, info in infos.items() if info is not None}
@@ -113,7 +128,7 @@ def near_own_lines(places: dict[int, Place]) -> dict[int, Place]:
     return near
 
 
-def _instruction_counts(action: Any) -> Iterator[tuple[str, int, float]]:
+def _instruction_counts(action: Any) -> Iterator[Count]:
     """Yield what was counted, the instruction's address and the count."""
     for what, name in _PER_INSTRUCTION.items():
         metric = action.metric_by_name(name)
@@ -128,6 +143,8 @@ def _instruction_counts(action: Any) -> Iterator[tuple[str, int, float]]:
                 # A warp at a barrier is sampled at the instruction that follows it.
                 address -= _INSTRUCTION_BYTES
             yield what, address, count
+            if what in _LOADED and _LOAD.search(action.sass_by_pc(address)):
+                yield _LOADED[what], address, count
             if what == "instructions":
                 code = action.sass_by_pc(address)
                 for kind, opcode in _OPCODES.items():

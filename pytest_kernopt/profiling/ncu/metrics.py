@@ -6,11 +6,14 @@ Each metric lists the names that it has in the known versions of ncu and GPUs, b
 import re
 from typing import NamedTuple
 
+import msgspec
+
 from pytest_kernopt.core.records import NcuRule, Record
 
 Metric = tuple[str, ...]
 
 MAX_LAUNCHES = 5000
+SECTOR_BYTES = 32
 
 _PEAK = ".avg.pct_of_peak_sustained_elapsed"
 NAMES: list[str] = []
@@ -31,6 +34,8 @@ CYCLES = _metric("gpc__cycles_elapsed.max", "sm__cycles_elapsed.max")
 SM_CYCLES = _metric("sm__cycles_active.avg")
 BUSIEST_SM_CYCLES = _metric("sm__cycles_active.max")
 SMS = _metric("launch__sm_count", "device__attribute_multiprocessor_count")
+ARCHITECTURE = _metric("device__attribute_compute_capability_major")
+MOST_SHARED_BYTES = _metric("device__attribute_max_shared_memory_per_block_optin")
 
 COMPUTE = _busy("sm__throughput")
 MEMORY = _busy("gpu__compute_memory_throughput")
@@ -199,6 +204,8 @@ class Launch(Record, frozen=True):
     ranges: str = ""
     lines: tuple[SourceLine, ...] = ()
     rules: tuple[NcuRule, ...] = ()
+    # This says how often its warps ran each kind of instruction, such as "LDG.E.128".
+    opcodes: dict[str, float] = msgspec.field(default_factory=dict)
 
     def __getitem__(self, metric: Metric) -> float:
         if (value := self.get(metric)) is None:

@@ -94,9 +94,11 @@ def nearest_runs_folders() -> list[Path]:
     return [folder / RUNS for folder in (here, *here.parents) if (folder / RUNS).is_dir()]
 
 
-def newest_run_here() -> Path | None:
-    """Return the newest run of the nearest folder of runs that has one."""
-    return next((run for root in nearest_runs_folders() for run in runs_newest_first(root)), None)
+def run_here() -> Path | None:
+    """Return the run that holds the current folder, or else the newest run nearby."""
+    around = (one for one in (Path.cwd(), *Path.cwd().parents) if os.path.exists(one / MANIFEST))
+    nearby = (run for root in nearest_runs_folders() for run in runs_newest_first(root))
+    return next(around, None) or next(nearby, None)
 
 
 def create_run(root: Path) -> Path:

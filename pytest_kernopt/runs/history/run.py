@@ -1,5 +1,6 @@
 """Finds the run that a session belongs to, records its evaluation there, and words the result."""
 
+import contextlib
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -109,6 +110,19 @@ class Run:
             path = run.folder / other.kernel_path
             versions.append(OtherVersion(other.iteration, path, other.source_hash, build, choices))
         return versions
+
+    def earlier_times_us(self) -> dict[str, dict[str, float]]:
+        """Return the times of the other iterations that passed, by case and then by their names."""
+        times: dict[str, dict[str, float]] = {}
+        run, same = self._before, self._same_source(self._before)
+        for other in run.iterations:
+            if other is not same and other.strategy.outcome != "rejected":
+                with contextlib.suppress(SetupError):  # Its files may have been cleared away.
+                    for label, timing in run.evaluation(other).timings().items():
+                        times.setdefault(label, {})[f"iteration {other.iteration}"] = (
+                            timing.median_us
+                        )
+        return times
 
     def variation_outcomes(self) -> dict[str, dict[str, dict[str, str]]] | None:
         """Return how the baseline did on the variations, or None if the candidate is that."""
@@ -329,10 +343,12 @@ def _evidence(run: StoredRun, iteration: Iteration) -> Evidence:
     )
 
 
-def announce(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
+def announce(
+    recorded: Recorded, show: Callable[[Path], str], has_diagnosis: bool = False
+) -> list[str]:
     """Return the lines that end a session: verdict, speedup, bottleneck, and what to try next.
 
-    `show` formats a path for the user.
+    `show` formats a path for the user. If the summary `has_diagnosis`, that is not said again.
     """
     run, iteration = recorded.run, recorded.iteration
     lines = list(recorded.warnings)
@@ -351,13 +367,17 @@ def announce(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
             "note: with no tags the memory learns nothing. Run this version again with "
             f"--kernopt-tags=IDEA, and next time fill in the proposal's {records.TAGS_HEADING}"
         )
-    lines += wording.verdict_lines(iteration) + wording.best_lines(run) + _advice(recorded, show)
+    lines += (
+        wording.verdict_lines(iteration)
+        + wording.best_lines(run)
+        + _advice(recorded, show, has_diagnosis)
+    )
     if (limit := run.manifest.max_iterations) is not None and len(run.iterations) >= limit:
         return [*lines, f"the run is complete: {show(run.folder / layout.FINAL_SUMMARY)}"]
     return [*lines, f"plan the next version in {show(run.next_proposal)}"]
 
 
-def _advice(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
+def _advice(recorded: Recorded, show: Callable[[Path], str], has_diagnosis: bool) -> list[str]:
     run, iteration, leader = recorded.run, recorded.iteration, recorded.run.leader
     steps = []
     if iteration.strategy.outcome == "rejected":
@@ -374,7 +394,12 @@ def _advice(recorded: Recorded, show: Callable[[Path], str]) -> list[str]:
     if (bottleneck := wording.bottleneck(evaluation.profile)) is None:
         remedy = "add --ncu" if evaluation.device.kind == "cuda" else "that takes a GPU and --ncu"
         return [*lines, f"bottleneck{whose}: not profiled; {remedy}"]
+    changes = wording.open_changes(evaluation.profile, recorded.blocked)
+    if has_diagnosis and leader == iteration:
+        first = wording.open_changes(evaluation.profile, ())[:1]
+        if first != changes[:1]:
+            instead = f"; try [{changes[0].tag}]" if changes else ""
+            lines.append(f"note: the memory blocks [{first[0].tag}]{instead}")
+        return lines
     lines.append(f"bottleneck{whose}: {bottleneck}")
-    if changes := wording.open_changes(evaluation.profile, recorded.blocked):
-        lines.append(f"try [{changes[0].tag}]: {changes[0].text}")
-    return lines
+    return lines + [f"try [{change.tag}]: {change.text}" for change in changes[:1]]

@@ -37,12 +37,16 @@ def iteration_summary(iteration: Iteration, evaluation: Evaluation) -> str:
     return document(f"# Iteration {iteration.iteration}", *_iteration_blocks(iteration, evaluation))
 
 
-def _iteration_blocks(iteration: Iteration, evaluation: Evaluation) -> list[str]:
-    parts = sections(iteration, evaluation).items()
+def _iteration_blocks(
+    iteration: Iteration, evaluation: Evaluation, advises: bool = True
+) -> list[str]:
+    parts = sections(iteration, evaluation, advises).items()
     return [text for heading, lines in parts for text in section(heading, lines)]
 
 
-def sections(iteration: Iteration, evaluation: Evaluation) -> dict[str, list[str]]:
+def sections(
+    iteration: Iteration, evaluation: Evaluation, advises: bool = True
+) -> dict[str, list[str]]:
     """Return what is shown of an iteration, as lines of plain text by their heading."""
     tests = evaluation.tests
     overview = [
@@ -67,7 +71,7 @@ def sections(iteration: Iteration, evaluation: Evaluation) -> dict[str, list[str
         "Build": tables.build_table(tests),
         "Times": tables.timing_table(tests).lines(),
         **speedups,
-        "Diagnosis": describe(evaluation.profile),
+        "Diagnosis": describe(evaluation.profile, advises=advises),
         "Launches": [] if evaluation.profile else tables.footprint_table(tests),
     }
 
@@ -193,7 +197,8 @@ def write_proposal(path: Path, run: StoredRun, lessons: Lessons, blocked: Collec
 
 def _proposal_evidence(run: StoredRun, lessons: Lessons, blocked: Collection[Tags]) -> list[str]:
     last, leader = run.iterations[-1], run.leader
-    blocks = _iteration_blocks(last, run.evaluation(last))
+    # Advice is for the version to start from.
+    blocks = _iteration_blocks(last, run.evaluation(last), advises=leader in (None, last))
     profile = run.evaluation(leader or last).profile
     if leader is not None and leader != last:
         start = f"Start from iteration {leader.iteration}, {code(f'../{leader.kernel_path}')}."
@@ -201,11 +206,7 @@ def _proposal_evidence(run: StoredRun, lessons: Lessons, blocked: Collection[Tag
         blocks += section(f"Diagnosis of iteration {leader.iteration}", describe(profile))
     names = dict.fromkeys(change.entry for change in wording.open_changes(profile, blocked))
     entries = [all_entries()[name] for name in names if name in all_entries()][:_ENTRIES_SHOWN]
-    advice = bullets(
-        f"**{entry.title}** (tag `{entry.tag}`). {entry.applies} "
-        f"Example and risks: `kernopt docs {entry.name}`. <{entry.url}>"
-        for entry in entries
-    )
+    advice = bullets(f"`{entry.name}`: <{entry.url}>" for entry in entries)
     remedy = "Run with `--ncu`, or search with `kernopt docs WORDS`."
     blocks += ["## Knowledge base", advice or f"No profile points to an entry. {remedy}"]
     blocks += ["## This run", _iterations_table(run.iterations[-_ITERATIONS_SHOWN:])]

@@ -1,0 +1,1 @@
+benchmarks: [{size: 16777216}]
