@@ -1,0 +1,4 @@
+tests:
+  - {n: 5008}
+benchmarks:
+  - {n: 67108864}

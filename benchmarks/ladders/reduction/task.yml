@@ -1,0 +1,4 @@
+tests:
+  - {n: 5004}
+benchmarks:
+  - {n: 67108864}

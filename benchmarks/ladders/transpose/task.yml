@@ -1,0 +1,4 @@
+tests:
+  - {n: 192}
+benchmarks:
+  - {n: 6144}
