@@ -51,6 +51,10 @@ class DeviceLock:
     def is_shared(self) -> bool:
         return self._mode == fcntl.LOCK_SH
 
+    @property
+    def is_held(self) -> bool:
+        return self._mode != fcntl.LOCK_UN
+
     def shared(self) -> contextlib.AbstractContextManager[None]:
         return self._holding(fcntl.LOCK_SH)
 

@@ -12,6 +12,7 @@ from pytest_kernopt.backends.device import is_capturing, still_works
 from pytest_kernopt.backends.lock import Waiting, lock_of
 from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.backends.torch import memory
+from pytest_kernopt.backends.torch.autograd import is_in_backward_pass
 from pytest_kernopt.core.records import Device
 
 # A test that takes more than this part of a GPU's memory does not run beside others.
@@ -62,8 +63,10 @@ class DeviceAccess:
             yield
             return
         self._finish_work()
+        # If the lock is released already, the controller may be holding it for this process.
+        was_compiling = self._is_compiling
+        self._is_compiling |= self.lock.is_held
         with self.lock.released():
-            was_compiling, self._is_compiling = self._is_compiling, True
             try:
                 yield
             finally:
@@ -72,7 +75,9 @@ class DeviceAccess:
     def keep_alone(self) -> None:
         """Hold a GPU alone for the rest of the test, or of the compile that is under way."""
         is_ours = self.lock.is_shared or self._is_compiling
-        if is_ours and self._device.kind == "cuda" and self._may_switch():
+        # The test's thread waits while autograd's runs a backward pass.
+        may_switch = self._may_switch() or (is_in_backward_pass() and not is_capturing())
+        if is_ours and self._device.kind == "cuda" and may_switch:
             self._finish_work()
             self.lock.keep_alone()
 

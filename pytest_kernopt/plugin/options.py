@@ -215,11 +215,14 @@ def spelled_out(args: Sequence[str], config: pytest.Config, parser: pytest.Parse
     return [*(ours.get(name, name) + equals + value for name, equals, value in split), *args[end:]]
 
 
-def _words_of(arg: str) -> list[str]:
+def _words_of(arg: str, within: tuple[Path, ...] = ()) -> list[str]:
     """Return the arguments in the file that `@FILE` names. argparse would read it too late."""
     if arg[:1] != "@" or not os.path.isfile(arg[1:]):
         return [arg]
-    return [word for line in Path(arg[1:]).read_text().splitlines() for word in _words_of(line)]
+    if (path := Path(arg[1:]).resolve()) in within:
+        raise pytest.UsageError(f"the argument file {path} names itself. Take {arg} out.")
+    lines = path.read_text().splitlines()
+    return [word for line in lines for word in _words_of(line, (*within, path))]
 
 
 def spelling(config: pytest.Config, full: str) -> str:

@@ -76,6 +76,7 @@ def test_private_attributes_are_still_there(request, unused):
     assert "pytest_benchmark" in {name.partition(".")[0] for name in marked}
     assert not [name for name in marked if name.startswith("pytest_kernopt")]
     assert torch.zeros(1).zero_()._version == 1
+    assert torch._C._current_graph_task_id() == -1
     session = request.config._benchmarksession
     names = {"benchmarks", "options", "logger", "skip", "only", "disabled", "compared_mapping"}
     assert names | {"json", "save", "autosave"} <= vars(session).keys()

@@ -68,6 +68,12 @@ def test_the_gpu_is_held_alone_only_for_what_is_timed_or_large(project):
             library.halve[(1,)](x, x.clone())
             assert held() == "alone"
 
+        def test_autotuning_in_a_backward_pass(kernopt):
+            x = torch.rand(3, device="cuda", requires_grad=True)
+            x.register_hook(lambda _: torch.cuda.Event(enable_timing=True) and None)
+            x.sum().backward()
+            assert held() == "alone"
+
         def test_large_inputs(kernopt):
             case, seen = seen_by(kernopt, torch.cuda.mem_get_info()[1] // 800)
             case.check(off="all")
@@ -80,7 +86,7 @@ def test_the_gpu_is_held_alone_only_for_what_is_timed_or_large(project):
             assert (seen, held()) == (["released"], "shared")
         """,
     )
-    project.run().assert_outcomes(passed=4)
+    project.run().assert_outcomes(passed=5)
 
 
 def test_the_gate_under_xdist_and_the_gpus_state(project):

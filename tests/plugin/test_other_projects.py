@@ -4,6 +4,8 @@ import shlex
 
 import pytest
 
+from pytest_kernopt.plugin import options
+
 pytestmark = pytest.mark.no_worker
 
 OWN_OPTIONS = """
@@ -44,6 +46,12 @@ def test_the_short_names_work_from_a_file_and_when_a_conftest_loads_us(
     project.write("arguments", "--kernel=double.py\n--collect-only")
     result = project.pytester.runpytest_subprocess("@arguments")
     result.stdout.fnmatch_lines(["*3 tests collected*"])
+
+
+def test_an_argument_file_that_names_itself(tmp_path):
+    (path := tmp_path / "arguments").write_text(f"-q\n@{path}")
+    with pytest.raises(pytest.UsageError, match="names itself"):
+        options._words_of(f"@{path}")
 
 
 def test_elsewhere_getoption_takes_the_short_names(project):

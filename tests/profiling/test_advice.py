@@ -41,6 +41,7 @@ READ_THE_CODE = """
         tall = x + tl.arange(0, SIDE)[:, None] * 16 + at
         for step in range(n):
             sums = tl.dot(tl.load(tall + step), tl.load(x + at[:, None] * 16 + at), sums)
+        sums = tl.dot(tl.load(tall), tl.load(x + at[:, None] * 16 + at), sums)  # It is peeled.
         tl.store(x, tl.sum(sums))
 
     @triton.jit
@@ -76,6 +77,22 @@ def test_a_busy_dram_is_no_limit_if_half_of_the_bytes_are_not_needed():
     assert (kernel.bottleneck, kernel.at_limit) == ("redundant_traffic", False)
     assert kernel.findings[0].time_share == pytest.approx(0.45, abs=0.07)
     assert "stop" not in "".join(text.describe([kernel]))
+
+
+@pytest.mark.parametrize(("second", "is_again"), [("x + at", True), ("x + half + at", False)])
+def test_in_a_longer_call_only_a_load_that_is_spelled_alike_reads_again(second, is_again):
+    counts = {"ideal_loaded_sectors": COPY[m.IDEAL_GLOBAL_SECTORS] / 3}
+    loads = enumerate(["a = tl.load(x + at, at < n)", f"b = tl.load({second}, at < n)"], 1)
+    lines = tuple(m.SourceLine("k.py", number, code, None, counts) for number, code in loads)
+    launches = [COPY.replace(lines=lines), PLANTED["compute_bound__triton"]]
+    findings = in_session(launches, 500, 100 * COPY_BYTES)[0].findings
+    found = [line.line for one in findings if one.id == "redundant_traffic" for line in one.lines]
+    assert found == [2] * is_again
+
+
+def test_a_call_that_is_faster_than_its_least_time_gets_no_verdict():
+    (kernel,) = in_session([COPY], COPY_US / 2, COPY_BYTES)
+    assert (kernel.at_limit, kernel.call.least_us) == (False, None)
 
 
 def test_a_gather_from_a_large_table_is_judged_by_the_bytes_that_it_moves():
@@ -133,10 +150,12 @@ def test_a_compiled_kernels_settings_and_constructs(project):
     assert {*total.constructs} >= {"reduction_in_loop", "mask_in_loop", "division"}
 
 
-def product(rows, columns, depth, warps, stages, size=2, gpu=H100):
+def product(rows, columns, depth, warps, stages, size=2, gpu=H100, other_registers=50):
     tiles = (Tile((rows, columns, depth), size),)
     triton = TritonCode(warps, stages, {}, tiles, None, ("loop", "load", "load_in_loop"))
-    return Code(m.Launch("k", gpu | {m.BLOCKS[0]: 4096**2 // (rows * columns)}), triton)
+    registers = rows * columns // (32 * warps) + other_registers
+    values = gpu | {m.BLOCKS[0]: 4096**2 // (rows * columns), m.REGISTERS[0]: min(255, registers)}
+    return Code(m.Launch("k", values, opcodes={"STL": 1.0} if registers > 255 else {}), triton)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +166,8 @@ def product(rows, columns, depth, warps, stages, size=2, gpu=H100):
         ((128, 128, 64, 4, 3), "try 128 by 256, 64 deep, with num_warps=8"),
         ((128, 256, 64, 4, 1), "num_warps is 4, so each thread holds 256 sums: try 8"),
         ((256, 256, 64, 8, 3), "try 256 by 128"),
+        ((128, 128, 64, 8, 3, 2, H100, 160), "tensor descriptors"),
+        ((128, 128, 32, 8, 3, 4), "tensor descriptors"),
         ((128, 256, 64, 8, 3), "tensor descriptors"),
     ],
 )

@@ -5,6 +5,7 @@ constexpr int kWidth = 1;
 constexpr int kThreads = 1024;
 
 constexpr int kAcross = kTile / kWidth, kDown = kThreads / kAcross;
+static_assert(kTile % kDown == 0, "the threads must cover the tile in whole steps");
 struct alignas(4 * kWidth) Part {
   float at[kWidth];
 };

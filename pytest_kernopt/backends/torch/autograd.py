@@ -17,6 +17,11 @@ _NO_FORMULA = re.compile(
 )
 
 
+def is_in_backward_pass() -> bool:
+    """Return whether this thread is running one."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def without_leaf_status(leaf: torch.Tensor) -> torch.Tensor:
     """Return a tensor on a leaf's memory that may be written to, and passes its gradient on."""
     alias: torch.Tensor = _Alias.apply(leaf)  # type: ignore[no-untyped-call]

@@ -1,6 +1,7 @@
 """Reading a compiled Triton kernel: its settings, its tiles, and the constructs that it has."""
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ def code_of(kernel: Any) -> TritonCode | None:
         return None
     products = (
         Tile((_sides(left)[-2], _sides(right)[-1], _sides(left)[-1]), _bytes(bits))
-        for left, bits, right, _ in _DOT.findall(ir)
+        for left, bits, right, _ in _DOT.findall(_busiest_loop(ir))
     )
     loads = (Tile(_sides(sides), _bytes(bits)) for sides, bits in _LOAD.findall(ir))
     return TritonCode(
@@ -67,19 +68,34 @@ def code_of(kernel: Any) -> TritonCode | None:
     )
 
 
+def _loops(ir: str) -> list[str]:
+    """Return the body of each loop, with those of the loops in it. Indentation shows them."""
+    bodies = []
+    lines = ir.splitlines()
+    for number, line in enumerate(lines):
+        if re.search(_CONSTRUCTS["loop"], line):
+            indent = line.removesuffix(line.lstrip())
+            inside = re.compile(rf"{indent}(\s|\^|}} do)").match
+            bodies.append("\n".join(itertools.takewhile(inside, lines[number + 1 :])))
+    return bodies
+
+
+def _busiest_loop(ir: str) -> str:
+    """Return the code whose products are held at once. A peeled step repeats those of its loop."""
+    with_products = [body for body in _loops(ir) if _DOT.search(body)]
+    innermost = [body for body in with_products if not _DOT.search("".join(_loops(body)))]
+    return max(innermost, key=lambda body: len(_DOT.findall(body)), default=ir)
+
+
 def _constructs(ir: str) -> set[str]:
     """Return the names of those that the code has. One in a loop is also there as NAME_in_loop."""
-    found: set[str] = set()
-    loop_depth = math.inf
-    for line in ir.splitlines():
-        depth = len(line) - len(line.lstrip())
-        here = {name for name, pattern in _CONSTRUCTS.items() if re.search(pattern, line)}
-        if depth > loop_depth:
-            found |= {f"{name}_in_loop" for name in here}
-        elif not line.lstrip().startswith(("} do", "^")):
-            loop_depth = depth if "loop" in here else math.inf
-        found |= here
-    return found
+    places = {"": ir, "_in_loop": "\n".join(_loops(ir))}
+    return {
+        name + suffix
+        for suffix, code in places.items()
+        for name, pattern in _CONSTRUCTS.items()
+        if re.search(pattern, code)
+    }
 
 
 def _sides(text: str) -> tuple[int, ...]:

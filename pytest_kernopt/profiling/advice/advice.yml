@@ -35,7 +35,7 @@ cuda:
   instruction_latency/tensor: *product
   compute_bound:
     vector_loads if few_loads !wide_loads: "it makes {load_bytes}-byte loads: load 16 bytes, and share its other instructions among them"
-    fewer_instructions if division: it divides whole numbers; use shifts, constants or a 2-D grid
+    fewer_instructions if integer_division: it divides whole numbers; use shifts, constants or a 2-D grid
     fewer_instructions: hoist what a loop does not change, and use intrinsics or half2
     hide_stalls: keep several independent accumulators
   cache_bound/l1:

@@ -16,7 +16,8 @@ _INSTRUCTIONS = {
     "mma_sync": "[HIQ]MMA",
     "shuffle": "SHFL|REDUX",
     "shared_memory": "LDS|STS",
-    "division": r"I2F\S*\.RP",
+    "spills": "LDL|STL",
+    "integer_division": r"I2F\S*\.RP",
 }
 _LOAD = re.compile(r"LDG(STS)?\b")
 _BITS = re.compile(r"\.[US]?(8|16|64|128|256)\b")

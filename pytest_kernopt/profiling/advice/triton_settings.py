@@ -17,6 +17,8 @@ Step = tuple[str, str]
 _WARP = 32
 # Above these a thread spills: the sums of products, or the values of a block with their copies.
 _MOST_SUMS, _MOST_VALUES = 128, 64
+# A thread has 255 registers, and a larger tile's addresses take some of them.
+_MOST_REGISTERS = 220
 _GOOD_VALUES, _GOOD_BYTES, _MOST_WARPS = 32, 32, 32
 _STAGES, _PRODUCT_WARPS = 3, 8
 # A tile's rows should be as long as one line of the cache.
@@ -40,7 +42,8 @@ def next_settings(finding: str, code: Code) -> list[Step]:
         return []
     if triton.products:
         shared = launch.get(m.MOST_SHARED_BYTES) or _LEAST_SHARED_BYTES
-        return list(_Product(triton, code.traits, blocks / sms, shared).steps(finding))
+        registers = launch.get(m.REGISTERS) or math.inf
+        return list(_Product(triton, code.traits, blocks / sms, shared, registers).steps(finding))
     if triton.largest_load:
         return list(_Block(triton, triton.largest_load, blocks / sms).steps(finding))
     return []
@@ -54,6 +57,7 @@ class _Product:
     traits: frozenset[str]
     programs_per_sm: float
     shared_bytes: float
+    registers: float
 
     def __post_init__(self) -> None:
         self._first, *self._later = self.triton.products
@@ -62,7 +66,8 @@ class _Product:
     def steps(self, finding: str) -> Iterator[Step]:
         warps, stages = self.triton.num_warps, self.triton.num_stages
         rows, columns = self._rows, self._columns
-        if self._sums(rows, columns) > _MOST_SUMS * _WARP * warps or finding == "local_memory":
+        is_crowded = self._sums(rows, columns) > _MOST_SUMS * _WARP * warps
+        if finding == "local_memory" or (is_crowded and "spills" in self.traits):
             each = f"each thread holds {self._sums(rows, columns) // (_WARP * warps)} sums"
             if warps < _PRODUCT_WARPS and self._sums(rows, columns) <= _MOST_SUMS * _WARP * 8:
                 yield "num_warps", f"num_warps is {warps}, so {each}: try {_PRODUCT_WARPS}"
@@ -78,7 +83,9 @@ class _Product:
             if "load_in_loop" in self.traits and stages < _STAGES:
                 yield from self._more_stages()
             elif can_grow:
-                wide = 128 if self._later or columns < 128 or "has_tma" not in self.traits else 256
+                # The widest tile pays where the tensor cores read it straight from shared memory.
+                is_direct = "has_tma" in self.traits and self._first.element_bytes <= 2
+                wide = 256 if is_direct and columns >= 128 and not self._later else 128
                 yield from self._larger_tile(128, wide, stages)
 
     def _more_stages(self) -> Iterator[Step]:
@@ -98,7 +105,10 @@ class _Product:
             depth = max(depth, _LINE_BYTES // self._first.element_bytes)
         growth = rows / self._rows * (1 if self._later else columns / self._columns)
         is_larger = (rows, columns, depth) != self._first.sides
-        holds = self._sums(rows, columns) <= _MOST_SUMS * _WARP * _PRODUCT_WARPS
+        sums = self._sums(rows, columns) / (_WARP * _PRODUCT_WARPS)
+        more = sums - self._sums(self._rows, self._columns) / (_WARP * self.triton.num_warps)
+        words = 2 if self._first.element_bytes == 8 else 1
+        holds = sums <= _MOST_SUMS and self.registers + words * more <= _MOST_REGISTERS
         if (
             is_larger
             and holds

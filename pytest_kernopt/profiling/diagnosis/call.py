@@ -62,7 +62,7 @@ class Call(NamedTuple):
             time_us=self.time_us,
             needed_bytes=self.needed_bytes,
             least_us=None if is_beaten else least_us,
-            is_near=rival is None and self.time_us <= _NEAR * least_us,
+            is_near=rival is None and not is_beaten and self.time_us <= _NEAR * least_us,
             beaten_by=rival,
             beaten_at_us=None if rival is None else self.rivals_us[rival],
         )

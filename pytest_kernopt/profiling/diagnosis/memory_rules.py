@@ -9,9 +9,9 @@ from pytest_kernopt.profiling.ncu import metrics as m
 _CYCLES_PER_ATOMIC = 3
 # Below this load on the memory system, a wait is its latency and not a queue.
 _LOADED = 0.5
-# These find the array that a line reads, in Triton's spelling and in any other language's.
-_LOADED_IN_TRITON = re.compile(r"load\(\s*\(?(\w+)")
-_INDEXED = re.compile(r"(\w+)\s*\[")
+# These find the array and the index that a line reads, in Triton's spelling and in any other language's.
+_LOADED_IN_TRITON = re.compile(r"load\(\s*\(?(\w+)((?:\[[^]]*\]|\([^)]*\)|[^,)])*)")
+_INDEXED = re.compile(r"(\w+)\s*(\[[^]]*)")
 _ASSIGNED = re.compile(r"\b\w+\s*\[[^=]*\]\s*=(?!=)")
 # A line that loads less than this part of the most is no pass over the input.
 _A_PASS = 0.25
@@ -78,7 +78,7 @@ def redundant_traffic(budget: Budget) -> Claim | None:
     if not budget.needed_bytes or launch.is_library or launch[m.L2_ATOMICS] > _ATOMICS_PCT:
         return None
     is_product = (launch.get(m.TENSOR_PRODUCTS) or 0) > _ATOMICS_PCT
-    again = () if is_product else _lines_that_read_again(launch)
+    again = () if is_product else _lines_that_read_again(launch, budget.is_whole_call)
     # Strides and spills have findings of their own, so only what the code asks for counts here.
     asked, needed = launch[m.IDEAL_GLOBAL_SECTORS], budget.needed_bytes / m.SECTOR_BYTES
     if not budget.is_whole_call:  # Its tensors may be the call's intermediates.
@@ -103,8 +103,12 @@ def redundant_traffic(budget: Budget) -> Claim | None:
     )
 
 
-def _lines_that_read_again(launch: m.Launch) -> tuple[m.SourceLine, ...]:
-    """Return the lines that make a pass over an array which an earlier line has read."""
+def _lines_that_read_again(launch: m.Launch, by_name: bool) -> tuple[m.SourceLine, ...]:
+    """Return the lines that make a pass over an array which an earlier line has read.
+
+    Two lines may read different parts of one array. So unless the bytes will show that, and the
+    name suffices, the indices must be spelled alike too.
+    """
     sectors = counted("ideal_loaded_sectors")
     most = max((sectors(line.counts) for line in launch.lines), default=0)
     read: set[str] = set()
@@ -112,7 +116,8 @@ def _lines_that_read_again(launch: m.Launch) -> tuple[m.SourceLine, ...]:
     for line in sorted(launch.lines, key=lambda line: (line.file, line.line)):
         if line.text and sectors(line.counts) > _A_PASS * most:
             code = _ASSIGNED.sub("", line.text)
-            arrays = {*(_LOADED_IN_TRITON.findall(code) or _INDEXED.findall(code))}
+            loads = _LOADED_IN_TRITON.findall(code) or _INDEXED.findall(code)
+            arrays = {name if by_name else name + index.strip() for name, index in loads}
             if arrays & read:
                 again.append(line)
             read |= arrays
