@@ -9,7 +9,7 @@ from pytest_kernopt.profiling.ncu import metrics as m
 _CYCLES_PER_ATOMIC = 3
 # Below this load on the memory system, a wait is its latency and not a queue.
 _LOADED = 0.5
-# These find the array and the index that a line reads, in Triton's spelling and in any other language's.
+# These find the array and the index that a line reads, in Triton and in any other language.
 _LOADED_IN_TRITON = re.compile(r"load\(\s*\(?(\w+)((?:\[[^]]*\]|\([^)]*\)|[^,)])*)")
 _INDEXED = re.compile(r"(\w+)\s*(\[[^]]*)")
 _ASSIGNED = re.compile(r"\b\w+\s*\[[^=]*\]\s*=(?!=)")
