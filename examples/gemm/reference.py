@@ -11,5 +11,9 @@ def buffers(M: int, N: int, K: int) -> dict[str, tuple[int, int]]:
     return {"A": (M, K), "B": (K, N), "C": (M, N)}
 
 
+def flops(M: int, N: int, K: int) -> int:
+    return 2 * M * N * K
+
+
 def reference(A: torch.Tensor, B: torch.Tensor, C: torch.Tensor) -> None:
     torch.matmul(A, B, out=C)

@@ -17,6 +17,14 @@ class Model(torch.nn.Module):
         return (wide * scale * self.weight).to(x.dtype)
 
 
+class BuiltIn(Model):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.rms_norm(x, self.weight.shape, self.weight, 1e-6)
+
+
+baselines = {"torch's rms_norm": BuiltIn}
+
+
 def get_inputs() -> list[torch.Tensor]:
     return [(3 * torch.randn(rows, columns)).bfloat16()]
 

@@ -19,3 +19,7 @@ def generate_input(size: int, seed: int) -> Data:
 def ref_kernel(data: Data) -> torch.Tensor:
     values, _ = data
     return values.sum(dtype=torch.float64).float()
+
+
+# The reference is written to be exact. This is what a program would call.
+baselines = {"torch.sum": lambda data: data[0].sum()}

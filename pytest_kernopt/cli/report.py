@@ -1,4 +1,4 @@
-"""Write a run as one HTML file that works offline."""
+"""Write a run, or a file of --benchmark-json, as one HTML file that works offline."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.text import printable
+from pytest_kernopt.runs.comparison.cases import read_benchmark_file
 from pytest_kernopt.runs.history import layout
 from pytest_kernopt.runs.history.layout import StoredRun
 
@@ -16,20 +17,26 @@ _NAME = "report.html"
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run_dir", nargs="?", type=Path, help="default: the newest run in or above this folder")
+    add("run_dir", nargs="?", type=Path, help="or a .json file (default: the newest run here)")
     add("--output", "-o", type=_html, metavar="FILE", help=f"default: {_NAME} in the run's folder")
 
 
 def run(options: argparse.Namespace) -> bool:
     if (folder := options.run_dir or layout.run_here()) is None:
         raise SetupError(f"there is no {layout.RUNS}/run_* in or above this folder. Name a run.")
-    stored = StoredRun.read(folder.resolve())
-    output: Path = options.output or folder / _NAME
+    is_file = (
+        folder.suffix.lower() == ".json" and folder.name != layout.MANIFEST and not folder.is_dir()
+    )
+    read = read_benchmark_file(folder) if is_file else StoredRun.read(folder.resolve())
+    output: Path = options.output or (folder.with_suffix(".html") if is_file else folder / _NAME)
     try:
-        from pytest_kernopt.runs.report import render
+        from pytest_kernopt.runs import report
     except ImportError as error:
         raise SetupError(f"{error}. Run: pip install 'pytest-kernopt[report]'") from None
-    page, damage = render(stored)
+    if isinstance(read, StoredRun):
+        page, damage = report.render(read)
+    else:
+        page, damage = report.render_comparison(folder.name, read), []
     files.write_text(output, page)
     for line in dict.fromkeys(damage):
         print(f"note: {printable(line)}", file=sys.stderr)

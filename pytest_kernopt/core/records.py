@@ -30,6 +30,8 @@ Fault = Literal[
 
 # A gradient is compared, and addressed, as these words and the name of its input.
 GRADIENT_OF = "gradient of "
+# These name the reference among the baselines, and the baseline of `--kernopt-compile`.
+REFERENCE, COMPILED = "reference", "torch.compile"
 # The notes on a GPU's state begin with these words.
 GPU_MARKS = BUSY, THROTTLED = "busy GPU", "throttled GPU"
 
@@ -303,6 +305,8 @@ class Timing(Record, frozen=True):
     gpu_state: GpuState | None = None
     # In the median call, nothing ran on the GPU for this long between its first and last launch.
     idle_us: float | None = None
+    # If set, the stream could not be held through the call, so its gaps hold time of the host's.
+    waits: bool = False
 
     def __post_init__(self) -> None:
         if not self.samples_us or not self.host_samples_us:
@@ -323,6 +327,27 @@ class PairedTiming(Record, frozen=True):
     against: int
     candidate_us: tuple[float, ...]
     other_us: tuple[float, ...] = msgspec.field(name="rival_us")
+
+
+class Baseline(Record, frozen=True):
+    """Another implementation, timed in turns with the candidate. Samples pair up by position."""
+
+    name: str
+    why_wrong: str | None
+    why_not_timed: str | None
+    candidate_us: tuple[float, ...] = ()
+    own_us: tuple[float, ...] = ()
+
+
+class Work(Record, frozen=True):
+    """The floating-point operations and the bytes of one call, with the device's peaks for them."""
+
+    flops: float | None
+    bytes: float
+    # Otherwise they were counted on the reference, whose algorithm may need more.
+    are_flops_declared: bool
+    peak_flops_per_s: float | None = None
+    peak_bytes_per_s: float | None = None
 
 
 class OutputErrors(Record, frozen=True):
@@ -399,6 +424,8 @@ class CaseRecord(Record, frozen=True):
     # One call holds at most this much memory beyond its inputs.
     peak_bytes: int | None = None
     reference_peak_bytes: int | None = None
+    baselines: tuple[Baseline, ...] = ()
+    work: Work | None = None
 
     @property
     def key(self) -> str:

@@ -239,6 +239,9 @@ class Settings:
     gpu: int | None = None
     require_gpu: bool = False
     mode: Mode = "forward"
+    compile: bool = False
+    csv: Path | None = None
+    plot: Path | None = None
     timer: str = "auto"
     warmup: int | None = None
     repeat: int | None = None

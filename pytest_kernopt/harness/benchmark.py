@@ -4,7 +4,7 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,9 +23,9 @@ from pytest_kernopt.core.text import function_name
 from pytest_kernopt.harness.arguments import Arguments, StaticInputs
 from pytest_kernopt.harness.backward import in_mode
 from pytest_kernopt.harness.checker import Checker
+from pytest_kernopt.harness.performance.work import touched_bytes
 from pytest_kernopt.harness.reference import InputSet, ReferenceRunner
 from pytest_kernopt.harness.spec import Staged, as_result
-from pytest_kernopt.harness.tensors.bits import writable
 from pytest_kernopt.harness.tensors.cloning import tensors_in
 from pytest_kernopt.harness.timing.measure import Timer, Workload, measure
 
@@ -72,6 +72,10 @@ class TimedCalls:
     def fits(self, inputs: InputSet) -> bool:
         return self._static.fits(inputs.arguments)
 
+    def last_call(self) -> tuple[Arguments, Any]:
+        """Return the last call's arguments and its result, until that is finished."""
+        return self._arguments, as_result(self._returned[0])
+
     def finish(self) -> None:
         """Verify the last call's result, and let go of it."""
         if self._returned and self.verify:
@@ -97,8 +101,10 @@ class TimedCalls:
         self.spent_s += time.perf_counter() - began
 
 
-def time_candidate(checker: Checker, mode: Mode, timer: Timer, sampling: Sampling) -> Timing:
-    """Time the candidate, with the checks watching the timed calls."""
+def time_candidate(
+    checker: Checker, mode: Mode, timer: Timer, sampling: Sampling
+) -> tuple[Timing, int]:
+    """Time the candidate, with the checks watching. Also return the bytes of a call's tensors."""
     changes_inputs = not checker.changed.keys() <= checker.buffers.keys()
     with memory.shortage_as_too_large("copying the inputs"):
         candidate = in_mode(checker.runner.spec.candidate, mode)
@@ -107,9 +113,11 @@ def time_candidate(checker: Checker, mode: Mode, timer: Timer, sampling: Samplin
             check.before_timing(checker, calls)
     with checker.runner.running():
         timing = _measure(calls, timer, sampling, checker.runtime.device)
+        nbytes = touched_bytes(checker, *calls.last_call())
+        calls.finish()
         for check in checker.checks:
             check.after_timing(checker, calls, timing)
-    return timing
+    return timing, nbytes
 
 
 def time_reference(checker: Checker, mode: Mode, timer: Timer, sampling: Sampling) -> Timing:
@@ -131,7 +139,6 @@ def _measure(calls: TimedCalls, timer: Timer, sampling: Sampling, device: Device
     before = nvml.state(device.uuid) if device.uuid else None
     timing = measure(timer, calls.workload, sampling, clock)
     after = nvml.state(device.uuid) if device.uuid else None
-    calls.finish()
     if before is None or after is None:
         return timing
     state = after.since(before)
@@ -200,27 +207,11 @@ def footprint(checker: Checker, mode: Mode, is_traced: bool) -> Footprint:
     longest = sorted(events, key=lambda event: -event["dur"])
     launches = [_launch(event, known) for event in longest if event["name"] != trace.FLUSH]
     launches = [_with_code(launch, compiled) for launch in launches[:_MOST_LAUNCHES]]
-    model = spec.candidate_model
-    weights = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
-    # What a backward pass overwrites, it returns.
-    changed = () if checker.is_backward else checker.changed.keys() - checker.buffers.keys()
-    updated = (arguments.tensors[name] for name in changed)
-    touched = [*arguments.tensors.values(), *weights, *tensors_in(returned)]
     return Footprint(
         launches=tuple(launches),
-        bytes=_bytes(touched) + _bytes(updated),
+        bytes=touched_bytes(checker, arguments, returned),
         peak_bytes_per_s=bandwidth.peak_bytes_per_s(),
     )
-
-
-def _bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """Count bytes on the GPU. A repeated tensor counts once, and views at most their storage."""
-    views: dict[torch.UntypedStorage, dict[tuple[int, int], int]] = {}
-    for tensor in tensors:
-        if memory.is_plain(tensor) and tensor.is_cuda:
-            size = writable(tensor).nbytes
-            views.setdefault(tensor.untyped_storage(), {})[tensor.data_ptr(), size] = size
-    return sum(min(storage.nbytes(), sum(sizes.values())) for storage, sizes in views.items())
 
 
 def _with_code(launch: TracedLaunch, compiled: Sequence[Any]) -> TracedLaunch:

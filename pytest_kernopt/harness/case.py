@@ -25,6 +25,8 @@ from pytest_kernopt.harness.candidate import CandidateRunner
 from pytest_kernopt.harness.check import Check, Remarks, Violation
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.options import CheckOptions, comparisons_in
+from pytest_kernopt.harness.performance.baselines import compare_with_baselines
+from pytest_kernopt.harness.performance.work import work_of
 from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.runtime import Runtime
@@ -65,6 +67,9 @@ class Conditions:
     wants_profile: bool
     variations: VariationPlan
     mode: Mode
+    # A screening has no use for baselines and throughput. `compiles` adds torch.compile's.
+    compares: bool = True
+    compiles: bool = False
 
     def checks_on(self, switches: CheckSwitches) -> tuple[list[Check], dict[str, str]]:
         """Return new instances of the checks that are on, and why any others of them cannot run."""
@@ -220,7 +225,7 @@ class Case:
         if why_not_timed:
             self._note_in(mode, why_not_timed=why_not_timed)
         else:
-            with self._reporting(), self._runtime.access.timing(), keeping_the_random_state():
+            with self._reporting(), keeping_the_random_state():
                 if mode == "forward":
                     self._time(self._checker, mode)
                 else:
@@ -324,9 +329,22 @@ class Case:
             self._remarks.take_from_backward_pass(checker.remarks)
 
     def _time(self, checker: Checker, mode: Mode) -> None:
+        conditions = self._conditions
+        with self._runtime.access.timing():
+            median_us, nbytes = self._time_both_sides(checker, mode)
+        if conditions.compares:
+            self._note_in(mode, work=work_of(checker, mode, nbytes, median_us))
+            found = compare_with_baselines(checker, mode, conditions.sampling, conditions.compiles)
+            self._note_in(mode, baselines=found)
+        for check in checker.checks:
+            check.review_times(checker, self._record_in(mode))
+
+    def _time_both_sides(self, checker: Checker, mode: Mode) -> tuple[float, int]:
+        """Note the times and peaks of memory. Return the candidate's median and tensors' bytes."""
         timer, sampling = self._runtime.timer, self._conditions.sampling
         problem, note = checker.reference, functools.partial(self._note_in, mode)
-        note(timing=time_candidate(checker, mode, timer, sampling))
+        timing, nbytes = time_candidate(checker, mode, timer, sampling)
+        note(timing=timing)
         with checker.runner.running():
             note(peak_bytes=peak_bytes(problem, problem.spec.candidate, mode))
         if self._conditions.wants_profile and timer.name != "wall":
@@ -341,8 +359,7 @@ class Case:
                 note(why_no_speedup="the reference launches nothing on the GPU")
             with problem.running("the reference"):
                 note(reference_peak_bytes=peak_bytes(problem, problem.spec.reference, mode))
-        for check in checker.checks:
-            check.review_times(checker, self._record_in(mode))
+        return timing.median_us, nbytes
 
     def _note(self, **facts: Any) -> None:
         self._record = self._record.replace(**facts)

@@ -83,6 +83,8 @@ class CaseSpec:
     source_hash: str | None = None
     # If set, the format prescribes this seed for each side's calls, in place of the usual one.
     call_seed: int | None = None
+    # If set, the format calls its two sides under no_grad, but for their backward passes.
+    runs_without_grad: bool = False
     # If set, the shape was chosen with a GPU in mind, although it is no benchmark shape.
     is_for_gpu: bool = False
     build: Build | None = None
@@ -91,6 +93,11 @@ class CaseSpec:
     in_place: Any = ()
     dont_care: Any = None
     compare: Any = None
+    # These other implementations take the same arguments.
+    baselines: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    # Each is a number, or a function of the shape's dimensions.
+    flops: Any = None
+    bytes: Any = None
     # These are the two sides as torch.nn.Module, where they are one.
     candidate_model: Any = None
     reference_model: Any = None

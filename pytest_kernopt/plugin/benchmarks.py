@@ -14,6 +14,7 @@ from pytest_kernopt.core.stats import relative_error
 from pytest_kernopt.plugin import internals
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.options import is_kernel_test
+from pytest_kernopt.runs.comparison import cases as compared
 from pytest_kernopt.runs.tables import case_notes
 
 
@@ -127,6 +128,7 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
             "reference_peak_bytes": case.reference_peak_bytes,
             "launches": timing.launches,
             "notes": case_notes(case),
+            **compared.extra_info(case),
         },
         timer=timing.timer,
         iterations=1,

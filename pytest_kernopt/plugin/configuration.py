@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import re
 import shlex
@@ -132,6 +133,9 @@ def _read(config: pytest.Config) -> settings.Settings:
         gpu=xdist.gpu_for(config) if gpu is None else gpu,
         require_gpu=option.kernopt_require_gpu,
         mode=value_of(config, "mode") or "forward",
+        compile=value_of(config, "compile"),
+        csv=_output(config, "csv", ".csv"),
+        plot=_output(config, "plot", ".svg", ".png"),
         timer=value_of(config, "timer") or "auto",
         warmup=value_of(config, "warmup"),
         repeat=value_of(config, "repeat"),
@@ -243,6 +247,18 @@ def _path(config: pytest.Config, name: str) -> Path | None:
     from_ini = config.getoption(f"--kernopt-{name}") is None
     base = config.rootpath if from_ini else config.invocation_params.dir
     return typed_path(text, base)
+
+
+def _output(config: pytest.Config, name: str, *suffixes: str) -> Path | None:
+    """Return the file that an option asks for. What would stop it is refused before any test."""
+    if (path := _path(config, name)) is None:
+        return None
+    # The suffix also keeps a forgotten value from making a test file the output.
+    if path.suffix.lower() not in suffixes or os.path.isdir(path):
+        raise SetupError(f"--kernopt-{name} is {path}. Name a {' or '.join(suffixes)} file.")
+    if name == "plot" and not importlib.util.find_spec("matplotlib"):
+        raise SetupError("--kernopt-plot needs matplotlib: pip install 'pytest-kernopt[report]'")
+    return path
 
 
 def dimensions_given(config: pytest.Config) -> list[str]:

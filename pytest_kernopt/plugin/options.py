@@ -113,6 +113,9 @@ OPTIONS = {
         "the passes that benchmark() times (default: forward)",
         choices=("forward", "backward", "both"),
     ),
+    "compile": _ini_option(None, "add torch.compile of the reference as a baseline"),
+    "csv": Option("FILE", "write each case's implementations, times and speedups to this file"),
+    "plot": Option("FILE", "plot them over the dimension that varies, as .svg or .png"),
     "timer": _ini_option(
         None, "the GPU timer (default: cupti if it works)", choices=("auto", "cupti", "events")
     ),

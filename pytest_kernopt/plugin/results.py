@@ -7,6 +7,7 @@ wherever the tests ran, and hands them to pytest-benchmark and to the result hoo
 
 import os
 import shlex
+import statistics
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -19,6 +20,7 @@ from pytest_kernopt.harness.result import Result
 from pytest_kernopt.plugin import benchmarks, markers, options, reports, xdist
 from pytest_kernopt.plugin.collection import LoneKernel
 from pytest_kernopt.plugin.configuration import dimensions_given, display_path, settings_of
+from pytest_kernopt.runs.comparison import cases as compared
 from pytest_kernopt.runs.gate.verdicts import CaseVerdict
 
 Value = TypeVar("Value")
@@ -93,6 +95,16 @@ class SessionResults:
 
     def device_names(self) -> list[str]:
         return sorted({test.device.name for test in self._tests.values()})
+
+    def compared_cases(self) -> list[compared.ComparedCase]:
+        """Return the timed cases. Their rows also have the parameters that are no shape's."""
+        rows = (row for test in self.tests() for row in test.rows if "cache" in row.extra_info)
+        return [
+            compared.of_row(
+                row.name, row.params, row.extra_info, 1e6 * statistics.median(row.samples_s)
+            )
+            for row in rows
+        ]
 
     def incomparable(self) -> list[str]:
         """Return each reason why `--benchmark-compare` should not be believed."""

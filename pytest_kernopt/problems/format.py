@@ -163,8 +163,31 @@ def dont_care_function(module: ModuleType | None, shape: Shape) -> Callable[...,
 
 def called_by_keyword(module: ModuleType, name: str, shape: Shape) -> Callable[..., Any]:
     """Wrap a module's function so that it gets only the inputs and dimensions that it takes."""
-    function = required(module, name)
-    signature = inspect.signature(function)
+    return _by_keyword(required(module, name), f"{name} in {module.__file__}", shape)
+
+
+def declared_baselines(names: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    """Return a reference's `baselines`. A variable with no functions in it is ignored."""
+    from pytest_kernopt.harness.performance.baselines import checked_baselines
+
+    value = names.get("baselines")
+    is_meant = isinstance(value, dict) and any(map(callable, value.values()))
+    return checked_baselines(value) if is_meant else {}
+
+
+def baselines_by_keyword(module: ModuleType | None, shape: Shape) -> dict[str, Callable[..., Any]]:
+    """Return the module's baselines, to be called as its `reference` is."""
+    declared = declared_baselines(vars(module) if module else {})
+    return {name: _by_keyword(one, f"the baseline {name}", shape) for name, one in declared.items()}
+
+
+def _by_keyword(function: Callable[..., Any], title: str, shape: Shape) -> Callable[..., Any]:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        raise SetupError(
+            f"{title} has no signature. Wrap it in a function of the inputs."
+        ) from None
     takes_all, takes = _takes_any_name(signature), signature.parameters
     dimensions = {key: value for key, value in shape.items() if key in takes}
     needs = _required_names(signature)
@@ -172,7 +195,7 @@ def called_by_keyword(module: ModuleType, name: str, shape: Shape) -> Callable[.
     def call(**inputs: Any) -> Any:
         given = {**dimensions, **{key: inputs[key] for key in inputs if takes_all or key in takes}}
         if not needs <= given.keys():
-            check_names(module, name, given, inputs)
+            raise _other_names(title, needs - given.keys(), inputs)
         return function(**given)
 
     return call
@@ -181,10 +204,14 @@ def called_by_keyword(module: ModuleType, name: str, shape: Shape) -> Callable[.
 def check_names(module: ModuleType, name: str, given: Iterable[str], inputs: Iterable[str]) -> None:
     """Raise SetupError if the module's function needs an argument that is not `given`."""
     if missing := _required_names(inspect.signature(required(module, name))) - set(given):
-        raise SetupError(
-            f"{name} in {module.__file__} needs {', '.join(sorted(missing))}, and the "
-            f"candidate's inputs are {', '.join(inputs) or 'none'}. Use the same names in both."
-        )
+        raise _other_names(f"{name} in {module.__file__}", missing, inputs)
+
+
+def _other_names(title: str, missing: Iterable[str], inputs: Iterable[str]) -> SetupError:
+    return SetupError(
+        f"{title} needs {', '.join(sorted(missing))}, and the "
+        f"candidate's inputs are {', '.join(inputs) or 'none'}. Use the same names in both."
+    )
 
 
 def _required_names(signature: inspect.Signature) -> set[str]:

@@ -23,7 +23,7 @@ from pytest_kernopt.harness.check import Check, Violation
 from pytest_kernopt.harness.loading import Loaded, Loader, variant_of
 from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.problems.format import Format, declared_tolerance
+from pytest_kernopt.problems.format import Format, declared_baselines, declared_tolerance
 from pytest_kernopt.problems.problem import Problem
 from pytest_kernopt.problems.shapes import Shape, without_seed
 
@@ -156,6 +156,9 @@ class Request:
             in_place=_declared_in_place(declared.get("in_place", ())),
             dont_care=spec.dont_care or declared.get("dont_care"),
             compare=_declared_compare(declared.get("compare")),
+            baselines=spec.baselines or declared_baselines(declared),
+            flops=_declared_count(declared.get("flops")),
+            bytes=_declared_count(declared.get("bytes")),
             shape=self.shape,
             reshape=lambda shape: dataclasses.replace(self, shape=shape).spec(format),
             candidate_modules=self._candidate.local_modules if self._candidate else (),
@@ -224,6 +227,11 @@ def _places_of(loader: Loader, problem: Problem) -> tuple[Path, ...]:
 def _declared_in_place(value: object) -> object:
     """Return the reference's `in_place` if it lists inputs. A flag of that name is ignored."""
     return value if isinstance(value, (str, list, tuple, set)) else ()
+
+
+def _declared_count(value: object) -> object:
+    """Return the reference's `flops` or `bytes` if it is a function. A variable is ignored."""
+    return value if inspect.isfunction(value) else None
 
 
 def _declared_compare(value: object) -> Any:

@@ -5,16 +5,13 @@ Each chart is an SVG in a data URI, where no script can run.
 
 import base64
 import difflib
-import io
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
@@ -25,6 +22,8 @@ from pytest_kernopt.core.records import Roofline
 from pytest_kernopt.core.sources import Sources
 from pytest_kernopt.core.text import format_us, one_line
 from pytest_kernopt.runs import tables
+from pytest_kernopt.runs.comparison import cases as compared
+from pytest_kernopt.runs.comparison import plot, table
 from pytest_kernopt.runs.history import summaries, verdicts, wording
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.records import Comparison, Evaluation, Iteration
@@ -76,12 +75,11 @@ def render(run: StoredRun) -> tuple[str, list[str]]:
         if kernel := wording.main_kernel(evaluation.profile):
             rooflines[number] = kernel.roofline
     best, gain = run.manifest.best_iteration, wording.gain_of_best(run)
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["us"] = format_us
-    template = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
-    page = template.render(
+    shown = evaluations.get(best) if best is not None else None
+    cases = compared.of_tests(shown.tests if shown else ())
+    cases = [case for case in cases if len(case.compared.implementations) > 1]
+    page = _template("report.html").render(
+        **_comparison(cases, run.manifest.scope.device),
         name=run.folder.name,
         manifest=run.manifest,
         ranked_by=tables.RANKINGS[run.manifest.scope.ranking_by],
@@ -97,6 +95,32 @@ def render(run: StoredRun) -> tuple[str, list[str]]:
         roofline=_roofline_chart(rooflines, best),
     )
     return page, [line for card in cards for line in card.damage]
+
+
+def render_comparison(name: str, cases: Sequence[compared.ComparedCase]) -> str:
+    """Return the page for the cases of a file of pytest-benchmark's."""
+    return _template("benchmarks.html").render(name=name, **_comparison(cases, None))
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["us"] = format_us
+    return environment.get_template(name)
+
+
+def _comparison(cases: Sequence[compared.ComparedCase], device: str | None) -> dict[str, object]:
+    """Return what comparison.html shows. One shape makes no curve."""
+    return {
+        "strongest": table.strongest_lines(cases),
+        "comparison": table.comparison_table(cases).lines() if cases else [],
+        "curves": _data_uri(plot.draw(cases, device)) if len(cases) > 1 else None,
+    }
 
 
 def _card(run: StoredRun, iteration: Iteration) -> _Card:
@@ -217,12 +241,7 @@ def _set_log_ticks(axes: Axes, low: float, high: float) -> None:
 
 
 def _data_uri(figure: Figure) -> str:
-    svg = io.BytesIO()
-    # The browser draws the text, in whatever script, so matplotlib's missing glyphs do not matter.
-    with warnings.catch_warnings(), matplotlib.rc_context({"svg.fonttype": "none"}):
-        warnings.simplefilter("ignore", UserWarning)
-        figure.savefig(svg, format="svg")
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return f"data:image/svg+xml;base64,{base64.b64encode(plot.to_bytes(figure, 'svg')).decode()}"
 
 
 def _diff(before: Sources | None, after: Sources) -> list[_DiffLine]:

@@ -2,12 +2,15 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_kernopt.core import stats, text
+from pytest_kernopt.core.figures import figures_of, format_speedup
 from pytest_kernopt.core.records import Build, CaseRecord, Device, Footprint, TestRecord
 from pytest_kernopt.core.settings import is_gradient
 from pytest_kernopt.core.text import Table, format_us, plural
+from pytest_kernopt.runs.comparison import cases as compared
+from pytest_kernopt.runs.comparison import table as comparison
 
 _LEGENDS = {
     "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",
@@ -48,13 +51,16 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
     timers = dict.fromkeys(timing.timer for _, _, timing in timed)
     on_gpu = "wall" not in timers
     time_columns = ["device time", "host time"] if on_gpu else ["wall time"]
-    rows = [["case", *time_columns, "reference", "speedup", "peak memory", "reference's"]]
-    for label, case, timing in timed:
+    rates = [_rates(case, timing.median_us) for _, case, timing in timed]
+    units = [unit for unit in ("TFLOP/s", "GB/s") if any(unit in own for own in rates)]
+    rows = [["case", *time_columns, "reference", "speedup", *units, "peak memory", "reference's"]]
+    for (label, case, timing), own in zip(timed, rates, strict=True):
         row = [label, _with_error(timing.samples_us)]
         if on_gpu:
             row.append(_with_error(timing.host_samples_us, digits=0))
         row.append(_with_error(case.reference_timing.samples_us) if case.reference_timing else "-")
-        row.append(_format_speedup(case.speedup) if case.speedup else "-")
+        row.append(format_speedup(figures_of(case)[-1]) if case.speedup else "-")
+        row += [own.get(unit, "-") for unit in units]
         peaks = (case.peak_bytes, case.reference_peak_bytes)
         rows.append(row + ["-" if peak is None else text.format_bytes(peak) for peak in peaks])
     legend = [_LEGENDS[timer] for timer in timers]
@@ -64,12 +70,63 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
     return Table(tuple(map(tuple, rows)), (*legend, *notes))
 
 
+def baseline_tables(tests: Iterable[TestRecord]) -> list[Table]:
+    """Return the speedups over the strongest baselines, and the cases that have baselines."""
+    cases = [case for case in compared.of_tests(tests) if comparison.has_baselines([case])]
+    return (
+        [Table(notes=tuple(comparison.strongest_lines(cases))), comparison.comparison_table(cases)]
+        if cases
+        else []
+    )
+
+
+def _rates(case: CaseRecord, median_us: float) -> dict[str, str]:
+    """Return a case's throughput by its unit, with its share of the peak if that is known."""
+    if (work := case.work) is None:
+        return {}
+    cells = {}
+    for unit, scale, amount, peak in (
+        ("TFLOP/s", 1e12, work.flops, work.peak_flops_per_s),
+        ("GB/s", 1e9, work.bytes, work.peak_bytes_per_s),
+    ):
+        if amount:
+            rate = 1e6 * amount / median_us
+            figure = format(rate / scale, ",.0f" if rate >= 100 * scale else ".3g")
+            cells[unit] = f"{figure} ({rate / peak:.0%})" if peak else figure
+    return cells
+
+
+def _work_notes(case: CaseRecord) -> Iterator[str]:
+    """Explain a span that is much longer than its kernels, and each share of a peak above 100%."""
+    if (timing := case.timing) is None:
+        return
+    if timing.waits and timing.idle_us:
+        busy_us = max(0.0, timing.median_us - timing.idle_us)
+        yield f"its kernels take {format_us(busy_us)} of its {format_us(timing.median_us)}"
+    if (work := case.work) is None:
+        return
+    seconds = timing.median_us / 1e6
+    if work.peak_bytes_per_s and work.bytes / seconds > work.peak_bytes_per_s:
+        yield "over the peak bandwidth: it ends with writes still in L2, or skips some of the bytes"
+    if work.flops and work.peak_flops_per_s and work.flops / seconds > work.peak_flops_per_s:
+        yield "over the peak FLOP/s: it does fewer operations than are counted, or narrower ones"
+
+
+def _baseline_notes(case: CaseRecord) -> Iterator[str]:
+    for baseline in case.baselines:
+        if baseline.why_wrong:
+            yield f"the baseline {baseline.name} is WRONG: {baseline.why_wrong}"
+        if baseline.why_not_timed:
+            yield f"the baseline {baseline.name} was not timed: {baseline.why_not_timed}"
+
+
 def case_notes(case: CaseRecord) -> list[str]:
     """Return the doubts about a case's times and its reference's, and why it has no speedup."""
     own = case.timing.notes if case.timing else ()
     reference = case.reference_timing.notes if case.reference_timing else ()
     missing = [f"no speedup, as {case.why_no_speedup}"] if case.why_no_speedup else []
-    return [*missing, *own, *(f"reference: {note}" for note in reference if note not in own)]
+    theirs = (f"reference: {note}" for note in reference if note not in own)
+    return [*missing, *own, *_work_notes(case), *theirs, *_baseline_notes(case)]
 
 
 def coverage_lines(tests: Sequence[TestRecord]) -> list[str]:
@@ -181,10 +238,6 @@ def _warning_lines(tests: Sequence[TestRecord]) -> list[str]:
         f"{warning} ({first}{f' and {len(others)} more' if others else ''})"
         for warning, (first, *others) in where.items()
     ]
-
-
-def _format_speedup(speedup: float) -> str:
-    return f"{speedup:.2f}x" if speedup >= 0.1 else f"{speedup:.2g}x"
 
 
 def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:

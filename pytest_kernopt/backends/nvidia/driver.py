@@ -155,6 +155,11 @@ def sm_limits() -> SmLimits:
     )
 
 
+def sm_hertz() -> float:
+    """Return the SMs' highest clock."""
+    return 1000.0 * _attribute("CLOCK_RATE")
+
+
 def registers_and_local_bytes(function: int) -> tuple[int, int]:
     """Return the registers and the local memory that each thread of a loaded kernel uses."""
     return (

@@ -30,6 +30,7 @@ _FOLDER_VARIABLE = "TORCH_EXTENSIONS_DIR"
 
 # Streams share a few hardware queues, so holding many would hold the caller's too.
 _MOST_RECENT = 4
+_MOST_COMPILES = 10_000
 
 
 class Extensions:
@@ -225,6 +226,16 @@ def without_compiling() -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
     eager: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
     return eager
+
+
+def with_room_to_recompile() -> contextlib.AbstractContextManager[object]:
+    """Lift torch.compile's limit in a block. From the ninth shape on it would run eagerly."""
+    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+        return contextlib.nullcontext()
+    lifted: contextlib.AbstractContextManager[object] = dynamo.config.patch(
+        recompile_limit=_MOST_COMPILES, accumulated_recompile_limit=_MOST_COMPILES
+    )
+    return lifted
 
 
 def returns_alias(op: Any) -> bool:

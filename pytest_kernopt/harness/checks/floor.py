@@ -1,10 +1,10 @@
-"""The `floor` check: a time below that in which a GPU's memory could serve the inputs."""
+"""The `floor` check: a time below that in which a GPU's memory or arithmetic could do the work."""
 
 from collections.abc import Callable
 
 from pytest_kernopt.backends.nvidia import bandwidth
 from pytest_kernopt.backends.torch.memory import is_plain
-from pytest_kernopt.core.records import CaseRecord
+from pytest_kernopt.core.records import CaseRecord, Work
 from pytest_kernopt.core.text import format_us
 from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.checker import Checker
@@ -23,6 +23,10 @@ class Floor(Check):
     def review_times(self, checker: Checker, record: CaseRecord) -> None:
         if record.timing is None or record.timing.cache != "cold":
             return
+        if record.work and (
+            line := too_fast_for_its_arithmetic(record.work, record.timing.median_us)
+        ):
+            checker.remarks.warn(line)
         if record.mode == "backward":  # It reads what the forward call saved, not the inputs.
             return
         reference_us = record.reference_timing.median_us if record.reference_timing else None
@@ -48,6 +52,19 @@ def _bytes_read(checker: Checker, is_read: Callable[[str], bool]) -> int:
             nbytes = min(writable(tensor).nbytes, storage.nbytes())
             largest[storage] = max(largest.get(storage, 0), nbytes)
     return sum(largest.values())
+
+
+def too_fast_for_its_arithmetic(work: Work, median_us: float) -> str | None:
+    """Return the TOO FAST line for declared operations. Counted ones can rightly be beaten."""
+    if not (work.are_flops_declared and work.flops and work.peak_flops_per_s):
+        return None
+    if median_us >= _MARGIN * (floor_us := 1e6 * work.flops / work.peak_flops_per_s):
+        return None
+    return (
+        f"TOO FAST: {format_us(median_us)} is below the floor of {format_us(floor_us)} for "
+        f"{work.flops:.3g} operations at this GPU's {work.peak_flops_per_s / 1e12:,.0f} TFLOP/s. "
+        "See whether it skips work, or whether `flops` is too high"
+    )
 
 
 def too_fast_warning(

@@ -120,6 +120,7 @@ def measure(
         stopped_by=stopped_by,
         notes=timer.notes + _doubts(samples),
         idle_us=statistics.median(gaps_us) if gaps_us else None,
+        waits=_waits(samples),
     )
 
 
@@ -189,6 +190,10 @@ def _durations(samples: list[Sample]) -> list[float]:
     return [sample.duration_us for sample in samples]
 
 
+def _waits(samples: list[Sample]) -> bool:
+    return sum(not sample.held for sample in samples) > len(samples) / 2
+
+
 def _doubts(samples: list[Sample]) -> tuple[str, ...]:
     """Return a note for each reason to trust these samples less."""
     durations = _durations(samples)
@@ -197,7 +202,7 @@ def _doubts(samples: list[Sample]) -> tuple[str, ...]:
         doubts.append(f"the time drifted by {change:+.1%} while it was sampled")
     if (error := stats.relative_error(durations)) > _NOISY_ERROR:
         doubts.append(f"noisy: the median is known only to within {error:.1%}")
-    if sum(not sample.held for sample in samples) > len(samples) / 2:
+    if _waits(samples):
         doubts.append(
             "the call waits for the GPU or is slow to launch, "
             "so gaps between its launches can include host time"

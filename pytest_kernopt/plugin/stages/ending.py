@@ -22,7 +22,7 @@ from pytest_kernopt.plugin import markers, reports, xdist
 from pytest_kernopt.plugin.collection import uses_kernel
 from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.results import ResultCollector, SessionResults
-from pytest_kernopt.plugin.stages import gating, paired_timing, recording
+from pytest_kernopt.plugin.stages import comparing, gating, paired_timing, recording
 from pytest_kernopt.plugin.stages.profiling import Profiler
 from pytest_kernopt.plugin.stages.recording import Plan, Recording
 from pytest_kernopt.plugin.terminal import Terminal
@@ -230,6 +230,7 @@ class SessionEnd:
             reports.fail_as_a_test(config, "kernopt::strict", "\n".join([STRICT, *unchecked]))
         if settings.why_not_recorded:
             lines.append(f"NOT RECORDED: {settings.why_not_recorded}")
+        lines += comparing.write_files(config, self.results)
         if report.profile:
             self.terminal.show_profile(report.profile, ncu_folder)
 

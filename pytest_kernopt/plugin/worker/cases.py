@@ -27,6 +27,8 @@ from pytest_kernopt.core.introspection import file_of_module, is_users, place_of
 from pytest_kernopt.core.records import CaseRecord, Mode, plain_value
 from pytest_kernopt.core.settings import DEFAULT_SEED, Allowance, OtherVersion, Tolerance
 from pytest_kernopt.harness.case import Case, Comparison, Conditions, records_of
+from pytest_kernopt.harness.performance.baselines import checked_baselines
+from pytest_kernopt.harness.performance.work import checked_count
 from pytest_kernopt.harness.rerun import PairedCase, PairedVersion, RepeatedCase
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
@@ -275,6 +277,9 @@ class Kernopt:
         rtol: Allowance = None,
         compare: Comparison | Mapping[str, Comparison] | None = None,
         name: str | None = None,
+        baselines: Mapping[str, Callable[..., Any]] | None = None,
+        flops: float | None = None,
+        bytes: float | None = None,
     ) -> Case:
         """Make a case from two functions.
 
@@ -289,6 +294,11 @@ class Kernopt:
                 a result is wrong. It takes the place of the tolerance. A dict can have one for
                 "output" and for each gradient.
             name: The name that tells this case from the test's others in tables.
+            baselines: Other implementations by name, which `benchmark()` checks and times in
+                turns with the candidate.
+            flops: The floating-point operations of one call, in place of those that are counted
+                on the reference.
+            bytes: The bytes that one call must move, in place of those of its tensors.
 
         Returns:
             The case, which can be called, checked and timed.
@@ -309,6 +319,12 @@ class Kernopt:
             return Inputs.of(inputs())
 
         spec = CaseSpec.of_functions(candidate, reference, make_inputs, tolerance, compare)
+        spec = dataclasses.replace(
+            spec,
+            baselines={} if baselines is None else checked_baselines(baselines),
+            flops=None if flops is None else checked_count("flops", flops),
+            bytes=None if bytes is None else checked_count("bytes", bytes),
+        )
         if place := place_of(candidate):
             self._cases.places.append(place)
         name = None if name is None else str(name)

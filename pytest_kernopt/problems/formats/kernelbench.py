@@ -8,11 +8,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from pytest_kernopt.core.errors import CandidateError, SetupError
+from pytest_kernopt.core.errors import CandidateError, SetupError, problem_at_fault
 from pytest_kernopt.core.settings import DEFAULT_SEED
 from pytest_kernopt.core.sources import Outline, read_outline, read_source
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.problems.format import Format, declared_tolerance, required
+from pytest_kernopt.problems.format import Format, declared_baselines, declared_tolerance, required
 from pytest_kernopt.problems.shapes import Shape, without_seed
 
 if TYPE_CHECKING:
@@ -90,6 +90,15 @@ class KernelBench(Format):
             model_class = required(candidate, "ModelNew", CandidateError)
             new = models.construct_model(problem, model_class, seed, device, dtype)
 
+        baselines = declared_baselines(vars(reference) if reference else {})
+        for name, kind in baselines.items():
+            if isinstance(kind, type):
+                with runtime.stage("problem"), problem_at_fault(f"making the baseline {name}"):
+                    made = models.construct_model(problem, kind, seed, device, dtype)
+                    assert old is not None
+                    models.equalise(old, made)
+                baselines[name] = made.model
+
         def make_inputs(number: int) -> Inputs:
             return Inputs(tuple(models.get_inputs(problem, seed + number, device, dtype)))
 
@@ -98,7 +107,9 @@ class KernelBench(Format):
             reference=models.forward(old) if old else None,
             make_inputs=make_inputs,
             tolerance=declared_tolerance(reference),
+            baselines=baselines,
             call_seed=seed,
+            runs_without_grad=True,
             candidate_model=new.model,
             reference_model=old.model if old else None,
             problem_flags=problem_flags,

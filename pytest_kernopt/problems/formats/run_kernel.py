@@ -50,6 +50,7 @@ class RunKernel(format.Format):
             reference=format.reference_function(reference, request.shape),
             make_inputs=make_inputs,
             tolerance=format.declared_tolerance(reference),
+            baselines=format.baselines_by_keyword(reference, request.shape),
             dont_care=format.dont_care_function(reference, request.shape),
         )
 

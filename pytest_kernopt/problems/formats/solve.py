@@ -101,6 +101,7 @@ class SolveFormat(format.Format):
             reference=format.reference_function(reference, request.shape),
             make_inputs=make_inputs,
             tolerance=format.declared_tolerance(reference),
+            baselines=format.baselines_by_keyword(reference, request.shape),
             dont_care=format.dont_care_function(reference, request.shape),
             source_hash=compiled.source_hash,
             build=compiled.build,

@@ -7,7 +7,8 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_kernopt.core.records import CallLimit, CaseRecord, TracedLaunch, TritonCode
+from pytest_kernopt.core.figures import figures_of
+from pytest_kernopt.core.records import REFERENCE, CallLimit, CaseRecord, TracedLaunch, TritonCode
 from pytest_kernopt.core.text import format_us
 from pytest_kernopt.profiling.diagnosis.budget import ATTAINABLE, LAUNCH_US, Claim, ratio
 from pytest_kernopt.profiling.diagnosis.roofline import arithmetic_load
@@ -28,7 +29,7 @@ class Call(NamedTuple):
     needed_bytes: int
     peak_bytes_per_s: float
     traced: Sequence[TracedLaunch]
-    # These are the times of the reference and of earlier iterations, by their names.
+    # These are the times of the reference, the baselines and earlier iterations, by their names.
     rivals_us: Mapping[str, float]
 
     @classmethod
@@ -37,8 +38,11 @@ class Call(NamedTuple):
         if case.timing is None or (footprint := case.footprint) is None:
             return None
         rivals_us = dict(earlier_us)
-        if case.reference_timing is not None:
-            rivals_us["the reference"] = case.reference_timing.median_us
+        for other in figures_of(case)[1:]:
+            if not other.is_wrong:
+                rivals_us["the reference" if other.name == REFERENCE else other.name] = (
+                    other.median_us
+                )
         times = case.timing.median_us, case.timing.idle_us or 0.0
         return cls(
             *times, footprint.bytes, footprint.peak_bytes_per_s, footprint.launches, rivals_us

@@ -69,6 +69,7 @@ def sections(
         "Result": overview,
         "Failures": failures,
         "Build": tables.build_table(tests),
+        "Baselines": [line for table in tables.baseline_tables(tests) for line in table.lines()],
         "Times": tables.timing_table(tests).lines(),
         **speedups,
         "Diagnosis": describe(evaluation.profile, advises=advises),

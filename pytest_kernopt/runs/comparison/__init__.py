@@ -1,0 +1,1 @@
+"""Implementations side by side over shapes: as a table, as CSV and as a plot."""
