@@ -75,9 +75,8 @@ def test_every_finding_has_advice_whatever_the_code_has(language):
     kinds = {key.partition("/")[::2] for each in entries.advice_table().values() for key in each}
     assert {id for id, _ in kinds} == {*IDS, "*"}
     rng = random.Random(0)
-    for id, kind in (
-        sorted(kinds - {("*", ""), ("cache_bound", "")}) * 10
-    ):  # That always has a kind.
+    always_have_a_kind = {("cache_bound", ""), ("low_occupancy", "")}
+    for id, kind in sorted(kinds - always_have_a_kind - {("*", "")}) * 10:
         code = Code(
             LAUNCHES[0], None, frozenset(one for one in sorted(TRAITS) if rng.random() < 0.5)
         )
