@@ -179,7 +179,7 @@ def main() -> None:
             taken_s = median_of(measures[part], options.repeat)
             print(f"{part}: {taken_s:.2f} s, {taken_s / start_s:.2f} times that", flush=True)
         if "authors" in options.parts:
-            print(authors(root, 8, options.seconds))
+            print(authors(root, 8, options.seconds), flush=True)
 
 
 if __name__ == "__main__":

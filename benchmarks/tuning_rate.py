@@ -1,7 +1,7 @@
 """Measures how many settings a minute the tuner tries, and how near the best its choice is.
 
 The default kernel is a Triton matmul in float16 with 162 settings, which needs a GPU. The tuner
-starts with empty caches. The best is that of a sweep under xdist, which tests each setting in full.
+starts with empty caches. The best is that of a sweep under xdist, which times each setting in full.
 """
 
 import argparse
@@ -98,6 +98,7 @@ def sweep_in_full(kernel: Path, count: int) -> dict[str, float]:
         f"--kernopt-max-settings={count}",
         f"--benchmark-json={rows}",
         "--benchmark-max-time=0.1",
+        "--kernopt-checks-off=all",
     ]
     done = subprocess.run([*command, *options], cwd=kernel.parent, capture_output=True, text=True)
     for row in json.loads(rows.read_text())["benchmarks"]:

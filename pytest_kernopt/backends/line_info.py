@@ -9,15 +9,12 @@ from pytest_kernopt.backends.patching import Feature, once_imported
 _CUPY = Feature("CuPy", "source lines")
 _NUMBA = Feature("Numba", "source lines")
 _SWITCHES = ("CUTE_DSL_LINEINFO", "TILELANG_EMIT_LINE_DIRECTIVES")
-_XLA_FLAG = "--xla_gpu_generate_line_info"
 
 
 def switch_on() -> None:
     """Call this before any kernel is compiled. None of these switches changes a kernel's code."""
     for name in _SWITCHES:
         os.environ.setdefault(name, "1")
-    if _XLA_FLAG not in (flags := os.environ.get("XLA_FLAGS", "")) and flags[:1] in ("", "-"):
-        os.environ["XLA_FLAGS"] = f"{flags} {_XLA_FLAG}=true".strip()  # Any other value is a file.
     cupy, numba = "cupy.cuda.compiler:_compile_module_with_cache", "numba.cuda.dispatcher:_Kernel"
     once_imported("cupy", lambda: _CUPY.wrap(cupy, _compile_for_cupy, "source", "options"))
     once_imported("numba.cuda", lambda: _NUMBA.wrap(f"{numba}.__init__", _compile_for_numba))

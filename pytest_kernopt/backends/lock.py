@@ -22,9 +22,12 @@ _HELD_VARIABLE = "KERNOPT_LOCK_HELD"
 MAX_WAIT_S = 3600.0
 _POLL_S = 0.002
 
-# Whoever waits for the device holds the queue, so that sharers cannot keep it out for ever.
+# The next timer holds the queue, and each one that waits holds a byte of its own. Sharers stay out
+# until all of those have had their turn, and then enter together. Let in one at a time, each would
+# keep the next timer waiting by itself.
 _QUEUE, _DEVICE = 0, 1
 _MEMBERS = range(16, 272)
+_TIMERS = range(512, 768)
 _FIRST_SLOT = 1024
 
 Waiting = Callable[[], contextlib.AbstractContextManager[object]]
@@ -69,8 +72,8 @@ class DeviceLock:
         self._switch(fcntl.LOCK_EX)
 
     def is_wanted(self, after_s: float) -> bool:
-        """Return whether another process waits, and this one has had the lock for that long."""
-        return time.monotonic() - self._taken_at >= after_s and self._is_taken(_QUEUE)
+        """Return whether a timer waits, and this process has had the lock for that long."""
+        return time.monotonic() - self._taken_at >= after_s and self._has_waiting_timer()
 
     @contextlib.contextmanager
     def covering_children(self) -> Iterator[None]:
@@ -119,23 +122,36 @@ class DeviceLock:
     def _switch(self, mode: int) -> None:
         if mode == self._mode or self._is_held_by_parent:
             return
-        if self._mode == fcntl.LOCK_EX or mode == fcntl.LOCK_UN:
+        may_stay = self._mode == fcntl.LOCK_EX and not self._has_waiting_timer()
+        if mode == fcntl.LOCK_UN or may_stay:
             self._take(_DEVICE, mode)  # Giving way never has to wait.
         else:
             self._switch(fcntl.LOCK_UN)  # Two sharers would otherwise wait for each other.
-            try:
-                self._wait_for(_QUEUE, fcntl.LOCK_EX)
-                self._wait_for(_DEVICE, mode)
-            finally:
-                self._take(_QUEUE, fcntl.LOCK_UN)
+            if mode == fcntl.LOCK_SH:
+                self._wait_until(
+                    lambda: not self._has_waiting_timer() and self._take(_DEVICE, mode)
+                )
+            else:
+                self._wait_to_be_alone()
         self._mode, self._taken_at = mode, time.monotonic()
 
-    def _wait_for(self, byte: int, mode: int) -> None:
-        if self._take(byte, mode):
+    def _has_waiting_timer(self) -> bool:
+        return self._is_taken(_TIMERS.start, len(_TIMERS)) or self._is_taken(_QUEUE)
+
+    def _wait_to_be_alone(self) -> None:
+        own = next(filter(self._take, _TIMERS), _QUEUE)
+        try:
+            self._wait_until(lambda: self._take(_QUEUE) and self._take(_DEVICE))
+        finally:
+            for byte in (own, _QUEUE):
+                self._take(byte, fcntl.LOCK_UN)
+
+    def _wait_until(self, take: Callable[[], bool]) -> None:
+        if take():
             return
         began = time.monotonic()
         with self.waiting():
-            while not self._take(byte, mode):
+            while not take():
                 if time.monotonic() > began + MAX_WAIT_S:
                     raise SetupError(
                         f"another session has kept the device for {MAX_WAIT_S / 60:g} minutes. "

@@ -19,8 +19,8 @@ from pytest_kernopt.core.records import Device
 _MOST_SHARED_MEMORY = 1 / 32
 # A check keeps about this many tensors for each that the generator makes.
 _COPIES = 8
-# Without a least turn, a stream of timers would leave a check one call at a time.
-_LEAST_TURN_S = 0.05
+# Without a least turn, the first sharer to want a timing would end the others' turn at once.
+_LEAST_TURN_S = 0.1
 
 
 class DeviceAccess:

@@ -26,9 +26,12 @@ def warm_up(runtime: Runtime, is_under_tool: bool) -> None:
     checks = built_in_checks()
     if runtime.device.why_not_on_gpu:
         return
+    # The import is slow and needs no device, so no timer should wait for it.
+    name = "pytest_kernopt.backends.triton.first_compile"
+    first_compile = importlib.import_module(name) if runtime.device.triton_version else None
     with runtime.access.lock.shared():
-        if runtime.device.triton_version:
-            importlib.import_module("pytest_kernopt.backends.triton.first_compile").run()
+        if first_compile is not None:
+            first_compile.run()
         if is_under_tool:
             return
         # This starts CUPTI, as `streams` would, but with no need to hold the GPU alone.

@@ -91,6 +91,18 @@ def test_a_sharer_sees_a_waiting_timer_and_may_become_one_until_its_block_ends(o
     assert said(other("with gpu.alone(): say()")) == "ready"
 
 
+def test_all_timers_that_wait_go_first_and_the_sharers_then_enter_together(other, tmp_path):
+    log, waits = str(tmp_path / "log"), "gpu.waiting = lambda: contextlib.nullcontext(say())"
+    note = f"print({{!r}}, end='', file=open({log!r}, 'a'), flush=True)"
+    timer = f"{waits}\nwith gpu.alone(): {note.format('T')}; time.sleep(0.02)"
+    sharer = f"{waits}\nwith gpu.shared(): {note.format('s')}; say(); sys.stdin.read()"
+    with lock_of("a").alone():
+        waiting = [other(code) for code in (sharer, timer, sharer, timer, sharer, timer)]
+        assert all(map(said, waiting))
+    assert all(map(said, waiting[::2]))
+    assert (tmp_path / "log").read_text() == "TTTsss"
+
+
 def test_sharers_that_all_want_to_be_alone_take_turns(other, tmp_path):
     code = f"""
 for _ in range(25):

@@ -1,5 +1,9 @@
+import numpy
 import torch
 from numba import cuda, float32
+
+# numba-cuda 0.30 still needs this name, which NumPy 2.5 has dropped.
+vars(numpy).setdefault("row_stack", numpy.vstack)
 
 
 @cuda.jit

@@ -5,7 +5,7 @@ from jax.experimental.pallas import triton as pltriton
 
 
 def double(x, y):
-    y[...] = x[...] * 2  # HERE
+    y[...] = x[...] * 2
 
 
 @jax.jit

@@ -137,7 +137,8 @@ def test_a_calls_gaps_leave_out_what_overlaps():
 def test_advice_is_printed_once_for_all_cases():
     kernel = diagnose_all([PLANTED["bank_conflicts__2_way"]])[0]
     printed = "\n".join(text.describe([kernel.replace(case=name) for name in "ab"]))
-    assert (printed.count("1. bank_conflicts"), printed.count("try [shared_memory_pad")) == (2, 1)
+    assert (printed.count("1. bank_conflicts"), printed.count("pad each row")) == (2, 1)
+    assert "try [shared_memory_padding]: as above" in printed
 
 
 def test_a_compiled_kernels_settings_and_constructs(project):

@@ -29,9 +29,11 @@ def test_its_line_and_its_advice(project, monkeypatch, file, package, language):
     shutil.copytree(Path(__file__).parents[1] / "languages", project.path, dirs_exist_ok=True)
     project.run(f"--kernel={file}", "--ncu").assert_outcomes(passed=1)
     (kernel,) = project.json(project.runs()[0] / "iter_v0/benchmark_result.json")["profile"]
-    hottest = next(line for finding in kernel["findings"] for line in finding["lines"])
-    assert (kernel["backend"], Path(hottest["file"]).name) == (language, file)
-    assert (project.path / file).read_text().splitlines()[hottest["line"] - 1].endswith("HERE")
+    lines = [line for finding in kernel["findings"] for line in finding["lines"]]
+    assert (kernel["backend"], kernel["lacks_lines"]) == (language, language == "jax")
+    if language != "jax":
+        assert Path(lines[0]["file"]).name == file
+        assert (project.path / file).read_text().splitlines()[lines[0]["line"] - 1].endswith("HERE")
     changes = [change for finding in kernel["findings"] for change in finding["changes"]]
     assert changes
     if language != "cuda":

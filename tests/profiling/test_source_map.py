@@ -38,7 +38,9 @@ def test_a_profiles_lines_move_to_the_candidate_and_its_helper(source_map, tmp_p
 
 def in_language(file):
     path = Path(__file__).parents[1] / "languages" / file
-    marked = next(n for n, text in enumerate(path.read_text().split("\n"), 1) if "HERE" in text)
+    marked = next(
+        (n for n, text in enumerate(path.read_text().split("\n"), 1) if "HERE" in text), None
+    )
     return SourceMap(path, read_sources(path)), (path, marked)
 
 

@@ -13,7 +13,7 @@ cuda:
     single_pass: read each row once, and keep it in registers from one pass to the next
     clusters if has_tma: if a block cannot hold a row, let a cluster of blocks share it
   redundant_traffic:
-    shared_memory_tiles if !shared_memory: load a tile once a block, and reuse it from shared memory
+    shared_memory_tiles if !fills_shared_memory !async_copy: load a tile once a block, and reuse it from shared memory
     register_tiles: compute more outputs a thread, so that a loaded value is used more often
   unfused/intermediates:
     move_fewer_bytes: do the steps in one kernel, and keep what lies between them in registers
@@ -24,7 +24,7 @@ cuda:
     vector_loads if !known_code: load 16 bytes a thread, as a float4 or an int4
     hide_stalls if few_loads: "a thread has too few loads in flight ({loads}): give it 4 or more, and issue all before using any"
     hide_stalls: issue several independent loads before using any
-    tma if has_tma shared_memory !async_copy: fill shared memory with one TMA copy
+    tma if has_tma fills_shared_memory !shuffle !async_copy: fill shared memory with one TMA copy
   memory_latency: *more_in_flight
   compute_bound/at_limit:
     fewer_instructions: stop here, or do less arithmetic, by a cheaper algorithm or type
@@ -43,7 +43,7 @@ cuda:
     register_tiles: compute several outputs a thread, so that a loaded value is used more often
     vector_loads if !wide_loads: read memory 16 bytes at a time
   cache_bound/l2:
-    shared_memory_tiles if shared_memory: use a larger tile, so that fewer blocks fetch the same data
+    shared_memory_tiles if fills_shared_memory: use a larger tile, so that fewer blocks fetch the same data
     shared_memory_tiles: load a tile once a block, and reuse it from shared memory
   uncoalesced_access/one_side:
     shared_memory_tiles: only its loads or only its stores are strided; turn a tile in shared memory

@@ -38,7 +38,7 @@ class Code:
     def traits(self) -> frozenset[str]:
         """The words that advice.yml may ask for. Each is there only if it is known to hold."""
         opcodes, major = self.launch.opcodes, self.launch.get(m.ARCHITECTURE) or 0
-        found = {name for name, pattern in _INSTRUCTIONS.items() if self._executes(pattern)}
+        found = {name for name, pattern in _INSTRUCTIONS.items() if self._count(pattern)}
         known = {
             "hopper": major == _HOPPER,
             "has_tma": major >= _HOPPER,
@@ -48,6 +48,7 @@ class Code:
             "known_code": bool(opcodes),
             "known_settings": self.triton is not None,
             "product": bool(self.triton and self.triton.products) or "tensor_cores" in found,
+            "fills_shared_memory": self._count("STS") > sum(self._loads.values()) / 2,
             "strided": self._is_strided(),
             "several_products": bool(self.triton and len(self.triton.products) > 1),
         }
@@ -90,5 +91,6 @@ class Code:
         ideal = self.launch.get(m.IDEAL_GLOBAL_SECTORS) or math.inf
         return (self.launch.get(m.GLOBAL_SECTORS) or 0) > 2 * ideal
 
-    def _executes(self, pattern: str) -> bool:
-        return any(re.match(rf"({pattern})\b", name) for name in self.launch.opcodes)
+    def _count(self, pattern: str) -> float:
+        opcodes = self.launch.opcodes
+        return sum(opcodes[name] for name in opcodes if re.match(rf"({pattern})\b", name))

@@ -176,8 +176,15 @@ def _claims(budget: Budget) -> tuple[dict[str, Claim], list[str]]:
                 claims[STAND_IN.__name__] = waits
     elif budget.wasted < _MAJOR:  # A unit that is busy with waste is only a symptom.
         claims |= limits
-    # Work that has to be done comes after a major cause, however long it takes. So does a stand-in.
-    ids = sorted(claims, key=lambda id: -(claims[id].share if id in causes | latencies else _MAJOR))
+
+    def weight(id: str) -> float:
+        # Tuning the loads of a pass that is not needed would only crowd the caches more.
+        if claims[id].kind == "passes":
+            return max(_MAJOR, claims[id].share)
+        # Work that has to be done comes after a major cause, however long it takes.
+        return claims[id].share if id in causes | latencies else _MAJOR
+
+    ids = sorted(claims, key=weight, reverse=True)
     for id in limits.keys() & claims.keys():
         if claims[id].kind == AT_LIMIT and _may_be_waste(id, abstained):
             claims[id] = claims[id]._replace(kind="saturated")

@@ -1,5 +1,6 @@
 """The rules for causes that waste the memory system's work."""
 
+import functools
 import re
 
 from pytest_kernopt.profiling.diagnosis.budget import Budget, Claim, counted, ratio
@@ -63,10 +64,7 @@ def uncoalesced_access(budget: Budget) -> Claim:
 
 def _is_one_side_strided(launch: m.Launch) -> bool:
     """Return whether it moves as much in as out, and only one of the two is strided."""
-
-    def total(what: str) -> float:
-        return sum(line.counts.get(what, 0) for line in launch.lines)
-
+    total = functools.partial(_total, launch)
     loaded, ideal = total("loaded_sectors"), total("ideal_loaded_sectors")
     stored, ideally_stored = total("sectors") - loaded, total("ideal_sectors") - ideal
     is_even = ideal / 2 < ideally_stored < 2 * ideal
@@ -84,10 +82,13 @@ def redundant_traffic(budget: Budget) -> Claim | None:
     if not budget.is_whole_call:  # Its tensors may be the call's intermediates.
         needed = asked - sum(line.counts["ideal_loaded_sectors"] for line in again)
     in_l2 = 0.0 if is_product else _excess_part(needed, min(asked, launch[m.L2_SECTORS]))
-    in_dram = min(_excess_part(needed, asked), _excess_in_dram(launch, needed))
+    in_dram = min(_excess_part(needed, asked), _excess_in_dram(launch, needed - _unwritten(launch)))
     if is_product and budget.is_whole_call:  # What TMA copies is not among the sectors asked for.
         in_dram = _excess_in_dram(launch, needed)
-    waits = budget.waiting * budget.stalled(*m.MEMORY_STALLS) * in_l2 if again else 0
+    # A further pass waits for its loads, even if a cache serves them.
+    repeated = min(sum(line.counts["ideal_loaded_sectors"] for line in again), asked - needed)
+    part = ratio(repeated, _total(launch, "ideal_loaded_sectors"))
+    waits = budget.waiting * budget.stalled(*m.MEMORY_STALLS) * part
     if in_dram >= in_l2 / 2 and in_dram:
         place, moved = "DRAM", launch.dram_sectors
     else:
@@ -101,6 +102,16 @@ def redundant_traffic(budget: Budget) -> Claim | None:
         counted("ideal_loaded_sectors"),
         again,
     )
+
+
+def _unwritten(launch: m.Launch) -> float:
+    """Return the stored sectors that L2 still holds at the end, if the source lines tell that."""
+    stored = _total(launch, "ideal_sectors") - _total(launch, "ideal_loaded_sectors")
+    return max(0.0, stored - (launch.get(m.DRAM_WRITE_SECTORS) or 0))
+
+
+def _total(launch: m.Launch, what: str) -> float:
+    return sum(line.counts.get(what, 0) for line in launch.lines)
 
 
 def _lines_that_read_again(launch: m.Launch, by_name: bool) -> tuple[m.SourceLine, ...]:

@@ -28,12 +28,10 @@ def describe(
     cases = dict.fromkeys(kernel.case for kernel in kernels)
     advised: set[tuple[str, Change]] = set()
     if not advises:
-        advised = {
-            (one.name, change)
+        kernels = [
+            one.replace(findings=tuple(each.replace(changes=()) for each in one.findings))
             for one in kernels
-            for each in one.findings
-            for change in each.changes
-        }
+        ]
     for case in cases:
         groups = comparison.longest_first(kernel for kernel in kernels if kernel.case == case)
         body = _case(groups, whole, advised)
@@ -106,9 +104,12 @@ def _new_advice(
     """Yield the findings without the advice that was given, or whose tag an earlier one has."""
     tags: set[str] = set()
     for finding in findings:
+        is_first = not tags
         new = [one for one in finding.changes if one.tag not in tags and (name, one) not in advised]
         tags.update(change.tag for change in finding.changes)
         advised.update((name, change) for change in new)
+        if is_first and finding.changes and finding.changes[0] not in new:
+            new.insert(0, finding.changes[0].replace(text="as above", entry=""))
         yield finding.replace(changes=tuple(new))
 
 
