@@ -24,6 +24,8 @@ from pytest_kernopt.runs.history import wording
 
 LADDERS = Path(__file__).with_name("ladders")
 LEAST_GAIN, MOST_LEFT_AT_A_STOP, LEAST_SHARE = 1.05, 1.15, 0.9
+# One compiles while another is profiled. More would only wait for the GPU.
+SIDE_BY_SIDE = 3
 TEST = """
 @pytest.mark.kernel({file!r})
 @pytest.mark.shapes("benchmarks")
@@ -128,13 +130,12 @@ def score(versions: list[Version], followed: list[str]) -> tuple[list[bool], int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="LADDER")
-    parser.add_argument("--ladders", type=Path, default=LADDERS / "ladders.yml", metavar="FILE")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for the reports")
     options = parser.parse_args()
-    ladders = yaml.safe_load(options.ladders.read_bytes())
+    ladders = yaml.safe_load((LADDERS / "ladders.yml").read_bytes())
     ladders = {name: ladders[name] for name in options.names or ladders}
     helped, early_stops = [], 0
-    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(len(ladders)) as pool:
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
         root = Path(shutil.copytree(LADDERS, options.keep or Path(temporary, "ladders")))
         sessions = {}
         for name, ladder in ladders.items():
