@@ -27,23 +27,45 @@ class Figures(Record, frozen=True):
     gb_per_s: float | None = None
     is_wrong: bool = False
 
+    def __post_init__(self) -> None:
+        ends = (*(self.interval_us or ()), *(self.speedup_interval or ()))
+        values = (self.median_us, self.speedup, self.tflops, self.gb_per_s, *ends)
+        if not all(0 < value < math.inf for value in values if value is not None):
+            raise ValueError(f"a figure of {self.name!r:.60} is not a number above 0")
+
 
 def figures_of(case: CaseRecord) -> list[Figures]:
-    """Return the candidate's figures, then those of each baseline and the reference, if timed."""
+    """Return the candidate's figures, then those of each baseline and the reference, if timed.
+
+    Where there are baselines, the candidate's are from its turns with them, so that all are alike.
+    """
     if case.timing is None:
         return []
-    found = [_figures(CANDIDATE, case.timing.samples_us, case.work)]
-    for baseline in case.baselines:
-        if baseline.own_us:
-            own = _figures(baseline.name, baseline.own_us, case.work)
-            speedup = stats.of_pairs(baseline.own_us, baseline.candidate_us)
-            found.append(_with_speedup(own, speedup).replace(is_wrong=bool(baseline.why_wrong)))
-    if case.reference_timing is not None:
-        own = _figures(REFERENCE, case.reference_timing.samples_us, case.work)
-        speedup_apart = _apart(case.reference_timing, case.timing)
-        own = own.replace(speedup=case.speedup)
-        found.append(_with_speedup(own, speedup_apart) if speedup_apart else own)
+    in_turns_us = [time for baseline in case.baselines for time in baseline.candidate_us]
+    found = [_figures(CANDIDATE, in_turns_us or case.timing.samples_us, case.work)]
+    for baseline in filter(lambda baseline: baseline.own_us, case.baselines):
+        own = _figures(baseline.name, baseline.own_us, case.work)
+        own = own.replace(speedup=own.median_us / statistics.median(baseline.candidate_us))
+        if len(baseline.own_us) >= stats.MIN_PAIRS:
+            own = _with_speedup(own, stats.of_pairs(baseline.own_us, baseline.candidate_us))
+        found.append(own.replace(is_wrong=bool(baseline.why_wrong)))
+    if found[-1].name != REFERENCE and (reference := reference_figures(case)):
+        found.append(reference)
     return found
+
+
+def reference_figures(case: CaseRecord) -> Figures | None:
+    """Return the figures of the reference's own timing."""
+    if case.timing is None or case.reference_timing is None:
+        return None
+    own = _figures(REFERENCE, case.reference_timing.samples_us, case.work)
+    speedup = _apart(case.reference_timing, case.timing)
+    return _with_speedup(own, speedup) if speedup else own.replace(speedup=case.speedup)
+
+
+def candidate_figures(timing: Timing, work: Work | None) -> Figures:
+    """Return the figures of the candidate's own timing."""
+    return _figures(CANDIDATE, timing.samples_us, work)
 
 
 def _figures(name: str, samples_us: Sequence[float], work: Work | None) -> Figures:
@@ -75,9 +97,9 @@ def _apart(theirs: Timing, ours: Timing) -> Speedup | None:
     return Speedup(speedup.value, speedup.low / margin, speedup.high * margin)
 
 
-def format_speedup(figures: Figures) -> str:
+def format_speedup(figures: Figures | None) -> str:
     """Return a speedup with its interval, or else with the mark that it has none."""
-    if figures.speedup is None:
+    if figures is None or figures.speedup is None:
         return "-"
     digits = 2 if figures.speedup >= 0.1 else 1 - math.floor(math.log10(figures.speedup))
     if figures.speedup_interval is None:

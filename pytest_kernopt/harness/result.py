@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.figures import Figures, figures_of
+from pytest_kernopt.core.figures import Figures, candidate_figures, figures_of
 from pytest_kernopt.core.records import CaseRecord, Timing
 
 
@@ -100,26 +100,26 @@ class Result:
     @property
     def speedups(self) -> dict[str, float]:
         """The speedup over each baseline that is right and was timed, and over "reference"."""
-        others = self._figures()[1:]
+        self._timing()
+        others = figures_of(self._record)[1:]
         return {one.name: one.speedup for one in others if one.speedup and not one.is_wrong}
 
     @property
     def tflops(self) -> float:
         """The candidate's floating-point operations a second, in units of 1e12."""
-        if (tflops := self._figures()[0].tflops) is None:
+        if (tflops := self._figures().tflops) is None:
             raise SetupError("the case's operations could not be counted. Declare its `flops`.")
         return tflops
 
     @property
     def gb_per_s(self) -> float:
         """The bytes that the candidate moves a second, in units of 1e9."""
-        if (gb_per_s := self._figures()[0].gb_per_s) is None:
+        if (gb_per_s := self._figures().gb_per_s) is None:
             raise SetupError("the case has no tensors on the device. Declare its `bytes`.")
         return gb_per_s
 
-    def _figures(self) -> list[Figures]:
-        self._timing()
-        return figures_of(self._record)
+    def _figures(self) -> Figures:
+        return candidate_figures(self._timing(), self._record.work)
 
     def __repr__(self) -> str:
         if not self.timed:

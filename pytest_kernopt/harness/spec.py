@@ -93,8 +93,8 @@ class CaseSpec:
     in_place: Any = ()
     dont_care: Any = None
     compare: Any = None
-    # These other implementations take the same arguments.
-    baselines: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    # Each of these makes another implementation, which takes the same arguments.
+    baselines: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     # Each is a number, or a function of the shape's dimensions.
     flops: Any = None
     bytes: Any = None

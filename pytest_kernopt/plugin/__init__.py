@@ -98,6 +98,8 @@ def pytest_configure(config: pytest.Config) -> None:
     values = (
         option.kernopt_kernel,
         option.kernopt_baseline,
+        option.kernopt_csv,
+        option.kernopt_plot,
         option.kernopt_max_regression,
         option.kernopt_max_memory_regression,
     )

@@ -98,13 +98,8 @@ class SessionResults:
 
     def compared_cases(self) -> list[compared.ComparedCase]:
         """Return the timed cases. Their rows also have the parameters that are no shape's."""
-        rows = (row for test in self.tests() for row in test.rows if "cache" in row.extra_info)
-        return [
-            compared.of_row(
-                row.name, row.params, row.extra_info, 1e6 * statistics.median(row.samples_s)
-            )
-            for row in rows
-        ]
+        rows = [row for test in self.tests() for row in test.rows if "cache" in row.extra_info]
+        return compared.of_rows(rows, (1e6 * statistics.median(row.samples_s) for row in rows))
 
     def incomparable(self) -> list[str]:
         """Return each reason why `--benchmark-compare` should not be believed."""

@@ -85,7 +85,7 @@ class Terminal:
         notes += [f"NOT RUN ON A GPU: {reason}" for reason in reasons]
         notes += [*tables.coverage_lines(tests), *self._results.incomparable(), *self.closing_lines]
         blocks = (
-            *tables.baseline_tables(tests),
+            *tables.baseline_tables(self._results.compared_cases()),
             Table(notes=tuple(tables.build_table(tests))),
             tables.timing_table(tests),
             Table(notes=tuple(self._profile_lines or tables.footprint_table(tests))),

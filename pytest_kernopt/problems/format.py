@@ -3,6 +3,7 @@
 The controller imports this module and every format, so none of them imports torch at its top.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -166,19 +167,19 @@ def called_by_keyword(module: ModuleType, name: str, shape: Shape) -> Callable[.
     return _by_keyword(required(module, name), f"{name} in {module.__file__}", shape)
 
 
-def declared_baselines(names: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
-    """Return a reference's `baselines`. A variable with no functions in it is ignored."""
-    from pytest_kernopt.harness.performance.baselines import checked_baselines
+def declared_baselines(
+    module: ModuleType | None,
+    adapt: Callable[[Any], Callable[..., Any]] = lambda function: function,
+) -> dict[str, Callable[[], Callable[..., Any]]]:
+    """Return a maker for each function in the module's `baselines`, which may have another use."""
+    value = vars(module).get("baselines") if module else None
+    found = value.items() if isinstance(value, dict) else ()
+    return {name: functools.partial(adapt, one) for name, one in found if callable(one)}
 
-    value = names.get("baselines")
-    is_meant = isinstance(value, dict) and any(map(callable, value.values()))
-    return checked_baselines(value) if is_meant else {}
 
-
-def baselines_by_keyword(module: ModuleType | None, shape: Shape) -> dict[str, Callable[..., Any]]:
-    """Return the module's baselines, to be called as its `reference` is."""
-    declared = declared_baselines(vars(module) if module else {})
-    return {name: _by_keyword(one, f"the baseline {name}", shape) for name, one in declared.items()}
+def baselines_by_keyword(module: ModuleType | None, shape: Shape) -> dict[str, Any]:
+    """Return the makers of the module's baselines, which are called as its `reference` is."""
+    return declared_baselines(module, lambda function: _by_keyword(function, "it", shape))
 
 
 def _by_keyword(function: Callable[..., Any], title: str, shape: Shape) -> Callable[..., Any]:

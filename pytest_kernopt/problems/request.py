@@ -156,7 +156,8 @@ class Request:
             in_place=_declared_in_place(declared.get("in_place", ())),
             dont_care=spec.dont_care or declared.get("dont_care"),
             compare=_declared_compare(declared.get("compare")),
-            baselines=spec.baselines or declared_baselines(declared),
+            baselines=spec.baselines
+            or declared_baselines(self._reference.module if self._reference else None),
             flops=_declared_count(declared.get("flops")),
             bytes=_declared_count(declared.get("bytes")),
             shape=self.shape,
@@ -231,7 +232,7 @@ def _declared_in_place(value: object) -> object:
 
 def _declared_count(value: object) -> object:
     """Return the reference's `flops` or `bytes` if it is a function. A variable is ignored."""
-    return value if inspect.isfunction(value) else None
+    return value if callable(value) and not isinstance(value, type) else None
 
 
 def _declared_compare(value: object) -> Any:

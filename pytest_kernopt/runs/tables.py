@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_kernopt.core import stats, text
-from pytest_kernopt.core.figures import figures_of, format_speedup
+from pytest_kernopt.core.figures import format_speedup, reference_figures
 from pytest_kernopt.core.records import Build, CaseRecord, Device, Footprint, TestRecord
 from pytest_kernopt.core.settings import is_gradient
 from pytest_kernopt.core.text import Table, format_us, plural
-from pytest_kernopt.runs.comparison import cases as compared
 from pytest_kernopt.runs.comparison import table as comparison
+from pytest_kernopt.runs.comparison.cases import ComparedCase
 
 _LEGENDS = {
     "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",
@@ -59,7 +59,7 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
         if on_gpu:
             row.append(_with_error(timing.host_samples_us, digits=0))
         row.append(_with_error(case.reference_timing.samples_us) if case.reference_timing else "-")
-        row.append(format_speedup(figures_of(case)[-1]) if case.speedup else "-")
+        row.append(format_speedup(reference_figures(case)))
         row += [own.get(unit, "-") for unit in units]
         peaks = (case.peak_bytes, case.reference_peak_bytes)
         rows.append(row + ["-" if peak is None else text.format_bytes(peak) for peak in peaks])
@@ -70,14 +70,14 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
     return Table(tuple(map(tuple, rows)), (*legend, *notes))
 
 
-def baseline_tables(tests: Iterable[TestRecord]) -> list[Table]:
+def baseline_tables(cases: Iterable[ComparedCase]) -> list[Table]:
     """Return the speedups over the strongest baselines, and the cases that have baselines."""
-    cases = [case for case in compared.of_tests(tests) if comparison.has_baselines([case])]
-    return (
-        [Table(notes=tuple(comparison.strongest_lines(cases))), comparison.comparison_table(cases)]
-        if cases
-        else []
-    )
+    if not (shown := [case for case in cases if comparison.has_baselines([case])]):
+        return []
+    return [
+        Table(notes=tuple(comparison.strongest_lines(shown))),
+        comparison.comparison_table(shown),
+    ]
 
 
 def _rates(case: CaseRecord, median_us: float) -> dict[str, str]:

@@ -37,10 +37,27 @@ CASES = """
     def test_declared(kernopt):
         inputs = lambda: torch.rand(3)
         result = kernopt.case(torch.neg, inputs=inputs, flops=2e6, bytes=1000).benchmark()
+        with torch.inference_mode():
+            square = lambda a: torch.nn.functional.linear(a, a) @ a
+            counted = kernopt.case(square, square, inputs=lambda: torch.rand(4, 4)).benchmark()
+        assert counted.tflops * counted.median_us * 1e6 == pytest.approx(256)
         assert 2 / result.tflops == pytest.approx(result.median_us) == 1 / result.gb_per_s
         for bad in ({"flops": 0}, {"bytes": "1"}, {"baselines": [abs]}, {"baselines": {"": abs}}):
             with pytest.raises(SetupError, match="Give|must be"):
                 kernopt.case(torch.neg, inputs=inputs, **bad)
+
+    def test_awkward_baselines(kernopt):
+        calls, layer = [], torch.nn.Linear(4, 4)
+        baselines = {
+            "in_place": torch.relu_,
+            "slow": lambda x: calls.append(time.sleep(0.3)) or x.relu(),
+        }
+        inputs = lambda: torch.randn(2, 4)
+        case = kernopt.case(torch.relu, torch.relu, inputs=inputs, baselines=baselines)
+        assert (case.benchmark().speedups.keys(), len(calls) < 10) == ({"slow", "reference"}, True)
+        baselines = {"renamed": torch.nn.Sequential(layer), "same": lambda x: layer(x)}
+        case = kernopt.case(layer, layer, inputs=inputs, baselines=baselines)
+        assert case.benchmark("backward").speedups.keys() == {"same", "reference"}
 
     def test_backward(kernopt):
         forgets_b = lambda a, b: a @ b.detach() + 0 * b.sum()
@@ -58,7 +75,7 @@ def test_baselines_are_checked_timed_and_written(project):
     project.write("test_cases.py", CASES)
     files = ("--kernopt-csv=out/t.csv", "--kernopt-plot=out/t.svg", "--benchmark-json=rows.json")
     result = project.run(*QUICK, *files)
-    result.assert_outcomes(passed=4)
+    result.assert_outcomes(passed=5)
     result.stdout.fnmatch_lines(
         [
             "test_product: 0.* against the strongest baseline, =faster; * mean of 2 cases",
@@ -86,7 +103,7 @@ def test_a_references_file_declares_them_in_each_format(project):
         "more.py",
         """
         from reference import *
-        baselines = {"added": lambda data: data + data}
+        baselines = {"added": lambda data: data + data, "reference": ref_kernel, "other": None}
         def flops(rows, columns): return rows * columns
         def bytes(tensor): return tensor.nbytes
         """,
@@ -100,6 +117,7 @@ def test_a_references_file_declares_them_in_each_format(project):
         def run_kernel(x, y, n): y.copy_(-x)
         def reference(x, y): y.copy_(-x)
         baselines = {"out": lambda y, x: torch.neg(x, out=y), "idle": lambda: None}
+        baselines["built in"] = torch.neg
         """,
     )
     model = """
@@ -108,7 +126,7 @@ def test_a_references_file_declares_them_in_each_format(project):
         class ModelNew(torch.nn.Linear): pass
         def get_inputs(): return [torch.rand(2, 8)]
         def get_init_inputs(): return [8, 4]
-        baselines = {"linear": torch.nn.Linear}
+        baselines = {"linear": torch.nn.Linear, "unmade": torch.nn.Conv2d}
         """
     project.write("models/model.py", model)
     project.write(
@@ -169,5 +187,5 @@ def test_the_manuals_example_and_a_file_that_cannot_be_the_output(project):
     project.write("test_page.py", re.search(r"(?s)```python\n(.*?)```", page)[1])
     result = project.run("--kernopt-csv", "test_page.py")
     result.stderr.fnmatch_lines(["*--kernopt-csv is *test_page.py. Name a .csv file."])
-    project.run(*QUICK, "--kernopt-plot=t.png").assert_outcomes(passed=3)
+    project.run(*QUICK, "--kernopt-plot=t.png", "-n1").assert_outcomes(passed=3)
     assert (project.path / "t.png").read_bytes().startswith(b"\x89PNG")

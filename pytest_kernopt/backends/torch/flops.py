@@ -24,6 +24,10 @@ class FlopCounter(OperatorWatcher):
         self.counts: collections.Counter[torch.dtype] = collections.Counter()
 
     def run_op(self, name: str, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if torch.is_inference_mode_enabled():  # There an op such as linear arrives whole.
+            with self:
+                if (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return parts
         result = op(*args, **kwargs)
         if _COUNTED.search(name):
             from torch.utils.flop_counter import flop_registry

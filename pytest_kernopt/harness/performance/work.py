@@ -18,11 +18,12 @@ from pytest_kernopt.core.records import Mode, Work
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.backward import in_mode
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.tensors.bits import is_inexact, writable
+from pytest_kernopt.harness.tensors.bits import writable
 from pytest_kernopt.harness.tensors.cloning import tensors_in
 
 # A slower reference is not called once more, only to be counted.
 _QUICK_S = 0.1
+_BYTE_CODES = (torch.int8, torch.uint8)
 
 
 def touched_bytes(checker: Checker, arguments: Arguments, returned: Any) -> int:
@@ -43,20 +44,20 @@ def work_of(checker: Checker, mode: Mode, tensor_bytes: int, median_us: float) -
         _declared(name, getattr(spec, name), checker) if mode == "forward" else None
         for name in ("flops", "bytes")
     )
-    is_declared, dtype = flops is not None, _main_dtype(checker.first.arguments)
-    if flops is None and (counts := _count_flops(checker, mode)):
-        flops, dtype = sum(counts.values()), max(counts, key=counts.__getitem__)
+    is_declared, counts = flops is not None, _count_flops(checker, mode) if flops is None else {}
+    flops = flops or sum(counts.values()) or None
     work = Work(flops, tensor_bytes if nbytes is None else nbytes, is_declared)
     if device.kind != "cuda":
         return work
     work = work.replace(peak_bytes_per_s=bandwidth.peak_bytes_per_s() or None)
-    if not flops or dtype is None:
+    # A reference may widen its operands, so the narrowest type sets the peak.
+    dtypes = [*counts, *(tensor.dtype for tensor in checker.first.arguments.tensors.values())]
+    sizes = [one.itemsize for one in dtypes if one.is_floating_point or one in _BYTE_CODES]
+    if not flops or not sizes:
         return work
     # A float32 call is held to the tensor cores' peak only if it is too fast for the other.
-    for on_tensor_cores in (False, True)[dtype.itemsize < 4 :]:
-        peak = arithmetic.peak_flops_per_s(
-            device.compute_capability, dtype.itemsize, on_tensor_cores
-        )
+    for on_tensor_cores in (False, True) if min(sizes) >= 4 else (True,):
+        peak = arithmetic.peak_flops_per_s(device.compute_capability, min(sizes), on_tensor_cores)
         if peak is None or 1e6 * flops / median_us <= peak:
             break
     return work.replace(peak_flops_per_s=peak)
@@ -81,9 +82,10 @@ def _declared(name: str, value: Any, checker: Checker) -> float | None:
     try:
         parameters = inspect.signature(value).parameters
         takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-        return checked_count(
-            "it", value(**{k: v for k, v in shape.items() if takes_all or k in parameters})
-        )
+        # KernelBench's dimensions are its file's constants, which a shape need not set.
+        known = {**getattr(inspect.unwrap(value), "__globals__", {}), **shape}
+        names = [*(name for name in parameters if name in known), *(shape if takes_all else ())]
+        return checked_count("it", value(**{name: known[name] for name in names}))
     except Exception as error:
         said = errors.describe_error(error)
         checker.remarks.note(
@@ -106,12 +108,6 @@ def _count_flops(checker: Checker, mode: Mode) -> dict[torch.dtype, int]:
                 call()
         return +counter.counts
     return {}
-
-
-def _main_dtype(arguments: Arguments) -> torch.dtype | None:
-    """Return the narrowest floating dtype among the inputs, which has the highest peak."""
-    dtypes = (tensor.dtype for tensor in arguments.tensors.values() if is_inexact(tensor))
-    return min(dtypes, key=lambda dtype: dtype.itemsize, default=None)
 
 
 def _bytes(tensors: Iterable[torch.Tensor], kind: str) -> int:

@@ -1,5 +1,6 @@
 """The sampling loops, for one call alone and for two in turns, and the rules that stop them."""
 
+import math
 import random
 import statistics
 import time
@@ -219,11 +220,12 @@ def interleave(
     max_time_s: float,
     clock: Clock = time.perf_counter,
     order: random.Random | None = None,
+    most_s: float = math.inf,
 ) -> Times:
     """Time two calls in turns, so that whatever the machine does meanwhile falls on both.
 
     `prepare(side)` readies one call of side 0 or 1. The two lists of times that are returned are
-    paired by position.
+    paired by position. After `most_s` it stops, even with too few pairs for an interval.
     """
     # It is not seeded, as a fixed order could fall in step with the same disturbance every time.
     order = order or random.Random()
@@ -251,11 +253,14 @@ def interleave(
             pairs = min(_MAX_PAIRS_A_BATCH, 2 * pairs)
         return times
 
-    return pairs_until_precise(take, max_time_s, clock)
+    return pairs_until_precise(take, max_time_s, clock, most_s)
 
 
 def pairs_until_precise(
-    take: Callable[[], Times], max_time_s: float, clock: Clock = time.perf_counter
+    take: Callable[[], Times],
+    max_time_s: float,
+    clock: Clock = time.perf_counter,
+    most_s: float = math.inf,
 ) -> Times:
     """Warm up, then `take` pairs of times until their ratio is precise or a limit is reached."""
     began = clock()
@@ -267,6 +272,8 @@ def pairs_until_precise(
     while True:
         for taken, more in zip(times, take(), strict=True):
             taken += more
+        if clock() - began >= most_s:
+            return times
         if (count := len(times[0])) >= stats.MIN_PAIRS:
             error, has_enough = stats.of_pairs(*times).error, count >= _PAIRS_TO_TRUST
             is_late = clock() - began >= max_time_s and (has_enough or error < _USEFUL_ERROR)

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from pytest_kernopt.core.errors import CandidateError, SetupError, problem_at_fault
+from pytest_kernopt.core.errors import CandidateError, SetupError
 from pytest_kernopt.core.settings import DEFAULT_SEED
 from pytest_kernopt.core.sources import Outline, read_outline, read_source
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
@@ -90,14 +90,12 @@ class KernelBench(Format):
             model_class = required(candidate, "ModelNew", CandidateError)
             new = models.construct_model(problem, model_class, seed, device, dtype)
 
-        baselines = declared_baselines(vars(reference) if reference else {})
-        for name, kind in baselines.items():
-            if isinstance(kind, type):
-                with runtime.stage("problem"), problem_at_fault(f"making the baseline {name}"):
-                    made = models.construct_model(problem, kind, seed, device, dtype)
-                    assert old is not None
-                    models.equalise(old, made)
-                baselines[name] = made.model
+        def make_baseline(kind: Callable[..., Any]) -> Callable[..., Any]:
+            if old is None or not isinstance(kind, type):
+                return kind
+            made = models.construct_model(problem, kind, seed, device, dtype)
+            models.equalise(old, made)
+            return made.model
 
         def make_inputs(number: int) -> Inputs:
             return Inputs(tuple(models.get_inputs(problem, seed + number, device, dtype)))
@@ -107,7 +105,7 @@ class KernelBench(Format):
             reference=models.forward(old) if old else None,
             make_inputs=make_inputs,
             tolerance=declared_tolerance(reference),
-            baselines=baselines,
+            baselines=declared_baselines(reference, make_baseline),
             call_seed=seed,
             runs_without_grad=True,
             candidate_model=new.model,

@@ -1,7 +1,7 @@
 """The timed cases that are compared, from a session, a stored run or pytest-benchmark's file."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +36,14 @@ class ComparedCase(Record, frozen=True):
     label: str
     dimensions: dict[str, Any]
     compared: Compared
+    # This is set if the session has several kernels.
+    kernel: str | None = None
 
     @property
     def test(self) -> str:
         """Its label without the parameters, which the cases of one curve share."""
         function, _, rest = self.label.partition("[")
-        return function + rest.rpartition("]")[2]
+        return function + rest.rpartition("]")[2] + (f" of {self.kernel}" if self.kernel else "")
 
 
 def extra_info(case: CaseRecord) -> dict[str, Any]:
@@ -58,16 +60,28 @@ def of_tests(tests: Iterable[TestRecord]) -> list[ComparedCase]:
     ]
 
 
-def of_row(
-    name: str, params: Mapping[str, Any] | None, info: Mapping[str, Any], median_us: float
-) -> ComparedCase:
-    """Return the case of a row of pytest-benchmark's. An older release's has only medians."""
+def of_rows(rows: Sequence[Any], medians_us: Iterable[float]) -> list[ComparedCase]:
+    """Return the cases of pytest-benchmark's rows. Like-named tests are told apart by file."""
+    files: dict[str, set[str]] = {}
+    for row in rows:
+        files.setdefault(row.name.partition("[")[0], set()).add(row.fullname.partition("::")[0])
+    cases = []
+    for row, median_us in zip(rows, medians_us, strict=True):
+        label = row.fullname if len(files[row.name.partition("[")[0]]) > 1 else row.name
+        dimensions = _dimensions(row.params or {})
+        compared = _in_row(row.extra_info, median_us)
+        cases.append(ComparedCase(label, dimensions, compared, dimensions.get("kernel")))
+    return cases
+
+
+def _in_row(info: Mapping[str, Any], median_us: float) -> Compared:
+    """Return a row's figures. One that an older release wrote has only medians."""
     if _KEY in info:
-        return ComparedCase(name, _dimensions(params or {}), from_plain(Compared, info[_KEY]))
+        return from_plain(Compared, info[_KEY])
     found = [Figures(CANDIDATE, median_us)]
     if reference_us := from_plain(float, info.get("reference_median_us") or 0.0):
         found.append(Figures(REFERENCE, reference_us, speedup=reference_us / median_us))
-    return ComparedCase(name, _dimensions(params or {}), Compared(tuple(found)))
+    return Compared(tuple(found))
 
 
 class _Statistics(msgspec.Struct):
@@ -77,6 +91,7 @@ class _Statistics(msgspec.Struct):
 class _Row(msgspec.Struct):
     name: str
     stats: _Statistics
+    fullname: str = ""
     params: dict[str, Any] | None = None
     extra_info: dict[str, Any] = {}
 
@@ -90,14 +105,10 @@ def read_benchmark_file(path: Path) -> list[ComparedCase]:
     content = files.read_limited(path, files.MAX_BYTES)
     try:
         rows = from_plain(_File, json.loads(content)).benchmarks
-        cases = [
-            of_row(row.name, row.params, row.extra_info, 1e6 * row.stats.median) for row in rows
-        ]
-        if not all(case.compared.implementations for case in cases) or any(
-            one.median_us <= 0 for case in cases for one in case.compared.implementations
-        ):
+        cases = of_rows(rows, (1e6 * row.stats.median for row in rows))
+        if not all(case.compared.implementations for case in cases):
             raise ValueError("a case has no time")
-    except (ValueError, ZeroDivisionError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise SetupError(
             f"{path} cannot be read: {error}. Give a file of --benchmark-json."
         ) from None
@@ -116,5 +127,9 @@ def _compared(case: CaseRecord) -> Compared:
 
 
 def _dimensions(params: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {key: value for key, value in params.items() if isinstance(value, (int, float, str))}
-    return {key: value for key, value in plain.items() if key != "seed"}
+    """Return the parameters as numbers and words. A shape's stand among them already."""
+    return {
+        key: value if isinstance(value, (int, float)) else str(value)
+        for key, value in params.items()
+        if key != "seed" and not isinstance(value, dict)
+    }

@@ -55,7 +55,9 @@ def to_bytes(figure: Figure, kind: str) -> bytes:
 
 
 def _draw_panel(axes: Axes, cases: list[ComparedCase]) -> None:
-    places = _place_on_x(axes, cases)
+    varying = _varying(cases)
+    is_a_curve = len(varying) == 1 and _is_a_size(cases, varying[0])
+    places = _at_sizes(axes, cases, varying[0]) if is_a_curve else _side_by_side(axes, cases)
     candidates = [case.compared.implementations[0] for case in cases]
     if all(one.tflops for one in candidates):
         rate, unit, peaks = "tflops", "TFLOP/s", [case.compared.peak_tflops for case in cases]
@@ -74,7 +76,9 @@ def _draw_panel(axes: Axes, cases: list[ComparedCase]) -> None:
         is_wrong = any(one.is_wrong for _, one in points)
         xs, ys = [x for x, _ in points], [getattr(one, rate) for _, one in points]
         errors = list(zip(*(_error_bar(one, rate) for _, one in points), strict=True))
-        style = _MARKERS[number % len(_MARKERS)] + (":" if is_wrong else "-")
+        style = _MARKERS[number % len(_MARKERS)] + (
+            "" if not is_a_curve else ":" if is_wrong else "-"
+        )
         handles.append(axes.errorbar(xs, ys, errors, fmt=style, markersize=4, capsize=3))
         names.append(_text(name) + (" (wrong)" if is_wrong else ""))
     if peak := max(filter(None, peaks), default=None):
@@ -88,17 +92,20 @@ def _draw_panel(axes: Axes, cases: list[ComparedCase]) -> None:
     axes.legend(handles, names, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def _place_on_x(axes: Axes, cases: list[ComparedCase]) -> list[float]:
-    """Put the cases at their sizes if just one varies, and else side by side."""
+def _at_sizes(axes: Axes, cases: list[ComparedCase], name: str) -> list[float]:
+    places = [float(case.dimensions[name]) for case in cases]
+    if min(places) > 0 and max(places) >= 16 * min(places):
+        axes.set_xscale("log", base=2)
+    if len(cases) <= _MOST_TICKS:
+        axes.set_xticks(places)
+    axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel(_text(name))
+    return places
+
+
+def _side_by_side(axes: Axes, cases: list[ComparedCase]) -> list[float]:
     varying = _varying(cases)
-    if len(varying) == 1 and _is_a_size(cases, varying[0]):
-        places = [float(case.dimensions[varying[0]]) for case in cases]
-        if min(places) > 0 and max(places) > 16 * min(places):
-            axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
-        axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.set_xlabel(_text(varying[0]))
-        return places
     names = [
         ", ".join(str(case.dimensions.get(name)) for name in varying) or case.label
         for case in cases

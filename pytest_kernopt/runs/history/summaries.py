@@ -11,6 +11,7 @@ from pytest_kernopt.profiling.advice.entries import all_entries
 from pytest_kernopt.profiling.diagnosis.text import describe
 from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.runs import tables
+from pytest_kernopt.runs.comparison.cases import of_tests
 from pytest_kernopt.runs.history import records, verdicts, wording
 from pytest_kernopt.runs.history.layout import StoredRun
 from pytest_kernopt.runs.history.memory import Lessons
@@ -69,7 +70,9 @@ def sections(
         "Result": overview,
         "Failures": failures,
         "Build": tables.build_table(tests),
-        "Baselines": [line for table in tables.baseline_tables(tests) for line in table.lines()],
+        "Baselines": [
+            line for table in tables.baseline_tables(of_tests(tests)) for line in table.lines()
+        ],
         "Times": tables.timing_table(tests).lines(),
         **speedups,
         "Diagnosis": describe(evaluation.profile, advises=advises),
