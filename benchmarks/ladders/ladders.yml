@@ -8,42 +8,40 @@ matmul:
     - [num_stages, tiles.py TILE_M=128 TILE_N=128 DEPTH=64 WARPS=8 STAGES=3]
     - [block_size, tiles.py TILE_M=128 TILE_N=256 DEPTH=64 WARPS=8 STAGES=3]
     - [tensor_descriptors, descriptors.py TILE_N=256 WARPS=8]
-  others: [descriptors.py]
+  others: [persistent.py]
 norm:
   start: three_passes.py
   steps:
-    - [block_size, three_passes.py BLOCK=2048]
     - [single_pass, one_pass.py]
-    - [num_warps, one_pass.py WARPS=8]
-  others: [one_pass.py WARPS=16]
+  others: [one_pass.py WARPS=8, one_pass.py WARPS=16]
 transpose:
   start: direct.cu
   steps:
     - [shared_memory_tiles, tiled.cu]
     - [shared_memory_padding, tiled.cu kPadding=1]
     - [vector_loads, tiled.cu kPadding=1 kWidth=4 kThreads=256]
-  others: [tiled.cu kPadding=1 kWidth=4 kThreads=256 kTile=64]
+    - [hide_stalls, tiled.cu kPadding=1 kWidth=4 kThreads=256 kTile=64]
 attention:
   start: scores_in_memory.py
   steps:
     - [flash_attention, flash.py QUERIES=64 KEYS=64]
-    - [block_size, flash.py QUERIES=128 KEYS=64 WARPS=8]
-    - [num_stages, flash.py QUERIES=128 KEYS=64 WARPS=8 STAGES=3]
+    - [num_stages, flash.py QUERIES=64 KEYS=64 STAGES=3]
     - [block_size, flash.py QUERIES=128 KEYS=128 WARPS=8 STAGES=3]
     - [fewer_instructions, flash.py QUERIES=128 KEYS=128 WARPS=8 STAGES=3 BASE_TWO=1]
-  others: [flash.py QUERIES=64 KEYS=64 STAGES=3]
+    - [tensor_descriptors, descriptors.py]
 histogram:
   start: in_global.cu
   steps:
     - [reduce_before_atomics, in_shared.cu]
     - [reduce_before_atomics, in_shared.cu kLoads=16]
-    - [vector_loads, in_shared.cu kLoads=16 kWidth=16]
-  others: [in_shared.cu kLoads=16 kWidth=16 kCopies=32]
+    - [reduce_before_atomics, in_shared.cu kLoads=16 kWidth=16]
+    - [reduce_before_atomics, in_shared.cu kLoads=16 kWidth=16 kCopies=32]
+    - [reduce_before_atomics, in_shared.cu kLoads=64 kWidth=16 kCopies=32]
 scan:
   start: down_columns.py
   steps:
     - [coalescing, along_rows.py ROWS=4]
-    - [block_size, along_rows.py ROWS=4 BLOCK=256]
+    - [block_size, along_rows.py ROWS=4 BLOCK=1024]
   others: [along_rows.py BLOCK=4096]
 softmax:
   start: three_kernels.py WARPS=2

@@ -163,6 +163,7 @@ def product(rows, columns, depth, warps, stages, size=2, gpu=H100, other_registe
     ("settings", "words"),
     [
         ((32, 32, 32, 4, 1), "try 128 by 128, 64 deep, with num_warps=8"),
+        ((64, 64, 64, 4, 1), "num_stages is 1: try 3"),
         ((128, 128, 64, 4, 1), "num_stages is 1: try 3"),
         ((128, 128, 64, 4, 3), "try 128 by 256, 64 deep, with num_warps=8"),
         ((128, 256, 64, 4, 1), "num_warps is 4, so each thread holds 256 sums: try 8"),
@@ -217,3 +218,27 @@ def test_advice_names_no_construct_that_the_kernel_lacks():
 def test_the_width_of_the_loads_is_read_from_the_instructions(opcode, words):
     launch = m.Launch("k", {m.BLOCKS[0]: 100, m.THREADS[0]: 64}, opcodes={opcode: 200.0})
     assert words in changes_for("memory_latency", "any", "cuda", Code(launch))[0].text
+
+
+@pytest.mark.parametrize(
+    ("barriers", "shared_loads", "tag"),
+    [(1, 1, "vector_loads"), (8, 1, "fewer_barriers"), (1, 30, "fewer_barriers")],
+)
+def test_a_tile_that_is_only_turned_is_not_told_to_use_shuffles(barriers, shared_loads, tag):
+    each_warp = {"LDG.E": 1, "STS": 1, "BAR.SYNC": barriers, "LDS": shared_loads}
+    opcodes = {name: 200.0 * count for name, count in each_warp.items()}
+    code = Code(m.Launch("k", {m.BLOCKS[0]: 100, m.THREADS[0]: 64}, opcodes=opcodes))
+    assert changes_for("barrier_stalls", "any", "cuda", code)[0].tag == tag
+
+
+def test_a_kernel_that_counts_in_shared_memory_is_not_told_to():
+    opcodes = {"LDG.E.U8": 3200.0, "STS": 200.0}
+    code = Code(m.Launch("k", {m.BLOCKS[0]: 100, m.THREADS[0]: 64}, opcodes=opcodes))
+    assert "fewer blocks" in changes_for("atomic_contention", "any", "cuda", code)[0].text
+
+
+@pytest.mark.parametrize(("constructs", "is_told"), [(("loop", "load_in_loop"), True), ((), False)])
+def test_only_a_loop_needs_more_than_32_bytes_a_thread(constructs, is_told):
+    triton = TritonCode(4, 1, {"BLOCK": 1024}, (), Tile((1024,), 4), constructs)
+    steps = next_settings("dram_bound", Code(m.Launch("k", H100 | {m.BLOCKS[0]: 10_000}), triton))
+    assert ["try 4096" in advice for _, advice in steps] == [True] * is_told

@@ -22,7 +22,7 @@ CUDA, TRITON, TARGETED = (
 )
 FULL = CUDA | TRITON
 PLANTED = [name for name in FULL if name.partition("__")[0] in IDS]
-# These need the facts of a timed call; test_ladders.py has them.
+# These need the facts of a timed call; test_advice.py has them.
 OF_A_SESSION = {"redundant_traffic", "unfused"}
 GEMMS = [name for name in TRITON if "gemm" in name or "nvjet" in name]
 

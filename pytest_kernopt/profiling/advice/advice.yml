@@ -73,7 +73,7 @@ cuda:
   atomic_contention/shared:
     reduce_before_atomics: keep a copy of the counters for each thread of a warp, in a bank of its own
   atomic_contention:
-    reduce_before_atomics if few_loads shared_memory: give each block many times the input, so that fewer blocks add their results
+    reduce_before_atomics if shared_memory: give each block many times the input, so that fewer blocks add their results
     reduce_before_atomics: sum in the thread and the block first, or count in a copy in shared memory
   fp64_math:
     single_precision: write literals as 0.5f, and use float variables and functions
@@ -85,10 +85,10 @@ cuda:
   divergence:
     uniform_branches: group the work so that a warp's threads take one path, for as many steps
   barrier_stalls:
-    fewer_barriers if !shuffle: spread serial steps over the block, and reduce or scan by warp shuffles
+    fewer_barriers if !shuffle !turns_a_tile: spread serial steps over the block, and reduce or scan by warp shuffles
     vector_loads if few_loads !wide_loads: "it makes {load_bytes}-byte loads: load 16 bytes, so that a barrier serves more values"
     fewer_barriers: do more work between barriers, or use smaller blocks
-    scan if !shuffle shared_memory: for a running sum, scan within each warp first
+    scan if !shuffle !turns_a_tile shared_memory: for a running sum, scan within each warp first
   instruction_latency/replays:
     shared_memory_tiles: copy the table to shared memory, which serves 32 addresses at once
   instruction_latency:
@@ -129,7 +129,7 @@ triton:
     fewer_instructions if exp_in_loop: use tl.exp2, with log2(e) in the scale
     tensor_descriptors if has_tma known_settings !tma: load and store the tiles through tensor descriptors
     persistent_matmul if tma !several_products: keep one program on each SM, and loop over the tiles
-    warp_specialisation if tma: give loading and multiplying to different warps
+    warp_specialisation if tma !hopper: give loading and multiplying to different warps
     autotune: search the tile, num_warps and num_stages together
   instruction_latency/tensor: *triton_product
   compute_bound:
@@ -210,7 +210,7 @@ cutlass:
   compute_bound/tensor:
     wgmma if hopper mma_sync: "it uses mma.sync: take the 3.x builder's kernels, which use wgmma"
     tile_shape: try tiles of 128 by 128 or 128 by 256
-    warp_specialisation if tma: try the ping-pong and the cooperative schedule
+    warp_specialisation if tma: try the cooperative and the ping-pong schedule
     stage_count: use as many stages as fit
   cache_bound/l2:
     clusters if tma: use a cluster of two, whose blocks share a load

@@ -49,6 +49,7 @@ class Code:
             "known_settings": self.triton is not None,
             "product": bool(self.triton and self.triton.products) or "tensor_cores" in found,
             "fills_shared_memory": self._count("STS") > sum(self._loads.values()) / 2,
+            "turns_a_tile": self._turns_a_tile(),
             "strided": self._is_strided(),
             "several_products": bool(self.triton and len(self.triton.products) > 1),
         }
@@ -80,12 +81,19 @@ class Code:
 
     @functools.cached_property
     def loads_per_thread(self) -> float | None:
-        warps = (self.launch.get(m.BLOCKS) or 0) * math.ceil((self.launch.get(m.THREADS) or 0) / 32)
-        return sum(self._loads.values()) / warps if warps and self._loads else None
+        return sum(self._loads.values()) / self._warps if self._warps and self._loads else None
+
+    @property
+    def _warps(self) -> float:
+        return (self.launch.get(m.BLOCKS) or 0) * math.ceil((self.launch.get(m.THREADS) or 0) / 32)
 
     @functools.cached_property
     def _loads(self) -> dict[str, float]:
         return {name: count for name, count in self.launch.opcodes.items() if _LOAD.match(name)}
+
+    def _turns_a_tile(self) -> bool:
+        """Return whether shared memory is filled, and read back once after a single barrier."""
+        return 0 < self._count("BAR") <= self._warps and self._count("LDS") <= self._count("STS")
 
     def _is_strided(self) -> bool:
         ideal = self.launch.get(m.IDEAL_GLOBAL_SECTORS) or math.inf

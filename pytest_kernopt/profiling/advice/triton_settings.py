@@ -20,6 +20,7 @@ _MOST_SUMS, _MOST_VALUES = 128, 64
 # A thread has 255 registers, and a larger tile's addresses take some of them.
 _MOST_REGISTERS = 220
 _GOOD_VALUES, _GOOD_BYTES, _MOST_WARPS = 32, 32, 32
+_GOOD_BYTES_IN_A_LOOP = 128
 _STAGES, _PRODUCT_WARPS = 3, 8
 # A tile's rows should be as long as one line of the cache.
 _LINE_BYTES = 128
@@ -78,7 +79,7 @@ class _Product:
         elif finding in _WANT_A_BETTER_PIPELINE:
             # A product that DRAM limits has few rows or columns, which a larger tile would pad.
             can_grow = finding != "dram_bound"
-            if can_grow and rows * columns < 128 * 64:
+            if can_grow and rows * columns < 64 * 64:
                 yield from self._larger_tile(128, 64 if self._later else 128, stages)
             if "load_in_loop" in self.traits and stages < _STAGES:
                 yield from self._more_stages()
@@ -183,7 +184,7 @@ class _Block:
                         f"try {rows} by {wider}, if the rows are that long"
                     ),
                 )
-        elif finding in _WANT_MORE_A_THREAD and values * self.block.element_bytes < _GOOD_BYTES:
+        elif finding in _WANT_MORE_A_THREAD:
             yield from self._more_a_thread(values * self.block.element_bytes)
 
     def _more_a_thread(self, own_bytes: float) -> Iterator[Step]:
@@ -192,8 +193,12 @@ class _Block:
             self.triton.num_warps,
             self.block.sides[-1],
         )
+        # Each step of a loop waits for its loads, and no other program's start hides that.
+        wanted_bytes = _GOOD_BYTES_IN_A_LOOP if "load_in_loop" in constructs else _GOOD_BYTES
+        if own_bytes >= wanted_bytes:
+            return
         factor = min(
-            _power_of_two(_GOOD_BYTES / own_bytes),
+            _power_of_two(wanted_bytes / own_bytes),
             _power_of_two(_GOOD_VALUES * self.block.element_bytes / own_bytes),
         )
         has = f"so a thread loads {own_bytes:g} bytes at a time"
