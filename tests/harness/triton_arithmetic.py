@@ -134,3 +134,24 @@ def test_libdevice_takes_no_half_precision(kernopt):
     x = torch.rand(256, device=kernopt.device).half()
     with pytest.raises(triton.TritonError):
         apply[(1,)](x, x, "erf")
+
+
+@triton.jit
+def double_tiles(x, y):
+    at = [tl.program_id(0) * 8, 0]
+    y.store(at, x.load(at) * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_tensor_descriptors(kernopt, dtype):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def candidate(x):
+        y = torch.empty_like(x)
+        double_tiles[(2,)](*(TensorDescriptor.from_tensor(one, [8, 32]) for one in (x, y)))
+        return y
+
+    def inputs():
+        return torch.randn(13, 24, dtype=dtype, device=kernopt.device)
+
+    kernopt.case(candidate, lambda x: x * 2, inputs=inputs).check()

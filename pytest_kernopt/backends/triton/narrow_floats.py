@@ -90,17 +90,17 @@ def _as_bits(handle: Any) -> Any:
     return type(handle)(handle.data.view(np.uint16), _tl().uint16)
 
 
-def _load(load: Any, builder: Any, pointers: Any, mask: Any, other: Any, /, *rest: Any) -> Any:
+def _load(load: Any, builder: Any, pointers: Any, mask: Any, other: Any, /, *rest: Any, **named: Any) -> Any:
     tl = _tl()
     if not pointers.get_element_ty().is_bf16():
-        return load(builder, pointers, mask, other, *rest)
+        return load(builder, pointers, mask, other, *rest, **named)
     to_bits = type(pointers)(pointers.data, tl.pointer_type(tl.uint16))
-    bits = load(builder, to_bits, mask, _as_bits(other), *rest)
+    bits = load(builder, to_bits, mask, _as_bits(other), *rest, **named)
     return type(bits)(bits.data.view(_BFLOAT16), tl.bfloat16)
 
 
-def _store(store: Any, builder: Any, pointers: Any, value: Any, /, *rest: Any) -> Any:
-    return store(builder, pointers, _as_bits(value), *rest)
+def _store(store: Any, builder: Any, pointers: Any, value: Any, /, *rest: Any, **named: Any) -> Any:
+    return store(builder, pointers, _as_bits(value), *rest, **named)
 
 
 def _dot(dot: Any, builder: Any, left: Any, right: Any, /, *rest: Any) -> Any:
