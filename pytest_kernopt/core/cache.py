@@ -14,7 +14,7 @@ from pytest_kernopt.core.errors import SetupError
 
 VARIABLE, LIMIT_VARIABLE = "KERNOPT_CACHE_DIR", "KERNOPT_CACHE_LIMIT"
 # Each of these folders holds entries, which are folders that are named by a digest.
-KINDS = CUDA_BUILDS, EXTENSIONS, SWEEPS = "cuda", "extensions", "sweeps"
+KINDS = CUDA_BUILDS, EXTENSIONS, SWEEPS, UNPACKED = "cuda", "extensions", "sweeps", "unpacked"
 # Each of nvcc's builds has this link to its source's folder.
 SOURCE_LINK = "origin"
 DEFAULT_LIMIT_BYTES = 5 << 30
@@ -28,7 +28,7 @@ _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([KMGT])I?B?|B)\s*",
 
 
 class Entry(NamedTuple):
-    """One build, or the copies of one sweep."""
+    """One build, the copies of one sweep, or the code of one JSON file."""
 
     path: Path
     nbytes: int

@@ -13,6 +13,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import msgspec
 import webencodings
 from filelock import FileLock
 
@@ -55,6 +56,26 @@ def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
                 yield line.removeprefix("\ufeff")
     except OSError as error:
         raise _unreadable(path, error) from None
+
+
+def parse_json(text: str, kind: type[Value], where: object) -> Value:
+    """Decode a user's JSON. The SetupError for another form names `where`, and the field."""
+    try:
+        return msgspec.convert(json.loads(text), kind)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{where}: {error}. Correct the JSON.") from None
+
+
+def path_within(folder: Path, name: str, where: object) -> Path:
+    """Return a path that a user's file gives. Raise SetupError if it leads out of the folder."""
+    path = folder / name
+    is_plain = name.isprintable() and not os.path.isabs(name) and ".." not in Path(name).parts
+    if not is_plain or Path(os.path.realpath(folder)) not in Path(os.path.realpath(path)).parents:
+        raise SetupError(
+            f"{where}: the path {name!r:.200} is not inside its folder. "
+            "Give a relative one, with no `..` and no link that leads out."
+        )
+    return path
 
 
 def _unreadable(path: Path, error: OSError) -> SetupError:

@@ -366,6 +366,13 @@ class OutputErrors(Record, frozen=True):
     change_from: str | None
 
 
+class LargestErrors(Record, frozen=True):
+    """The largest differences of any element from the reference's, on a case's first inputs."""
+
+    absolute: float
+    relative: float
+
+
 class BackwardPlan(Record, frozen=True):
     """What a case's backward pass differentiates, so that it can be run again with no check."""
 
@@ -426,6 +433,10 @@ class CaseRecord(Record, frozen=True):
     reference_peak_bytes: int | None = None
     baselines: tuple[Baseline, ...] = ()
     work: Work | None = None
+    # Only a definition's own check gives these.
+    largest_errors: LargestErrors | None = None
+    # In a ranking by the mean, its time counts this much.
+    weight: float = 1.0
 
     @property
     def key(self) -> str:

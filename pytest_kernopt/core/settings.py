@@ -242,6 +242,7 @@ class Settings:
     compile: bool = False
     csv: Path | None = None
     plot: Path | None = None
+    trace: Path | None = None
     timer: str = "auto"
     warmup: int | None = None
     repeat: int | None = None

@@ -20,6 +20,7 @@ from pathlib import Path
 from pytest_kernopt.core import cpp_text
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import read_limited
+from pytest_kernopt.core.solutions import read_solution
 
 NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".ptx")
 _OPENERS = ("open", "load", "Path")
@@ -160,6 +161,8 @@ class Sources:
     # These lead down to the file, from as far up as its packages and the other files reach.
     folders: tuple[str, ...] = ()
     package_depth: int = 0
+    # If set, the first file is a solution's JSON whose entry point is in C++.
+    is_native_solution: bool = False
 
     @property
     def uses_cutlass(self) -> bool:
@@ -167,7 +170,9 @@ class Sources:
 
     @property
     def builds_extension(self) -> bool:
-        return any(b"cpp_extension" in content for content in self.files.values())
+        return self.is_native_solution or any(
+            b"cpp_extension" in one for one in self.files.values()
+        )
 
     def decorators_of(self, function: str) -> str:
         """Return the text of the decorators of the Python functions that have this name."""
@@ -189,7 +194,7 @@ class Sources:
         A copy of the candidate would then build the original's files.
         """
         python = [code for name, code in self.files.items() if name.endswith(".py")]
-        if len(python) in (0, len(self.files)):
+        if not python or all(name.endswith((".py", ".json")) for name in self.files):
             return False
         trees = filter(None, map(parse_python, python))
         has_no_anchor = not any(b"__file__" in code for code in python)
@@ -210,6 +215,8 @@ def read_source(path: Path) -> bytes:
 
 def read_sources(path: Path) -> Sources:
     """Read a file and the local files that it needs, the nearest first."""
+    if path.suffix == ".json":
+        return _solutions_sources(path)
     files: dict[str, bytes] = {}
     imports: set[str] = set()
     pending = [path]
@@ -226,6 +233,32 @@ def read_sources(path: Path) -> Sources:
     packages = len(path.parent.relative_to(package_root(path)).parts) if len(files) > 1 else 0
     depth = max(packages, *(Path(name).parts.count("..") for name in files))
     return Sources(files, frozenset(imports), path.parent.parts[-depth:] if depth else (), packages)
+
+
+def files_of_solution(path: Path) -> dict[str, bytes]:
+    """Return the files that a solution's JSON holds or names, by their paths."""
+    files = {}
+    for source in read_solution(path).sources:
+        beside = path.parent / source.path
+        is_held = source.content or (beside.name == "__init__.py" and not beside.exists())
+        held = (source.content or "").encode(errors="replace")
+        files[os.path.normpath(source.path)] = held if is_held else read_source(beside)
+    return files
+
+
+def _solutions_sources(path: Path) -> Sources:
+    solution, contents = read_solution(path), files_of_solution(path)
+    imports = set()
+    for name, content in contents.items():
+        if name.endswith(".py"):
+            imported = _imported(parse_python(content) or ast.Module([], []))
+            imports |= {parts[0] for level, parts in imported if not level}
+        else:
+            included = cpp_text.includes(cpp_text.code_of(content))
+            imports |= {name.partition("/")[0] for name, _ in included}
+    beside = (os.path.normpath(source.path) for source in solution.sources if not source.content)
+    files = {path.name: read_source(path), **{name: contents[name] for name in beside}}
+    return Sources(files, frozenset(imports), is_native_solution=not solution.spec.is_python)
 
 
 def read_outline(path: Path) -> Outline:

@@ -279,7 +279,7 @@ class Case:
         finally:
             self._note_flags(runner.own_flags)
             self._note_gaps()
-            self._note(**self._remarks.facts)
+            self._note(**self._remarks.facts, **self._spec.facts)
             self._note(notes=tuple(self._remarks.notes), warnings=tuple(self._remarks.warnings))
             choices = self._runtime.autotuners.choices(self._spec.candidate_modules)
             self._note(autotune_choices=choices)

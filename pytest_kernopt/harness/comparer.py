@@ -121,7 +121,7 @@ class Comparer:
         )
         replaces_verify = options.tolerance.for_outputs().given
         self.uses_own_check = self.uses_compare or (spec.verify is not None and not replaces_verify)
-        self.own_check_name = "compare" if self.uses_compare else "check_implementation"
+        self.own_check_name = "compare" if self.uses_compare else spec.verify_name
         # A check clears this once a result within tolerance may still fail.
         self.has_quick_test = True
         self._intervals = weakref.WeakKeyDictionary[InputSet, dict[str, Interval]]()
@@ -262,9 +262,10 @@ class Comparer:
                 )
 
     def _complaint(self, inputs: InputSet, result: OutputMap) -> str | None:
-        if not self.uses_compare:
-            return self._reference.complaint(inputs.arguments, result.get(OUTPUT))
         expected = self._reference_results.expected(inputs, tuple(result))
+        if not self.uses_compare:
+            outputs = result.get(OUTPUT), expected.get(OUTPUT)
+            return self._reference.complaint(inputs.arguments, *outputs)
         with self._reference.running("compare"):
             given = inputs.arguments.copy().inputs
             if self._options.compare is not None:

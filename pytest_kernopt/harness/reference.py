@@ -209,12 +209,12 @@ class ReferenceRunner:
         models = reversed(self.spec.forward.modules) if self.spec.forward else ()
         return next((model for model in models if model is not None), None)
 
-    def complaint(self, arguments: Arguments, output: Any) -> str | None:
+    def complaint(self, arguments: Arguments, output: Any, expected: Any) -> str | None:
         """Return what the problem's own check has against an output, or None."""
         assert self.spec.verify is not None
-        with self.running("check_implementation"):
+        with self.running(self.spec.verify_name):
             self.seed_call()
-            return self.spec.verify(arguments.copy().inputs, output)
+            return self.spec.verify(arguments.copy().inputs, output, expected)
 
     def call(self, arguments: Arguments, seed_offset: int = 0) -> Any:
         """Call the reference on these very arguments. The caller has entered `running`."""

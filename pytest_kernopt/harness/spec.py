@@ -75,8 +75,15 @@ class CaseSpec:
     # It takes 0 for the shape's own seed, or a higher number for another.
     make_inputs: Callable[[int], Inputs]
     tolerance: Tolerance
-    # The problem's own check takes inputs and an output, and returns a complaint or None.
-    verify: Callable[[Inputs, Any], str | None] | None = None
+    # The problem's own check takes inputs, an output and the reference's. It may complain.
+    verify: Callable[[Inputs, Any, Any], str | None] | None = None
+    verify_name: str = "check_implementation"
+    # The format adds these to the case's record, by field, and may do so as the case runs.
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    # If set, it is a weak check that an input holds one value on every seed.
+    warns_of_constant_inputs: bool = False
+    # If set, the problem's rules fail a thread that outlives its call, even one that only waits.
+    forbids_new_threads: bool = False
     # Each side's imports are looked for here, the last place first.
     candidate_places: tuple[Path, ...] = ()
     problem_places: tuple[Path, ...] = ()

@@ -24,6 +24,7 @@ from pytest_kernopt.problems.shapes import parse_number
 from pytest_kernopt.runs.gate.verdicts import parse_limit
 from pytest_kernopt.runs.history import run
 from pytest_kernopt.runs.history.layout import RUNS, original_of
+from pytest_kernopt.runs.traces import problem_to_trace
 from pytest_kernopt.runs.tuning.knobs import EXAMPLE
 from pytest_kernopt.runs.tuning.space import Space
 
@@ -110,6 +111,8 @@ def _read(config: pytest.Config) -> settings.Settings:
     why_not_recorded = _why_not_recorded(config, kernels, original) if wants_record else None
     if under_ncu and (option.kernopt_ncu or option.kernopt_sanitize):
         raise SetupError("--kernopt-under-ncu does not go with --ncu or --kernopt-sanitize.")
+    if trace := _output(config, "trace", ".jsonl"):
+        problem_to_trace(original or kernel, _path(config, "ref"), trace)
     gpu, baseline = value_of(config, "gpu"), option.kernopt_baseline
     limit, report_file = _limit(config, "max-regression"), os.environ.get(run.REPORT_VARIABLE)
     return settings.Settings(
@@ -136,6 +139,7 @@ def _read(config: pytest.Config) -> settings.Settings:
         compile=value_of(config, "compile"),
         csv=_output(config, "csv", ".csv"),
         plot=_output(config, "plot", ".svg", ".png"),
+        trace=trace,
         timer=value_of(config, "timer") or "auto",
         warmup=value_of(config, "warmup"),
         repeat=value_of(config, "repeat"),
@@ -175,9 +179,11 @@ def _kernels(config: pytest.Config) -> tuple[list[Path], list[Path]]:
     if (values := config.option.kernopt_kernel) is None:
         return [], []
     base, test_patterns = config.invocation_params.dir, config.getini("python_files")
-    kernels, passed_over = kernel_files.named_by(
-        values, base, test_patterns, lambda path: fits_a_format(known_formats(config, [path]), path)
-    )
+
+    def fits(path: Path) -> bool:
+        return fits_a_format(known_formats(config, [path]), path, _path(config, "ref"))
+
+    kernels, passed_over = kernel_files.named_by(values, base, test_patterns, fits)
     if len(kernels) > 1 and (config.option.kernopt_ncu or config.option.kernopt_under_ncu):
         raise SetupError(f"ncu profiles one kernel file, and --kernel names {len(kernels)}.")
     return kernels, passed_over

@@ -23,7 +23,8 @@ Fits = Callable[[Path], bool]
 
 MAX_KERNELS = 100
 _MAX_MATCHES = 10_000
-_NEVER_KERNELS = ("reference.py", "conftest.py", "__init__.py")
+_SUFFIXES = (".py", ".cu", ".json")
+_NEVER_KERNELS = ("reference.py", "conftest.py", "__init__.py", "definition.json")
 
 _SHORT_FORM = re.compile(
     "--(ref|seed|atol|rtol|gpu|warmup|repeat|run-dir|max-iterations|ncu-bin"
@@ -84,7 +85,7 @@ def check_together(kernels: Sequence[Path], ref: Path | None) -> None:
 def could_be_kernel(path: Path, test_patterns: Sequence[str]) -> bool:
     """Return whether the name could be a kernel's. A glob also finds the reference and tests."""
     is_test = path.suffix == ".py" and any(map(path.match, test_patterns))
-    return path.suffix in (".py", ".cu") and not is_test and path.name not in _NEVER_KERNELS
+    return path.suffix in _SUFFIXES and not is_test and path.name not in _NEVER_KERNELS
 
 
 def _matches(
@@ -97,6 +98,8 @@ def _matches(
     # A run's snapshots are found only by a pattern that asks for them.
     paths = [path for path in paths if RUNS in pattern or not _is_in_a_run(path, base)]
     kernels = [path for path in paths if could_be_kernel(path, test_patterns)]
+    # Other JSON files are data, and are left out with no word.
+    kernels = [path for path in kernels if path.suffix != ".json" or fits_a_format(path)]
     if not any(map(fits_a_format, kernels)):
         found = f"{len(paths)} files, none of them a kernel" if paths else "no file"
         raise SetupError(f"--kernel={pattern} matches {found}. Check the pattern.")
@@ -164,4 +167,4 @@ def split_at_separator(args: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _is_source_file(arg: str) -> bool:
-    return arg.endswith((".py", ".cu")) and os.path.isfile(arg)
+    return arg.endswith(_SUFFIXES) and os.path.isfile(arg)

@@ -16,7 +16,7 @@ from pytest_kernopt.plugin.configuration import settings_of
 from pytest_kernopt.plugin.extensions import formats_of
 from pytest_kernopt.plugin.options import is_kernel_test
 from pytest_kernopt.problems import shapes
-from pytest_kernopt.problems.format import Detected, candidate_formats, detect
+from pytest_kernopt.problems.format import Detected, detect, require_kernel
 from pytest_kernopt.problems.problem import Problem, Task, find_problem
 from pytest_kernopt.problems.shapes import Shape
 
@@ -66,7 +66,7 @@ def bind(node: pytest.Item) -> Binding:
     if (key := (candidate, ref, marked, node.path)) not in known:
         formats = formats_of(node, settings)
         if candidate is not None:
-            candidate_formats(formats, candidate)  # A missing kernel must be named first.
+            require_kernel(candidate)  # A missing kernel must be named first.
         if not marked or not (problem := problem_of(node.config, marked, ref)).reference:
             problem = problem_of(node.config, settings.home or marked or node.path, ref)
         known[key] = Binding(candidate, problem, detect(formats, candidate, problem.reference))

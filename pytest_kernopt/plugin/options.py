@@ -88,7 +88,7 @@ class Option(NamedTuple):
 _ini_option = functools.partial(Option, has_ini_key=True)
 _SECONDS = _number(float, 0.01)
 OPTIONS = {
-    "ref": Option("PATH", "the reference's file, or its task.yml (default: beside the kernel)"),
+    "ref": Option("PATH", "the reference, task.yml or definition (default: beside the kernel)"),
     "seed": Option("N", "use this seed for every shape", _number(int, 0, 2**63 - 1)),
     "atol": Option("X", "absolute tolerance, in place of the problem's", _number(float, 0)),
     "rtol": Option("X", "relative tolerance, in place of the problem's", _number(float, 0)),
@@ -116,6 +116,7 @@ OPTIONS = {
     "compile": _ini_option(None, "add torch.compile of the reference as a baseline"),
     "csv": Option("FILE", "write each case's implementations, times and speedups to this file"),
     "plot": Option("FILE", "plot them over the dimension that varies, as .svg or .png"),
+    "trace": Option("FILE", "write a definition's results as its benchmark's traces, in .jsonl"),
     "timer": _ini_option(
         None, "the GPU timer (default: cupti if it works)", choices=("auto", "cupti", "events")
     ),

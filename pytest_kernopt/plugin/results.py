@@ -15,7 +15,14 @@ from typing import Any, NoReturn, TypeVar
 import pytest
 
 from pytest_kernopt.core.errors import NOT_JUDGED, SetupError, problem_at_fault
-from pytest_kernopt.core.records import CaseRecord, Device, Record, TestRecord, to_plain
+from pytest_kernopt.core.records import (
+    CaseRecord,
+    Device,
+    Record,
+    TestRecord,
+    plain_value,
+    to_plain,
+)
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.plugin import benchmarks, markers, options, reports, xdist
 from pytest_kernopt.plugin.collection import LoneKernel
@@ -65,6 +72,8 @@ class FinishedTest(Record, frozen=True):
     # Each is a kernel's FILE or a function's FILE:LINE, relative to rootdir.
     places: tuple[str, ...]
     verdicts: tuple[CaseVerdict, ...]
+    # A test that has crashed has no case to tell its shape.
+    shape: dict[str, Any]
     # It names the xdist node only under --dist=each, where every node runs every test.
     node: str = ""
 
@@ -321,6 +330,7 @@ class ResultCollector:
             name_alone=f"{item.path.name}::{markers.name_without_kernel(item)}",
             places=tuple(os.path.relpath(place, self._config.rootpath) for place in places),
             verdicts=self._verdicts,
+            shape=plain_value(dict(markers.shape_param(item) or {})),
         )
 
 

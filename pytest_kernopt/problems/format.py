@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.settings import DEFAULT_SEED, Tolerance
 from pytest_kernopt.core.sources import Outline, read_outline
+from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.problems.shapes import Shape
 
 HOW_TO_GIVE_DIMENSIONS = "Give each dimension in task.yml, in a shapes marker, or as --NAME=VALUE."
@@ -75,6 +76,20 @@ class Format:
         return required(module, self.reference_names[-1])
 
 
+class ProblemsOwnFormat(Format):
+    """A format that a problem's file prescribes, along with what its candidates must define."""
+
+    def is_format_of(self, reference: Path) -> bool:
+        raise NotImplementedError
+
+    def check_candidate(self, path: Path, reference: Path) -> None:
+        """Raise SetupError unless the file is a candidate for this problem."""
+        raise NotImplementedError
+
+    def dimensions_of(self, reference: Path) -> list[str]:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Detected:
     """A problem's format, with the names of its dimensions if its files show them."""
@@ -97,6 +112,10 @@ class Detected:
 
 def detect(formats: Sequence[Format], candidate: Path | None, reference: Path | None) -> Detected:
     """Return the format of a candidate and its reference, without running either."""
+    if reference and (own := _own_format(formats, reference)):
+        if candidate:
+            candidate_formats(formats, candidate, reference)
+        return Detected(own, own.dimensions_of(reference))
     possible = candidate_formats(formats, candidate) if candidate else _for_any_python(formats)
     outline = read_outline(reference) if reference else None
     if outline is not None:
@@ -112,11 +131,22 @@ def detect(formats: Sequence[Format], candidate: Path | None, reference: Path | 
     return Detected(possible[0], possible[0].dimensions(candidate, outline))
 
 
-def candidate_formats(formats: Sequence[Format], path: Path) -> list[Format]:
-    """Return the formats that a candidate may be in. Raise SetupError if there is none."""
+def require_kernel(path: Path) -> None:
+    """Raise SetupError unless the candidate is a file."""
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"
         raise SetupError(f"the kernel {path} {what}. Name a .py or .cu file.")
+
+
+def candidate_formats(
+    formats: Sequence[Format], path: Path, reference: Path | None = None
+) -> list[Format]:
+    """Return the formats that a candidate may be in. Raise SetupError if there is none."""
+    require_kernel(path)
+    if reference and (own := _own_format(formats, reference)):
+        own.check_candidate(path, reference)
+        return [own]
+    formats = _told_by_candidates(formats)
     looked_for = "Looked for: " + "; ".join(format.description for format in formats)
     of_suffix = (format for format in formats if format.suffix == path.suffix)
     objections = {format: format.why_not_candidate(path) for format in of_suffix}
@@ -129,18 +159,38 @@ def candidate_formats(formats: Sequence[Format], path: Path) -> list[Format]:
     raise SetupError(f"{path} {FITS_NONE}. {looked_for}. Found: {next(iter(objections.values()))}.")
 
 
-def fits_a_format(formats: Sequence[Format], path: Path) -> bool:
+def formats_with_problem(
+    formats: Sequence[Format], path: Path, ref: Path | None, original: Path | None = None
+) -> list[Format]:
+    """Return a candidate's formats, and look for its problem if the file alone shows none."""
+    try:
+        return candidate_formats(formats, path)
+    except SetupError:
+        require_kernel(path)
+        return candidate_formats(formats, path, find_problem(original or path, ref).reference)
+
+
+def fits_a_format(formats: Sequence[Format], path: Path, ref: Path | None = None) -> bool:
     """Return whether the file could be a candidate in any of these formats."""
     try:
-        candidate_formats(formats, path)
+        formats_with_problem(formats, path, ref)
     except SetupError:
         return False
     return True
 
 
+def _own_format(formats: Sequence[Format], reference: Path) -> ProblemsOwnFormat | None:
+    own = (format for format in formats if isinstance(format, ProblemsOwnFormat))
+    return next((format for format in own if format.is_format_of(reference)), None)
+
+
+def _told_by_candidates(formats: Sequence[Format]) -> list[Format]:
+    return [format for format in formats if not isinstance(format, ProblemsOwnFormat)]
+
+
 def _for_any_python(formats: Sequence[Format]) -> list[Format]:
     """Return every Python format, the built-in ones first, for a file whose names are hidden."""
-    python = (format for format in formats if format.suffix == ".py")
+    python = (format for format in _told_by_candidates(formats) if format.suffix == ".py")
     return sorted(python, key=lambda format: not format.order)
 
 

@@ -12,14 +12,15 @@ import yaml
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.cpp_text import as_utf8
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.files import read_limited
+from pytest_kernopt.core.files import read_limited, read_text
 from pytest_kernopt.core.records import Ranking
 from pytest_kernopt.core.sources import read_source, read_sources
+from pytest_kernopt.problems.definitions import schema
 from pytest_kernopt.problems.shapes import Shape, check_count, parse_number
 
 SUBMISSION = "@SUBMISSION@"
 
-_MAX_BYTES = 1 << 20
+_MAX_BYTES, _MAX_DATA_BYTES = 1 << 20, 64 << 20
 _SCALARS = (int, float, str, bool, type(None))
 _TASK_NAMES = ("task.yml", "task.yaml")
 # This reaches from solutions/correct/ to its task.
@@ -36,6 +37,8 @@ class Task:
     test_timeout_s: float | None = None
     benchmark_timeout_s: float | None = None
     ranking_by: Ranking = "geom"
+    # The problem is another if one of these changes, although they hold no code.
+    data_files: tuple[Path, ...] = ()
 
 
 def read_task(path: Path) -> Task:
@@ -151,15 +154,27 @@ class Problem:
 
     def source_hash(self) -> str:
         """Return a hash of the reference, the task's modules and the local files that they need."""
-        return cache.digest(*(read_sources(file).hash for file in self._modules()))
+        data = (read_text(file, _MAX_DATA_BYTES).split() for file in self.task.data_files)
+        return cache.digest(*(read_sources(file).hash for file in self._modules()), *data)
 
     def files(self) -> list[Path]:
         """Return every file that belongs to the problem."""
         used = (file.parent / name for file in self._modules() for name in read_sources(file).files)
-        return [*used, *filter(None, [self.task_file])]
+        return [*used, *self.task.data_files, *filter(None, [self.task_file])]
+
+    def reference_code(self) -> Path:
+        """Return the Python file to import for the reference."""
+        assert self.reference is not None
+        is_definition = self.reference.suffix == ".json"
+        return (
+            schema.read_problem(self.reference).reference_file()
+            if is_definition
+            else self.reference
+        )
 
     def _modules(self) -> list[Path]:
-        return list(dict.fromkeys(filter(None, (self.reference, *self.task.modules.values()))))
+        files = dict.fromkeys(filter(None, (self.reference, *self.task.modules.values())))
+        return [file for file in files if file not in self.task.data_files]
 
 
 def problem_hash(problems: Iterable[Problem]) -> str:
@@ -176,10 +191,12 @@ def problem_title(problems: Iterable[Problem]) -> str:
 def find_problem(candidate: Path, ref: Path | None) -> Problem:
     """Return the problem that `ref` names, or else the one beside the candidate.
 
-    `ref` may be a .py file, a task.yml or their folder.
+    `ref` may be a .py file, a task.yml, a definition or their folder.
     """
     if ref is not None and not ref.exists():
         raise SetupError(f"the reference {ref} does not exist. Check the path.")
+    if definition := _definition_for(candidate, ref):
+        return _defined_problem(definition)
     if ref is None or ref.is_dir():
         folder = ref or _problem_folder(candidate)
         task_file = _first([folder], _TASK_NAMES)
@@ -188,7 +205,9 @@ def find_problem(candidate: Path, ref: Path | None) -> Problem:
     elif ref.suffix in (".yml", ".yaml"):
         folder, task_file = ref.parent, ref
     else:
-        raise SetupError(f"the reference {ref} must be a .py file, a task.yml or their folder.")
+        raise SetupError(
+            f"the reference {ref} must be a .py file, a task.yml, a definition or their folder."
+        )
     task = read_task(task_file) if task_file else Task()
     if ref is not None and ref.suffix == ".py" and ref.is_file():
         return Problem(ref, task_file, task)
@@ -196,6 +215,27 @@ def find_problem(candidate: Path, ref: Path | None) -> Problem:
     if ref == folder and not reference:
         raise SetupError(f"{ref} holds no reference.py. Name the reference's file.")
     return Problem(reference, task_file, task)
+
+
+def _definition_for(candidate: Path, ref: Path | None) -> Path | None:
+    """Return the definition that applies. A task.yml beside it goes first, but for a JSON file."""
+    if ref is not None and not ref.is_dir():
+        return ref if ref.suffix == ".json" else None
+    is_solution = candidate.suffix == ".json" and candidate.is_file()
+    if not is_solution and _first([ref or candidate.parent], _TASK_NAMES):
+        return None
+    if ref is not None:
+        return _first([ref], [schema.DEFINITION])
+    return schema.find_definition(candidate) if is_solution or candidate.suffix != ".json" else None
+
+
+def _defined_problem(path: Path) -> Problem:
+    """Return a definition's problem. Its smallest workload also runs where nothing can be timed."""
+    defined = schema.read_problem(path)
+    by_size = sorted(defined.shapes, key=lambda shape: math.prod(shape.values()))
+    data_files = tuple(filter(None, (path, defined.workloads_path)))
+    task = Task(tuple(by_size[:1]), tuple(defined.shapes), data_files=data_files)
+    return Problem(path, defined.workloads_path, task)
 
 
 def _problem_folder(candidate: Path) -> Path:

@@ -43,6 +43,8 @@ class Request:
     shape: Shape
     _reference: Loaded | None = field(default=None, init=False)
     _candidate: Loaded | None = field(default=None, init=False)
+    # These are the file to import and its folder, if the candidate only holds its code.
+    _unpacked: tuple[Path, Path] | None = field(default=None, init=False)
     _violations: list[Violation] = field(default_factory=list, init=False)
 
     @property
@@ -79,6 +81,11 @@ class Request:
         theirs = vars(self._reference.module) if self._reference else {}
         wanted = unbound_names(read_source(self.candidate)) & theirs.keys()
         return self._load_candidate(constants, {name: theirs[name] for name in sorted(wanted)})
+
+    def load_unpacked(self, file: Path, folder: Path) -> ModuleType:
+        """Import a file that the candidate holds, which lies in a folder with the others."""
+        self._unpacked = file, folder
+        return self._load_candidate(None, {})
 
     def _load_candidate(
         self, constants: Mapping[str, object] | None, inherited: Mapping[str, object]
@@ -152,7 +159,8 @@ class Request:
             candidate_places=self._candidate_places(),
             problem_places=_places_of(self.runtime.loader, self.problem)
             or self._candidate_places(),
-            source_hash=self._candidate.source_hash if self._candidate else spec.source_hash,
+            source_hash=spec.source_hash
+            or (self._candidate.source_hash if self._candidate else None),
             in_place=_declared_in_place(declared.get("in_place", ())),
             dont_care=spec.dont_care or declared.get("dont_care"),
             compare=_declared_compare(declared.get("compare")),
@@ -187,11 +195,12 @@ class Request:
         constants: Mapping[str, object] | None,
         inherited: Mapping[str, object],
     ) -> tuple[Loaded, tuple[Violation, ...]]:
+        file = self._unpacked[0] if self._unpacked else self.candidate
         if read_sources(self.candidate).builds_extension:
-            self.runtime.extensions.prepare_for(self.candidate)
+            self.runtime.extensions.prepare_for(file)
         try:
             with self.watched(problem_modules):
-                loaded = self.runtime.loader.load(self.candidate, constants, inherited)
+                loaded = self.runtime.loader.load(file, constants, inherited)
         except SyntaxError as error:
             raise errors.BuildFailed(errors.describe_syntax_error(error)) from None
         return loaded, tuple(self._violations)
@@ -203,6 +212,8 @@ class Request:
 
     def _candidate_places(self) -> tuple[Path, ...]:
         own = package_root(self.candidate), self.candidate.parent
+        if self._unpacked:
+            own = self._unpacked[1].parent, self._unpacked[1]
         return (*_places_of(self.runtime.loader, self.problem), *own)
 
 
@@ -213,7 +224,7 @@ def load_reference(
     assert problem.reference is not None
     loader.enter(_places_of(loader, problem))
     with errors.problem_at_fault(f"loading {problem.reference.name}"):
-        return loader.load(problem.reference, constants)
+        return loader.load(problem.reference_code(), constants)
 
 
 def _places_of(loader: Loader, problem: Problem) -> tuple[Path, ...]:

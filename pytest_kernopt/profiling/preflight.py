@@ -28,7 +28,7 @@ from pytest_kernopt.core.files import lock, timestamp, write_record, write_text
 from pytest_kernopt.core.records import Device, Record
 from pytest_kernopt.core.settings import Settings
 from pytest_kernopt.core.sources import read_outline, read_source, read_sources
-from pytest_kernopt.problems.format import Format, candidate_formats, detect
+from pytest_kernopt.problems.format import Format, detect, formats_with_problem
 from pytest_kernopt.problems.problem import find_problem
 from pytest_kernopt.profiling.ncu import tool
 from pytest_kernopt.profiling.sanitizer import find_sanitizer
@@ -196,7 +196,9 @@ class Inspection:
         return "\n".join(map(self._check_kernel, self._settings.every_kernel))
 
     def _check_kernel(self, path: Path) -> str:
-        formats = candidate_formats(self._formats, path)
+        formats = formats_with_problem(
+            self._formats, path, self._settings.ref, self._settings.original
+        )
         sources = read_sources(path)
         self._files.append(path)
         backend = backend_of(path, sources, self._settings.build.backend)
@@ -212,7 +214,7 @@ class Inspection:
         problem = find_problem(self._settings.home, self._settings.ref)
         if problem.reference is None:
             return "no reference beside the kernel, and no --ref"
-        read_outline(problem.reference)
+        read_outline(problem.reference_code())
         self._files.append(problem.reference)
         if as_pair:
             detect(self._formats, self._settings.kernel, problem.reference)

@@ -20,7 +20,7 @@ class Language:
     # Of the languages that recognise a file, the one with the lowest number takes it.
     order: ClassVar[int]
     # `--backend` may name it for files with these suffixes.
-    suffixes: ClassVar[tuple[str, ...]] = (".py", ".cu")
+    suffixes: ClassVar[tuple[str, ...]] = (".py", ".cu", ".json")
     # These folders of the knowledge base apply, its own first. With none, no option names it.
     advice_folders: ClassVar[tuple[str, ...]] = ()
     # Its advice is in these tables of advice.yml, its own first.

@@ -9,7 +9,7 @@ from pytest_kernopt.core.sources import Sources
 class Triton(Language):
     name = "triton"
     order = 20
-    suffixes = (".py",)
+    suffixes = (".py", ".json")
     advice_folders = ("triton",)
     advice_tables = ("triton",)
     how_to_get_lines = "leave TRITON_DISABLE_LINE_INFO unset"
@@ -17,7 +17,7 @@ class Triton(Language):
     templates = ("triton_kernel.py", "triton_reference.py")
 
     def recognises(self, path: Path, sources: Sources) -> bool:
-        return path.suffix == ".py" and "triton" in sources.imports
+        return path.suffix in self.suffixes and "triton" in sources.imports
 
     def wrote(self, kernel: str, sources: Sources) -> bool:
         return "triton" in sources.decorators_of(kernel)

@@ -90,7 +90,9 @@ def _as_bits(handle: Any) -> Any:
     return type(handle)(handle.data.view(np.uint16), _tl().uint16)
 
 
-def _load(load: Any, builder: Any, pointers: Any, mask: Any, other: Any, /, *rest: Any, **named: Any) -> Any:
+def _load(
+    load: Any, builder: Any, pointers: Any, mask: Any, other: Any, /, *rest: Any, **named: Any
+) -> Any:
     tl = _tl()
     if not pointers.get_element_ty().is_bf16():
         return load(builder, pointers, mask, other, *rest, **named)

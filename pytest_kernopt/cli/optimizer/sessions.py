@@ -3,6 +3,7 @@
 `kernopt optimize` and `kernopt replay` share this, since both run several sessions.
 """
 
+import argparse
 import contextlib
 import os
 import shlex
@@ -15,10 +16,11 @@ from pathlib import Path
 
 from pytest_kernopt.core import files, servers
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.files import typed_path
 from pytest_kernopt.core.programs import ProcessGroup
 from pytest_kernopt.core.records import Record, to_plain
 from pytest_kernopt.core.text import printable
-from pytest_kernopt.problems.format import FITS_NONE, Format, candidate_formats, fits_a_format
+from pytest_kernopt.problems.format import FITS_NONE, Format, fits_a_format, formats_with_problem
 from pytest_kernopt.problems.formats import built_in_formats
 from pytest_kernopt.runs.history import layout, wording
 from pytest_kernopt.runs.history.layout import StoredRun
@@ -112,10 +114,17 @@ def refuse_non_candidate(kernel: Path, arguments: Sequence[str]) -> None:
     explains the order of the arguments.
     """
     try:
-        candidate_formats(formats_for(kernel, arguments), kernel)
+        formats_with_problem(formats_for(kernel, arguments), kernel, _ref_in(arguments))
     except SetupError as error:
         order = " The kernel must come before pytest's options." if arguments else ""
         raise SetupError(f"{error}{order}") from None
+
+
+def _ref_in(arguments: Sequence[str]) -> Path | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--ref", "--kernopt-ref", nargs="?")
+    ref = parser.parse_known_args(arguments)[0].ref
+    return None if ref is None else typed_path(ref, Path.cwd())
 
 
 class _PluginsFormat(Format):
@@ -130,7 +139,7 @@ def formats_for(kernel: Path | None, arguments: Sequence[str] = ()) -> list[Form
     formats = [format() for format in built_in_formats()]
     if kernel is None or kernel.suffix != ".py" or not kernel.is_file():
         return formats
-    if fits_a_format(formats, kernel):
+    if fits_a_format(formats, kernel, _ref_in(arguments)):
         return formats
     command = [*pytest_command(), "--collect-only", f"{_KERNEL}={kernel}", *arguments]
     said = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr

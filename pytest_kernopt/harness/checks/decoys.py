@@ -44,6 +44,8 @@ class Decoys(Check):
             pairs = leaves(self._reference_results.expected(self._first)).values()
             self._pairs = [pair for pair in pairs if pair.expected.numel()]
             self._try_all(checker)
+            if self._reference.spec.warns_of_constant_inputs:
+                self._warn_of_constant_inputs(checker)
             if self._tightened or self._small_tails:
                 checker.comparer.has_quick_test = False
                 checker.compare_again()
@@ -102,6 +104,20 @@ class Decoys(Check):
                 if pair.name in self._tightened:
                     warning += "; the candidate was also held to a tolerance at the output's scale"
                 checker.remarks.warn(warning)
+
+    def _warn_of_constant_inputs(self, checker: Checker) -> None:
+        for name, tensor in self._first.arguments.tensors.items():
+            if not is_plain(tensor) or not bits.is_inexact(tensor) or tensor.numel() < 2:
+                continue
+            others = (one.arguments.tensors[name] for one in checker.others if not one.is_made_up)
+            is_constant = not bits.varies(tensor) and all(
+                bits.same_bits(tensor, one) for one in others
+            )
+            if is_constant and self._reference_results.reads(name):
+                checker.remarks.warn(
+                    f"WEAK CHECK: {name} holds one value on every seed, so a kernel that "
+                    "ignores or misreads it could pass"
+                )
 
     def _is_derived(self, name: str) -> bool:
         comparer = self._comparer

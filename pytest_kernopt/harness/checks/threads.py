@@ -39,6 +39,9 @@ class Threads(Check):
         threads = ThreadWatch()
         with threads:
             yield
+        if runner.spec.forbids_new_threads and threads.new:
+            name = min(thread.name for thread in threads.new)
+            self.fail(f"the thread {name} outlives the call, which the problem's rules forbid")
         result = {OUTPUT: call.returned, **call.arguments.tensors}
         on_return = snapshot(result) if threads.alive else None
         late = threads.settle()
@@ -69,8 +72,8 @@ class ThreadWatch:
         threading.setprofile(self._profiler)
         others = set(threading.enumerate()) - {threading.current_thread()}
         self.alive = [thread for thread in others if thread not in _ignored]
-        self._new = set(filter(_runs_users_code, set(self.alive) - self._before))
-        self._not_begun = self._new - self._begun
+        self.new = set(filter(_runs_users_code, set(self.alive) - self._before))
+        self._not_begun = self.new - self._begun
 
     def settle(self) -> str | None:
         """Wait until the threads have ended or are idle, and name one that outlived the call."""
@@ -81,7 +84,7 @@ class ThreadWatch:
             working = [thread for thread in self.alive if self._state(thread) != "idle"]
         _ignored.update(working)
         late = [thread for thread in self._not_begun if not thread.is_alive()]
-        new = (thread for thread in working if thread in self._new)
+        new = (thread for thread in working if thread in self.new)
         late += [thread for thread in new if self._state(thread) == "busy"]
         return late[0].name if late else None
 
@@ -97,7 +100,7 @@ class ThreadWatch:
         if thread in self._not_begun and thread not in self._begun:
             return "busy"
         files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
-        if thread not in self._new and not any(map(is_users, files)):
+        if thread not in self.new and not any(map(is_users, files)):
             return "idle"
         if any(file.endswith("/queue.py") for file in files):
             return "idle"

@@ -25,6 +25,7 @@ from pytest_kernopt.plugin.results import ResultCollector, SessionResults
 from pytest_kernopt.plugin.stages import comparing, gating, paired_timing, recording
 from pytest_kernopt.plugin.stages.profiling import Profiler
 from pytest_kernopt.plugin.stages.recording import Plan, Recording
+from pytest_kernopt.plugin.stages.tracing import write_traces
 from pytest_kernopt.plugin.terminal import Terminal
 from pytest_kernopt.plugin.worker.client import Worker
 from pytest_kernopt.plugin.worker.under_ncu import NcuWorkers
@@ -231,6 +232,7 @@ class SessionEnd:
         if settings.why_not_recorded:
             lines.append(f"NOT RECORDED: {settings.why_not_recorded}")
         lines += comparing.write_files(config, self.results)
+        lines += write_traces(config, self.results)
         if report.profile:
             self.terminal.show_profile(report.profile, ncu_folder)
 

@@ -55,7 +55,9 @@ class GpuMode(format.Format):
         )
 
 
-def _why_rejected(check: Callable[..., Any], inputs: Inputs, output: Any) -> str | None:
+def _why_rejected(
+    check: Callable[..., Any], inputs: Inputs, output: Any, expected: Any
+) -> str | None:
     """Return why the task's `check_implementation` rejects an output, or None if it passes.
 
     It answers with (passed, text), where a pass may have text, or with text that is empty for a

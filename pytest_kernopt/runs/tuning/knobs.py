@@ -66,7 +66,8 @@ class Tunable:
         self.knobs: list[Knob] = []
         self.setting: Setting = ()
         for file, lines in self._lines.items():
-            for number, line in enumerate(lines):
+            # A solution's JSON has a whole file on one line.
+            for number, line in enumerate(() if file.endswith(".json") else lines):
                 self._read_knob(file, number, line)
 
     @property
