@@ -1,7 +1,7 @@
 """Reads the command line, and runs a subcommand.
 
 Each subcommand is a module whose docstring is its help. Its `declare` adds its arguments, and its
-`run` returns whether it succeeded. Only `github` returns an exit code, which is pytest's.
+`run` returns whether it succeeded. Those that run another program return an exit code.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from typing import NoReturn
 from pytest_kernopt.cli import (
     analyze,
     cache,
+    capture,
     docs,
     doctor,
     github,
@@ -25,13 +26,14 @@ from pytest_kernopt.cli import (
     report,
     serve,
     skills,
+    swap,
 )
 from pytest_kernopt.core import errors
 from pytest_kernopt.core.text import printable
 
 _MODULES = (
     *(doctor, init, analyze, docs, optimize, replay, memory, report),
-    *(serve, cache, mcp, skills, github),
+    *(capture, swap, serve, cache, mcp, skills, github),
 )
 _COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
@@ -61,9 +63,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     try:
-        if options.command == "github":
-            return github.run(options)
-        return 0 if _COMMANDS[options.command].run(options) else errors.USAGE_ERROR
+        command = _COMMANDS[options.command]
+        if command in (github, capture, swap):
+            return int(command.run(options))
+        return 0 if command.run(options) else errors.USAGE_ERROR
     except BrokenPipeError:  # This happens under `head`. Python would flush again as it ends.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         # The commands that run pytest leave work undone.
@@ -79,6 +82,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         module.declare(command)
         if module not in (github, mcp):
             command.add_argument("--json", action="store_true", help="print the result as JSON")
+    if arguments and _COMMANDS.get(arguments[0]) in (capture, swap):
+        return _parse_with_program(parser, list(arguments))
     options, others = parser.parse_known_args(arguments)
     if "for_pytest" in options:
         options.for_pytest = others
@@ -86,4 +91,17 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         command = commands.choices[options.command]
         options = command.parse_intermixed_args(arguments[1:], argparse.Namespace())
         options.command = arguments[0]
+    return options
+
+
+def _parse_with_program(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> argparse.Namespace:
+    """Parse the arguments before `--`. Those after it are a program's command line."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options, others = parser.parse_known_args(arguments[:end])
+    if others or not (program := arguments[end + 1 :]):
+        unknown = f"{others[0]} is not understood. " if others else ""
+        raise errors.SetupError(f"{unknown}The program comes after --, as in -- python train.py.")
+    options.program = program
     return options

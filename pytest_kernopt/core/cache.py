@@ -58,10 +58,14 @@ def entry(kind: str, key: str) -> Path:
 
 def limit_bytes() -> int:
     """Return the size to which the cache is trimmed."""
-    if not (text := os.environ.get(LIMIT_VARIABLE)):
-        return DEFAULT_LIMIT_BYTES
+    text = os.environ.get(LIMIT_VARIABLE)
+    return parse_size(text, LIMIT_VARIABLE) if text else DEFAULT_LIMIT_BYTES
+
+
+def parse_size(text: str, name: str) -> int:
+    """Return the bytes in a size such as 500M. `name` is the setting that gave it."""
     if (found := _SIZE.fullmatch(text)) is None:
-        raise SetupError(f"{LIMIT_VARIABLE} is {text!r:.60}. Give a size, as in 500M or 20G.")
+        raise SetupError(f"{name} is {text!r:.60}. Give a size, as in 500M or 20G.")
     return int(float(found[1]) * 1024 ** "BKMGT".index((found[2] or "B").upper()))
 
 

@@ -44,6 +44,7 @@ _IN_EVERY_MODE = (
     "interpreted",
     "warnings",
     "failed_check",
+    "weight",
 )
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,6 +15,7 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import read_limited, read_text
 from pytest_kernopt.core.records import Ranking
 from pytest_kernopt.core.sources import read_source, read_sources
+from pytest_kernopt.problems.captured.calls import CALLS, is_captured
 from pytest_kernopt.problems.definitions import schema
 from pytest_kernopt.problems.shapes import Shape, check_count, parse_number
 
@@ -209,11 +210,14 @@ def find_problem(candidate: Path, ref: Path | None) -> Problem:
             f"the reference {ref} must be a .py file, a task.yml, a definition or their folder."
         )
     task = read_task(task_file) if task_file else Task()
-    if ref is not None and ref.suffix == ".py" and ref.is_file():
-        return Problem(ref, task_file, task)
-    reference = task.modules.get("reference") or _first([folder], ["reference.py"])
+    is_named = ref is not None and ref.suffix == ".py" and ref.is_file()
+    reference = (
+        ref if is_named else task.modules.get("reference") or _first([folder], ["reference.py"])
+    )
     if ref == folder and not reference:
         raise SetupError(f"{ref} holds no reference.py. Name the reference's file.")
+    if reference and is_captured(reference):
+        task = replace(task, data_files=(reference.with_name(CALLS),))
     return Problem(reference, task_file, task)
 
 

@@ -230,7 +230,9 @@ class Screener:
                 return screened.replace(fault=fault, message=_first_line(record.message))
             evaluation = evaluation.replace(tests=(*evaluation.tests, record))
             times = {case: timing.median_us for case, timing in evaluation.timings().items()}
-            screened = screened.replace(case_times_us=times)
+            cases = evaluation.ranked_cases().items()
+            weights = {label: case.weight for label, case in cases if case.weight != 1}
+            screened = screened.replace(case_times_us=times, weights=weights)
             if not in_full and test != tests[-1]:
                 least_us = self.screening.least_time_us(times, survey.ranking_by)
                 if self.screening.is_clearly_slow(least_us):

@@ -56,8 +56,8 @@ class Defined(format.ProblemsOwnFormat):
 
     def load(self, request: Request) -> CaseSpec:
         from pytest_kernopt.problems.definitions.inputs import WorkloadInputs
-        from pytest_kernopt.problems.definitions.solutions import load_entry_point
         from pytest_kernopt.problems.definitions.tolerance import BenchmarksCheck
+        from pytest_kernopt.problems.solutions import load_entry_point
 
         assert request.problem.reference is not None
         problem = read_problem(request.problem.reference)

@@ -4,20 +4,15 @@ All of it works from records alone. Comparisons decide which iteration is the be
 medians of two sessions drift apart.
 """
 
+import operator
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pytest_kernopt.core import stats
 from pytest_kernopt.core.records import Ranking
 from pytest_kernopt.core.stats import MIN_SAMPLES_FOR_INTERVAL, Speedup
 from pytest_kernopt.runs.history.records import Comparison, Evaluation, Iteration, Outcome
-
-OVERALL: dict[Ranking, Callable[[Sequence[float]], float]] = {
-    "geom": statistics.geometric_mean,
-    "mean": statistics.fmean,
-    "last": lambda times: times[-1],
-}
 
 
 class NotComparable(Exception):
@@ -64,12 +59,24 @@ def compare(
     )
 
 
+def overall_us(ranking_by: Ranking, times_us: Sequence[float], weights: Sequence[float]) -> float:
+    """Return the cases' times as one figure. Only the mean has a use for their weights."""
+    if ranking_by == "mean":
+        return sum(map(operator.mul, times_us, weights)) / sum(weights)
+    return times_us[-1] if ranking_by == "last" else statistics.geometric_mean(times_us)
+
+
+def _weights(evaluation: Evaluation) -> list[float]:
+    return [case.weight for case in evaluation.ranked_cases().values()]
+
+
 def _overall_speedup(cases: Sequence[Speedup], current: Evaluation) -> Speedup:
     if current.ranking_by == "last":
         return cases[-1]
     if current.ranking_by == "geom":
         return stats.weighted(cases, [1] * len(cases))
-    after = [timing.median_us for timing in current.timings().values()]
+    medians = (timing.median_us for timing in current.timings().values())
+    after = list(map(operator.mul, medians, _weights(current)))
     before = [time * case.value for time, case in zip(after, cases, strict=True)]
     return Speedup.around(sum(before) / sum(after), stats.weighted(cases, before).error)
 
@@ -77,14 +84,17 @@ def _overall_speedup(cases: Sequence[Speedup], current: Evaluation) -> Speedup:
 def overall_median_us(evaluation: Evaluation) -> float | None:
     """Return the cases' medians as one figure. A failed evaluation has none."""
     medians = [timing.median_us for timing in evaluation.timings().values()]
-    return OVERALL[evaluation.ranking_by](medians) if medians and not evaluation.failure else None
+    if not medians or evaluation.failure:
+        return None
+    return overall_us(evaluation.ranking_by, medians, _weights(evaluation))
 
 
 def overall_interval_us(evaluation: Evaluation) -> tuple[float, float]:
     """Return the low and the high end of the interval around the overall median."""
     timings = evaluation.timings().values()
     intervals = (stats.median_interval(timing.samples_us) for timing in timings)
-    low, high = map(OVERALL[evaluation.ranking_by], zip(*intervals, strict=True))
+    ends = zip(*intervals, strict=True)
+    low, high = (overall_us(evaluation.ranking_by, one, _weights(evaluation)) for one in ends)
     return low, high
 
 

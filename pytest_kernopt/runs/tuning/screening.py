@@ -12,7 +12,7 @@ import msgspec
 
 from pytest_kernopt.core.records import Fault, Ranking, Record
 from pytest_kernopt.core.text import format_us
-from pytest_kernopt.runs.history.verdicts import OVERALL
+from pytest_kernopt.runs.history.verdicts import overall_us
 from pytest_kernopt.runs.tuning.knobs import Point
 
 # A few samples can be off by this much, so the settings within it of the best are finalists.
@@ -35,6 +35,8 @@ class Screened(Record, frozen=True):
     timed_tests: tuple[str, ...] = ()
     fault: Fault | None = None
     message: str = ""
+    # These are the cases' weights, where they are not 1.
+    weights: dict[str, float] = msgspec.field(default_factory=dict)
 
 
 class Screening(Record, frozen=True):
@@ -74,9 +76,9 @@ class Screening(Record, frozen=True):
         """Return a setting's time if it were as fast as any other on the cases that it has left."""
         best = self.best
         assert best is not None
-        return OVERALL[ranking_by](
-            [so_far.get(case) or min(self._times_of(case)) for case in best.case_times_us]
-        )
+        times_us = [so_far.get(case) or min(self._times_of(case)) for case in best.case_times_us]
+        weights = [best.weights.get(case, 1.0) for case in best.case_times_us]
+        return overall_us(ranking_by, times_us, weights)
 
     def would_lead(self, screened: Screened) -> bool:
         return (best := self.best) is None or _time(screened) < _time(best)

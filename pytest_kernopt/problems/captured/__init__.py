@@ -1,0 +1,1 @@
+"""The problems that `kernopt capture` writes: the recorded calls, and their values."""
