@@ -77,7 +77,7 @@ class Plan(Record, frozen=True):
 class Origin(Record, frozen=True):
     """Where a target came from, and how it is called."""
 
-    # It is None for an op, and "__main__" for the program's script.
+    # It is "__main__" for the program's script, and None for an op whose module is not known.
     module: str | None
     script: str | None
     is_class: bool

@@ -113,14 +113,16 @@ def write_problem(folder: Path, plan: Plan, target: Target, recordings: Recordin
 
 
 def _import_of_original(target: Target, origin: Origin) -> str:
-    if origin.module is None:
-        return f"import torch\n\noriginal = {target.module}.{target.name}"
+    if target.namespace:
+        modules = dict.fromkeys(("torch", origin.module or "torch"))
+        imports = "".join(f"import {module}\n" for module in modules)
+        return f"{imports}\noriginal = {target.module}.{target.name}"
     module = SCRIPT if origin.module == "__main__" else origin.module
     return f"from {module} import {target.name} as original"
 
 
 def _candidate(target: Target, origin: Origin, imports: str) -> str:
-    if "torch." in origin.parameters and origin.module is not None:
+    if "torch." in origin.parameters and not target.namespace:
         imports = f"import torch\n{imports}"
     if "signature(original" in origin.parameters:
         imports = f"from inspect import signature\n\n{imports}"

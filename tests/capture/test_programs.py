@@ -142,6 +142,21 @@ def test_a_function_of_the_script_and_an_op(program, capfd, target):
     result.stdout.no_fnmatch_line("loss *")
 
 
+def test_a_custom_ops_problem_imports_what_defines_it(program, capfd):
+    program.write(
+        "own_ops.py",
+        """
+        import torch
+        library = torch.library.Library("own", "DEF")
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x + x, "CompositeExplicitAutograd")
+        """,
+    )
+    program.write("train.py", "import torch, own_ops; torch.ops.own.twice(torch.randn(9))")
+    assert watch(capfd, "capture", "own::twice", "--output=p")[0] == 0
+    program.run("--kernel=p/mine.py", "-k", "check").assert_outcomes(passed=1, deselected=1)
+
+
 def test_a_wrong_candidate_is_not_timed(program, capfd):
     program.write("wrong.py", "def silu(x): return x.relu()")
     status, out, _ = watch(capfd, "swap", "aten::silu=wrong.py")

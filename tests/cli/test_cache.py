@@ -45,7 +45,8 @@ def test_eviction_takes_the_fewest_of_the_oldest_and_spares_what_is_in_use():
 
 
 def test_trimming_goes_by_use_and_touches_nothing_else(root, tmp_path):
-    old, used, newer = (add(root, kind, kind, 9 - age) for age, kind in enumerate(cache.KINDS))
+    kinds = cache.CUDA_BUILDS, cache.EXTENSIONS, cache.SWEEPS
+    old, used, newer = (add(root, kind, kind, 9 - age) for age, kind in enumerate(kinds))
     (own := root / "cuda/notes").mkdir()
     (source := tmp_path / "source").mkdir()
     (source / "kernel.cu").write_bytes(bytes(50_000))

@@ -56,11 +56,13 @@ ON_A_GPU = {
     "torch.cuda:Event.__new__": "NOT CHECKED: whether an autotuner",
     "triton.runtime.jit:JITFunction.run": "telling which Triton kernel",
 }
-# These are looked for only when an extension is built, a profile is wanted, or torch compiles.
+# These are looked for only when an extension is built, a trace is wanted, or torch compiles.
 ON_USE = {
     "torch._dynamo.callback:CompilationCallbackHandler.install_callbacks",
     "torch.utils.cpp_extension:_jit_compile",
     "triton.knobs:runtime.launch_enter_hook",
+    "torch.autograd.profiler:profile._prepare_trace",
+    "torch.cuda:_lazy_init",
 }
 # These are used only with the versions that scripts/test-oldest runs.
 OF_OLD_VERSIONS = {"triton.compiler:compile", "torch._dynamo.eval_frame:_callback_from_stance"}

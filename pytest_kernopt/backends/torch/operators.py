@@ -1,10 +1,14 @@
 """Intercepting one op in torch's dispatcher, so that no other op gets slower."""
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from pytest_kernopt.backends.patching import wrapping
 
 # This takes the op's own implementation, the op, and a call's arguments and keywords.
 Around = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -12,12 +16,18 @@ Around = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], An
 _KEYS = torch._C.DispatchKey
 # A registration ends with its library.
 _libraries: list[torch.library.Library] = []
+# This has the module whose top level was running as an intercepted op was defined.
+_definers: dict[tuple[str, str], str] = {}
 
 
 def intercept(namespace: str, name: str, around: Around) -> None:
     """Have `around` make each call of an op. One that is yet to be defined has one overload."""
     _libraries.append(library := torch.library.Library(namespace, "IMPL"))
     packet = getattr(getattr(torch.ops, namespace), name, None)
+    if packet is None:
+        _watch_for_definer(namespace, name)
+    else:
+        _definers[namespace, name] = "torch"
     for overload in ["default"] if packet is None else packet.overloads():
         full_name = name if overload == "default" else f"{name}.{overload}"
         has_kernel = functools.partial(_has_kernel, f"{namespace}::{full_name}")
@@ -32,6 +42,26 @@ def intercept(namespace: str, name: str, around: Around) -> None:
         kernel = _kernel(namespace, name, overload, around, is_composite)
         for key in ("BackendSelect", *(("AutogradCPU", "AutogradCUDA") if is_composite else ())):
             library.impl(full_name, kernel, key, with_keyset=True)
+
+
+def definer_of(namespace: str, name: str) -> str | None:
+    """Return the module whose import defines an intercepted op, if that is known."""
+    # An extension defines its ops unseen, but as a rule is named as their namespace is.
+    by_name = (one for one in list(sys.modules) if one.rpartition(".")[2] == namespace)
+    return _definers.get((namespace, name)) or min(by_name, key=len, default=None)
+
+
+def _watch_for_definer(namespace: str, name: str) -> None:
+    def define(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if (namespace, name) not in _definers and hasattr(getattr(torch.ops, namespace), name):
+            frames = (one.frame for one in inspect.stack(0) if one.function == "<module>")
+            if frame := next(frames, None):
+                _definers[namespace, name] = frame.f_globals["__name__"]
+        return result
+
+    for owner, method in ((torch.library.Library, "define"), (type(torch.ops), "load_library")):
+        setattr(owner, method, wrapping(getattr(owner, method), define))
 
 
 def parameters_of(op: Any) -> list[Any]:

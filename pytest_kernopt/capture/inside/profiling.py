@@ -47,6 +47,8 @@ def start(plan: Plan) -> None:
     hooks.register_module_forward_hook(tracer.after_module, with_kwargs=True, always_call=True)
     spans.before_other_profilers(tracer.make_way)
     spans.once_cuda_has_started(tracer.include_gpu)
+    if why := spans.PROFILERS.why_broken:
+        plans.append(plan.own_file(plans.NOTES), f"the trace may be incomplete, as {why}")
     atexit.register(tracer.end, is_whole=True)
     # The hooks do nothing while torch.compile traces, so its warning about them does not apply.
     warnings.filterwarnings(

@@ -17,9 +17,10 @@ import torch
 from safetensors.torch import save_file
 
 from pytest_kernopt.backends.device import is_capturing
+from pytest_kernopt.backends.torch.operators import definer_of
 from pytest_kernopt.capture import plan as plans
 from pytest_kernopt.capture.inside import signatures
-from pytest_kernopt.capture.inside.targets import Handler, Intercepted
+from pytest_kernopt.capture.inside.targets import MAIN, Handler, Intercepted
 from pytest_kernopt.capture.plan import MOST_KINDS, Origin, Plan, Recorded
 from pytest_kernopt.core import cache, files
 from pytest_kernopt.core.introspection import file_of_module, is_users
@@ -121,10 +122,23 @@ class _Recorder:
             module=module,
         )
         if not self._has_sample:
-            plans.append(self._plan.own_file(plans.ORIGIN), _origin(call, given))
+            origin = _origin(call, given, self._module_of(call))
+            plans.append(self._plan.own_file(plans.ORIGIN), origin)
         recorded = Recorded(slot, cache.digest(kind), described, sorted(encoder.names))
         plans.append(self._plan.own_file(plans.SAMPLES), recorded)
         self._has_sample.add(slot)
+
+    def _module_of(self, call: Intercepted) -> str | None:
+        """Return the module that the reference must import."""
+        if call.home is not None:
+            return call.home.__name__
+        target = self._plan.target
+        assert target is not None
+        definer = definer_of(str(target.namespace), target.name)
+        if definer in (None, MAIN):
+            self._note(f"add the code or the import that defines {target} to reference.py")
+            return None
+        return definer
 
     def _path_of(self, file: str) -> Path:
         return Path(self._plan.values_folder, file)
@@ -161,8 +175,8 @@ class _Recorder:
         return True
 
 
-def _origin(call: Intercepted, given: list[Any]) -> Origin:
-    is_class, home = call.module is not None, call.home
+def _origin(call: Intercepted, given: list[Any], module: str | None) -> Origin:
+    is_class = call.module is not None
     parameters, arguments = signatures.as_source(
         given, "original.forward" if is_class else "original"
     )
@@ -174,4 +188,4 @@ def _origin(call: Intercepted, given: list[Any]) -> Origin:
         and any(file.startswith(f"{path}/") and is_users(file) for file in used)
     ]
     script = file_of_module(sys.modules["__main__"])
-    return Origin(home.__name__ if home else None, script, is_class, parameters, arguments, paths)
+    return Origin(module, script, is_class, parameters, arguments, paths)
