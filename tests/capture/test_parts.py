@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pytest_kernopt.backends.torch.spans import Span
+from pytest_kernopt.backends.torch.spans import ProgramTrace, Span
 from pytest_kernopt.capture.attribution import attribute
 from pytest_kernopt.capture.script import definitions_for
 from pytest_kernopt.problems.captured.tensors import TensorMaker, to_store
@@ -126,6 +126,15 @@ def test_a_backward_pass_counts_for_its_forward_op_and_modules():
     assert (times, total) == (wanted, 19)
     rows, total = attribute([one for one in spans if one.kind != "kernel"], on_gpu=False)
     assert (rows["kernopt:norm", (), ()].time_us, total) == (90, 150)
+
+
+def test_fused_attentions_products_count_forward_and_backward():
+    q = torch.randn(2, 3, 16, 8, requires_grad=True)
+    trace = ProgramTrace(on_gpu=False)
+    torch.nn.functional.scaled_dot_product_attention(q, q, q).sum().backward()
+    trace.stop()
+    flops = [span.flops for span in trace.spans() if "attention" in span.name and span.flops]
+    assert flops == [forward := 2 * 3 * 16 * 16 * 8 * 2, 2 * forward]
 
 
 def test_only_what_a_name_needs_is_taken_from_a_script():

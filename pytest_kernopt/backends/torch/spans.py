@@ -1,5 +1,7 @@
 """Tracing a whole program's ops and kernels with torch's profiler, through its private results."""
 
+import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -11,6 +13,7 @@ from pytest_kernopt.backends.patching import Feature
 
 PROFILERS = Feature("torch", "tracing a program")
 _BACKWARD = "autograd::engine::evaluate_function"
+_FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention")
 
 
 class Span(NamedTuple):
@@ -65,9 +68,8 @@ class ProgramTrace:
             elif not event.fwd_thread_id() and ("::" in name or event.sequence_nr() >= 0):
                 shapes = tuple(map(tuple, event.shapes()))
                 span = _span("op", event, event.start_thread_id())
-                yield span._replace(
-                    shapes=shapes, dtypes=tuple(event.dtypes()), flops=event.flops()
-                )
+                flops = event.flops() or _attention_flops(name, shapes)
+                yield span._replace(shapes=shapes, dtypes=tuple(event.dtypes()), flops=flops)
         for kernel in kernels:
             at_ns = launches_ns.get(kernel.correlation_id(), 0)
             yield Span("kernel", kernel.name(), at_ns, at_ns, kernel.duration_ns() / 1000)
@@ -94,6 +96,18 @@ def once_cuda_has_started(then: Callable[[], None]) -> None:
             then()
 
     PROFILERS.wrap("torch.cuda:_lazy_init", start)
+
+
+def _attention_flops(name: str, shapes: tuple[tuple[int, ...], ...]) -> int:
+    """Count the products that the profiler leaves out, halved as a causal mask would."""
+    if not _FUSED_ATTENTION.match(name):
+        return 0
+    is_backward = name.endswith("backward")
+    query, key, value = shapes[is_backward:][:3]
+    if not (query and key and value):  # A nested tensor has no shape here.
+        return 0
+    scores = math.prod(query[:-1]) * key[-2] // 2
+    return 2 * scores * (query[-1] + value[-1]) * (2 if is_backward else 1)
 
 
 def _span(kind: Any, event: Any, forward_thread: int) -> Span:
