@@ -231,10 +231,26 @@ def test_a_tile_that_is_only_turned_is_not_told_to_use_shuffles(barriers, shared
     assert changes_for("barrier_stalls", "any", "cuda", code)[0].tag == tag
 
 
-def test_a_kernel_that_counts_in_shared_memory_is_not_told_to():
-    opcodes = {"LDG.E.U8": 3200.0, "STS": 200.0}
+@pytest.mark.parametrize(
+    ("blocks", "threads", "words"),
+    [(16384, 256, "many times the input"), (1024, 256, "1,024 threads"), (256, 1024, "copies")],
+)
+def test_fewer_atomics_are_not_bought_with_idle_sms(blocks, threads, words):
+    values = H100 | {m.BLOCKS[0]: blocks, m.THREADS[0]: threads}
+    code = Code(m.Launch("k", values, opcodes={"LDG.E.U8": 3200.0, "STS": 200.0}))
+    assert words in changes_for("atomic_contention", "any", "cuda", code)[0].text
+
+
+@pytest.mark.parametrize(
+    ("other", "each_load", "is_told"),
+    [("IMAD", 20, True), ("IMAD", 200, False), ("FFMA", 20, False)],
+)
+def test_wider_loads_relieve_a_scheduler_that_is_busy_with_their_addresses(
+    other, each_load, is_told
+):
+    opcodes = {"LDG.E": 6400.0, other: 6400.0 * each_load}
     code = Code(m.Launch("k", {m.BLOCKS[0]: 100, m.THREADS[0]: 64}, opcodes=opcodes))
-    assert "fewer blocks" in changes_for("atomic_contention", "any", "cuda", code)[0].text
+    assert (changes_for("compute_bound", "any", "cuda", code)[0].tag == "vector_loads") == is_told
 
 
 @pytest.mark.parametrize(("constructs", "is_told"), [(("loop", "load_in_loop"), True), ((), False)])

@@ -34,8 +34,9 @@ cuda:
     tensor_cores if hopper mma_sync: "it uses mma.sync: Hopper's peak takes wgmma, as in CUTLASS's 3.x kernels"
   instruction_latency/tensor: *product
   compute_bound:
-    vector_loads if few_loads !wide_loads: "it makes {load_bytes}-byte loads: load 16 bytes, and share its other instructions among them"
+    vector_loads if few_loads !wide_loads: &shared_work "it makes {load_bytes}-byte loads: load 16 bytes, and share its other instructions among them"
     fewer_instructions if integer_division: it divides whole numbers; use shifts, constants or a 2-D grid
+    vector_loads if mostly_addresses !wide_loads: *shared_work
     fewer_instructions: hoist what a loop does not change, and use intrinsics or half2
     hide_stalls: keep several independent accumulators
   cache_bound/l1:
@@ -73,7 +74,9 @@ cuda:
   atomic_contention/shared:
     reduce_before_atomics: keep a copy of the counters for each thread of a warp, in a bank of its own
   atomic_contention:
-    reduce_before_atomics if shared_memory: give each block many times the input, so that fewer blocks add their results
+    reduce_before_atomics if shared_memory !few_blocks: give each block many times the input, so that fewer blocks add their results
+    reduce_before_atomics if shared_memory !large_blocks: use blocks of 1,024 threads, so that fewer blocks add their results and the SMs stay full
+    reduce_before_atomics if shared_memory: let the blocks add to several copies of the result, and sum those afterwards
     reduce_before_atomics: sum in the thread and the block first, or count in a copy in shared memory
   fp64_math:
     single_precision: write literals as 0.5f, and use float variables and functions
@@ -92,7 +95,7 @@ cuda:
   instruction_latency/replays:
     shared_memory_tiles: copy the table to shared memory, which serves 32 addresses at once
   instruction_latency:
-    vector_loads if few_loads !wide_loads: "it makes {load_bytes}-byte loads: load 16 bytes, and share its other instructions among them"
+    vector_loads if few_loads !wide_loads: *shared_work
     hide_stalls: unroll, and keep several independent accumulators
   launch_bound:
     fewer_launches: fuse it with a neighbour or batch the work; no tuning removes this part
@@ -127,7 +130,9 @@ triton:
     num_stages if !known_settings: try 3 stages or more, so that loads overlap tl.dot
     block_size if !known_settings: try tiles of 128 by 128, 64 deep, with 8 warps
     fewer_instructions if exp_in_loop: use tl.exp2, with log2(e) in the scale
-    tensor_descriptors if has_tma known_settings !tma: load and store the tiles through tensor descriptors
+    # On Hopper, attention waits for its softmax and not for its loads.
+    tensor_descriptors if has_tma known_settings !tma !several_products: &descriptors load and store the tiles through tensor descriptors
+    tensor_descriptors if has_tma known_settings !tma !hopper: *descriptors
     persistent_matmul if tma !several_products: keep one program on each SM, and loop over the tiles
     warp_specialisation if tma !hopper: give loading and multiplying to different warps
     autotune: search the tile, num_warps and num_stages together

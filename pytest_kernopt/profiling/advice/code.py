@@ -23,6 +23,11 @@ _LOAD = re.compile(r"LDG(STS)?\b")
 _BITS = re.compile(r"\.[US]?(8|16|64|128|256)\b")
 _HOPPER = 9
 _WIDE_BYTES, _FEW_LOADS = 12, 4
+_ON_INDICES = "IADD3|VIADD|IMAD|ISETP|LEA|LOP3|MOV|P2R|S2R"
+# With more instructions than this to a load, most of them cannot be for its address and its bound.
+_MOST_FOR_A_LOAD = 50
+# A grid that is cut to a quarter of this many blocks an SM no longer fills the GPU.
+_FEW_BLOCKS, _LARGE_BLOCK = 16, 512
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class Code:
     @functools.cached_property
     def traits(self) -> frozenset[str]:
         """The words that advice.yml may ask for. Each is there only if it is known to hold."""
-        opcodes, major = self.launch.opcodes, self.launch.get(m.ARCHITECTURE) or 0
+        launch = self.launch
+        opcodes, major = launch.opcodes, launch.get(m.ARCHITECTURE) or 0
         found = {name for name, pattern in _INSTRUCTIONS.items() if self._count(pattern)}
         known = {
             "hopper": major == _HOPPER,
@@ -45,6 +51,9 @@ class Code:
             "has_async_copy": major >= _HOPPER - 1,
             "wide_loads": (self.load_bytes or 0) >= _WIDE_BYTES,
             "few_loads": 0 < (self.loads_per_thread or 0) < _FEW_LOADS,
+            "mostly_addresses": self._is_mostly_addresses(),
+            "few_blocks": 0 < (launch.get(m.BLOCKS) or 0) < _FEW_BLOCKS * (launch.get(m.SMS) or 0),
+            "large_blocks": (launch.get(m.THREADS) or 0) > _LARGE_BLOCK,
             "known_code": bool(opcodes),
             "known_settings": self.triton is not None,
             "product": bool(self.triton and self.triton.products) or "tensor_cores" in found,
@@ -94,6 +103,10 @@ class Code:
     def _turns_a_tile(self) -> bool:
         """Return whether shared memory is filled, and read back once after a single barrier."""
         return 0 < self._count("BAR") <= self._warps and self._count("LDS") <= self._count("STS")
+
+    def _is_mostly_addresses(self) -> bool:
+        total, loads = sum(self.launch.opcodes.values()), sum(self._loads.values())
+        return total / 2 < self._count(_ON_INDICES) < _MOST_FOR_A_LOAD * loads
 
     def _is_strided(self) -> bool:
         ideal = self.launch.get(m.IDEAL_GLOBAL_SECTORS) or math.inf
