@@ -28,7 +28,7 @@ attention:
     - [num_stages, flash.py QUERIES=64 KEYS=64 STAGES=3]
     - [block_size, flash.py QUERIES=128 KEYS=128 WARPS=8 STAGES=3]
     - [fewer_instructions, flash.py QUERIES=128 KEYS=128 WARPS=8 STAGES=3 BASE_TWO=1]
-    - [tensor_descriptors, descriptors.py]
+  others: [descriptors.py]
 histogram:
   start: in_global.cu
   steps:
@@ -36,7 +36,7 @@ histogram:
     - [reduce_before_atomics, in_shared.cu kLoads=16]
     - [reduce_before_atomics, in_shared.cu kLoads=16 kWidth=16]
     - [reduce_before_atomics, in_shared.cu kLoads=16 kWidth=16 kCopies=32]
-    - [reduce_before_atomics, in_shared.cu kLoads=64 kWidth=16 kCopies=32]
+    - [reduce_before_atomics, in_shared.cu kLoads=16 kWidth=16 kCopies=32 kThreads=1024]
 scan:
   start: down_columns.py
   steps:
@@ -53,6 +53,7 @@ reduction:
   steps:
     - [reduce_before_atomics, shuffles.cu]
     - [reduce_before_atomics, shuffles.cu kLoads=8]
+    - [vector_loads, shuffles.cu kLoads=8 kWidth=4]
   others: [shuffles.cu kLoads=4 kWidth=4]
 softmax_cuda:
   start: row_per_thread.cu
