@@ -80,7 +80,8 @@ def test_from_a_ranking_to_a_faster_program(program, capfd, monkeypatch):
     assert [(row["shape"], row["calls"]) for row in norms] == [("6x16", 16), ("3x16", 3)]
     assert 0.3 < norms[0]["share"] < 1
     assert 0.9 < norms[0]["most_saved_us"] / norms[0]["time_us"] < 1
-    assert "aten::linear" in {row["name"] for row in profile["ops"]}
+    ops = {row["name"] for row in profile["ops"]}
+    assert ("aten::linear" in ops, "aten::as_strided" in ops) == (True, False)
 
     monkeypatch.delenv("STATUS")
     assert main(shlex.split(norms[0]["command"])[1:]) == 0
