@@ -5,7 +5,6 @@ compiles and tunes, is left out if there is a second.
 """
 
 import atexit
-import math
 import os
 import re
 import sys
@@ -26,6 +25,7 @@ from pytest_kernopt.capture.inside import limits
 from pytest_kernopt.capture.inside.signatures import shapes_in
 from pytest_kernopt.capture.plan import Plan, Profile, Row
 from pytest_kernopt.core.text import function_name
+from pytest_kernopt.harness.tensors.bits import nbytes_without_repeats
 from pytest_kernopt.harness.tensors.cloning import tensors_in
 
 _STEP = f"{RANGE}step"
@@ -92,7 +92,7 @@ class _Tracer:
             opened.__exit__(None, None, None)
             shape = ", ".join(shapes_in(args, *rest[:-1])[:_SHAPES_SHOWN])
             tensors = filter(is_plain, tensors_in((args, rest, tuple(module.parameters()))))
-            nbytes = sum(map(_bytes_of, tensors))
+            nbytes = sum(map(nbytes_without_repeats, tensors))
             self._calls[name] = _ModuleCall(type(module), shape, nbytes)
 
     def make_way(self) -> None:
@@ -170,12 +170,6 @@ class _Tracer:
             else 0.0
         )
         return Row(call is not None, name, shape, target, totals.calls, totals.time_us, least_us)
-
-
-def _bytes_of(tensor: torch.Tensor) -> int:
-    """Count an expanded axis once. It runs no op, as that would show in the trace."""
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.element_size() * math.prod(size if step else min(size, 1) for size, step in axes)
 
 
 def _entered(name: str) -> Any:

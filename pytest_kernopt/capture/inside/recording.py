@@ -24,7 +24,7 @@ from pytest_kernopt.capture.inside.targets import MAIN, Handler, Intercepted
 from pytest_kernopt.capture.plan import MOST_KINDS, Origin, Plan, Recorded
 from pytest_kernopt.core import cache, files
 from pytest_kernopt.core.introspection import file_of_module, is_users
-from pytest_kernopt.harness.tensors.bits import without_repeats
+from pytest_kernopt.harness.tensors.bits import nbytes_without_repeats
 from pytest_kernopt.problems.captured import tensors
 from pytest_kernopt.problems.captured.calls import CapturedCall, Sample
 from pytest_kernopt.problems.captured.values import Encoder, NotStorable
@@ -147,7 +147,7 @@ class _Recorder:
     def _write_values(self, encoder: Encoder, file: str, is_first: bool) -> bool:
         """Write the tensors that there is room for. Return False if it is not worth a sample."""
         sizes = {
-            key: without_repeats(one).nbytes + len(key) + _HEADER_BYTES
+            key: nbytes_without_repeats(one) + len(key) + _HEADER_BYTES
             for key, one in encoder.tensors.items()
         }
         # The limit is for all of the program's processes together.

@@ -1,5 +1,6 @@
 """Tensors as raw memory, and in pieces that are small enough to work on."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -38,9 +39,17 @@ def writable(tensor: torch.Tensor) -> torch.Tensor:
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """Return a view with one element along each axis that is expanded."""
+    return tensor.as_strided(_shape_without_repeats(tensor), tensor.stride())
+
+
+def nbytes_without_repeats(tensor: torch.Tensor) -> int:
+    """Return the size of that view. It runs no op, which would show in a profiler's trace."""
+    return tensor.element_size() * math.prod(_shape_without_repeats(tensor))
+
+
+def _shape_without_repeats(tensor: torch.Tensor) -> list[int]:
     axes = zip(tensor.shape, tensor.stride(), strict=True)
-    shape = [size if step else min(size, 1) for size, step in axes]
-    return tensor.as_strided(shape, tensor.stride())
+    return [size if step else min(size, 1) for size, step in axes]
 
 
 def chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
