@@ -20,7 +20,7 @@ from pathlib import Path
 from pytest_kernopt.core import cpp_text
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.files import read_limited
-from pytest_kernopt.core.solutions import read_solution
+from pytest_kernopt.core.solutions import Solution, read_solution
 
 NATIVE_SUFFIXES = (".cu", ".cuh", ".cpp", ".cc", ".c", ".h", ".hpp", ".ptx")
 _OPENERS = ("open", "load", "Path")
@@ -235,10 +235,10 @@ def read_sources(path: Path) -> Sources:
     return Sources(files, frozenset(imports), path.parent.parts[-depth:] if depth else (), packages)
 
 
-def files_of_solution(path: Path) -> dict[str, bytes]:
+def files_of_solution(path: Path, solution: Solution) -> dict[str, bytes]:
     """Return the files that a solution's JSON holds or names, by their paths."""
     files = {}
-    for source in read_solution(path).sources:
+    for source in solution.sources:
         beside = path.parent / source.path
         is_held = source.content or (beside.name == "__init__.py" and not beside.exists())
         held = (source.content or "").encode(errors="replace")
@@ -247,7 +247,8 @@ def files_of_solution(path: Path) -> dict[str, bytes]:
 
 
 def _solutions_sources(path: Path) -> Sources:
-    solution, contents = read_solution(path), files_of_solution(path)
+    solution = read_solution(path)
+    contents = files_of_solution(path, solution)
     imports = set()
     for name, content in contents.items():
         if name.endswith(".py"):

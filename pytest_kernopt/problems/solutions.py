@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from pytest_kernopt.backends.nvcc import toolchain
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import BuildFailed, CandidateError, NeedsGpu, SetupError
-from pytest_kernopt.core.solutions import BuildSpec, CompileOptions, read_solution
+from pytest_kernopt.core.solutions import BuildSpec, CompileOptions, Solution, read_solution
 from pytest_kernopt.core.sources import files_of_solution, read_sources
 from pytest_kernopt.problems.definitions.schema import Definition, unpacked
 from pytest_kernopt.problems.format import required
@@ -33,8 +33,10 @@ def load_entry_point(request: Request, definition: Definition) -> EntryPoint:
     """Load a solution's JSON, or a plain file with `run`, whose parameters show its style."""
     path = request.candidate
     if path.suffix == ".json":
-        spec = read_solution(path).spec
-        return EntryPoint(_load_solution(request, spec), spec.destination_passing_style)
+        solution = read_solution(path)
+        return EntryPoint(
+            _load_solution(request, solution), solution.spec.destination_passing_style
+        )
     if path.suffix == ".py":
         function = required(request.load_candidate(), "run", CandidateError)
     else:
@@ -43,8 +45,8 @@ def load_entry_point(request: Request, definition: Definition) -> EntryPoint:
     return EntryPoint(function, _count_parameters(function) == count)
 
 
-def _load_solution(request: Request, spec: BuildSpec) -> Callable[..., Any]:
-    files = files_of_solution(request.candidate)
+def _load_solution(request: Request, solution: Solution) -> Callable[..., Any]:
+    spec, files = solution.spec, files_of_solution(request.candidate, solution)
     if not spec.is_python:
         folder = unpacked(files)
         return _built(request, spec, folder, [folder / name for name in files])

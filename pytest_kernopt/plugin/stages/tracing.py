@@ -1,5 +1,6 @@
 """Writes a session's results to the file of `--kernopt-trace`."""
 
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,11 +26,11 @@ def write_traces(config: pytest.Config, results: SessionResults) -> Iterator[str
     try:
         problem = problem_to_trace(settings.home, settings.ref, settings.trace)
         traces: dict[tuple[Path, str], dict[str, Any]] = {}
+        name_of = functools.cache(_solutions_name)
         # A workload may have several tests, and the first that fails decides.
         for test in sorted(results.tests(), key=lambda test: test.record.status != "failed"):
             kernel = settings.kernels[test.kernel] if test.kernel else settings.kernel
-            name = read_solution(kernel).name if kernel.suffix == ".json" else kernel.stem
-            if trace := trace_of(problem, name, test.shape, test.record, test.device):
+            if trace := trace_of(problem, name_of(kernel), test.shape, test.record, test.device):
                 traces.setdefault((kernel, trace["workload"]["uuid"]), trace)
         if not traces:
             yield f"NOT WRITTEN: {shown}, as no workload failed or was timed"
@@ -40,3 +41,7 @@ def write_traces(config: pytest.Config, results: SessionResults) -> Iterator[str
         yield f"NOT WRITTEN: {shown}: {error}"
     else:
         yield f"wrote {plural(len(traces), 'trace')} to {shown}"
+
+
+def _solutions_name(kernel: Path) -> str:
+    return read_solution(kernel).name if kernel.suffix == ".json" else kernel.stem
