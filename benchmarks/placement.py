@@ -1,51 +1,59 @@
-"""How far a short kernel's time moves with where its tensors lie: python benchmarks/placement.py
+"""Counts the sessions whose `+-` holds the median of them all. It needs a GPU.
 
-One process times a softmax of 4096 x 1024 on one pair of tensors 16 times, then on each of 16
-pairs, twice over. It needs a GPU.
+Each of 40 sessions times a softmax of 4096 x 1024, which takes about 8 us on an H200.
 """
 
+import json
+import os
+import random
 import statistics
+import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import torch
-import triton
-import triton.language as tl
+from readings import ENVIRONMENT, KERNOPT, PYTEST
 
-from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
-from pytest_kernopt.harness.timing.measure import Workload
-from pytest_kernopt.harness.timing.timers import CuptiTimer
+SESSIONS, LEAST_COVERED, MOST_ERROR, SIDE_BY_SIDE = 40, 36, 0.02, 8
+EXAMPLE = Path(__file__).resolve().parents[1] / "examples/curves"
+TEST = """
+import sys, torch
+sys.path.append({example!r})
+from triton_softmax import softmax
 
-ROWS, COLUMNS, PAIRS, BATCHES = 4096, 1024, 16, 4
-
-
-@triton.jit
-def softmax(x, y, COLUMNS: tl.constexpr):
-    row = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    values = tl.load(x + row)
-    powers = tl.exp(values - tl.max(values))
-    tl.store(y + row, powers / tl.sum(powers))
-
-
-def median_us(timer: CuptiTimer, pair: list[torch.Tensor]) -> float:
-    work = Workload(lambda: softmax[(ROWS,)](*pair, COLUMNS, num_warps=2))
-    work.call()
-    batches = (timer.sample(work, 40, host_us=30) for _ in range(BATCHES))
-    return statistics.median(each.duration_us for batch in batches for each in batch)
+def test_softmax(kernopt):
+    # Without these, each session's tensors would have the same addresses.
+    others = [torch.empty(size << 20, dtype=torch.uint8, device="cuda") for size in {sizes}]
+    kernopt.case(softmax, inputs=lambda: torch.randn(4096, 1024, device="cuda")).benchmark()
+"""
 
 
-def main() -> None:
-    pairs = [[torch.randn(ROWS, COLUMNS, device="cuda") for _ in range(2)] for _ in range(PAIRS)]
-    timer = CuptiTimer(HelperKernels())
-    median_us(timer, pairs[0])
-    same, first, second = (
-        [median_us(timer, pair) for pair in series] for series in (pairs[:1] * PAIRS, pairs, pairs)
-    )
-    for title, medians in (("one pair", same), (f"{PAIRS} pairs", first)):
-        low, high = min(medians), max(medians)
-        print(f"{title}: {low:.2f} to {high:.2f} us, {high / low - 1:.1%} apart")
-    repeat = max(abs(again / once - 1) for once, again in zip(first, second, strict=True))
-    print(f"each pair repeats its own time within {repeat:.1%}")
+def session(folder: Path) -> tuple[float, float]:
+    """Return a session's median and its `+-`."""
+    folder.mkdir()
+    sizes = random.choices(range(2, 64), k=3)
+    (folder / "test_it.py").write_text(TEST.format(example=str(EXAMPLE), sizes=sizes))
+    command = [*PYTEST, *KERNOPT, "--kernopt-warm", "--benchmark-json=rows.json"]
+    environment = ENVIRONMENT | {"KERNOPT_SERVER_OWNER": str(os.getpid())}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    (row,) = json.loads((folder / "rows.json").read_text())["benchmarks"]
+    return 1e6 * row["stats"]["median"], row["extra_info"]["median_error"]
+
+
+def main() -> bool:
+    with tempfile.TemporaryDirectory() as root, ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
+        found = list(pool.map(session, (Path(root, str(n)) for n in range(SESSIONS))))
+    medians, errors = zip(*found, strict=True)
+    common = statistics.median(medians)
+    covered = sum(abs(common / median - 1) <= error for median, error in found)
+    print(f"medians of {min(medians):.2f} to {max(medians):.2f} us, around {common:.2f}")
+    print(f"+- of {min(errors):.1%} to {max(errors):.1%}, around {statistics.median(errors):.1%}")
+    print(f"{covered} of {SESSIONS} intervals hold the common median")
+    return covered >= LEAST_COVERED and max(errors) <= MOST_ERROR
 
 
 if __name__ == "__main__":
-    main() if torch.cuda.is_available() else sys.exit("this needs a GPU")
+    sys.exit(0 if main() else "a target is missed")

@@ -1,8 +1,10 @@
-"""The same calls under four timers, for harness.py. Each test is one reading by one of them."""
+"""The same calls under five timers, for harness.py."""
 
 import functools
 import importlib
+import json
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -50,7 +52,7 @@ def jobs() -> list[Job]:
     return [
         *(Job("spin", length, bind(spinning, length), 0.1) for length in (2, 20, 200)),
         *(Job("repeat", turn, bind(summing, "sum_atomic", sizes[0]), 0.1) for turn in range(10)),
-        *(Job("problem", size, bind(summing, "sum", size), None) for size in sizes),
+        *(Job("default", size, bind(summing, "sum", size), None) for size in sizes),
         *(
             Job("verdict", name, bind(working, work, shape), 0.03)
             for shape in verdicts.shapes(verdicts.TRIALS)
@@ -78,26 +80,56 @@ def call(job: Job) -> Callable[[], object]:
     return prepared
 
 
-def test_ours(job, call, kernopt):
+@pytest.fixture
+def read(job: Job, call: Callable[[], object]) -> Callable[[float], None]:
+    """A function that notes a reading, with the time that it took since the test began."""
+    began = time.perf_counter()
+    return lambda us: note(part=job.part, key=job.key, us=us, s=time.perf_counter() - began)
+
+
+def test_ours(call, kernopt, read):
     def with_no_result() -> None:
         call()
 
-    case = kernopt.case(with_no_result, inputs=tuple)
-    note(part=job.part, key=job.key, us=case.benchmark().median_us)
+    read(kernopt.case(with_no_result, inputs=tuple).benchmark().median_us)
 
 
-def test_do_bench(job, call):
+def test_do_bench(job, call, read):
     times = {"rep": 1000 * job.seconds, "warmup": 250 * job.seconds} if job.seconds else {}
-    milliseconds = triton.testing.do_bench(call, return_mode="median", **times)
-    note(part=job.part, key=job.key, us=1e3 * milliseconds)
+    read(1e3 * triton.testing.do_bench(call, return_mode="median", **times))
 
 
-def test_torch_utils(job, call):
+def test_torch_utils(job, call, read):
     timer = importlib.import_module("torch.utils.benchmark").Timer("call()", globals={"call": call})
     times = {"min_run_time": job.seconds} if job.seconds else {}
-    note(part=job.part, key=job.key, us=1e6 * timer.blocked_autorange(**times).median)
+    read(1e6 * timer.blocked_autorange(**times).median)
 
 
-def test_pytest_benchmark(job, call, benchmark):
+def test_pytest_benchmark(call, benchmark, read):
     benchmark(lambda: (call(), torch.cuda.synchronize()))
-    note(part=job.part, key=job.key, us=1e6 * benchmark.stats.stats.median)
+    read(1e6 * benchmark.stats.stats.median)
+
+
+def test_nvbench(tmp_path):
+    """nvbench runs all of a process's benchmarks at once, so this test takes every reading."""
+    bench, seconds = importlib.import_module("cuda.bench"), []
+    wanted = [job for job in jobs() if job.part != "verdict"]
+
+    def run(state) -> None:
+        job = wanted[state.get_int64("job")]
+        with torch.cuda.stream(torch.cuda.ExternalStream(state.get_stream().addressof())):
+            (call := job.prepare())()
+            torch.cuda.synchronize()
+            if job.seconds:
+                state.set_timeout(job.seconds)
+            began = time.perf_counter()
+            state.exec(lambda launch: call(), batched=False)
+            seconds.append(time.perf_counter() - began)
+
+    bench.register(run).add_int64_axis("job", range(len(wanted)))
+    bench.run_all_benchmarks(["nvbench", "--json", str(tmp_path / "times.json")])
+    (benchmark,) = json.loads((tmp_path / "times.json").read_text())["benchmarks"]
+    for job, state, taken_s in zip(wanted, benchmark["states"], seconds, strict=True):
+        summaries = {summary["tag"]: summary for summary in state["summaries"]}
+        median_s = float(summaries["nv/cold/time/gpu/median"]["data"][0]["value"])
+        note(part=job.part, key=job.key, us=1e6 * median_s, s=taken_s)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from pytest_kernopt.core import stats
-from pytest_kernopt.core.records import REFERENCE, CaseRecord, Record, Timing, Work
+from pytest_kernopt.core.records import REFERENCE, Baseline, CaseRecord, Record, Timing, Work
 from pytest_kernopt.core.stats import Speedup
 
 CANDIDATE = "candidate"
@@ -41,10 +41,10 @@ def figures_of(case: CaseRecord) -> list[Figures]:
     """
     if case.timing is None:
         return []
-    in_turns_us = [time for baseline in case.baselines for time in baseline.candidate_us]
-    found = [_figures(CANDIDATE, in_turns_us or case.timing.samples_us, case.work)]
-    for baseline in filter(lambda baseline: baseline.own_us, case.baselines):
-        own = _figures(baseline.name, baseline.own_us, case.work)
+    timed = [baseline for baseline in case.baselines if baseline.own_us]
+    found = [_in_turns(timed, case.work) if timed else candidate_figures(case.timing, case.work)]
+    for baseline in timed:
+        own = _figures(baseline.name, baseline.own_us, case.work, baseline.placements)
         own = own.replace(speedup=own.median_us / statistics.median(baseline.candidate_us))
         if len(baseline.own_us) >= stats.MIN_PAIRS:
             own = _with_speedup(own, stats.of_pairs(baseline.own_us, baseline.candidate_us))
@@ -58,23 +58,37 @@ def reference_figures(case: CaseRecord) -> Figures | None:
     """Return the figures of the reference's own timing."""
     if case.timing is None or case.reference_timing is None:
         return None
-    own = _figures(REFERENCE, case.reference_timing.samples_us, case.work)
+    own = _figures(
+        REFERENCE, case.reference_timing.samples_us, case.work, case.reference_timing.placements
+    )
     speedup = _apart(case.reference_timing, case.timing)
     return _with_speedup(own, speedup) if speedup else own.replace(speedup=case.speedup)
 
 
 def candidate_figures(timing: Timing, work: Work | None) -> Figures:
     """Return the figures of the candidate's own timing."""
-    return _figures(CANDIDATE, timing.samples_us, work)
+    return _figures(CANDIDATE, timing.samples_us, work, timing.placements)
 
 
-def _figures(name: str, samples_us: Sequence[float], work: Work | None) -> Figures:
+def _in_turns(baselines: Sequence[Baseline], work: Work | None) -> Figures:
+    """Return the candidate's figures over all its turns, with an interval that spans each one's."""
+    pooled = _figures(CANDIDATE, [time for one in baselines for time in one.candidate_us], work)
+    if pooled.interval_us is None:
+        return pooled
+    intervals = (stats.median_interval(one.candidate_us, one.placements) for one in baselines)
+    ends = [end for interval in intervals for end in interval]
+    return pooled.replace(interval_us=(min(ends), max(ends)))
+
+
+def _figures(
+    name: str, samples_us: Sequence[float], work: Work | None, placements: int = 1
+) -> Figures:
     median_us = statistics.median(samples_us)
     has_interval = len(samples_us) >= stats.MIN_SAMPLES_FOR_INTERVAL
     return Figures(
         name=name,
         median_us=median_us,
-        interval_us=stats.median_interval(samples_us) if has_interval else None,
+        interval_us=stats.median_interval(samples_us, placements) if has_interval else None,
         tflops=work.flops / median_us / 1e6 if work and work.flops else None,
         gb_per_s=work.bytes / median_us / 1e3 if work and work.bytes else None,
     )

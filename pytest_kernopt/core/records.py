@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import statistics
 from dataclasses import fields, is_dataclass
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 Value = TypeVar("Value")
 
 TimerName = Literal["cupti", "events", "wall"]
+# This says what the L2 cache holds when a timed call begins.
+Cache = Literal["cold", "warm", "steady"]
 # This says which passes of a case are timed.
 Mode = Literal["forward", "backward", "both"]
 # A worker's stage decides its deadline, and whom a hang is held against.
@@ -295,7 +297,7 @@ class Timing(Record, frozen=True):
     """The samples of one function on one shape, and how they were taken."""
 
     timer: TimerName
-    cache: Literal["cold", "warm"]
+    cache: Cache
     samples_us: tuple[float, ...]
     host_samples_us: tuple[float, ...]
     warmup_samples: int
@@ -307,6 +309,10 @@ class Timing(Record, frozen=True):
     idle_us: float | None = None
     # If set, the stream could not be held through the call, so its gaps hold time of the host's.
     waits: bool = False
+    # This is the line at which it waits, if that was found.
+    waits_at: str | None = None
+    # The samples take turns on this many copies of the tensors, as `stats.placement_of` tells.
+    placements: Annotated[int, msgspec.Meta(ge=1)] = 1
 
     def __post_init__(self) -> None:
         if not self.samples_us or not self.host_samples_us:
@@ -337,6 +343,7 @@ class Baseline(Record, frozen=True):
     why_not_timed: str | None
     candidate_us: tuple[float, ...] = ()
     own_us: tuple[float, ...] = ()
+    placements: Annotated[int, msgspec.Meta(ge=1)] = 1
 
 
 class Work(Record, frozen=True):
@@ -348,6 +355,9 @@ class Work(Record, frozen=True):
     are_flops_declared: bool
     peak_flops_per_s: float | None = None
     peak_bytes_per_s: float | None = None
+    # The results have this many bytes, of which L2 can still hold some when the call ends.
+    written_bytes: int = 0
+    l2_bytes: int = 0
 
 
 class OutputErrors(Record, frozen=True):

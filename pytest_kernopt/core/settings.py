@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.core.records import GRADIENT_OF, Mode
+from pytest_kernopt.core.records import GRADIENT_OF, Cache, Mode
 
 Names = str | Iterable[str]
 # An atol or an rtol is one number for every output, or a dict of numbers by output.
@@ -244,6 +244,7 @@ class Settings:
     plot: Path | None = None
     trace: Path | None = None
     timer: str = "auto"
+    cache: Cache = "cold"
     warmup: int | None = None
     repeat: int | None = None
     # A screening sets this, in place of pytest-benchmark's limits.

@@ -20,22 +20,40 @@ MARGINS = {"cupti": 0.01, "events": 0.01, "wall": 0.05}
 STORED_MARGINS = {"cupti": 0.05, "events": 0.05, "wall": 0.25}
 # With fewer pairs, trimming leaves too little for `student_t` to hold.
 MIN_PAIRS = 8
+# A call may do extra work the first time that it sees an address, which a median of five hides.
+SAMPLES_A_PLACEMENT = 5
 _TRIMMED_SHARE = 0.2
 _Z_95 = 1.96
 _Z_99 = 2.5758293
 
 
-def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """Return the median's 95% interval from order statistics. Up to 10 samples give their range."""
+def placement_of(sample: int, placements: int) -> int:
+    """Return the placement on which the sample with this number is taken."""
+    return sample // SAMPLES_A_PLACEMENT % placements
+
+
+def median_interval(samples: Sequence[float], placements: int = 1) -> tuple[float, float]:
+    """Return the median's 95% interval from order statistics. Up to 10 samples give their range.
+
+    Samples on one placement are not independent, so it also spans the interval that the
+    placements' own medians give.
+    """
     ordered = sorted(samples)
     count = len(ordered)
     outside = max(0, math.floor((count - _Z_95 * math.sqrt(count)) / 2) - 1)
-    return ordered[outside], ordered[-1 - outside]
+    ends = [ordered[outside], ordered[-1 - outside]]
+    if placements > 1:
+        groups: dict[int, list[float]] = {}
+        for number, sample in enumerate(samples):
+            groups.setdefault(placement_of(number, placements), []).append(sample)
+        whole = (group for group in groups.values() if len(group) >= SAMPLES_A_PLACEMENT)
+        ends += median_interval(list(map(statistics.median, whole)) or ends)
+    return min(ends), max(ends)
 
 
-def relative_error(samples: Sequence[float]) -> float:
+def relative_error(samples: Sequence[float], placements: int = 1) -> float:
     """Return half the width of the median's interval, as a share of the median."""
-    low, high = median_interval(samples)
+    low, high = median_interval(samples, placements)
     return (high - low) / 2 / statistics.median(samples)
 
 

@@ -17,23 +17,26 @@ from pytest_kernopt.backends.torch.peak_memory import meter_for
 from pytest_kernopt.backends.triton import code
 from pytest_kernopt.backends.triton.kernels import launched_functions
 from pytest_kernopt.core.errors import TooLarge
-from pytest_kernopt.core.records import Device, Footprint, Mode, Timing, TracedLaunch
+from pytest_kernopt.core.records import Footprint, Mode, Timing, TracedLaunch
 from pytest_kernopt.core.settings import Sampling
 from pytest_kernopt.core.text import function_name
-from pytest_kernopt.harness.arguments import Arguments, StaticInputs
+from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.backward import in_mode
 from pytest_kernopt.harness.checker import Checker
-from pytest_kernopt.harness.performance.work import touched_bytes
+from pytest_kernopt.harness.performance.work import Traffic, traffic_of
 from pytest_kernopt.harness.reference import InputSet, ReferenceRunner
+from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import Staged, as_result
 from pytest_kernopt.harness.tensors.cloning import tensors_in
-from pytest_kernopt.harness.timing.measure import Timer, Workload, measure
+from pytest_kernopt.harness.timing.measure import ONE_CALL, Timer, Workload, measure
+from pytest_kernopt.harness.timing.placements import Placements
+from pytest_kernopt.harness.timing.waiting import where_it_waits
 
 _MOST_LAUNCHES = 50
 
 
 class TimedCalls:
-    """The calls that a timer makes, on inputs that are loaded anew to fixed addresses."""
+    """The calls that a timer makes, on inputs that are loaded anew to the same few addresses."""
 
     def __init__(self, function: Callable[..., Any], first: InputSet, changes_inputs: bool) -> None:
         self.spent_s = 0.0
@@ -44,66 +47,74 @@ class TimedCalls:
         self.verify: Callable[[InputSet, Any, Arguments], None] | None = None
         self.before_verified_call: Callable[[Arguments], None] = lambda arguments: None
         self._function = function
-        self._static = StaticInputs(first.arguments)
+        self._placements = Placements(first.arguments)
         gathers_gradients = any(tensor.requires_grad for tensor in first.arguments.tensors.values())
         # A graph serves one backward pass, so that too is bound anew for each call.
         self._changes_inputs = changes_inputs or gathers_gradients or isinstance(function, Staged)
-        self._input_sets: list[InputSet] = []
-        self._reloaders: dict[InputSet, Callable[[], Arguments]] = {}
+        self._input_sets = [first]
         self._current = first
-        self._returned: list[Any] = []
         # In a fixed order, torch could hand out an output that still holds the right result.
         self._random = random.Random(0)
-        self.rotate_with([first])
+        self._placements.load(first.arguments)
 
     def rotate_with(self, input_sets: Sequence[InputSet]) -> None:
         """Take these inputs in random order with the others, as far as their layout allows."""
-        for inputs in filter(self.fits, input_sets):
-            self._input_sets.append(inputs)
-            if not self._changes_inputs:
-                self._reloaders[inputs] = self._static.reloader(inputs.arguments)
-        self._arguments = self._static.load(self._current.arguments)
+        self._input_sets += filter(self.fits, input_sets)
 
     @property
     def workload(self) -> Workload:
         prepare_again = None if self._changes_inputs else self.seed
-        return Workload(self._call_and_keep, self._prepare, prepare_again)
+        plan, move_to = self._placements.plan, self._placements.move_to
+        return Workload(lambda: self._call(), self._prepare, prepare_again, plan, move_to)
+
+    def measure(self, timer: Timer, sampling: Sampling) -> Timing:
+        """Sample by the timer's plan. Afterwards the workload is one call on one placement."""
+
+        def clock() -> float:
+            """Stop the clock during our own work between calls, for up to one time limit."""
+            return time.perf_counter() - min(self.spent_s, sampling.max_time_s)
+
+        def planned() -> Workload:
+            self._placements.use(self._placements.plan_of(timer))
+            return self.workload
+
+        timing = measure(timer, self.workload, sampling, clock, planned)
+        self._placements.use(ONE_CALL)
+        return timing
 
     def fits(self, inputs: InputSet) -> bool:
-        return self._static.fits(inputs.arguments)
+        return self._placements.fits(inputs.arguments)
 
     def last_call(self) -> tuple[Arguments, Any]:
         """Return the last call's arguments and its result, until that is finished."""
-        return self._arguments, as_result(self._returned[0])
+        return self._placements.arguments[-1], as_result(self._placements.results[-1])
 
     def finish(self) -> None:
-        """Verify the last call's result, and let go of it."""
-        if self._returned and self.verify:
-            self.verify(self._current, as_result(self._returned.pop()), self._arguments)
-        self._returned.clear()
-
-    def _call_and_keep(self) -> None:
-        self._returned = [self._call()]
+        """Verify the results of the last sample's calls, and let go of them."""
+        results = self._placements.results
+        while results and self.verify:
+            arguments = self._placements.arguments[len(results) - 1]
+            self.verify(self._current, as_result(results.pop()), arguments)
+        results.clear()
 
     def _prepare(self) -> None:
-        began = time.perf_counter()
+        began, placements = time.perf_counter(), self._placements
         self.finish()
-        if self._changes_inputs or len(self._input_sets) > 1 or self.queue:
-            others = [inputs for inputs in self._input_sets if inputs is not self._current]
-            choices = others or self._input_sets
-            self._current = self.queue.pop(0) if self.queue else self._random.choice(choices)
-            reload = self._reloaders.get(self._current)
-            self._arguments = reload() if reload else self._static.load(self._current.arguments)
+        others = [inputs for inputs in self._input_sets if inputs is not self._current]
+        if self.queue or others:
+            self._current = self.queue.pop(0) if self.queue else self._random.choice(others)
+        is_intact = not self._changes_inputs and self._current in self._input_sets
+        placements.load(self._current.arguments, is_intact)
         if self.verify:
-            self.before_verified_call(self._arguments)
-        self.seed()
-        self._call = self._arguments.inputs.bound_to(self._function)
+            for arguments in placements.arguments:
+                self.before_verified_call(arguments)
+        self._call = placements.bind(self._function, self.seed)
         self.spent_s += time.perf_counter() - began
 
 
 def time_candidate(
     checker: Checker, mode: Mode, timer: Timer, sampling: Sampling
-) -> tuple[Timing, int]:
+) -> tuple[Timing, Traffic]:
     """Time the candidate, with the checks watching. Also return the bytes of a call's tensors."""
     changes_inputs = not checker.changed.keys() <= checker.buffers.keys()
     with memory.shortage_as_too_large("copying the inputs"):
@@ -112,12 +123,12 @@ def time_candidate(
         for check in checker.checks:
             check.before_timing(checker, calls)
     with checker.runner.running():
-        timing = _measure(calls, timer, sampling, checker.runtime.device)
-        nbytes = touched_bytes(checker, *calls.last_call())
+        timing = _measure(calls, timer, sampling, checker.runtime)
+        traffic = traffic_of(checker, *calls.last_call())
         calls.finish()
         for check in checker.checks:
             check.after_timing(checker, calls, timing)
-    return timing, nbytes
+    return timing, traffic
 
 
 def time_reference(checker: Checker, mode: Mode, timer: Timer, sampling: Sampling) -> Timing:
@@ -128,17 +139,17 @@ def time_reference(checker: Checker, mode: Mode, timer: Timer, sampling: Samplin
         written = checker.reference_results.of(reference.first).written
         changes_inputs = not written.keys() <= checker.buffers.keys()
         calls = TimedCalls(in_mode(reference.spec.reference, mode), reference.first, changes_inputs)
-        return _measure(calls, timer, sampling, reference.runtime.device)
+        return _measure(calls, timer, sampling, reference.runtime)
 
 
-def _measure(calls: TimedCalls, timer: Timer, sampling: Sampling, device: Device) -> Timing:
-    def clock() -> float:
-        """Stop the clock during our own work between calls, for up to one time limit."""
-        return time.perf_counter() - min(calls.spent_s, sampling.max_time_s)
-
+def _measure(calls: TimedCalls, timer: Timer, sampling: Sampling, runtime: Runtime) -> Timing:
+    device = runtime.device
     before = nvml.state(device.uuid) if device.uuid else None
-    timing = measure(timer, calls.workload, sampling, clock)
+    timing = calls.measure(timer, sampling)
     after = nvml.state(device.uuid) if device.uuid else None
+    if timing.waits:
+        (work := calls.workload).prepare()
+        timing = timing.replace(waits_at=where_it_waits(runtime.helpers, work.call, timing.host_us))
     if before is None or after is None:
         return timing
     state = after.since(before)
@@ -209,7 +220,7 @@ def footprint(checker: Checker, mode: Mode, is_traced: bool) -> Footprint:
     launches = [_with_code(launch, compiled) for launch in launches[:_MOST_LAUNCHES]]
     return Footprint(
         launches=tuple(launches),
-        bytes=touched_bytes(checker, arguments, returned),
+        bytes=traffic_of(checker, arguments, returned).touched,
         peak_bytes_per_s=bandwidth.peak_bytes_per_s(),
     )
 

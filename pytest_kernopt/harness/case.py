@@ -26,7 +26,7 @@ from pytest_kernopt.harness.check import Check, Remarks, Violation
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.options import CheckOptions, comparisons_in
 from pytest_kernopt.harness.performance.baselines import compare_with_baselines
-from pytest_kernopt.harness.performance.work import work_of
+from pytest_kernopt.harness.performance.work import Traffic, work_of
 from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.runtime import Runtime
@@ -332,19 +332,19 @@ class Case:
     def _time(self, checker: Checker, mode: Mode) -> None:
         conditions = self._conditions
         with self._runtime.access.timing():
-            median_us, nbytes = self._time_both_sides(checker, mode)
+            median_us, traffic = self._time_both_sides(checker, mode)
         if conditions.compares:
-            self._note_in(mode, work=work_of(checker, mode, nbytes, median_us))
+            self._note_in(mode, work=work_of(checker, mode, traffic, median_us))
             found = compare_with_baselines(checker, mode, conditions.sampling, conditions.compiles)
             self._note_in(mode, baselines=found)
         for check in checker.checks:
             check.review_times(checker, self._record_in(mode))
 
-    def _time_both_sides(self, checker: Checker, mode: Mode) -> tuple[float, int]:
+    def _time_both_sides(self, checker: Checker, mode: Mode) -> tuple[float, Traffic]:
         """Note the times and peaks of memory. Return the candidate's median and tensors' bytes."""
         timer, sampling = self._runtime.timer, self._conditions.sampling
         problem, note = checker.reference, functools.partial(self._note_in, mode)
-        timing, nbytes = time_candidate(checker, mode, timer, sampling)
+        timing, traffic = time_candidate(checker, mode, timer, sampling)
         note(timing=timing)
         with checker.runner.running():
             note(peak_bytes=peak_bytes(problem, problem.spec.candidate, mode))
@@ -360,7 +360,7 @@ class Case:
                 note(why_no_speedup="the reference launches nothing on the GPU")
             with problem.running("the reference"):
                 note(reference_peak_bytes=peak_bytes(problem, problem.spec.reference, mode))
-        return timing.median_us, nbytes
+        return timing.median_us, traffic
 
     def _note(self, **facts: Any) -> None:
         self._record = self._record.replace(**facts)

@@ -15,7 +15,7 @@ from pytest_kernopt.backends.torch import memory
 from pytest_kernopt.core.errors import NeedsGpu, SetupError
 from pytest_kernopt.core.records import BackwardPlan, CaseRecord, Mode, PairedTiming
 from pytest_kernopt.core.settings import OtherVersion
-from pytest_kernopt.harness.arguments import Arguments, StaticInputs
+from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.backward import in_mode, unchecked_backward_of
 from pytest_kernopt.harness.benchmark import peak_bytes
 from pytest_kernopt.harness.candidate import CandidateRunner
@@ -25,7 +25,9 @@ from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
 from pytest_kernopt.harness.tensors.cloning import clone
-from pytest_kernopt.harness.timing.measure import Action, interleave
+from pytest_kernopt.harness.timing.measure import Action, Plan
+from pytest_kernopt.harness.timing.placements import Placements
+from pytest_kernopt.harness.timing.turns import interleave
 
 
 class RepeatedCase(Case):
@@ -101,6 +103,7 @@ class PairedCase(RepeatedCase):
                 reference = ReferenceRunner(spec, runtime, conditions.on_benchmark_shape)
                 theirs = self._version(reference, mode, mine)
                 theirs.warm_up(dict(version.autotune_choices))
+            plan = theirs.planned(mine.planned())
             with runtime.access.timing(), contextlib.ExitStack() as turn:
 
                 def prepare(side: int) -> Action:
@@ -109,7 +112,7 @@ class PairedCase(RepeatedCase):
 
                 host_us = max(mine.host_us, theirs.host_us)
                 max_time_s = 2 * conditions.sampling.max_time_s
-                times = interleave(runtime.timer, prepare, host_us, max_time_s)
+                times = interleave(runtime.timer, prepare, host_us, max_time_s, plan=plan)
         return PairedTiming(version.iteration, *map(tuple, times))
 
     @contextlib.contextmanager
@@ -139,7 +142,6 @@ class PairedVersion:
         self.host_us = 0.0
         self._runner = CandidateRunner(self.problem, self.checks, contextlib.nullcontext)
         self._running = functools.partial(self._runner.running, is_watched=False)
-        self._returned: list[object] = self.other._returned if self.other else []
 
     def warm_up(self, autotune_choices: dict[str, str]) -> None:
         """Call the candidate twice with these autotuning choices, and note its host time."""
@@ -156,15 +158,22 @@ class PairedVersion:
                 self.host_us = 1e6 * (time.perf_counter() - began)
             synchronize(runtime.device)
 
+    def planned(self, plan: Plan | None = None) -> Plan:
+        """Follow this plan from now on, or else the timer's, and return it. It must be warmed up.
+
+        One placement is enough, as only the ratio to the other version counts.
+        """
+        plan = plan or self._placements.plan_of(self.problem.runtime.timer)._replace(placements=1)
+        self._placements.use(plan)
+        return plan
+
     @contextlib.contextmanager
     def ready(self) -> Iterator[Action]:
-        """Load the inputs, and yield a function that makes one call. It must be warmed up."""
-        self._returned.clear()  # It is freed only now, so that this is not timed.
+        """Load the inputs, and yield a function that makes a sample's next call."""
         with self._running():
-            arguments = self._static.load(self._arguments)
-            self.problem.seed_call()
-            call = arguments.inputs.bound_to(in_mode(self.problem.spec.candidate, self.mode))
-            yield lambda: self._returned.append(call())
+            self._placements.load(self._arguments)
+            candidate = in_mode(self.problem.spec.candidate, self.mode)
+            yield self._placements.bind(candidate, self.problem.seed_call)
 
     def peak_bytes(self) -> int | None:
         with self._running():
@@ -175,10 +184,10 @@ class PairedVersion:
         if (other := self.other) is not None:
             self._arguments = Arguments(self._arguments.inputs, other._arguments.parameters)
         # Where a tensor lies can move a time by more than the margin.
-        if other is not None and other._static.fits(self._arguments):
-            self._static: StaticInputs = other._static
+        if other is not None and other._placements.fits(self._arguments):
+            self._placements: Placements = other._placements
         else:
-            self._static = StaticInputs(self._arguments)
+            self._placements = Placements(self._arguments)
 
 
 class ToolCase(RepeatedCase, abc.ABC):

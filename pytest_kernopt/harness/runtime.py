@@ -17,7 +17,7 @@ from pytest_kernopt.backends.triton.autotune import AUTOTUNING, Autotuners
 from pytest_kernopt.backends.triton.bounds import InterpretedBounds
 from pytest_kernopt.backends.triton.kernels import LAUNCH_NAMES
 from pytest_kernopt.core.errors import BuildFailed
-from pytest_kernopt.core.records import Device, Stage
+from pytest_kernopt.core.records import Cache, Device, Stage
 from pytest_kernopt.core.settings import Trial
 from pytest_kernopt.harness.access import DeviceAccess
 from pytest_kernopt.harness.check import Check
@@ -74,6 +74,7 @@ class Runtime:
         self.side_streams = hooks.SideStreams()
         self.native = NativeHooks(self.side_streams.note)
         self.wanted_timer = "auto"
+        self.wanted_cache: Cache = "cold"
         self._candidates: dict[tuple[Path, str], Any] = {}
         self._build_errors: dict[Path, str] = {}
         if device.interpreter and device.triton_version:
@@ -131,5 +132,6 @@ class Runtime:
 
     @functools.cached_property
     def timer(self) -> Timer:
-        on_gpu = self.device.kind == "cuda"
-        return choose_gpu_timer(self.helpers, self.wanted_timer) if on_gpu else WallTimer()
+        if self.device.kind != "cuda":
+            return WallTimer()
+        return choose_gpu_timer(self.helpers, self.wanted_timer, self.wanted_cache)

@@ -117,7 +117,7 @@ def case_row(item: pytest.Item, case: CaseRecord, device: Device) -> Row:
             "timer": timing.timer,
             "cache": timing.cache,
             "checked": case.checked,
-            "median_error": relative_error(timing.samples_us),
+            "median_error": relative_error(timing.samples_us, timing.placements),
             "gpu_state": to_plain(timing.gpu_state),
             "speedup": case.speedup,
             "reference_median_us": reference.median_us if reference else None,
@@ -179,7 +179,7 @@ def incomparable(config: pytest.Config, row: Row) -> str | None:
     """Return why `--benchmark-compare` should not be believed for this row, or None."""
     for saved_rows in (getattr(_session(config), "compared_mapping", None) or {}).values():
         saved = saved_rows.get(row.fullname, {}).get("extra_info", {})
-        for key in ("device", "timer"):
+        for key in ("device", "timer", "cache"):
             if key in saved and saved[key] != row.extra_info.get(key):
                 now = row.extra_info.get(key)
                 return f"NOT COMPARABLE: the saved run's {key} is {saved[key]}; this one's is {now}"

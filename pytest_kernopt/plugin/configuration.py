@@ -141,6 +141,7 @@ def _read(config: pytest.Config) -> settings.Settings:
         plot=_output(config, "plot", ".svg", ".png"),
         trace=trace,
         timer=value_of(config, "timer") or "auto",
+        cache=value_of(config, "cache") or "cold",
         warmup=value_of(config, "warmup"),
         repeat=value_of(config, "repeat"),
         isolate=is_isolated or option.kernopt_screening is not None,

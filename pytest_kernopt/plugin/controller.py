@@ -329,7 +329,7 @@ class Controller(SessionOwner):
                 "Triton was imported too early to be interpreted: set TRITON_INTERPRET=1"
             )
         runtime = Runtime(device)
-        runtime.wanted_timer = settings.timer
+        runtime.wanted_timer, runtime.wanted_cache = settings.timer, settings.cache
         runtime.access.lock.waiting = waiting
         execution = Execution(runtime, benchmarks.why_not_timed(config), is_worker=False)
         execution.plan_variations = self._plan_variations

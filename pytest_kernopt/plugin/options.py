@@ -120,6 +120,11 @@ OPTIONS = {
     "timer": _ini_option(
         None, "the GPU timer (default: cupti if it works)", choices=("auto", "cupti", "events")
     ),
+    "cache": _ini_option(
+        None,
+        "L2 is emptied, holds the inputs, or is as other such calls leave it (default: cold)",
+        choices=("cold", "warm", "steady"),
+    ),
     "warmup": _ini_option(
         "N", "warm-up samples (default: until the times settle)", _number(int, 0, _MAX_COUNT)
     ),

@@ -40,6 +40,7 @@ _KEPT_OPTIONS = (
     "gpu",
     "mode",
     "timer",
+    "cache",
     "timeout",
     "checks-on",
     "checks-off",

@@ -17,6 +17,7 @@ from pytest_kernopt.plugin.configuration import display_path, from_root, setting
 from pytest_kernopt.plugin.results import FinishedTest, SessionResults
 from pytest_kernopt.profiling.diagnosis import text
 from pytest_kernopt.runs import tables
+from pytest_kernopt.runs.comparison.table import has_baselines
 from pytest_kernopt.runs.github import Digest, Remark, locate, split_place
 
 Report = pytest.TestReport | pytest.CollectReport
@@ -137,6 +138,9 @@ class DigestWriter:
             ),
             bottlenecks=tuple(dict.fromkeys(self._bottlenecks())),
             ran_on_gpu=not any(test.device.why_not_on_gpu for test in tests.values()),
+            compared=tuple(
+                case for case in self._results.compared_cases() if has_baselines([case])
+            ),
         )
         write_record(Path(self._config.option.kernopt_digest), digest)
 

@@ -16,6 +16,8 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import GPU_MARKS, Record
 from pytest_kernopt.core.sources import read_source
 from pytest_kernopt.core.text import Table, one_line, plural, printable, short
+from pytest_kernopt.runs.comparison.cases import ComparedCase
+from pytest_kernopt.runs.comparison.charts import charts_of
 
 _ENTRY_POINT = re.compile(
     rb"^(?:def (?:custom_kernel|run_kernel)\b|class ModelNew\b|[^/\n]*\bvoid\s+solve\s*\()", re.M
@@ -68,6 +70,8 @@ class Digest(Record, frozen=True):
     failures: tuple[Remark, ...]
     bottlenecks: tuple[Remark, ...]
     ran_on_gpu: bool
+    # These are the timed cases that have baselines.
+    compared: tuple[ComparedCase, ...] = ()
 
 
 def split_place(place: str) -> tuple[Path, int | None]:
@@ -208,6 +212,7 @@ def _summary_blocks(status: int, digest: Digest | None, last_output: str) -> Ite
         yield f"{more} more failures are in the job's log."
     for table in reversed(digest.blocks):  # The verdicts are last, and belong at the page's top.
         yield from _table_blocks(table)
+    yield from charts_of(digest.compared)
 
 
 def _table_blocks(table: Table) -> Iterator[str]:

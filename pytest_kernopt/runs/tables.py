@@ -6,17 +6,29 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_kernopt.core import stats, text
 from pytest_kernopt.core.figures import format_speedup, reference_figures
-from pytest_kernopt.core.records import Build, CaseRecord, Device, Footprint, TestRecord
+from pytest_kernopt.core.records import Build, CaseRecord, Device, Footprint, TestRecord, Timing
 from pytest_kernopt.core.settings import is_gradient
 from pytest_kernopt.core.text import Table, format_us, plural
 from pytest_kernopt.runs.comparison import table as comparison
 from pytest_kernopt.runs.comparison.cases import ComparedCase
 
 _LEGENDS = {
-    "cupti": "device time: the median call in the CUPTI trace, all streams, cold L2",
-    "events": "device time: the median call between CUDA events, which add about 2 us; cold L2",
+    "cupti": "device time: the median call in the CUPTI trace, all streams, {cache}",
+    "events": "device time: the median call between CUDA events, which add about 2 us; {cache}",
     "wall": "wall time: the median call on the CPU. It says nothing of speed on a GPU",
 }
+_CACHES = {
+    "cold": "cold L2",
+    "warm": "with its inputs in L2",
+    "steady": "in a series on rotating buffers, write-backs and launch gaps included",
+}
+_IN_L2 = {
+    "cold": "it ends with writes still in L2",
+    "warm": "its tensors are in L2",
+    "steady": "its weights stay in L2",
+}
+# Write-backs that take less of a call's time than this are not worth a note.
+_FLATTERING_SHARE = 0.15
 RANKINGS = {"geom": "geometric mean", "mean": "mean", "last": "last shape"}
 STRICT = "--kernopt-strict fails what was not fully checked:"
 _GAPS = ("NOT CHECKED", "WEAK CHECK")
@@ -48,26 +60,47 @@ def timing_table(tests: Iterable[TestRecord]) -> Table:
     ]
     if not timed:
         return Table()
-    timers = dict.fromkeys(timing.timer for _, _, timing in timed)
-    on_gpu = "wall" not in timers
+    methods = dict.fromkeys((timing.timer, timing.cache) for _, _, timing in timed)
+    on_gpu = all(timer != "wall" for timer, _ in methods)
     time_columns = ["device time", "host time"] if on_gpu else ["wall time"]
     rates = [_rates(case, timing.median_us) for _, case, timing in timed]
     units = [unit for unit in ("TFLOP/s", "GB/s") if any(unit in own for own in rates)]
     rows = [["case", *time_columns, "reference", "speedup", *units, "peak memory", "reference's"]]
     for (label, case, timing), own in zip(timed, rates, strict=True):
-        row = [label, _with_error(timing.samples_us)]
+        row = [label, _time_cell(timing)]
         if on_gpu:
             row.append(_with_error(timing.host_samples_us, digits=0))
-        row.append(_with_error(case.reference_timing.samples_us) if case.reference_timing else "-")
+        row.append(_time_cell(case.reference_timing) if case.reference_timing else "-")
         row.append(format_speedup(reference_figures(case)))
         row += [own.get(unit, "-") for unit in units]
         peaks = (case.peak_bytes, case.reference_peak_bytes)
         rows.append(row + ["-" if peak is None else text.format_bytes(peak) for peak in peaks])
-    legend = [_LEGENDS[timer] for timer in timers]
+    legend = [_LEGENDS[timer].format(cache=_CACHES[cache]) for timer, cache in methods]
     if on_gpu:
         legend.append("host time: until the call returns to Python")
     notes = [f"note: {label}: {note}" for label, case, _ in timed for note in case_notes(case)]
+    if flattered := [label for label, case, _ in timed if ends_with_writes_in_l2(case)]:
+        more = f" and {len(flattered) - 1} more" if flattered[1:] else ""
+        notes.append(
+            f"note: {flattered[0]}{more}: writes that are still in L2 when the call ends flatter "
+            "this time; --kernopt-cache=steady includes their write-back"
+        )
     return Table(tuple(map(tuple, rows)), (*legend, *notes))
+
+
+def ends_with_writes_in_l2(case: CaseRecord) -> bool:
+    """Return whether a cold time leaves out write-backs that a call among others would wait for.
+
+    A call that leaves DRAM idle for long enough has them done meanwhile.
+    """
+    timing, work = case.timing, case.work
+    if timing is None or work is None or timing.cache != "cold" or not work.peak_bytes_per_s:
+        return False
+    call_bytes = work.peak_bytes_per_s * timing.median_us / 1e6
+    is_bound_by_memory = 0.7 * call_bytes <= work.bytes
+    # Inputs pass through L2 too, so the writes have about half of it.
+    cached_bytes = min(work.written_bytes, work.l2_bytes / 2)
+    return is_bound_by_memory and cached_bytes >= _FLATTERING_SHARE * call_bytes
 
 
 def baseline_tables(cases: Iterable[ComparedCase]) -> list[Table]:
@@ -96,18 +129,26 @@ def _rates(case: CaseRecord, median_us: float) -> dict[str, str]:
     return cells
 
 
-def _work_notes(case: CaseRecord) -> Iterator[str]:
-    """Explain a span that is much longer than its kernels, and each share of a peak above 100%."""
-    if (timing := case.timing) is None:
-        return
+def _timing_notes(timing: Timing | None) -> list[str]:
+    """Return a timing's doubts and, for a call that waits, its kernels' time and the cause."""
+    if timing is None:
+        return []
+    notes = list(timing.notes)
     if timing.waits and timing.idle_us:
         busy_us = max(0.0, timing.median_us - timing.idle_us)
-        yield f"its kernels take {format_us(busy_us)} of its {format_us(timing.median_us)}"
-    if (work := case.work) is None:
+        notes.append(f"its kernels take {format_us(busy_us)} of its {format_us(timing.median_us)}")
+    if timing.waits_at:
+        notes.append(f"it first waits for the GPU at {timing.waits_at}")
+    return notes
+
+
+def _work_notes(case: CaseRecord) -> Iterator[str]:
+    """Explain each share of a peak above 100%."""
+    if (timing := case.timing) is None or (work := case.work) is None:
         return
     seconds = timing.median_us / 1e6
     if work.peak_bytes_per_s and work.bytes / seconds > work.peak_bytes_per_s:
-        yield "over the peak bandwidth: it ends with writes still in L2, or skips some of the bytes"
+        yield f"over the peak bandwidth: {_IN_L2[timing.cache]}, or it skips some of the bytes"
     if work.flops and work.peak_flops_per_s and work.flops / seconds > work.peak_flops_per_s:
         yield "over the peak FLOP/s: it does fewer operations than are counted, or narrower ones"
 
@@ -122,8 +163,7 @@ def _baseline_notes(case: CaseRecord) -> Iterator[str]:
 
 def case_notes(case: CaseRecord) -> list[str]:
     """Return the doubts about a case's times and its reference's, and why it has no speedup."""
-    own = case.timing.notes if case.timing else ()
-    reference = case.reference_timing.notes if case.reference_timing else ()
+    own, reference = _timing_notes(case.timing), _timing_notes(case.reference_timing)
     missing = [f"no speedup, as {case.why_no_speedup}"] if case.why_no_speedup else []
     theirs = (f"reference: {note}" for note in reference if note not in own)
     return [*missing, *own, *_work_notes(case), *theirs, *_baseline_notes(case)]
@@ -240,11 +280,15 @@ def _warning_lines(tests: Sequence[TestRecord]) -> list[str]:
     ]
 
 
-def _with_error(samples_us: Sequence[float], digits: int = 1) -> str:
+def _time_cell(timing: Timing) -> str:
+    return _with_error(timing.samples_us, timing.placements)
+
+
+def _with_error(samples_us: Sequence[float], placements: int = 1, digits: int = 1) -> str:
     median = format_us(statistics.median(samples_us))
     if len(samples_us) < stats.MIN_SAMPLES_FOR_INTERVAL:
         return f"{median} (n={len(samples_us)})"
-    return f"{median} +-{stats.relative_error(samples_us):.{digits}%}"
+    return f"{median} +-{stats.relative_error(samples_us, placements):.{digits}%}"
 
 
 def _build_lines(build: Build) -> list[str]:

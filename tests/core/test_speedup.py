@@ -8,7 +8,8 @@ import pytest
 
 from pytest_kernopt.core import stats
 from pytest_kernopt.core.stats import Speedup
-from pytest_kernopt.harness.timing.measure import Sample, interleave
+from pytest_kernopt.harness.timing.measure import Sample
+from pytest_kernopt.harness.timing.turns import interleave
 from pytest_kernopt.runs.history.records import Comparison
 from pytest_kernopt.runs.history.verdicts import judge
 

@@ -79,6 +79,12 @@ def test_the_floor(median_us, reference_us, is_flagged):
     assert ("below the floor of 100.00 us" in (warning or "")) == is_flagged
 
 
+def test_writes_that_l2_cannot_hold_raise_the_floor():
+    assert floor.too_fast_warning(300_000_000, 3e12, 120, None) is None
+    warning = floor.too_fast_warning(300_000_000, 3e12, 120, None, written=150_000_000)
+    assert "floor of 150.00 us for reading 300.0 MB of inputs and writing the 150.0 MB" in warning
+
+
 def test_only_work_that_outlasts_the_fence_is_late():
     early, late = Activity("early", 0, 9), Activity("late", 5, 30)
     assert after_fence([late, Activity(HOLD, 0, 99), Activity(FENCE, 10, 12), early]) == [late]

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from pytest_kernopt.core import records
+from pytest_kernopt.core import markdown, records
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.figures import Figures, figures_of, format_speedup
 from pytest_kernopt.core.records import CaseRecord, Timing, Work
@@ -15,6 +15,7 @@ from pytest_kernopt.harness.checks.floor import too_fast_for_its_arithmetic
 from pytest_kernopt.runs import tables
 from pytest_kernopt.runs.comparison import plot
 from pytest_kernopt.runs.comparison.cases import Compared, ComparedCase, read_benchmark_file
+from pytest_kernopt.runs.comparison.charts import charts_of
 from pytest_kernopt.runs.comparison.table import as_csv, strongest_lines
 
 
@@ -74,6 +75,42 @@ def test_rates_shares_and_what_explains_them():
     assert (cells["TFLOP/s"], cells["GB/s"]) == ("400 (40%)", "4,000 (133%)")
     assert "note: t: its kernels take 4.00 us of its 10.00 us" in table.notes
     assert sum("over the peak" in note for note in table.notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("cache", "time_us", "written", "is_flattered"),
+    [
+        ("cold", 16, 32e6, True),
+        ("steady", 16, 32e6, False),
+        ("cold", 16, 1e3, False),
+        ("cold", 60, 32e6, False),
+    ],
+)
+def test_writes_that_stay_in_l2_are_told(cache, time_us, written, is_flattered):
+    work = Work(None, 64e6, False, None, 4.8e12, int(written), 50_000_000)
+    case = CaseRecord(timing=timing(time_us).replace(cache=cache), work=work)
+    table = tables.timing_table([records.TestRecord("t.py::t", "passed", None, "", (case,))])
+    assert any("--kernopt-cache=steady" in note for note in table.notes) == is_flattered
+    assert ("cold L2" in table.notes[0]) == (cache == "cold")
+
+
+def test_a_job_summarys_chart_holds_none_of_the_users_text():
+    text = '"]\n```\n<b>'
+    cases = [
+        compared(f"{text}[{n}]", {text: n}, Figures(text, 20, gb_per_s=n / 4), *more)
+        for n, more in ((16, [Figures("once", 20, gb_per_s=1)]), (8, []))
+    ]
+    (block,) = charts_of(cases)
+    heading, _, _, _, *chart = block.splitlines()
+    assert chart == [
+        "xychart-beta",
+        'x-axis ["8", "16"]',
+        'y-axis "GB/s" 0 --> 5.250',
+        "line [5.000, 5.000]",
+        "line [2.000, 4.000]",
+        "```",
+    ]
+    assert heading.endswith(f"🟦 `candidate`, 🟧 {markdown.code(text)}")
 
 
 def test_only_declared_operations_set_a_floor():

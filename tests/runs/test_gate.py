@@ -105,6 +105,7 @@ def test_a_marker_sets_a_tests_limit_and_another_timer_is_refused(project):
         def test_known(timed): timed()
         def test_new(timed): timed()
         def test_other_timer(timed): timed()
+        def test_other_cache(timed): timed()
         """,
     )
     marked = ["throttled GPU: by heat"]
@@ -116,14 +117,16 @@ def test_a_marker_sets_a_tests_limit_and_another_timer_is_refused(project):
         project.path / "base.json",
         *rows,
         row("test_limits.py::test_other_timer", 1, timer="events"),
+        row("test_limits.py::test_other_cache", 1, cache="steady"),
     )
     result = project.run_steadily("--kernopt-baseline=base.json", "--kernopt-no-isolation")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    result.assert_outcomes(passed=2, failed=3)
+    result.assert_outcomes(passed=2, failed=4)
     result.stdout.fnmatch_lines(
         [
             "note: in the baseline: throttled GPU: by heat",
             "*measured by the timer events, and this session by the timer wall*",
+            "*measured with the cache steady, and this session with the cache warm*",
             "test_usual * +5% * REGRESSED",
             "test_lenient * +900.5% * ok",
             "NO BASELINE: test_new: base.json has no case of this name",

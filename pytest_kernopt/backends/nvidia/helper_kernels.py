@@ -20,6 +20,7 @@ class HelperKernels:
 
     def __init__(self) -> None:
         self._gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        self.l2_bytes: int = self._gpu.L2_cache_size
         self._shared_bytes = driver.max_shared_bytes()
         self._pinned = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=True)
         self._flags = (ctypes.c_int32 * 2).from_address(self._pinned.data_ptr())
@@ -30,6 +31,11 @@ class HelperKernels:
         buffer = (self._zeros.data_ptr(), self._zeros.numel())
         blocks = 8 * self._gpu.multi_processor_count
         self._kernels.launch(FLUSH, blocks, 256, current_stream(), *buffer)
+        torch.cuda.synchronize()
+
+    def skip_flush(self) -> None:
+        """Launch a flush that reads nothing, which marks the start of a call in a trace."""
+        self._kernels.launch(FLUSH, 1, 1, current_stream(), 0, 0)
         torch.cuda.synchronize()
 
     def run_held(self, call: Callable[[], object], limit_us: float) -> bool:
@@ -68,7 +74,7 @@ class HelperKernels:
 
     @functools.cached_property
     def _zeros(self) -> torch.Tensor:
-        size = _FLUSH_TIMES_L2 * self._gpu.L2_cache_size
+        size = _FLUSH_TIMES_L2 * self.l2_bytes
         return torch.zeros(size, dtype=torch.uint8, device="cuda")
 
 

@@ -21,16 +21,19 @@ class Floor(Check):
     order = 110
 
     def review_times(self, checker: Checker, record: CaseRecord) -> None:
-        if record.timing is None or record.timing.cache != "cold":
+        if record.timing is None or record.timing.timer == "wall":
             return
         if record.work and (
             line := too_fast_for_its_arithmetic(record.work, record.timing.median_us)
         ):
             checker.remarks.warn(line)
-        if record.mode == "backward":  # It reads what the forward call saved, not the inputs.
+        # A backward pass reads what the forward call saved, not the inputs.
+        if record.mode == "backward" or record.timing.cache == "warm":
             return
+        # The last writes may still lie in L2 when the call ends.
+        written = max(0, record.work.written_bytes - record.work.l2_bytes) if record.work else 0
         reference_us = record.reference_timing.median_us if record.reference_timing else None
-        figures = bandwidth.peak_bytes_per_s(), record.timing.median_us, reference_us
+        figures = bandwidth.peak_bytes_per_s(), record.timing.median_us, reference_us, written
 
         def is_read(name: str) -> bool:
             if checker.compares_values:
@@ -44,7 +47,7 @@ class Floor(Check):
 
 
 def _bytes_read(checker: Checker, is_read: Callable[[str], bool]) -> int:
-    """Count the inputs' bytes, once. Writes do not count, as they may end the call still in L2."""
+    """Count the inputs' bytes, once."""
     largest: dict[object, int] = {}
     for name, tensor in checker.first.arguments.tensors.items():
         if is_plain(tensor) and tensor.is_cuda and is_read(name):
@@ -68,17 +71,18 @@ def too_fast_for_its_arithmetic(work: Work, median_us: float) -> str | None:
 
 
 def too_fast_warning(
-    nbytes: int, bytes_per_s: float, median_us: float, reference_us: float | None
+    nbytes: int, bytes_per_s: float, median_us: float, reference_us: float | None, written: int = 0
 ) -> str | None:
     """Return the TOO FAST line for a time below the floor, or None.
 
     There is none if the reference is as fast, since the problem then reads only part of its inputs.
     """
-    floor_us = 1e6 * nbytes / bytes_per_s if bytes_per_s else 0.0
+    floor_us = 1e6 * (nbytes + written) / bytes_per_s if bytes_per_s else 0.0
     if median_us >= _MARGIN * floor_us or (reference_us or floor_us) < _MARGIN * floor_us:
         return None
+    writing = f" and writing the {written / 1e6:,.1f} MB that L2 cannot hold" if written else ""
     return (
         f"TOO FAST: {format_us(median_us)} is below the floor of {format_us(floor_us)} for reading "
-        f"{nbytes / 1e6:,.1f} MB of inputs at this GPU's {bytes_per_s / 1e9:,.0f} GB/s. "
+        f"{nbytes / 1e6:,.1f} MB of inputs{writing} at this GPU's {bytes_per_s / 1e9:,.0f} GB/s. "
         "See whether it skips work"
     )

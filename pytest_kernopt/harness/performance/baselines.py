@@ -20,12 +20,14 @@ from pytest_kernopt.core.figures import CANDIDATE
 from pytest_kernopt.core.records import COMPILED, REFERENCE, Baseline, Mode
 from pytest_kernopt.core.settings import Sampling
 from pytest_kernopt.core.text import one_line
-from pytest_kernopt.harness.arguments import Arguments, StaticInputs
+from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.backward import Step, in_mode, parameters_of
 from pytest_kernopt.harness.check import Violation
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.spec import CaseSpec, Inputs, as_result
-from pytest_kernopt.harness.timing.measure import Action, Times, interleave
+from pytest_kernopt.harness.timing.measure import Action
+from pytest_kernopt.harness.timing.placements import Placements
+from pytest_kernopt.harness.timing.turns import Times, interleave
 
 Function = Callable[..., Any]
 # A baseline is made only when it is timed, since a model may be large, or may fail to build.
@@ -119,7 +121,7 @@ class _Pairing:
             with memory.shortage_as_too_large("timing a baseline"):
                 with problem.running("making it"):
                     baseline = make()
-                self._static = StaticInputs(self.checker.first.arguments)
+                self._placements = Placements(self.checker.first.arguments)
                 with hooks.with_room_to_recompile():
                     why_wrong = None if self.name == REFERENCE else self._why_wrong(baseline)
                     candidate_us, own_us = self._time(baseline, sampling)
@@ -130,12 +132,14 @@ class _Pairing:
                 ) from None
             said = str(error).replace(errors.NOT_JUDGED, "").strip().partition("\n")[0]
             return Baseline(self.name, why_wrong, one_line(said, _MAX_REASON))
-        return Baseline(self.name, why_wrong, None, tuple(candidate_us), tuple(own_us))
+        times = tuple(candidate_us), tuple(own_us)
+        return Baseline(self.name, why_wrong, None, *times, self._placements.plan.placements)
 
     def _why_wrong(self, baseline: Function) -> str | None:
         """Call the baseline, and hold its result to the tolerance that the candidate has met."""
         checker, runtime = self.checker, self.checker.runtime
-        arguments = self._static.load(checker.first.arguments)
+        self._placements.load(checker.first.arguments)
+        (arguments,) = self._placements.arguments
         launches = runtime.interpreter.launches
         # A first call may compile for minutes.
         with checker.reference.running("it"), runtime.stage("build"):
@@ -164,17 +168,14 @@ class _Pairing:
             functools.partial(checker.runner.running, is_watched=False),
             functools.partial(checker.reference.running, "it"),
         )
-        returned: list[Any] = []
+        placements = self._placements
         with contextlib.ExitStack() as held, contextlib.ExitStack() as turn:
 
             def prepare(side: int) -> Action:
                 turn.close()
-                returned.clear()  # It is freed only now, so that this is not timed.
                 turn.enter_context(running[side]())
-                arguments = self._static.load(checker.first.arguments)
-                checker.reference.seed_call()
-                call = arguments.inputs.bound_to(functions[side])
-                return lambda: returned.append(call())
+                placements.load(checker.first.arguments)
+                return placements.bind(functions[side], checker.reference.seed_call)
 
             host_us = 0.0
             for side in (0, 1):
@@ -183,6 +184,15 @@ class _Pairing:
                 host_us = max(host_us, 1e6 * (time.perf_counter() - began))
                 synchronize(runtime.device)
             turn.close()
+            placements.use(placements.plan_of(runtime.timer))
             held.enter_context(runtime.access.timing())
             most_s = max(_LEAST_PATIENCE_S, _PATIENCE * sampling.max_time_s)
-            return interleave(runtime.timer, prepare, host_us, sampling.max_time_s, most_s=most_s)
+            return interleave(
+                runtime.timer,
+                prepare,
+                host_us,
+                sampling.max_time_s,
+                most_s=most_s,
+                plan=placements.plan,
+                move_to=placements.move_to,
+            )

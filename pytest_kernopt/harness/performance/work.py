@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,7 +26,14 @@ _QUICK_S = 0.1
 _BYTE_CODES = (torch.int8, torch.uint8)
 
 
-def touched_bytes(checker: Checker, arguments: Arguments, returned: Any) -> int:
+class Traffic(NamedTuple):
+    """The bytes of a call's tensors, and of those among them that it must write in full."""
+
+    touched: int
+    written: int
+
+
+def traffic_of(checker: Checker, arguments: Arguments, returned: Any) -> Traffic:
     """Return the bytes that a call moves if it reads and writes everything once."""
     model, kind = checker.reference.spec.candidate_model, checker.runtime.device.kind
     weights = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
@@ -34,10 +41,15 @@ def touched_bytes(checker: Checker, arguments: Arguments, returned: Any) -> int:
     changed = () if checker.is_backward else checker.changed.keys() - checker.buffers.keys()
     updated = (arguments.tensors[name] for name in changed if name in arguments.tensors)
     touched = [*arguments.tensors.values(), *weights, *tensors_in(returned)]
-    return _bytes(touched, kind) + _bytes(updated, kind)
+    # An argument that is updated, such as a cache of keys, may be written only in part.
+    given = set(arguments.storages().values())
+    plain = filter(memory.is_plain, tensors_in(returned))
+    made = [tensor for tensor in plain if tensor.untyped_storage() not in given]
+    buffers = (arguments.tensors[name] for name in checker.buffers if name in arguments.tensors)
+    return Traffic(_bytes(touched, kind) + _bytes(updated, kind), _bytes([*made, *buffers], kind))
 
 
-def work_of(checker: Checker, mode: Mode, tensor_bytes: int, median_us: float) -> Work:
+def work_of(checker: Checker, mode: Mode, traffic: Traffic, median_us: float) -> Work:
     """Return a timed call's work. What the problem declares is that of the forward call."""
     spec, device = checker.reference.spec, checker.runtime.device
     flops, nbytes = (
@@ -46,10 +58,14 @@ def work_of(checker: Checker, mode: Mode, tensor_bytes: int, median_us: float) -
     )
     is_declared, counts = flops is not None, _count_flops(checker, mode) if flops is None else {}
     flops = flops or sum(counts.values()) or None
-    work = Work(flops, tensor_bytes if nbytes is None else nbytes, is_declared)
+    work = Work(flops, traffic.touched if nbytes is None else nbytes, is_declared)
     if device.kind != "cuda":
         return work
-    work = work.replace(peak_bytes_per_s=bandwidth.peak_bytes_per_s() or None)
+    work = work.replace(
+        peak_bytes_per_s=bandwidth.peak_bytes_per_s() or None,
+        written_bytes=int(min(traffic.written, work.bytes)),
+        l2_bytes=checker.runtime.helpers.l2_bytes,
+    )
     # A reference may widen its operands, so the narrowest type sets the peak.
     dtypes = [*counts, *(tensor.dtype for tensor in checker.first.arguments.tensors.values())]
     sizes = [one.itemsize for one in dtypes if one.is_floating_point or one in _BYTE_CODES]

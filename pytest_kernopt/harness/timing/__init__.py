@@ -1,1 +1,1 @@
-"""The timers, and the loops that take samples with them."""
+"""The timers, the memory that calls are timed on, and the loops that take samples."""

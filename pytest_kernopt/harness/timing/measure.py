@@ -1,19 +1,17 @@
-"""The sampling loops, for one call alone and for two in turns, and the rules that stop them."""
+"""The sampling loop for one call, and the rules that stop it."""
 
-import math
-import random
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from pytest_kernopt.core import stats
-from pytest_kernopt.core.records import TimerName, Timing
+from pytest_kernopt.core.records import Cache, TimerName, Timing
 from pytest_kernopt.core.settings import Sampling
 
 Action = Callable[[], object]
 Clock = Callable[[], float]
-Times = tuple[list[float], list[float]]
 
 TARGET_ERROR = 0.005
 # Fewer samples can agree by luck, above all on a clock that ticks in steps.
@@ -21,7 +19,8 @@ _SAMPLES_TO_TRUST = 40
 # The GPU's clock steps by 32 ns; no number of samples narrows an interval of one step.
 _ONE_TICK_US = 0.035
 _SETTLED_SHIFT = 0.01
-_REPORTED_DRIFT = 0.02
+# The thirds of a short series can lie on other placements, which differ by more.
+_REPORTED_DRIFT, _REPORTED_DRIFT_OVER_PLACEMENTS = 0.02, 0.05
 
 MAX_SAMPLES = 2000
 _MAX_BATCH = 40
@@ -33,13 +32,6 @@ _SERIES, _SHORT_CALL_S = 15, 0.002
 # An idle GPU needs some work before its clocks rise, however steady its first samples look.
 _MIN_WARMUP_S = 0.025
 _NOISY_ERROR = 4 * TARGET_ERROR
-
-# This is well inside the 1% margin, so that a gain of 2% is not missed.
-_PAIRED_TARGET_ERROR = 0.003
-# Stopping on time with a wider interval would let a few spikes hide a large change.
-_USEFUL_ERROR = 0.1
-_PAIRS_TO_TRUST, _MAX_PAIRS = 40, 1000
-_MAX_PAIRS_A_BATCH, _QUICK_S, _PAIRED_WARMUP_S = 20, 0.1, 0.05
 
 
 def is_settled(samples: Sequence[float]) -> bool:
@@ -58,21 +50,44 @@ def is_precise(samples: Sequence[float]) -> bool:
     return stats.relative_error(samples) <= TARGET_ERROR or high - low <= _ONE_TICK_US
 
 
-def drift(samples: Sequence[float]) -> float:
+def drift(samples: Sequence[float], placements: int = 1) -> float:
     """Return the change from the first third to the last, or 0 if it is small or within noise."""
     third = len(samples) // 3
     change = stats.shift(samples[:third], samples[-third:]) if third >= 3 else 0.0
-    return change if abs(change) > _REPORTED_DRIFT else 0.0
+    least = _REPORTED_DRIFT if placements == 1 else _REPORTED_DRIFT_OVER_PLACEMENTS
+    return change if abs(change) > least else 0.0
+
+
+class Plan(NamedTuple):
+    """The calls that make one sample, and the number of placements that samples take in turn."""
+
+    placements: int = 1
+    # These run back to back, each on tensors of its own. The first ones only fill L2.
+    lead_in: int = 0
+    timed: int = 1
+    # If set, the inputs are read just before the call, so that L2 holds them.
+    reads_ahead: bool = False
+
+    @property
+    def calls(self) -> int:
+        return self.lead_in + self.timed
+
+
+ONE_CALL = Plan()
 
 
 class Workload(NamedTuple):
     """The call to time, and the work that readies it."""
 
     call: Action
-    # This runs before each call, outside its time.
+    # This runs before each sample, outside its time.
     prepare: Action = lambda: None
     # This is a lighter `prepare`, for where a call leaves its inputs fit for another.
     prepare_again: Action | None = None
+    # A timer makes `plan.calls` calls after each `prepare`.
+    plan: Plan = ONE_CALL
+    # This gets each sample's number before its `prepare`.
+    move_to: Callable[[int], None] = lambda sample: None
 
 
 class Sample(NamedTuple):
@@ -85,28 +100,46 @@ class Sample(NamedTuple):
 
 
 class Timer(Protocol):
-    """A way of timing calls. `cache` says whether it empties the L2 cache before each."""
+    """A way of timing calls. `cache` says what the L2 cache holds when each begins."""
 
     name: TimerName
-    cache: Literal["cold", "warm"]
+    cache: Cache
     notes: tuple[str, ...]
 
     def synchronize(self) -> None: ...
 
+    def plan(self, nbytes: int) -> Plan:
+        """Return how to sample a call whose arguments and results have this many bytes."""
+
     def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
-        """Time `count` calls, each of which keeps the host busy for about `host_us`."""
+        """Take `count` samples of a call that keeps the host busy for about `host_us`."""
 
 
 def measure(
-    timer: Timer, work: Workload, sampling: Sampling, clock: Clock = time.perf_counter
+    timer: Timer,
+    work: Workload,
+    sampling: Sampling,
+    clock: Clock = time.perf_counter,
+    planned: Callable[[], Workload] | None = None,
 ) -> Timing:
-    """Measure the host time, warm up, and then take samples, each within hard limits."""
+    """Measure the host time, warm up, and then take samples, each within hard limits.
+
+    `planned` gives the workload to sample, since a plan needs the size of a call's results.
+    """
     host_samples_us, call_s = _time_host(timer, work, sampling, clock)
     host_us = statistics.median(host_samples_us)
-    batch = max(1, min(_MAX_BATCH, int(_BATCH_S / call_s)))
+    work = planned() if planned else work
+    batch = max(1, min(_MAX_BATCH, int(_BATCH_S / call_s / work.plan.calls)))
 
-    def take(count: int) -> list[Sample]:
-        return timer.sample(work, min(batch, count), host_us)
+    def take(count: int, first: int = 0) -> list[Sample]:
+        # The numbers repeat, since a timer takes a trace with holes again.
+        numbers = itertools.cycle(range(first, first + min(batch, count)))
+
+        def prepare() -> None:
+            work.move_to(next(numbers))
+            work.prepare()
+
+        return timer.sample(work._replace(prepare=prepare), min(batch, count), host_us)
 
     warmup_samples = _warm_up(take, sampling, clock)
     samples, stopped_by = _sample(take, sampling, clock)
@@ -119,9 +152,10 @@ def measure(
         warmup_samples=warmup_samples,
         launches=samples[-1].launches,
         stopped_by=stopped_by,
-        notes=timer.notes + _doubts(samples),
+        notes=timer.notes + _doubts(samples, work.plan.placements),
         idle_us=statistics.median(gaps_us) if gaps_us else None,
         waits=_waits(samples),
+        placements=work.plan.placements,
     )
 
 
@@ -172,13 +206,13 @@ def _warm_up(take: Callable[[int], list[Sample]], sampling: Sampling, clock: Clo
 
 
 def _sample(
-    take: Callable[[int], list[Sample]], sampling: Sampling, clock: Clock
+    take: Callable[[int, int], list[Sample]], sampling: Sampling, clock: Clock
 ) -> tuple[list[Sample], str]:
     limit = sampling.repeat or max(MAX_SAMPLES, sampling.min_samples)
     samples: list[Sample] = []
     began = clock()
     while len(samples) < limit:
-        samples += take(limit - len(samples))
+        samples += take(limit - len(samples), len(samples))
         if sampling.repeat is None and len(samples) >= sampling.min_samples:
             if is_precise(_durations(samples)):
                 return samples, "precision"
@@ -195,13 +229,13 @@ def _waits(samples: list[Sample]) -> bool:
     return sum(not sample.held for sample in samples) > len(samples) / 2
 
 
-def _doubts(samples: list[Sample]) -> tuple[str, ...]:
+def _doubts(samples: list[Sample], placements: int) -> tuple[str, ...]:
     """Return a note for each reason to trust these samples less."""
     durations = _durations(samples)
     doubts = []
-    if change := drift(durations):
+    if change := drift(durations, placements):
         doubts.append(f"the time drifted by {change:+.1%} while it was sampled")
-    if (error := stats.relative_error(durations)) > _NOISY_ERROR:
+    if (error := stats.relative_error(durations, placements)) > _NOISY_ERROR:
         doubts.append(f"noisy: the median is known only to within {error:.1%}")
     if _waits(samples):
         doubts.append(
@@ -211,71 +245,3 @@ def _doubts(samples: list[Sample]) -> tuple[str, ...]:
     if len(counts := sorted({sample.launches or 0 for sample in samples})) > 1:
         doubts.append(f"the trace shows from {counts[0]} to {counts[-1]} launches a call")
     return tuple(doubts)
-
-
-def interleave(
-    timer: Timer,
-    prepare: Callable[[int], Action],
-    host_us: float,
-    max_time_s: float,
-    clock: Clock = time.perf_counter,
-    order: random.Random | None = None,
-    most_s: float = math.inf,
-) -> Times:
-    """Time two calls in turns, so that whatever the machine does meanwhile falls on both.
-
-    `prepare(side)` readies one call of side 0 or 1. The two lists of times that are returned are
-    paired by position. After `most_s` it stops, even with too few pairs for an interval.
-    """
-    # It is not seeded, as a fixed order could fall in step with the same disturbance every time.
-    order = order or random.Random()
-    sides: list[int] = []
-    call: Action
-    pairs = 1
-
-    def prepare_next() -> None:
-        nonlocal call
-        opens_pair = len(sides) % 2 == 0
-        sides.append(order.getrandbits(1) if opens_pair else 1 - sides[-1])
-        call = prepare(sides[-1])
-
-    def take() -> Times:
-        """Take a batch. Batches grow while they are quick, since each trace has a fixed cost."""
-        nonlocal pairs
-        started = clock()
-        samples = timer.sample(Workload(lambda: call(), prepare_next), 2 * pairs, host_us)
-        times: Times = [], []
-        # Only the last sides count, since a timer takes a trace with holes again.
-        for side, sample in zip(sides[-2 * pairs :], samples, strict=True):
-            times[side].append(sample.duration_us)
-        sides.clear()
-        if clock() - started < _QUICK_S:
-            pairs = min(_MAX_PAIRS_A_BATCH, 2 * pairs)
-        return times
-
-    return pairs_until_precise(take, max_time_s, clock, most_s)
-
-
-def pairs_until_precise(
-    take: Callable[[], Times],
-    max_time_s: float,
-    clock: Clock = time.perf_counter,
-    most_s: float = math.inf,
-) -> Times:
-    """Warm up, then `take` pairs of times until their ratio is precise or a limit is reached."""
-    began = clock()
-    take()
-    while clock() - began < _PAIRED_WARMUP_S:  # The GPU's clocks must rise first.
-        take()
-    times: Times = [], []
-    began = clock()
-    while True:
-        for taken, more in zip(times, take(), strict=True):
-            taken += more
-        if clock() - began >= most_s:
-            return times
-        if (count := len(times[0])) >= stats.MIN_PAIRS:
-            error, has_enough = stats.of_pairs(*times).error, count >= _PAIRS_TO_TRUST
-            is_late = clock() - began >= max_time_s and (has_enough or error < _USEFUL_ERROR)
-            if (has_enough and error < _PAIRED_TARGET_ERROR) or is_late or count >= _MAX_PAIRS:
-                return times

@@ -1,32 +1,33 @@
 """The three timers, and the choice between them."""
 
+import functools
 import time
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 
 from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels
-from pytest_kernopt.backends.torch import trace
+from pytest_kernopt.backends.torch import memory, trace
 from pytest_kernopt.backends.torch.trace import Activity, idle_us, span_us, split_calls
 from pytest_kernopt.core.errors import NoLaunch, SetupError
-from pytest_kernopt.core.records import TimerName
-from pytest_kernopt.harness.timing.measure import Action, Sample, Timer, Workload
+from pytest_kernopt.core.records import Cache, TimerName
+from pytest_kernopt.harness.timing.measure import ONE_CALL, Action, Plan, Sample, Timer, Workload
+from pytest_kernopt.harness.timing.placements import plan_for
 
 _TRACE_ATTEMPTS = 3
 
 
-def choose_gpu_timer(helpers: HelperKernels, wanted: str) -> Timer:
+def choose_gpu_timer(helpers: HelperKernels, wanted: str, cache: Cache = "cold") -> Timer:
     """Return the wanted timer. For "auto" that is CUPTI's, or events if it gives no trace."""
     if wanted == "events":
-        return EventTimer(helpers)
-    timer = CuptiTimer(helpers)
+        return EventTimer(helpers, cache)
+    timer = CuptiTimer(helpers, cache)
     try:
         timer.trace_calls(Workload(lambda: None), 1, host_us=0)
     except (SetupError, RuntimeError, AssertionError, AttributeError) as error:
         if wanted == "cupti":
             raise SetupError(f"no CUPTI trace can be had: {error}") from error
-        return EventTimer(helpers, notes=(f"timed by events, since CUPTI gave no trace: {error}",))
+        return EventTimer(helpers, cache, (f"timed by events, since CUPTI gave no trace: {error}",))
     return timer
 
 
@@ -34,7 +35,7 @@ class WallTimer:
     """The timer for the CPU, which reads the host's clock."""
 
     name: TimerName = "wall"
-    cache: Literal["cold", "warm"] = "warm"
+    cache: Cache = "warm"
     notes: tuple[str, ...] = ()
 
     def __init__(self, clock_ns: Callable[[], int] = time.perf_counter_ns) -> None:
@@ -42,6 +43,9 @@ class WallTimer:
 
     def synchronize(self) -> None:
         """Do nothing, since a call on the CPU has finished when it returns."""
+
+    def plan(self, nbytes: int) -> Plan:
+        return ONE_CALL
 
     def sample(self, work: Workload, count: int, host_us: float) -> list[Sample]:
         samples = []
@@ -54,22 +58,30 @@ class WallTimer:
 
 
 class _GpuTimer:
-    """The base of the GPU's timers, which time each call on an empty L2 cache."""
+    """The base of the GPU's timers, which queue all of a sample before any of it runs."""
 
-    cache: Literal["cold", "warm"] = "cold"
-
-    def __init__(self, helpers: HelperKernels, notes: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, helpers: HelperKernels, cache: Cache = "cold", notes: tuple[str, ...] = ()
+    ) -> None:
         self._helpers = helpers
+        self.cache = cache
         self.notes = notes
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
-    def _run_cold(self, call: Action, host_us: float) -> bool:
-        """Make a call on an empty L2 cache, and return whether its stream was held throughout."""
-        self._helpers.flush()
+    def plan(self, nbytes: int) -> Plan:
+        has_room = functools.partial(memory.has_room, kind="cuda")
+        return plan_for(self.cache, nbytes, self._helpers.l2_bytes, has_room)
+
+    def _run(self, calls: Action, host_us: float) -> bool:
+        """Make a sample's calls, and return whether their stream was held throughout."""
+        if self.cache == "warm":
+            self._helpers.skip_flush()
+        else:
+            self._helpers.flush()
         # A call that waits for the GPU pays the whole limit on every sample, hence the cap.
-        return self._helpers.run_held(call, limit_us=min(1000 + 4 * host_us, 50_000))
+        return self._helpers.run_held(calls, limit_us=min(1000 + 4 * host_us, 50_000))
 
 
 class EventTimer(_GpuTimer):
@@ -81,15 +93,16 @@ class EventTimer(_GpuTimer):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def between_events() -> None:
+            _repeat(work.call, work.plan.lead_in)
             start.record()
-            work.call()
+            _repeat(work.call, work.plan.timed)
             end.record()
 
         samples = []
         for _ in range(count):
             work.prepare()
-            held = self._run_cold(between_events, host_us)
-            samples.append(Sample(start.elapsed_time(end) * 1000, held=held))
+            held = self._run(between_events, work.plan.calls * host_us)
+            samples.append(Sample(start.elapsed_time(end) * 1000 / work.plan.timed, held=held))
         return samples
 
 
@@ -105,22 +118,23 @@ class CuptiTimer(_GpuTimer):
                 f"{empty} of {count} timed calls launched nothing on the GPU, so they have no "
                 "device time. Look for a cached result, an empty grid, or tensors on the CPU."
             )
-        return [Sample(span_us(call), len(call), held, idle_us(call)) for call, held in calls]
+        return [sample_of(activities, work.plan, held) for activities, held in calls]
 
     def trace_calls(
         self, work: Workload, count: int, host_us: float
     ) -> list[tuple[list[Activity], bool]]:
-        """Return each call's activities, and whether its stream was held.
+        """Return each sample's activities, and whether its stream was held.
 
         A trace with holes is taken again.
         """
         held: list[bool] = []
+        series = functools.partial(_repeat, work.call, work.plan.calls)
 
         def run_calls() -> None:
             held.clear()
             for _ in range(count):
                 work.prepare()
-                held.append(self._run_cold(work.call, host_us))
+                held.append(self._run(series, work.plan.calls * host_us))
                 self._helpers.fence()
             self.synchronize()
 
@@ -132,3 +146,23 @@ class CuptiTimer(_GpuTimer):
             f"the trace held {len(calls)} of {count} calls. Another profiler may be using CUPTI: "
             "stop it, or pass --kernopt-timer=events."
         )
+
+
+def sample_of(activities: list[Activity], plan: Plan, held: bool) -> Sample:
+    """Return the sample for these activities, which are in the order in which they began.
+
+    A series gives the mean time from the end of one timed call to the end of the next.
+    """
+    if not plan.lead_in:
+        return Sample(span_us(activities), len(activities), held, idle_us(activities))
+    launches = max(1, round(len(activities) / plan.calls))
+    lead_in = activities[: max(1, len(activities) * plan.lead_in // plan.calls)]
+    duration_us = (span_us(activities) - span_us(lead_in)) / plan.timed
+    if duration_us <= 0:  # Its launches do not divide among the calls.
+        duration_us = span_us(activities) / plan.calls
+    return Sample(duration_us, launches, held, idle_us(activities[-launches:]))
+
+
+def _repeat(call: Action, count: int) -> None:
+    for _ in range(count):
+        call()

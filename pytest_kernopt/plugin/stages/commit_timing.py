@@ -27,7 +27,7 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.introspection import file_of_module
 from pytest_kernopt.core.records import CaseRecord, Timing
 from pytest_kernopt.core.text import one_line
-from pytest_kernopt.harness.timing.measure import Times, pairs_until_precise
+from pytest_kernopt.harness.timing.turns import Times, pairs_until_precise
 from pytest_kernopt.plugin import benchmarks, markers, reports
 from pytest_kernopt.plugin.collection import BuiltinTests
 from pytest_kernopt.plugin.configuration import settings_of
@@ -346,7 +346,7 @@ def _in_turns(current: _TestRun, old: _TestRun, timing: Timing, max_time_s: floa
     request, order = protocol.TakeSamples(_SAMPLES_A_TURN if is_short else 1), random.Random()
     runs = current, old
 
-    def take_pair() -> Times:
+    def take_pair(kept: int) -> Times:
         times: Times = [], []
         for side in order.sample((0, 1), 2):
             times[side].append(runs[side].ask(request, protocol.SamplesTaken).median_us)

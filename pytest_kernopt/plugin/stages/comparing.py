@@ -8,6 +8,7 @@ from pytest_kernopt.core import files
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.plugin.configuration import display_path, settings_of
 from pytest_kernopt.plugin.results import SessionResults
+from pytest_kernopt.runs.comparison.curves import MOST_PANELS, panels_of
 from pytest_kernopt.runs.comparison.table import as_csv
 
 
@@ -29,8 +30,8 @@ def write_files(config: pytest.Config, results: SessionResults) -> Iterator[str]
 
             figure = plot.draw(cases, " and ".join(results.device_names()))
             content = plot.to_bytes(figure, path.suffix[1:].lower())
-            if (count := len(plot.panels_of(cases))) > plot.MOST_PANELS:
-                yield f"note: the plot has the first {plot.MOST_PANELS} of {count} panels; use -k"
+            if (count := len(panels_of(cases))) > MOST_PANELS:
+                yield f"note: the plot has the first {MOST_PANELS} of {count} panels; use -k"
         try:
             files.write_bytes(path, content)
         except (SetupError, OSError) as error:

@@ -95,6 +95,7 @@ def make_plan(
         checks_off=records.checks_off_in_scope(settings.checks),
         ptr_size=settings.ptr_size,
         mode=settings.mode,
+        cache=settings.cache,
     )
     if ranking_by == "last":  # It must be the same shape in whatever order they run.
         items = sorted(items, key=markers.place_in_task)

@@ -101,7 +101,7 @@ class CommitPairedCase(RepeatedCase):
         with self._runtime.autotuners.sharing(choices) as chosen:
             version.warm_up({})
         functions, kernels = _files_run_by(version)
-        timer = self._runtime.timer
+        timer, self._plan = self._runtime.timer, version.planned()
         self._median_us(version, 1)  # What the timer sets up must not fall outside this turn.
         tensors = self._reference.first.arguments.tensors.values()
         inputs = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)
@@ -120,7 +120,7 @@ class CommitPairedCase(RepeatedCase):
                 turn.close()
                 ready[:] = [turn.enter_context(version.ready())]
 
-            work = Workload(lambda: ready[0](), prepare)
+            work = Workload(lambda: ready[0](), prepare, plan=self._plan)
             samples = self._runtime.timer.sample(work, count, version.host_us)
         synchronize(self._runtime.device)
         return statistics.median(sample.duration_us for sample in samples)

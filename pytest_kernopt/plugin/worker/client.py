@@ -252,6 +252,7 @@ def start_message(config: pytest.Config, under_tool: bool = False) -> protocol.S
         options=options,
         gpu=purpose_of(config).gpu,
         timer=settings.timer,
+        cache=settings.cache,
         why_not_timed=benchmarks.why_not_timed(config),
         under_tool=under_tool,
         coverage=None if under_tool else coverage_options(),

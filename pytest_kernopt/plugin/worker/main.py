@@ -158,7 +158,7 @@ def main(folder: str) -> None:
         link.send(protocol.Refused(str(error)))
         return
     start = first if isinstance(first, protocol.Start) else _prepare(link, first, runtime)
-    runtime.wanted_timer = start.timer
+    runtime.wanted_timer, runtime.wanted_cache = start.timer, start.cache
     if start.under_tool:
         line_info.switch_on()
     link.send(protocol.Ready(device))

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from pytest_kernopt.core.records import CaseRecord, Device, Ranking, Record, Stage
+from pytest_kernopt.core.records import Cache, CaseRecord, Device, Ranking, Record, Stage
 from pytest_kernopt.core.settings import OtherVersion, Trial, VariationPlan
 from pytest_kernopt.runs.gate.checkout import FilesUsed
 
@@ -83,6 +83,7 @@ class Start(Record, frozen=True):
     options: dict[str, Any]
     gpu: int | None
     timer: str
+    cache: Cache
     why_not_timed: str | None
     under_tool: bool
     coverage: dict[str, Any] | None

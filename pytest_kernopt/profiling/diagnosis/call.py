@@ -44,9 +44,9 @@ class Call(NamedTuple):
                     other.median_us
                 )
         times = case.timing.median_us, case.timing.idle_us or 0.0
-        return cls(
-            *times, footprint.bytes, footprint.peak_bytes_per_s, footprint.launches, rivals_us
-        )
+        # DRAM's bandwidth sets no limit for a call that finds its inputs in L2.
+        peak = 0.0 if case.timing.cache == "warm" else footprint.peak_bytes_per_s
+        return cls(*times, footprint.bytes, peak, footprint.launches, rivals_us)
 
     def triton_code(self, launch: Launch) -> TritonCode | None:
         return next((one.triton for one in self.traced if one.name == launch.name), None)

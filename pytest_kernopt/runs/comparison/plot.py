@@ -13,24 +13,18 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from pytest_kernopt.core.figures import Figures
 from pytest_kernopt.core.text import one_line
 from pytest_kernopt.runs.comparison.cases import ComparedCase
+from pytest_kernopt.runs.comparison.curves import (
+    LIMIT,
+    MOST_PANELS,
+    panels_of,
+    quantity_of,
+    size_that_varies,
+    varying_dimensions,
+)
 
-MOST_PANELS = 12
 _MOST_TICKS, _MAX_LABEL = 12, 60
 _MARKERS = "osD^vP*X"
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.10g}")
-
-
-def panels_of(cases: Sequence[ComparedCase]) -> dict[str, list[ComparedCase]]:
-    """Group the cases by their test, and by those of its words that vary, such as a dtype."""
-    panels: dict[str, list[ComparedCase]] = {}
-    for test in dict.fromkeys(case.test for case in cases):
-        own = [case for case in cases if case.test == test]
-        varying = _varying(own)
-        words = [name for name in varying if not _is_a_size(own, name)]
-        for case in own:
-            apart = (f"{name}={case.dimensions.get(name)}" for name in words if words != varying)
-            panels.setdefault(", ".join([test, *apart]), []).append(case)
-    return panels
 
 
 def draw(cases: Sequence[ComparedCase], device: str | None) -> Figure:
@@ -55,16 +49,9 @@ def to_bytes(figure: Figure, kind: str) -> bytes:
 
 
 def _draw_panel(axes: Axes, cases: list[ComparedCase]) -> None:
-    varying = _varying(cases)
-    is_a_curve = len(varying) == 1 and _is_a_size(cases, varying[0])
-    places = _at_sizes(axes, cases, varying[0]) if is_a_curve else _side_by_side(axes, cases)
-    candidates = [case.compared.implementations[0] for case in cases]
-    if all(one.tflops for one in candidates):
-        rate, unit, peaks = "tflops", "TFLOP/s", [case.compared.peak_tflops for case in cases]
-    elif all(one.gb_per_s for one in candidates):
-        rate, unit, peaks = "gb_per_s", "GB/s", [case.compared.peak_gb_per_s for case in cases]
-    else:
-        rate, unit, peaks = "median_us", "median time, µs", []
+    size = size_that_varies(cases)
+    places = _side_by_side(axes, cases) if size is None else _at_sizes(axes, cases, size)
+    rate, unit, peak = quantity_of(cases)
     curves: dict[str, list[tuple[float, Figures]]] = {}
     for x, case in sorted(zip(places, cases, strict=True), key=lambda pair: pair[0]):
         for one in case.compared.implementations:
@@ -77,13 +64,13 @@ def _draw_panel(axes: Axes, cases: list[ComparedCase]) -> None:
         xs, ys = [x for x, _ in points], [getattr(one, rate) for _, one in points]
         errors = list(zip(*(_error_bar(one, rate) for _, one in points), strict=True))
         style = _MARKERS[number % len(_MARKERS)] + (
-            "" if not is_a_curve else ":" if is_wrong else "-"
+            "" if size is None else ":" if is_wrong else "-"
         )
         handles.append(axes.errorbar(xs, ys, errors, fmt=style, markersize=4, capsize=3))
         names.append(_text(name) + (" (wrong)" if is_wrong else ""))
-    if peak := max(filter(None, peaks), default=None):
+    if peak:
         handles.append(axes.axhline(peak, color="#57606a", linestyle="--", linewidth=1))
-        names.append("the hardware's limit")
+        names.append(LIMIT)
     axes.set_ylabel(unit)
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
@@ -105,7 +92,7 @@ def _at_sizes(axes: Axes, cases: list[ComparedCase], name: str) -> list[float]:
 
 
 def _side_by_side(axes: Axes, cases: list[ComparedCase]) -> list[float]:
-    varying = _varying(cases)
+    varying = varying_dimensions(cases)
     names = [
         ", ".join(str(case.dimensions.get(name)) for name in varying) or case.label
         for case in cases
@@ -125,15 +112,6 @@ def _error_bar(figures: Figures, rate: str) -> tuple[float, float]:
         else [value * median_us / end for end in times_us if end > 0]
     )
     return value - min([value, *ends]), max([value, *ends]) - value
-
-
-def _varying(cases: Sequence[ComparedCase]) -> list[str]:
-    names = dict.fromkeys(name for case in cases for name in case.dimensions)
-    return [name for name in names if len({case.dimensions.get(name) for case in cases}) > 1]
-
-
-def _is_a_size(cases: Sequence[ComparedCase], name: str) -> bool:
-    return all(type(case.dimensions.get(name)) in (int, float) for case in cases)
 
 
 def _text(text: str) -> str:

@@ -196,6 +196,7 @@ class SavedCase(Record, frozen=True):
 
     device: str
     timer: str
+    cache: str
     median_us: float
     # This is half the width of the median's interval, as a share of the median.
     error: float
@@ -229,7 +230,11 @@ class SavedBaseline:
             raise self._refusal("on", saved.device, device)
         if saved.timer != timing.timer:
             raise self._refusal("by the timer", saved.timer, timing.timer)
-        error = math.log1p(saved.error) + math.log1p(relative_error(timing.samples_us))
+        if saved.cache != timing.cache:
+            raise self._refusal("with the cache", saved.cache, timing.cache)
+        error = math.log1p(saved.error) + math.log1p(
+            relative_error(timing.samples_us, timing.placements)
+        )
         doubts = (*marks_of(timing.notes), *(f"in the baseline: {mark}" for mark in saved.marks))
         ratio = Speedup.around(timing.median_us / saved.median_us, error)
         margin = STORED_MARGINS[timing.timer]
@@ -302,6 +307,7 @@ def _saved_case(row: dict[str, Any]) -> SavedCase:
     fields = {
         "device": extra["device"],
         "timer": extra["timer"],
+        "cache": extra.get("cache", "warm" if extra["timer"] == "wall" else "cold"),
         "median_us": 1e6 * row["stats"]["median"],
         "error": extra["median_error"],
         "marks": marks_of(extra["notes"]),

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from pytest_kernopt.core import cache
 from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.core.records import (
+    Cache,
     CaseRecord,
     Device,
     KernelProfile,
@@ -52,6 +53,7 @@ class Scope(Record, frozen=True):
     checks_off: tuple[str, ...] = ()
     ptr_size: int | None = None
     mode: Mode = "forward"
+    cache: Cache = "cold"
 
 
 class Title(Record, frozen=True):

@@ -89,6 +89,8 @@ def final_summary(run: StoredRun, lessons: Lessons) -> str:
     ]
     if scope.mode != "forward":
         conditions.append(f"Mode: {scope.mode}")
+    if scope.cache != "cold":
+        conditions.append(f"Cache: {scope.cache}")
     if scope.checks_off:
         conditions.append(f"Checks switched off: {', '.join(scope.checks_off)}")
     ranking = tables.RANKINGS[scope.ranking_by]

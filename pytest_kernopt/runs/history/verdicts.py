@@ -92,7 +92,7 @@ def overall_median_us(evaluation: Evaluation) -> float | None:
 def overall_interval_us(evaluation: Evaluation) -> tuple[float, float]:
     """Return the low and the high end of the interval around the overall median."""
     timings = evaluation.timings().values()
-    intervals = (stats.median_interval(timing.samples_us) for timing in timings)
+    intervals = (stats.median_interval(timing.samples_us, timing.placements) for timing in timings)
     ends = zip(*intervals, strict=True)
     low, high = (overall_us(evaluation.ranking_by, one, _weights(evaluation)) for one in ends)
     return low, high
