@@ -56,18 +56,49 @@ def custom_kernel(data):
     return y
 """
 SUM = Path(__file__).parents[1] / "examples/sum"
-PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "pytest_kernopt.plugin", "-p", "benchmark")
+PYTEST = (sys.executable, "-m", "pytest", "-v", "-p", "pytest_kernopt.plugin", "-p", "benchmark")
 KERNOPT = (sys.executable, "-m", "pytest_kernopt")
 START = "import torch; torch.zeros(1, device='cuda'); torch.cuda.synchronize()"
 WARM = "--kernopt-warm"
+# Each stage of a session begins when the output first has this.
+STAGES = {
+    "starting pytest": rb"",
+    "collecting, and waiting for the worker": rb"collecting",
+    "the test shapes": rb"::test_check",
+    "the benchmark shapes": rb"::test_benchmark",
+    "ncu": rb"\nncu: ",
+    "timing in turns, and the record": rb"timing it in turns",
+    "the summary, and exiting": rb"--- benchmark",
+}
+Seconds = dict[str, float]
 
 
-def seconds_of(*command: str, folder: Path | None = None) -> float:
-    began = time.perf_counter()
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if done.returncode or "it ran cold" in done.stdout:
-        sys.exit(f"{' '.join(command)}\n{done.stdout}{done.stderr}")
-    return time.perf_counter() - began
+def seconds_of(*command: str, folder: Path | None = None) -> Seconds:
+    """Run a command. Return the time that it takes in all, and that of each stage that it shows."""
+    began, output, starts = time.perf_counter(), b"", {}
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        starts[next(iter(STAGES))] = began
+        while chunk := process.stdout.read1():
+            output += chunk
+            for stage, sign in STAGES.items():
+                if stage not in starts and re.search(sign, output):
+                    starts[stage] = time.perf_counter()
+    times = [*starts.values(), time.perf_counter()]
+    if process.returncode or b"it ran cold" in output:
+        sys.exit(f"{' '.join(command)}\n{output.decode()}")
+    spans = (end - start for start, end in itertools.pairwise(times))
+    return {"all": times[-1] - began, **dict(zip(starts, spans, strict=True))}
+
+
+def medians(sessions: list[Seconds]) -> Seconds:
+    stages = dict.fromkeys(stage for session in sessions for stage in session)
+    return {stage: statistics.median(one.get(stage, 0) for one in sessions) for stage in stages}
+
+
+def profile(seconds: Seconds) -> str:
+    return "\n".join(f"  {seconds[stage]:.2f} s: {stage}" for stage in STAGES if stage in seconds)
 
 
 def new_problem(folder: Path) -> Path:
@@ -77,7 +108,7 @@ def new_problem(folder: Path) -> Path:
     return folder
 
 
-def edit_and_wait(folder: Path, *options: str) -> float:
+def edit_and_wait(folder: Path, *options: str) -> Seconds:
     (folder / "kernel.py").write_text(KERNEL.format(epsilon=1e-6 * (1 + random.random() / 100)))
     return seconds_of(*PYTEST, "--kernel=kernel.py", *options, folder=folder)
 
@@ -90,33 +121,33 @@ def wait_for_servers() -> None:
             return
 
 
-def median_of(measure: Callable[[], float], count: int) -> float:
-    """Return the median time. A first session, which fills the caches, does not count."""
+def median_of(measure: Callable[[], Seconds], count: int) -> Seconds:
+    """Return the median times. A first session, which fills the caches, does not count."""
     times = []
     for _ in range(count + 1):
         wait_for_servers()
         times.append(measure())
-    return statistics.median(times[1:])
+    return medians(times[1:])
 
 
 def authors(root: Path, count: int, seconds: float) -> str:
     """Have several authors edit at once. Their versions are equally fast, so each should tie."""
     folders = [new_problem(root / f"author{number}") for number in range(count)]
 
-    def work(folder: Path) -> int:
-        return next(
-            n
-            for n in itertools.count(1)
-            if edit_and_wait(folder, WARM) and time.monotonic() > until
-        )
+    def work(folder: Path) -> list[Seconds]:
+        sessions = []
+        while time.monotonic() < until:
+            sessions.append(edit_and_wait(folder, WARM))
+        return sessions
 
     with ThreadPoolExecutor(count) as pool:
         list(pool.map(lambda folder: edit_and_wait(folder, WARM), folders))
         began = time.monotonic()
         until = began + seconds
-        counts = pool.map(work, folders)
+        own_sessions = pool.map(work, folders)
         shares = lock_shares(until)
-        verdicts = sum(counts)
+        sessions = [session for own in own_sessions for session in own]
+    verdicts = len(sessions)
     manifests = (
         json.loads(path.read_text()) for path in root.glob("author*/*/*/run_manifest.json")
     )
@@ -125,6 +156,7 @@ def authors(root: Path, count: int, seconds: float) -> str:
     rate = 60 * verdicts / (time.monotonic() - began)
     lines = [
         f"{count} authors: {rate:.0f} verdicts a minute; {false} of {verdicts} are false",
+        profile(medians(sessions)),
         f"  the GPU was held alone for {shares['WRITE']:.0%} of the time, "
         f"and shared for {shares['READ']:.0%}",
     ]
@@ -163,10 +195,12 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", KERNOPT_SERVER_OWNER=str(os.getpid()))
+    os.environ["PYTHONUNBUFFERED"] = "1"
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         norm, total = new_problem(root / "norm"), shutil.copytree(SUM, root / "sum")
-        start_s = median_of(lambda: seconds_of(sys.executable, "-c", START), min(3, options.repeat))
+        start = median_of(lambda: seconds_of(sys.executable, "-c", START), min(3, options.repeat))
+        start_s = start["all"]
         print(f"starting torch and CUDA: {start_s:.2f} s", flush=True)
         on_sum = (*PYTEST, "--kernel=sum.py", WARM)
         measures = {
@@ -176,8 +210,9 @@ def main() -> None:
             "ncu": lambda: seconds_of(*on_sum, "--ncu", folder=total),
         }
         for part in filter(options.parts.__contains__, measures):
-            taken_s = median_of(measures[part], options.repeat)
-            print(f"{part}: {taken_s:.2f} s, {taken_s / start_s:.2f} times that", flush=True)
+            taken = median_of(measures[part], options.repeat)
+            print(f"{part}: {taken['all']:.2f} s, {taken['all'] / start_s:.2f} times that")
+            print(profile(taken), flush=True)
         if "authors" in options.parts:
             print(authors(root, 8, options.seconds), flush=True)
 

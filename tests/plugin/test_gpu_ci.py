@@ -17,6 +17,11 @@ SPINS = """
         gpu_kernels.spin({})
         return data
 """
+MEMBER = (
+    "import sys; from pytest_kernopt.backends import lock; "
+    "from pytest_kernopt.backends.nvidia import driver; "
+    "lock.lock_of(driver.visible_uuids()[0]).join(); print(flush=True); sys.stdin.read()"
+)
 LIBRARY = """
     import torch, triton, triton.language as tl
 
@@ -87,6 +92,28 @@ def test_the_gpu_is_held_alone_only_for_what_is_timed_or_large(project):
         """,
     )
     project.run().assert_outcomes(passed=5)
+
+
+def test_beside_another_session_one_poisoned_call_has_the_gpu_alone(project):
+    project.write(
+        "test_company.py",
+        f"""
+        import subprocess, sys, torch
+        from pytest_kernopt.backends.lock import lock_of
+        from pytest_kernopt.backends.nvidia.driver import visible_uuids
+
+        def test_it(kernopt):
+            lock, shared = lock_of(visible_uuids()[0]), []
+            def negate(x): return shared.append(lock.is_shared) or -x
+            pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            with subprocess.Popen([sys.executable, "-c", {MEMBER!r}], **pipes) as other:
+                other.stdout.readline()
+                case = kernopt.case(negate, torch.neg, inputs=lambda: torch.rand(9, device="cuda"))
+                case.check(off="streams")
+            assert shared.count(False) == 1
+        """,
+    )
+    project.run().assert_outcomes(passed=1)
 
 
 def test_the_gate_under_xdist_and_the_gpus_state(project):
