@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,8 @@ SIDE_BY_SIDE = 6
 def holds_one(reference: Path) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "same.py").write_text("class ModelNew(Model):\n    pass\n")
-        options = ("--kernel=same.py", f"--ref={reference.resolve()}", "--kernopt-csv=times.csv")
+        shutil.copy(reference, Path(folder, "problem.py"))
+        options = ("--kernel=same.py", "--ref=problem.py", "--kernopt-csv=times.csv")
         command = [*PYTEST, *KERNOPT, *options]
         done = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
         if done.returncode:

@@ -26,7 +26,7 @@ MB = 1 << 20
     [
         ("cold", 32 * MB, 1 << 40, Plan(8)),
         ("cold", 32 * MB, 512 * MB, Plan(1)),
-        ("cold", 512 * MB, 1 << 40, Plan(1)),
+        ("cold", 1024 * MB, 1 << 40, Plan(1)),
         ("cold", 0, 1 << 40, Plan(1)),
         ("warm", MB, 1 << 40, Plan(8, reads_ahead=True)),
         ("steady", 25 * MB, 1 << 40, Plan(1, 4, 8)),

@@ -20,8 +20,8 @@ from pytest_kernopt.harness.tensors.cloning import tensors_in
 from pytest_kernopt.harness.timing.measure import ONE_CALL, Action, Plan, Timer
 
 _PLACEMENTS = 8
-# Larger tensors span so many pages that one placement is like another.
-_MOST_SPREAD_BYTES = 128 << 20
+# Eight copies of larger tensors would take too much of a GPU's memory.
+_MOST_SPREAD_BYTES = 512 << 20
 # A series moves this many times L2's size before it is timed, and this many while it is.
 _LEAD_IN_TIMES_L2, _TIMED_TIMES_L2 = 2, 4
 # Longer series would fill the driver's queue of launches.

@@ -22,7 +22,7 @@ from pytest_kernopt.runs.comparison.curves import (
     varying_dimensions,
 )
 
-_MOST_TICKS, _MAX_LABEL = 12, 60
+_MOST_TICKS, _MOST_LEVEL_TICKS, _MAX_LABEL = 12, 6, 60
 _MARKERS = "osD^vP*X"
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.10g}")
 
@@ -72,7 +72,7 @@ def _draw_panel(axes: Axes, cases: list[ComparedCase]) -> None:
         handles.append(axes.axhline(peak, color="#57606a", linestyle="--", linewidth=1))
         names.append(LIMIT)
     axes.set_ylabel(unit)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.04 * axes.get_ylim()[1])
     axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -85,6 +85,8 @@ def _at_sizes(axes: Axes, cases: list[ComparedCase], name: str) -> list[float]:
         axes.set_xscale("log", base=2)
     if len(cases) <= _MOST_TICKS:
         axes.set_xticks(places)
+    if len(cases) > _MOST_LEVEL_TICKS:
+        axes.tick_params("x", labelrotation=45)
     axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel(_text(name))
