@@ -148,8 +148,8 @@ def _measure(calls: TimedCalls, timer: Timer, sampling: Sampling, runtime: Runti
     timing = calls.measure(timer, sampling)
     after = nvml.state(device.uuid) if device.uuid else None
     if timing.waits:
-        (work := calls.workload).prepare()
-        timing = timing.replace(waits_at=where_it_waits(runtime.helpers, work.call, timing.host_us))
+        line = where_it_waits(runtime.helpers, calls.workload, timing.host_us)
+        timing = timing.replace(waits_at=line)
     if before is None or after is None:
         return timing
     state = after.since(before)

@@ -20,7 +20,7 @@ _LEGENDS = {
 _CACHES = {
     "cold": "cold L2",
     "warm": "with its inputs in L2",
-    "steady": "in a series on rotating buffers, write-backs and launch gaps included",
+    "steady": "in a series on rotating buffers, write-backs included",
 }
 _IN_L2 = {
     "cold": "it ends with writes still in L2",

@@ -80,7 +80,7 @@ def test_what_made_a_call_wait_and_what_flatters_one(project):
     project.write(
         "test_notes.py",
         """
-        import torch
+        import time, torch
 
         def inputs(): return torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
 
@@ -102,11 +102,16 @@ def test_what_made_a_call_wait_and_what_flatters_one(project):
             case = kernopt.case(Scaled.apply, torch.clone, inputs=lambda: inputs().requires_grad_())
             case.benchmark(mode="backward")
 
+        def test_too_slow_to_call_again(kernopt):
+            case = kernopt.case(lambda x: time.sleep(0.11) or -x, inputs=inputs)
+            case.check(off="all")
+            assert case.benchmark().host_us > 100_000
+
         def test_copy(kernopt): kernopt.case(torch.neg, torch.neg, inputs=inputs).benchmark()
         """,
     )
     result = project.run("--benchmark-max-time=0.05")
-    result.assert_outcomes(passed=3)
+    result.assert_outcomes(passed=4)
     result.stdout.fnmatch_lines(
         [
             "note: test_forward: its kernels take * of its *",

@@ -115,7 +115,7 @@ def test_each_call_of_a_series_has_fresh_inputs_and_the_same_random_numbers():
         assert 1 < placements.results[0][0] < 2
 
 
-def test_a_series_leaves_out_its_lead_in_and_counts_the_gaps():
+def test_a_series_leaves_out_its_lead_in_and_the_gaps_between_calls():
     lead_in = [Activity("a", 0, 1000), Activity("b", 2000, 3000)]
     starts = (4000, 14_000, 24_000)
     timed = [
@@ -123,7 +123,7 @@ def test_a_series_leaves_out_its_lead_in_and_counts_the_gaps():
         for at in starts
         for name, own in (("a", 0), ("b", 5000))
     ]
-    assert sample_of(lead_in + timed, Plan(1, 1, 3), True) == Sample(10.0, 2, True, 1.0)
+    assert sample_of(lead_in + timed, Plan(1, 1, 3), True) == Sample(9.0, 2, True, 1.0)
     assert sample_of(lead_in[:1], Plan(1, 1, 3), True).duration_us == 0.25
 
 

@@ -1,6 +1,7 @@
 """The three timers, and the choice between them."""
 
 import functools
+import statistics
 import time
 from collections.abc import Callable
 
@@ -151,16 +152,16 @@ class CuptiTimer(_GpuTimer):
 def sample_of(activities: list[Activity], plan: Plan, held: bool) -> Sample:
     """Return the sample for these activities, which are in the order in which they began.
 
-    A series gives the mean time from the end of one timed call to the end of the next.
+    A series gives the mean of its timed calls. A stream leaves gaps between those, which a CUDA
+    graph all but closes, so they do not count.
     """
-    if not plan.lead_in:
-        return Sample(span_us(activities), len(activities), held, idle_us(activities))
-    launches = max(1, round(len(activities) / plan.calls))
-    lead_in = activities[: max(1, len(activities) * plan.lead_in // plan.calls)]
-    duration_us = (span_us(activities) - span_us(lead_in)) / plan.timed
-    if duration_us <= 0:  # Its launches do not divide among the calls.
-        duration_us = span_us(activities) / plan.calls
-    return Sample(duration_us, launches, held, idle_us(activities[-launches:]))
+    launches, left_over = divmod(len(activities), plan.calls)
+    if left_over:  # The calls cannot be told apart, so all of them count, with their gaps.
+        return Sample(span_us(activities) / plan.calls, max(1, launches), held)
+    starts = range(plan.lead_in * launches, len(activities), launches)
+    calls = [activities[start : start + launches] for start in starts]
+    spans_us, gaps_us = (statistics.fmean(map(of, calls)) for of in (span_us, idle_us))
+    return Sample(spans_us, launches, held, gaps_us)
 
 
 def _repeat(call: Action, count: int) -> None:

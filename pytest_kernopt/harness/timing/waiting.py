@@ -12,7 +12,7 @@ from types import FrameType
 from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels, current_stream
 from pytest_kernopt.core.introspection import OUR_FOLDER
 from pytest_kernopt.core.text import one_line
-from pytest_kernopt.harness.timing.measure import Action
+from pytest_kernopt.harness.timing.measure import Action, Workload
 
 # A slower call is not made once more, only for a note.
 _QUICK_US = 100_000
@@ -20,15 +20,16 @@ _LEAST_HOLD_US = 20_000
 _MAX_SOURCE = 80
 
 
-def where_it_waits(helpers: HelperKernels, call: Action, host_us: float) -> str | None:
+def where_it_waits(helpers: HelperKernels, work: Workload, host_us: float) -> str | None:
     """Make a call while its stream is held, and return the line at which it stands still."""
     if host_us > _QUICK_US:
         return None
+    work.prepare()
     # By then a call that is only slow to launch has returned.
     after_us = _LEAST_HOLD_US + 2 * host_us
     with helpers.holding():
         helpers.hold(current_stream(), after_us + _LEAST_HOLD_US)
-        return line_reached(call, after_us / 1e6)
+        return line_reached(work.call, after_us / 1e6)
 
 
 def line_reached(call: Action, after_s: float) -> str | None:

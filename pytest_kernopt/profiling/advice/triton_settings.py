@@ -201,7 +201,8 @@ class _Block:
             _power_of_two(wanted_bytes / own_bytes),
             _power_of_two(_GOOD_VALUES * self.block.element_bytes / own_bytes),
         )
-        has = f"so a thread loads {own_bytes:g} bytes at a time"
+        # Where a block has fewer values than threads, several threads load the same one.
+        has = f"so a thread loads {max(own_bytes, self.block.element_bytes):g} bytes at a time"
         # With a reduction and no loop, the block is most likely a whole row, which cannot grow.
         is_whole_row = "reduction" in constructs and not {"loop", "atomic"} & {*constructs}
         if is_whole_row and warps > 1:
