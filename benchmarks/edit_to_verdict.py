@@ -64,8 +64,8 @@ WARM = "--kernopt-warm"
 STAGES = {
     "starting pytest": rb"",
     "collecting, and waiting for the worker": rb"collecting",
-    "the test shapes": rb"::test_check",
-    "the benchmark shapes": rb"::test_benchmark",
+    "the test shapes": rb"::test_(check|correct)",
+    "the benchmark shapes": rb"::test_(benchmark|speed)",
     "ncu": rb"\nncu: ",
     "timing in turns, and the record": rb"timing it in turns",
     "the summary, and exiting": rb"--- benchmark",

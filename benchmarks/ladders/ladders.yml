@@ -42,8 +42,8 @@ scan:
   steps:
     - [coalescing, along_rows.py ROWS=4]
     - [block_size, along_rows.py ROWS=4 BLOCK=1024]
-    - [num_stages, along_rows.py ROWS=4 BLOCK=1024 STAGES=3]
-  others: [along_rows.py BLOCK=4096]
+    - [autotune, along_rows.py BLOCK=4096]
+  others: [along_rows.py ROWS=4 BLOCK=1024 STAGES=3]
 softmax:
   start: three_kernels.py WARPS=2
   steps:

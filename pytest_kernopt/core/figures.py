@@ -47,7 +47,8 @@ def figures_of(case: CaseRecord) -> list[Figures]:
         own = _figures(baseline.name, baseline.own_us, case.work, baseline.placements)
         own = own.replace(speedup=own.median_us / statistics.median(baseline.candidate_us))
         if len(baseline.own_us) >= stats.MIN_PAIRS:
-            own = _with_speedup(own, stats.of_pairs(baseline.own_us, baseline.candidate_us))
+            times_us = baseline.own_us, baseline.candidate_us
+            own = _with_speedup(own, stats.of_placed_pairs(*times_us, baseline.placements))
         found.append(own.replace(is_wrong=bool(baseline.why_wrong)))
     if found[-1].name != REFERENCE and (reference := reference_figures(case)):
         found.append(reference)

@@ -157,6 +157,8 @@ class Sampling:
     repeat: int | None = None
     min_samples: int = 5
     max_time_s: float = 1.0
+    # A screening needs only rough times, for which one placement of the tensors is enough.
+    is_rough: bool = False
 
 
 @dataclass(frozen=True)

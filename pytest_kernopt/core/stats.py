@@ -120,6 +120,16 @@ def of_pairs(before: Sequence[float], after: Sequence[float]) -> Speedup:
     return Speedup.around(math.exp(statistics.fmean(kept)), student_t(len(kept) - 1) * error)
 
 
+def of_placed_pairs(before: Sequence[float], after: Sequence[float], placements: int) -> Speedup:
+    """Return `of_pairs`, with an interval that also covers how the ratio moves with placement."""
+    speedup = of_pairs(before, after)
+    if placements == 1:
+        return speedup
+    ratios = [old / new for old, new in zip(before, after, strict=True)]
+    low, high = median_interval(ratios, placements)
+    return Speedup(speedup.value, min(low, speedup.low), max(high, speedup.high))
+
+
 def of_means(before: Sequence[float], after: Sequence[float]) -> Speedup:
     """Return the ratio of the paired samples' means, in which slow calls count in full."""
     old_mean, new_mean, count = statistics.fmean(before), statistics.fmean(after), len(before)

@@ -75,7 +75,8 @@ class TimedCalls:
             return time.perf_counter() - min(self.spent_s, sampling.max_time_s)
 
         def planned() -> Workload:
-            self._placements.use(self._placements.plan_of(timer))
+            plan = self._placements.plan_of(timer)
+            self._placements.use(plan._replace(placements=1) if sampling.is_rough else plan)
             return self.workload
 
         timing = measure(timer, self.workload, sampling, clock, planned)

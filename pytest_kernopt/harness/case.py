@@ -68,8 +68,7 @@ class Conditions:
     wants_profile: bool
     variations: VariationPlan
     mode: Mode
-    # A screening has no use for baselines and throughput. `compiles` adds torch.compile's.
-    compares: bool = True
+    # This adds torch.compile of the reference as a baseline.
     compiles: bool = False
 
     def checks_on(self, switches: CheckSwitches) -> tuple[list[Check], dict[str, str]]:
@@ -333,7 +332,7 @@ class Case:
         conditions = self._conditions
         with self._runtime.access.timing():
             median_us, traffic = self._time_both_sides(checker, mode)
-        if conditions.compares:
+        if not conditions.sampling.is_rough:  # A screening has no use for these.
             self._note_in(mode, work=work_of(checker, mode, traffic, median_us))
             found = compare_with_baselines(checker, mode, conditions.sampling, conditions.compiles)
             self._note_in(mode, baselines=found)
@@ -354,6 +353,8 @@ class Case:
         if problem.spec.reference is not None and not self._record_in(mode).why_no_speedup:
             # No verdict rests on its time, so a slow or noisy reference gets less of the session.
             brief = dataclasses.replace(sampling, min_samples=1, max_time_s=sampling.max_time_s / 4)
+            if sampling.is_rough:  # It is timed only as a test may read the speedup.
+                brief = dataclasses.replace(brief, warmup=0, repeat=1)
             try:
                 note(reference_timing=time_reference(checker, mode, timer, brief))
             except errors.NoLaunch:

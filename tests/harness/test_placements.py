@@ -9,7 +9,7 @@ import torch
 
 from pytest_kernopt.backends.torch.trace import Activity
 from pytest_kernopt.core.settings import Sampling
-from pytest_kernopt.core.stats import median_interval, placement_of, relative_error
+from pytest_kernopt.core.stats import median_interval, of_placed_pairs, placement_of, relative_error
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.spec import Inputs
 from pytest_kernopt.harness.timing.measure import Plan, Sample, Workload, measure
@@ -47,6 +47,13 @@ def test_the_interval_covers_what_placements_add():
         low, high = median_interval(samples)
         covered_by_one += low <= 8 <= high
     assert covered >= 0.95 * 400 > 0.7 * 400 > covered_by_one
+
+
+def test_a_speedups_interval_covers_each_placements_ratio():
+    theirs = [10 + placement_of(n, 8) / 10 for n in range(400)]
+    assert of_placed_pairs(theirs, [10] * 400, 1).error < 0.005
+    speedup = of_placed_pairs(theirs, [10] * 400, 8)
+    assert (speedup.low, speedup.high) == pytest.approx((1, 1.07))
 
 
 def test_a_slow_first_call_on_each_placement_does_not_widen_the_interval():

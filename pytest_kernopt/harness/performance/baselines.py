@@ -37,6 +37,8 @@ _MOST, _MAX_NAME, _MAX_REASON = 16, 60, 300
 _NAMING = f"one line of up to {_MAX_NAME} characters, other than {CANDIDATE} and {REFERENCE}"
 # A noisy pair of calls gets this many times the usual limit, and at least this long.
 _PATIENCE, _LEAST_PATIENCE_S = 4, 1.0
+# No verdict rests on these speedups, and they are shown to two decimals.
+_TARGET_ERROR = 0.015
 # A slower reference is not called again only to be timed in turns.
 _QUICK_S = 0.1
 
@@ -195,4 +197,5 @@ class _Pairing:
                 most_s=most_s,
                 plan=placements.plan,
                 move_to=placements.move_to,
+                target_error=_TARGET_ERROR,
             )

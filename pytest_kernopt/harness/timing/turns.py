@@ -29,6 +29,7 @@ def interleave(
     most_s: float = math.inf,
     plan: Plan = ONE_CALL,
     move_to: Callable[[int], None] = lambda pair: None,
+    target_error: float = _PAIRED_TARGET_ERROR,
 ) -> Times:
     """Time two calls in turns, so that whatever the machine does meanwhile falls on both.
 
@@ -65,7 +66,7 @@ def interleave(
             pairs = min(_MAX_PAIRS_A_BATCH, 2 * pairs)
         return times
 
-    return pairs_until_precise(take, max_time_s, clock, most_s)
+    return pairs_until_precise(take, max_time_s, clock, most_s, target_error)
 
 
 def pairs_until_precise(
@@ -73,6 +74,7 @@ def pairs_until_precise(
     max_time_s: float,
     clock: Clock = time.perf_counter,
     most_s: float = math.inf,
+    target_error: float = _PAIRED_TARGET_ERROR,
 ) -> Times:
     """Warm up, then `take` pairs of times until their ratio is precise or a limit is reached.
 
@@ -92,5 +94,5 @@ def pairs_until_precise(
         if (count := len(times[0])) >= stats.MIN_PAIRS:
             error, has_enough = stats.of_pairs(*times).error, count >= _PAIRS_TO_TRUST
             is_late = clock() - began >= max_time_s and (has_enough or error < _USEFUL_ERROR)
-            if (has_enough and error < _PAIRED_TARGET_ERROR) or is_late or count >= _MAX_PAIRS:
+            if (has_enough and error < target_error) or is_late or count >= _MAX_PAIRS:
                 return times

@@ -106,7 +106,6 @@ class Execution:
             wants_profile=markers.wants_profile(item),
             variations=self.plan_variations(item),
             mode=settings.mode,
-            compares=settings.sampling is None,
             compiles=settings.compile,
         )
         cuda_on_cpu = self._without_gpu.cuda_on_cpu

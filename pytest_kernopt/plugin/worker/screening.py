@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 SELECTING_OPTIONS = ("keyword", "markexpr", "deselect", "pyargs")
 # These cost little, and without them a right result could look wrong, or a wrong one right.
 _BRIEF_CHECKS = ("flags", "outputs", "poison", "tolerance")
-_BRIEF_SAMPLING = Sampling(min_samples=3, max_time_s=0.05)
+_BRIEF_SAMPLING = Sampling(min_samples=3, max_time_s=0.05, is_rough=True)
 
 
 class ScreeningRequests:

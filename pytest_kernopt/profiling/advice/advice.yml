@@ -120,7 +120,6 @@ triton:
     fusion: fuse the kernels, with the torch calls round them, or batch the work
   dram_bound:
     block_size if !known_settings: keep more bytes in flight, with 32 to 64 bytes of the block a thread
-    num_stages if load_in_loop !product !async_copy: pipeline the loop with tl.range(..., num_stages=3)
     grouped_order if product: group the tiles, so that L2 serves their operands
     autotune: search the block and num_warps
   compute_bound/at_limit:
