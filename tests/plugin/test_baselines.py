@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_kernopt.cli.main import main
+from pytest_kernopt.core.files import read_record
+from pytest_kernopt.runs.github import Digest, render_summary
 
 pytestmark = pytest.mark.no_worker
 
@@ -74,7 +76,7 @@ CASES = """
 def test_baselines_are_checked_timed_and_written(project):
     project.write("test_cases.py", CASES)
     files = ("--kernopt-csv=out/t.csv", "--kernopt-plot=out/t.svg", "--benchmark-json=rows.json")
-    result = project.run(*QUICK, *files)
+    result = project.run(*QUICK, *files, "--kernopt-digest=digest.json")
     result.assert_outcomes(passed=5)
     result.stdout.fnmatch_lines(
         [
@@ -93,6 +95,8 @@ def test_baselines_are_checked_timed_and_written(project):
     assert 1 < float(own["slower"]["speedup_low"]) <= float(own["slower"]["speedup"]) < 3.5
     drawn = "".join(ElementTree.parse(project.path / "out/t.svg").getroot().itertext())
     assert all(word in drawn for word in ("=faster", "wrong (wrong)", "TFLOP/s", "test_product"))
+    summary = render_summary(0, read_record(project.path / "digest.json", Digest), "")
+    assert ("🟧 `slower`" in summary, summary.count("```mermaid")) == (True, 1)
     assert main(["report", "rows.json"]) == 0
     page = (project.path / "rows.html").read_text()
     assert ("against the strongest baseline, =faster" in page, page.count("<img")) == (True, 1)

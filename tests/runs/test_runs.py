@@ -181,6 +181,12 @@ def test_the_proposal_has_the_evidence_and_keeps_the_users_plan(tmp_path, profil
         assert f"\n## {heading}\n" in text
 
 
+def test_a_session_with_ncu_is_not_told_to_add_it(tmp_path):
+    first, slower = (announce(add(tmp_path, us), str, had_ncu=True) for us in (100, 150))
+    assert "bottleneck: not profiled; --ncu gave no profile" in first
+    assert "bottleneck of iteration 0: not profiled; run that version with --ncu" in slower
+
+
 def test_which_run_goes_on(tmp_path):
     def place(time_us, **more):
         recorded = add(tmp_path, time_us, **more)

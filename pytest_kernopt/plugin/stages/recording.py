@@ -184,7 +184,8 @@ class Recording:
             preflight.write(recorded.run.folder)
         if self._settings.report_file is not None:
             write_record(self._settings.report_file, self._session_report(recorded))
-        lines = announce(recorded, functools.partial(display_path, self.config), bool(profile))
+        show = functools.partial(display_path, self.config)
+        lines = announce(recorded, show, bool(profile), had_ncu=self._settings.ncu)
         return recorded.run.folder / recorded.iteration.folder, lines
 
     def _tests(self) -> list[FinishedTest]:

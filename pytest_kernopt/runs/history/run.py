@@ -344,11 +344,15 @@ def _evidence(run: StoredRun, iteration: Iteration) -> Evidence:
 
 
 def announce(
-    recorded: Recorded, show: Callable[[Path], str], has_diagnosis: bool = False
+    recorded: Recorded,
+    show: Callable[[Path], str],
+    has_diagnosis: bool = False,
+    had_ncu: bool = False,
 ) -> list[str]:
     """Return the lines that end a session: verdict, speedup, bottleneck, and what to try next.
 
     `show` formats a path for the user. If the summary `has_diagnosis`, that is not said again.
+    A session that `had_ncu` is not told to add it.
     """
     run, iteration = recorded.run, recorded.iteration
     lines = list(recorded.warnings)
@@ -370,14 +374,16 @@ def announce(
     lines += (
         wording.verdict_lines(iteration)
         + wording.best_lines(run)
-        + _advice(recorded, show, has_diagnosis)
+        + _advice(recorded, show, has_diagnosis, had_ncu)
     )
     if (limit := run.manifest.max_iterations) is not None and len(run.iterations) >= limit:
         return [*lines, f"the run is complete: {show(run.folder / layout.FINAL_SUMMARY)}"]
     return [*lines, f"plan the next version in {show(run.next_proposal)}"]
 
 
-def _advice(recorded: Recorded, show: Callable[[Path], str], has_diagnosis: bool) -> list[str]:
+def _advice(
+    recorded: Recorded, show: Callable[[Path], str], has_diagnosis: bool, had_ncu: bool
+) -> list[str]:
     run, iteration, leader = recorded.run, recorded.iteration, recorded.run.leader
     steps = []
     if iteration.strategy.outcome == "rejected":
@@ -393,6 +399,8 @@ def _advice(recorded: Recorded, show: Callable[[Path], str], has_diagnosis: bool
     whose = "" if leader == iteration else f" of iteration {leader.iteration}"
     if (bottleneck := wording.bottleneck(evaluation.profile)) is None:
         remedy = "add --ncu" if evaluation.device.kind == "cuda" else "that takes a GPU and --ncu"
+        if had_ncu:
+            remedy = "run that version with --ncu" if whose else "--ncu gave no profile"
         return [*lines, f"bottleneck{whose}: not profiled; {remedy}"]
     changes = wording.open_changes(evaluation.profile, recorded.blocked)
     if has_diagnosis and leader == iteration:
