@@ -6,6 +6,8 @@ import shlex
 import shutil
 from pathlib import Path
 
+# pytester forgets what a test imports, and matplotlib does not bear a second import.
+import matplotlib.figure  # noqa: F401
 import pytest
 
 from pytest_kernopt.cli.main import main
