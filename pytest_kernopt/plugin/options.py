@@ -266,4 +266,5 @@ def value_of(config: pytest.Config, name: str) -> Any:
             raise ValueError(f"{text!r} is not one of {', '.join(option.choices)}")
         return option.convert(text) if text else None
     except (argparse.ArgumentTypeError, pytest.UsageError, ValueError) as error:
-        raise pytest.UsageError(f"kernopt: {key} in {config.inipath}: {error}") from None
+        place = config.inipath or "an override"
+        raise pytest.UsageError(f"kernopt: {key} in {place}: {error}") from None

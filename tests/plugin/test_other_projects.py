@@ -97,3 +97,8 @@ def test_a_bad_ini_value_is_blamed_on_its_key(project, line, more):
     key, said = line.split()[0], project.run("--kernel=double.py", *more).stderr
     said.fnmatch_lines([f"*{key} is set in *pytest.ini*"])
     assert "--" + key.removeprefix("kernopt_").replace("_", "-") not in said.str()
+
+
+def test_a_bad_override_is_blamed_on_no_file(project):
+    said = project.doubling().run("--kernel=double.py", "-okernopt_cache=hot").stderr
+    said.fnmatch_lines(["*kernopt_cache in an override: 'hot' is not one of cold, warm, steady"])
