@@ -47,7 +47,8 @@ def median_interval(samples: Sequence[float], placements: int = 1) -> tuple[floa
         for number, sample in enumerate(samples):
             groups.setdefault(placement_of(number, placements), []).append(sample)
         whole = (group for group in groups.values() if len(group) >= SAMPLES_A_PLACEMENT)
-        ends += median_interval(list(map(statistics.median, whole)) or ends)
+        if medians := list(map(statistics.median, whole)):
+            ends += median_interval(medians)
     return min(ends), max(ends)
 
 

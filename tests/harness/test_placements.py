@@ -142,3 +142,9 @@ def test_the_line_at_which_a_call_stands():
     line = waits.__code__.co_firstlineno + 2
     assert line_reached(waits, 0.05) == f"test_placements.py:{line}: time.sleep(0.3)"
     assert line_reached(lambda: None, 5) is None
+
+
+def test_a_librarys_line_is_told_but_not_pythons(tmp_path):
+    source = "import threading\ndef waits():\n    threading.Event().wait(0.3)\n"
+    exec(compile(source, str(tmp_path / "site-packages/library.py"), "exec"), names := {})
+    assert line_reached(names["waits"], 0.05) == "library.py:3"

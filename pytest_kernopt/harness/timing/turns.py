@@ -1,6 +1,5 @@
 """The sampling loop for two calls in turns, and the rule that stops it."""
 
-import itertools
 import math
 import random
 import time
@@ -39,29 +38,28 @@ def interleave(
     """
     # It is not seeded, as a fixed order could fall in step with the same disturbance every time.
     order = order or random.Random()
-    sides: list[int] = []
     call: Action
-    pairs, numbers = 1, itertools.cycle([0])
-
-    def prepare_next() -> None:
-        nonlocal call
-        opens_pair = len(sides) % 2 == 0
-        sides.append(order.getrandbits(1) if opens_pair else 1 - sides[-1])
-        if opens_pair:
-            move_to(next(numbers))
-        call = prepare(sides[-1])
+    pairs = 1
 
     def take(first: int) -> Times:
         """Take a batch. Batches grow while they are quick, since each trace has a fixed cost."""
-        nonlocal pairs, numbers
-        started, numbers = clock(), itertools.cycle(range(first, first + pairs))
+        nonlocal pairs
+        started, sides = clock(), list[int]()
+
+        def prepare_next() -> None:
+            nonlocal call
+            pair, is_second = divmod(len(sides), 2)
+            if not is_second:
+                move_to(first + pair % pairs)
+            sides.append(1 - sides[-1] if is_second else order.getrandbits(1))
+            call = prepare(sides[-1])
+
         work = Workload(lambda: call(), prepare_next, plan=plan)
         samples = timer.sample(work, 2 * pairs, host_us)
         times: Times = [], []
         # Only the last sides count, since a timer takes a trace with holes again.
         for side, sample in zip(sides[-2 * pairs :], samples, strict=True):
             times[side].append(sample.duration_us)
-        sides.clear()
         if clock() - started < _QUICK_S:
             pairs = min(_MAX_PAIRS_A_BATCH, 2 * pairs)
         return times

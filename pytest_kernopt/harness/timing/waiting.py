@@ -1,16 +1,16 @@
 """Finds the line at which a call waits for the GPU."""
 
+import functools
 import importlib.util
 import linecache
 import os
 import sys
-import sysconfig
 import threading
 import traceback
 from types import FrameType
 
 from pytest_kernopt.backends.nvidia.helper_kernels import HelperKernels, current_stream
-from pytest_kernopt.core.introspection import OUR_FOLDER
+from pytest_kernopt.core.introspection import OUR_FOLDER, is_users
 from pytest_kernopt.core.text import one_line
 from pytest_kernopt.harness.timing.measure import Action, Workload
 
@@ -65,12 +65,17 @@ def _is_autograds(frame: FrameType) -> bool:
 
 
 def _is_telling(frame: FrameType) -> bool:
-    """Return whether a frame is a kernel author's. In torch's own, every wait looks the same."""
+    """Return whether a frame is a kernel author's, in the user's file or in a library."""
     file = frame.f_code.co_filename
+    return (is_users(file) or "-packages/" in file) and not file.startswith(_untelling_folders())
+
+
+@functools.cache
+def _untelling_folders() -> tuple[str, ...]:
+    """Return our folder, torch's and Triton's, in which every wait looks the same."""
     specs = filter(None, map(importlib.util.find_spec, ("torch", "triton")))
     folders = (OUR_FOLDER, *(os.path.dirname(str(spec.origin)) for spec in specs))
-    is_pythons = file.startswith(sysconfig.get_path("stdlib")) and "-packages/" not in file
-    return not is_pythons and not file.startswith(tuple(f"{folder}/" for folder in folders))
+    return tuple(f"{folder}/" for folder in folders)
 
 
 def _describe(frame: FrameType) -> str:
