@@ -102,12 +102,12 @@ def test_what_made_a_call_wait_and_what_flatters_one(project):
             case = kernopt.case(Scaled.apply, torch.clone, inputs=lambda: inputs().requires_grad_())
             case.benchmark(mode="backward")
 
+        def test_copy(kernopt): kernopt.case(torch.neg, torch.neg, inputs=inputs).benchmark()
+
         def test_too_slow_to_call_again(kernopt):
             case = kernopt.case(lambda x: time.sleep(0.11) or -x, inputs=inputs)
             case.check(off="all")
             assert case.benchmark().host_us > 100_000
-
-        def test_copy(kernopt): kernopt.case(torch.neg, torch.neg, inputs=inputs).benchmark()
         """,
     )
     result = project.run("--benchmark-max-time=0.05")
@@ -117,7 +117,7 @@ def test_what_made_a_call_wait_and_what_flatters_one(project):
             "note: test_forward: its kernels take * of its *",
             "note: test_forward: it first waits * at test_notes.py:*: largest = x.max().item()",
             "note: test_backward (backward): it first waits * assert gradient.isfinite().any()",
-            "note: *test_copy*: writes that are still in L2 *",
+            "note: test_copy and 1 more: writes that are still in L2 *",
         ]
     )
     result.stdout.no_fnmatch_line("TOO FAST*")
