@@ -116,6 +116,22 @@ def test_beside_another_session_one_poisoned_call_has_the_gpu_alone(project):
     project.run().assert_outcomes(passed=1)
 
 
+def test_only_a_worker_with_a_gpu_lets_its_idle_threads_sleep(project, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    project.write(
+        "test_threads.py",
+        """
+        import os, torch
+
+        def test_it(kernopt):
+            assert (os.environ.get("OMP_WAIT_POLICY") == "PASSIVE") == torch.cuda.is_available()
+        """,
+    )
+    project.run().assert_outcomes(passed=1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    project.run().assert_outcomes(passed=1)
+
+
 def test_the_gate_under_xdist_and_the_gpus_state(project):
     shutil.copy(Path(__file__).parents[1] / "data/gpu_kernels.py", project.path)
     project.write("task.yml", "benchmarks: [{size: 1}, {size: 2}, {size: 3}, {size: 4}]")

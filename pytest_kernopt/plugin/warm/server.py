@@ -68,6 +68,7 @@ class _Server:
         from pytest_kernopt.plugin.warm import keeper
         from pytest_kernopt.plugin.worker import preparing
 
+        preparing.keep_threads_from_spinning()
         if not self._purpose.tool:
             preparing.import_libraries()
         gc.freeze()

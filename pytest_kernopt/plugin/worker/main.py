@@ -147,6 +147,7 @@ def main(folder: str) -> None:
     link = Link(Path(folder))
     first = link.receive()
     assert isinstance(first, (protocol.Start, protocol.Prepare))
+    preparing.keep_threads_from_spinning()
     try:
         # This must come before any conftest.py can import Triton.
         device = open_device(first.gpu, lambda: link.stage("waiting"))

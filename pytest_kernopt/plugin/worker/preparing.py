@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_kernopt.backends.nvidia import driver
 from pytest_kernopt.core import servers
 from pytest_kernopt.core.introspection import file_of_module
 
@@ -21,6 +22,16 @@ _LIBRARIES = (
     "pytest_kernopt.problems.models",
     "pytest_kernopt.harness.warm_up",
 )
+
+
+def keep_threads_from_spinning() -> None:
+    """Let OpenMP's idle threads sleep. Call it before torch is imported.
+
+    The checks do small sums on the host. After each, a thread on every core would spin, and starve
+    the other workers. With no GPU this stays as it is, since it would change the times.
+    """
+    if driver.is_installed() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def import_libraries() -> None:
