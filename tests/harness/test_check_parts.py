@@ -43,6 +43,16 @@ def test_a_byte_changed_anywhere_in_a_margin_is_found_and_placed():
         assert re.search(f"{side} of x, .* from {outside:,} to {outside:,} ", damage)
 
 
+def test_only_the_damaged_among_many_blocks_are_named_and_only_once():
+    arena = Arena()
+    for number in range(40):
+        arena.allocate(f"x{number}", number + 1, torch.device("cpu"))
+    for damaged in ([], [0, 15, 16, 39], [17], []):
+        for number in damaged:
+            arena._held[number][-1] = 7
+        assert [int(re.search(r"of x(\d+)", line)[1]) for line in arena.take_damage()] == damaged
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.complex64, torch.float8_e5m2])
 def test_poison_is_nan_or_huge_in_every_float_type(dtype):
     tensor = torch.zeros(4, 6, dtype=dtype)

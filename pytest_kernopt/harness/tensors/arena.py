@@ -7,7 +7,7 @@ import sys
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -30,6 +30,8 @@ _MARGIN_BYTES = 64 << 10
 # Each is a NaN in every float type. They differ, or a copy from margin to margin would not show.
 _CANARIES = range(0xFFF1 - 0x10000, 0xFFFF - 0x10000)
 _BLOCKS_REMEMBERED = 256
+# Each look at margins waits for the GPU, which is slow where other processes use it too.
+_BLOCKS_A_LOOK = 16
 
 _UNINITIALISED = {
     "empty",
@@ -125,11 +127,13 @@ class Arena:
         live = [(block, memory) for block in self._blocks if (memory := block.memory()) is not None]
         self._blocks.clear()
         damage = []
-        for block, memory in live:
-            if found := _damage(block, bytes_of(memory)):
-                damage.append(found)
-            else:
-                self._blocks.append(block)
+        for group in _groups(live):
+            is_intact = _is_intact(group)
+            for block, whole in group:
+                if not is_intact and (found := _damage(block, whole)):
+                    damage.append(found)
+                else:
+                    self._blocks.append(block)
         return damage
 
     def release(self) -> None:
@@ -145,6 +149,24 @@ class Arena:
         except SetupError as error:
             self.why_no_guards = str(error).partition(" (error")[0]
             return None
+
+
+def _groups(
+    live: Iterable[tuple[Block, torch.UntypedStorage]],
+) -> Iterator[list[tuple[Block, torch.Tensor]]]:
+    """Yield runs of blocks that lie on one device, each block with its storage as bytes."""
+    for _, run in itertools.groupby(live, key=lambda pair: pair[1].device):
+        while group := list(itertools.islice(run, _BLOCKS_A_LOOK)):
+            yield [(block, bytes_of(storage)) for block, storage in group]
+
+
+def _is_intact(group: Iterable[tuple[Block, torch.Tensor]]) -> bool:
+    margins: list[torch.Tensor] = []
+    canaries: list[torch.Tensor] = []
+    for block, whole in group:
+        margins += block.margins(whole)
+        canaries += block.canaries(*margins[-2:])
+    return torch.equal(torch.cat(margins), torch.cat(canaries))
 
 
 def _damage(block: Block, memory: torch.Tensor) -> str | None:
