@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from pytest_kernopt.backends.torch.memory import is_plain
 from pytest_kernopt.harness.spec import Inputs
 from pytest_kernopt.harness.tensors.bits import bytes_of, placed_on, same_bits, writable
-from pytest_kernopt.harness.tensors.cloning import clone, named_tensors, tensors_in
+from pytest_kernopt.harness.tensors.cloning import all_parts, clone, named_tensors, tensors_in
 from pytest_kernopt.harness.tensors.compare import identical
 
 Allocate = Callable[[str, int, torch.device], torch.UntypedStorage]
@@ -76,6 +78,19 @@ class Arguments:
             for name, before in original.mutable.items()
             if not identical({name: self.mutable[name]}, {name: before})
         ]
+
+    def is_rearranged(self, original: Arguments) -> bool:
+        """Return whether a call has changed what holds the tensors, such as a list or a counter."""
+        copies = {id(tensor): self.tensors.get(name) for name, tensor in original.tensors.items()}
+
+        def is_alike(own: Any, theirs: Any) -> bool:
+            if isinstance(theirs, torch.Tensor):
+                return own is copies.get(id(theirs))
+            is_plain_value = isinstance(theirs, (numbers.Number, str, enum.Enum))
+            return type(own) is type(theirs) and (not is_plain_value or bool(own == theirs))
+
+        now, before = all_parts(self.by_name), all_parts(original.by_name)
+        return len(now) != len(before) or not all(map(is_alike, now, before))
 
 
 class StaticInputs:

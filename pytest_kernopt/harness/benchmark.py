@@ -51,6 +51,7 @@ class TimedCalls:
         gathers_gradients = any(tensor.requires_grad for tensor in first.arguments.tensors.values())
         # A graph serves one backward pass, so that too is bound anew for each call.
         self._changes_inputs = changes_inputs or gathers_gradients or isinstance(function, Staged)
+        self._has_seen_a_call = False
         self._input_sets = [first]
         self._current = first
         # In a fixed order, torch could hand out an output that still holds the right result.
@@ -63,7 +64,7 @@ class TimedCalls:
 
     @property
     def workload(self) -> Workload:
-        prepare_again = None if self._changes_inputs else self.seed
+        prepare_again = None if self._changes_inputs else self._prepare_again
         plan, move_to = self._placements.plan, self._placements.move_to
         return Workload(lambda: self._call(), self._prepare, prepare_again, plan, move_to)
 
@@ -98,8 +99,17 @@ class TimedCalls:
             self.verify(self._current, as_result(results.pop()), arguments)
         results.clear()
 
+    def _prepare_again(self) -> None:
+        if self._changes_inputs:
+            self._prepare()
+        else:
+            self.seed()
+
     def _prepare(self) -> None:
         began, placements = time.perf_counter(), self._placements
+        if placements.results and not self._has_seen_a_call:
+            self._has_seen_a_call = True
+            self._changes_inputs |= placements.arguments[-1].is_rearranged(self._current.arguments)
         self.finish()
         others = [inputs for inputs in self._input_sets if inputs is not self._current]
         if self.queue or others:

@@ -157,6 +157,7 @@ class PairedVersion:
                 call()
                 self.host_us = 1e6 * (time.perf_counter() - began)
             synchronize(runtime.device)
+            self._placements.review(self._arguments)
 
     def planned(self, plan: Plan | None = None) -> Plan:
         """Follow this plan from now on, or else the timer's, and return it. It must be warmed up.

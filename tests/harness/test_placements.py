@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from pytest_kernopt.backends.torch.trace import Activity
 from pytest_kernopt.core.settings import Sampling
 from pytest_kernopt.core.stats import median_interval, of_placed_pairs, placement_of, relative_error
 from pytest_kernopt.harness.arguments import Arguments
+from pytest_kernopt.harness.benchmark import TimedCalls
+from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.spec import Inputs
 from pytest_kernopt.harness.timing.measure import Plan, Sample, Workload, measure
 from pytest_kernopt.harness.timing.placements import Placements, plan_for
-from pytest_kernopt.harness.timing.timers import sample_of
+from pytest_kernopt.harness.timing.timers import WallTimer, sample_of
 from pytest_kernopt.harness.timing.turns import interleave
 from pytest_kernopt.harness.timing.waiting import line_reached
 
@@ -120,6 +123,39 @@ def test_each_call_of_a_series_has_fresh_inputs_and_the_same_random_numbers():
         assert len({result.data_ptr() for result in placements.results}) == 5
         assert all(torch.equal(result, placements.results[0]) for result in placements.results)
         assert 1 < placements.results[0][0] < 2
+
+
+CHANGES = {
+    "nothing": lambda data, state: None,
+    "a value": lambda data, state: data[0].add_(1),
+    "a shape": lambda data, state: data[0].unsqueeze_(0),
+    "an item less": lambda data, state: data.pop(),
+    "another item": lambda data, state: data.__setitem__(0, data[0] + 1),
+    "the order": lambda data, state: data.reverse(),
+    "a counter": lambda data, state: setattr(state, "step", state.step + 1),
+    "a new attribute": lambda data, state: setattr(state, "cached", None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_timed_call_sees_what_an_earlier_one_did_to_its_arguments(change):
+    data, seen = [torch.ones(2), torch.zeros(2)], []
+    source = Arguments(Inputs((data, SimpleNamespace(step=0, limit=1))), ("data", "state"))
+
+    def call(data, state):
+        seen.append((repr((data, state)), data))
+        CHANGES[change](data, state)
+
+    placements = Placements(source)
+    for _ in range(4):
+        placements.load(source)
+        placements.bind(call, lambda: None)()
+        placements.review(source)
+    # Only the quick load hands out the same list again.
+    assert (seen[-1][1] is seen[-2][1]) == (change == "nothing")
+    calls = TimedCalls(call, InputSet(source, 0), change in ("a value", "a shape"))
+    calls.measure(WallTimer(), Sampling(warmup=1, repeat=3))
+    assert {text for text, _ in seen} == {repr(source.inputs.args)}
 
 
 def test_a_series_leaves_out_its_lead_in_and_the_gaps_between_calls():

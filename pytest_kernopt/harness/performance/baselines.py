@@ -185,6 +185,7 @@ class _Pairing:
                 call()
                 host_us = max(host_us, 1e6 * (time.perf_counter() - began))
                 synchronize(runtime.device)
+                placements.review(checker.first.arguments)
             turn.close()
             placements.use(placements.plan_of(runtime.timer))
             held.enter_context(runtime.access.timing())

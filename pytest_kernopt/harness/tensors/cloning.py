@@ -56,6 +56,17 @@ def named_tensors(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return found
 
 
+def all_parts(value: Any) -> list[Any]:
+    """Return a value and all that it holds, down to tensors, in an order that a copy shares."""
+    found, pending, seen = [], [value], set()
+    while pending:
+        found.append(part := pending.pop())
+        if id(part) not in seen and not isinstance(part, (torch.Tensor, *_CODE)):
+            seen.add(id(part))
+            pending += _parts(part).values()
+    return found
+
+
 def _copy_leaves(value: Any, copies: dict[int, Any], seen: set[int]) -> None:
     """Settle the parts that deepcopy would refuse, so that what holds them is still copied."""
     if id(value) in seen:

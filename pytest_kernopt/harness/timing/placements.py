@@ -64,6 +64,8 @@ class Placements:
         self._like = like
         self._placements = [_Placement(like)]
         self._first = 0
+        # It is None until a call has been reviewed.
+        self._are_only_read: bool | None = None
 
     def fits(self, arguments: Arguments) -> bool:
         return self._placements[0].static.fits(arguments)
@@ -99,6 +101,13 @@ class Placements:
         places = range(self._first, self._first + self.plan.calls)
         self.arguments = [self._loaded(place, source, is_intact) for place in places]
 
+    def review(self, source: Arguments) -> None:
+        """See whether the last call changed its copy of these. While none has, `load` is quick."""
+        gathers_gradients = any(tensor.requires_grad for tensor in source.tensors.values())
+        last = self.arguments[-1]
+        is_changed = gathers_gradients or last.is_rearranged(source) or last.changed_from(source)
+        self._are_only_read = not is_changed and self._are_only_read is not False
+
     def bind(self, function: Callable[..., Any], seed: Action) -> Action:
         """Return a function that makes the sample's next call, and keeps its result."""
         if self.plan.reads_ahead:
@@ -112,9 +121,9 @@ class Placements:
 
     def _loaded(self, place: int, source: Arguments, is_intact: bool) -> Arguments:
         placement = self._placements[place]
-        if not is_intact:
+        if not is_intact and not self._are_only_read:
             placement.arguments = placement.static.load(source)
-        elif placement.source is not source:
+        elif not is_intact or placement.source is not source:
             if source not in placement.reloaders:
                 placement.reloaders[source] = placement.static.reloader(source)
             placement.arguments = placement.reloaders[source]()
