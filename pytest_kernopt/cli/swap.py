@@ -1,6 +1,7 @@
 """Run a program with a candidate in a function's place, and report its error and its gain."""
 
 import argparse
+import contextlib
 import json
 import math
 import statistics
@@ -10,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytest_kernopt.backends.lock import lock_of
+from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.capture import launch, ranking
 from pytest_kernopt.capture import plan as plans
 from pytest_kernopt.capture.plan import TARGET_RANGE, CallError, Plan, Profile, Target
@@ -52,9 +55,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     target, candidate = _read(options)
+    lock = lock_of(next(iter(visible_uuids()), None))
+    lock.waiting = _announcing_wait
     _progress("comparing the two on the program's calls")
     with launch.planned("compare", target=target, candidate=candidate) as plan:
-        _run_once(options.program, plan)
+        with lock.shared(), lock.covering_children():
+            _run_once(options.program, plan)
         if not (errors := launch.gathered(plan, plans.ERRORS, CallError)):
             raise launch.why_nothing(plan, options.program, launch.never_called(plan))
     worst = {error.name: error for error in sorted(errors, key=lambda error: error.relative)}
@@ -69,8 +75,9 @@ def run(options: argparse.Namespace) -> int:
     for number in range(0 if is_wrong else options.runs):
         _progress(f"timing both, run {number + 1} of {options.runs}")
         # Each side goes first in turn, so that a drift falls on both.
-        for side in list(profiles)[:: -1 if number % 2 else 1]:
-            profiles[side].append(_profile(options.program, target, side))
+        with lock.alone(), lock.covering_children():
+            for side in list(profiles)[:: -1 if number % 2 else 1]:
+                profiles[side].append(_profile(options.program, target, side))
     gains = _gains(profiles[None], profiles[candidate]) if profiles[None] else {}
     if options.json:
         print(json.dumps(_as_plain(shown, compared, is_wrong, gains), indent=1))
@@ -93,6 +100,12 @@ def _read(options: argparse.Namespace) -> tuple[Target, str]:
 
 def _progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _announcing_wait() -> Iterator[None]:
+    _progress("waiting for another session that is using the device")
+    yield
 
 
 def _run_once(program: Sequence[str], plan: Plan) -> None:

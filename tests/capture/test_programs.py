@@ -55,6 +55,12 @@ FAST_NORM = """
         def forward(self, x):
             return torch.nn.functional.rms_norm(x, [16], {weight}, 0)
 """
+NOTES_THE_LOCK = """
+    import os, re
+    held = re.findall(rf"(READ|WRITE) +{os.getppid()} \\S+ 1 1$", open("/proc/locks").read(), re.M)
+    with open("modes", "a") as modes:
+        print(*held, file=modes)
+"""
 
 
 @pytest.fixture
@@ -93,8 +99,10 @@ def test_from_a_ranking_to_a_faster_program(program, capfd, monkeypatch):
     result.assert_outcomes(passed=4, failed=2, deselected=6)
     result.stdout.fnmatch_lines(["4 cases matched the reference's gradients too"])
 
+    program.write("fast.py", FAST_NORM.format(weight="self.weight") + NOTES_THE_LOCK)
     before = sorted(program.path.rglob("*.py*"))
     status, out, _ = watch(capfd, "swap", "layers:Norm=fast.py", "--json")
+    assert (program.path / "modes").read_text().split() == ["READ", *["WRITE"] * 5]
     swapped = json.loads(out)
     assert (status, sorted(program.path.rglob("*.py*"))) == (0, before)
     errors = {error["name"]: error["relative"] for error in swapped["errors"]}
