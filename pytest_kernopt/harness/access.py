@@ -56,6 +56,10 @@ class DeviceAccess:
             finally:
                 self._is_timing = was_timing
 
+    def keeping_shared_memory(self) -> contextlib.AbstractContextManager[None]:
+        """Hold the GPU alone if others use it, as their turns wipe what shared memory holds."""
+        return self.timing() if self.is_beside_others() else contextlib.nullcontext()
+
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:
         """Let others have the device meanwhile."""

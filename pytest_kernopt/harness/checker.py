@@ -430,6 +430,8 @@ class Checker:
         with (
             contextlib.suppress(errors.NeedsGpu, errors.TooLarge),
             memory.shortage_as_too_large("finding the cause"),
+            # Otherwise a read of uncleared shared memory would come and go, as a race does.
+            self.runtime.access.keeping_shared_memory(),
         ):
             # The later a check stands, the more particular the causes that it knows.
             causes = (check.explain_mismatch(self, mismatch) for check in reversed(self.checks))

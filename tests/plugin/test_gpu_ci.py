@@ -61,7 +61,7 @@ def test_the_gpu_is_held_alone_only_for_what_is_timed_or_large(project):
 
         def test_checks_and_timing(kernopt):
             case, seen = seen_by(kernopt)
-            case.check(off="streams")
+            case.check(off=["streams", "poison"])
             assert set(seen) == {"shared"}
             seen.clear()
             case.benchmark()
@@ -94,11 +94,11 @@ def test_the_gpu_is_held_alone_only_for_what_is_timed_or_large(project):
     project.run().assert_outcomes(passed=5)
 
 
-def test_beside_another_session_one_poisoned_call_has_the_gpu_alone(project):
+def test_beside_another_session_a_poisoned_call_and_the_search_for_a_cause_run_alone(project):
     project.write(
         "test_company.py",
         f"""
-        import subprocess, sys, torch
+        import pytest, subprocess, sys, torch
         from pytest_kernopt.backends.lock import lock_of
         from pytest_kernopt.backends.nvidia.driver import visible_uuids
 
@@ -110,7 +110,12 @@ def test_beside_another_session_one_poisoned_call_has_the_gpu_alone(project):
                 other.stdout.readline()
                 case = kernopt.case(negate, torch.neg, inputs=lambda: torch.rand(9, device="cuda"))
                 case.check(off="streams")
-            assert shared.count(False) == 1
+                assert shared.count(False) == 1
+                shared.clear()
+                case = kernopt.case(negate, torch.abs, inputs=lambda: torch.rand(9, device="cuda"))
+                with pytest.raises(AssertionError, match="is wrong"):
+                    case.check(off="streams")
+            assert shared[0] and set(shared[1:]) == {False}
         """,
     )
     project.run().assert_outcomes(passed=1)
