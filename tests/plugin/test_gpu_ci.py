@@ -115,7 +115,7 @@ def test_beside_another_session_a_poisoned_call_and_the_search_for_a_cause_run_a
                 case = kernopt.case(negate, torch.abs, inputs=lambda: torch.rand(9, device="cuda"))
                 with pytest.raises(AssertionError, match="is wrong"):
                     case.check(off="streams")
-            assert shared[0] and set(shared[1:]) == {False}
+            assert shared[0] and not any(shared[1:]) and len(shared) > 1
         """,
     )
     project.run().assert_outcomes(passed=1)
