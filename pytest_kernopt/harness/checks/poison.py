@@ -46,7 +46,8 @@ class Poison(Check):
 
     def make_calls(self, checker: Checker) -> None:
         if (access := checker.runtime.access).is_beside_others():
-            with access.keeping_shared_memory():
+            # Another process's turn on the GPU wipes shared memory between the fill and the call.
+            with access.timing():
                 checker.later_call(self, checker.first, poison.NAN, "a call alone on the GPU")
         # The buffers become known only in the first call, which is the one that uses NaN.
         if checker.buffers and not self._has_put_nan_in_buffers:
