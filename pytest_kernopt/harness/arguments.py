@@ -53,6 +53,10 @@ class Arguments:
     def nbytes(self) -> int:
         return sum(storage.nbytes() for storage in self.storages().values())
 
+    @property
+    def requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in self.tensors.values())
+
     def storages(self) -> dict[str, torch.UntypedStorage]:
         """Return the tensors' storages, each under the name of its first tensor."""
         first: dict[torch.UntypedStorage, str] = {}

@@ -48,7 +48,7 @@ class TimedCalls:
         self.before_verified_call: Callable[[Arguments], None] = lambda arguments: None
         self._function = function
         self._placements = Placements(first.arguments)
-        gathers_gradients = any(tensor.requires_grad for tensor in first.arguments.tensors.values())
+        gathers_gradients = first.arguments.requires_grad
         # A graph serves one backward pass, so that too is bound anew for each call.
         self._changes_inputs = changes_inputs or gathers_gradients or isinstance(function, Staged)
         self._has_seen_a_call = False

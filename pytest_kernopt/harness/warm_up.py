@@ -36,7 +36,7 @@ def warm_up(runtime: Runtime, is_under_tool: bool) -> None:
             return
         # This starts CUPTI, as `streams` would, but with no need to hold the GPU alone.
         choose_gpu_timer(runtime.helpers, "auto")
-        # Repeated calls would load nothing more, and the other two would want the GPU alone.
+        # `state` would load nothing more, and `streams` and `poison` would want the GPU alone.
         switches = CheckSwitches().switched(off=("state", "streams", "poison"))
         conditions = Conditions(
             runtime,

@@ -103,10 +103,11 @@ class Placements:
 
     def review(self, source: Arguments) -> None:
         """See whether the last call changed its copy of these. While none has, `load` is quick."""
-        gathers_gradients = any(tensor.requires_grad for tensor in source.tensors.values())
-        last = self.arguments[-1]
-        is_changed = gathers_gradients or last.is_rearranged(source) or last.changed_from(source)
-        self._are_only_read = not is_changed and self._are_only_read is not False
+        if self._are_only_read is not False:
+            last = self.arguments[-1]
+            self._are_only_read = not (
+                source.requires_grad or last.is_rearranged(source) or last.changed_from(source)
+            )
 
     def bind(self, function: Callable[..., Any], seed: Action) -> Action:
         """Return a function that makes the sample's next call, and keeps its result."""

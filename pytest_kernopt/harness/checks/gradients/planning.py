@@ -98,7 +98,7 @@ class Planner:
         """Return the plan, or None if the case has nothing to differentiate."""
         forward, spec = self._forward, self._forward.runner.spec
         arguments = forward.first.arguments
-        requires_grad = any(tensor.requires_grad for tensor in arguments.tensors.values())
+        requires_grad = arguments.requires_grad
         if not self.is_demanded and not (requires_grad and spec.reference is not None):
             if declarations.gradients_named(forward):
                 raise NotComparable('no input requires grad. Pass on="gradients"')
