@@ -173,6 +173,8 @@ class KernelProfile(Record, frozen=True):
     call: CallLimit | None = None
     # The report has its instructions, and no source line for them.
     lacks_lines: bool = False
+    # ncu failed to read some of the counters that it was asked for.
+    has_nan_metrics: bool = False
 
 
 class Tile(Record, frozen=True):

@@ -12,8 +12,10 @@ from pathlib import Path
 import pytest
 
 from pytest_kernopt.core.errors import SetupError
+from pytest_kernopt.core.records import NcuRule
 from pytest_kernopt.core.text import function_name
 from pytest_kernopt.profiling.diagnosis.diagnose import Source, diagnose_all
+from pytest_kernopt.profiling.diagnosis.text import describe
 from pytest_kernopt.profiling.ncu import exports, extract, metrics, report, tool
 from pytest_kernopt.profiling.ncu.report import MAX_LAUNCHES, read_report
 
@@ -56,11 +58,26 @@ def test_a_whole_export(path):
     assert first.time_share + kernels[1].time_share == pytest.approx(1)
 
 
+@pytest.mark.parametrize("nan", ["nan", "-nan", "(!) nan"])
+def test_counters_that_ncu_failed_to_read_are_not_blamed_on_its_options(nan):
+    names, units, row = itertools.islice(csv.reader(io.StringIO(EXPORT)), 3)
+    failed = [nan if name.startswith("sm") else cell for name, cell in zip(names, row, strict=True)]
+    csv.writer(out := io.StringIO()).writerows([names, units, row, failed])
+    rules = NcuRule("Occupancy", "It is (nan%).", None), NcuRule("Grid", "The dominant cause.", 9.0)
+    sound, unread = diagnose_all([one.replace(rules=rules) for one in parse(out.getvalue())])
+    assert (sound.has_nan_metrics, unread.has_nan_metrics) == (False, True)
+    assert [rule.name for rule in unread.ncu_rules] == ["Grid"]
+    printed = "\n".join(describe([unread]))
+    assert "gave NaN: profile again" in printed
+    assert "--set full" not in printed
+
+
 @pytest.mark.slow
 def test_a_whole_report_has_its_launches_in_order_and_their_lines(tmp_path):
     (path := tmp_path / "no suffix").write_bytes(REPORT)
     padded, on_a_side_stream, unpadded = diagnose_all(read_report(path))
     assert (padded.bottleneck, on_a_side_stream.name) == ("dram_bound", "clear")
+    assert not unpadded.has_nan_metrics
     (finding,) = unpadded.findings
     (line,) = finding.lines
     assert (finding.id, Path(line.file).name, line.share) == ("bank_conflicts", "transpose.cu", 1)

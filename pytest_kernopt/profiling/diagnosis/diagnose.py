@@ -68,6 +68,7 @@ _WORTH_TELLING, _MAJOR = 0.15, 0.25
 _WHOLE_CALL = 0.9
 _HOT_LINES, _HOT_SHARE = 3, 0.1
 _MAX_TEXT, _MAX_RULE_TEXT = 300, 2000
+_NAN = re.compile(r"\bnan\b")
 FEW_ABSTAINED = 3
 
 
@@ -150,6 +151,7 @@ def _diagnose(launch: Launch, source: Source, whole: _Whole) -> KernelProfile:
         ncu_rules=_ncu_rules(launch) if len(abstained) > FEW_ABSTAINED or not claims else (),
         call=whole.limit,
         lacks_lines=bool(launch.opcodes) and not launch.lines,
+        has_nan_metrics=launch.has_nan_metrics,
     )
 
 
@@ -246,7 +248,8 @@ def _ncu_rules(launch: Launch) -> tuple[NcuRule, ...]:
     first: dict[str, NcuRule] = {}
     for rule in sorted(launch.rules, key=lambda rule: -(rule.speedup_pct or 0)):
         name, text = one_line(rule.name, _MAX_TEXT), one_line(rule.text, _MAX_RULE_TEXT)
-        first.setdefault(name, NcuRule(name, text, rule.speedup_pct))
+        if not _NAN.search(text):  # ncu applies its rules even to counters that it failed to read.
+            first.setdefault(name, NcuRule(name, text, rule.speedup_pct))
     return tuple(first.values())
 
 

@@ -142,15 +142,18 @@ def _diagnosis(kernel: KernelProfile, whole: bool, advised: set[tuple[str, Chang
 
 
 def _what_is_lacking(kernel: KernelProfile, whole: bool) -> str:
-    if kernel.dram_pct is None and {*kernel.abstained} <= {"dram_bound", "cache_bound"}:
+    if kernel.has_nan_metrics:
+        remedy = (
+            "ncu failed to read some counters and gave NaN: profile again, or on another machine"
+        )
+    elif kernel.dram_pct is None and {*kernel.abstained} <= {"dram_bound", "cache_bound"}:
         return "the report has no DRAM metrics, as on GB10 and Jetson, so that limit cannot be seen"
+    else:
+        remedy = "profile with --set full and a recent ncu, and give the report or its raw page"
     count = len(kernel.abstained)
     is_named = whole or count <= FEW_ABSTAINED
     which = ", ".join(kernel.abstained) if is_named else f"{count} possible findings"
-    return (
-        f"the report lacks the metrics for {which}, so a cause may be missed; "
-        "profile with --set full and a recent ncu, and give the report or its raw page"
-    )
+    return f"the report lacks the metrics for {which}, so a cause may be missed; {remedy}"
 
 
 def _finding(finding: Finding, whole: bool) -> list[str]:

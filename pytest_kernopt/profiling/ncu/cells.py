@@ -56,6 +56,7 @@ def _launch(printed: PrintedLaunch, has_comma: bool) -> Launch:
     return Launch(
         name=function_name(facts["Kernel Name"]),
         values={name: one * cells[name].scale for name, one in numbers.items() if one is not None},
+        has_nan_metrics=any("nan" in cell.text.lower() for cell in cells.values()),
         gpu=facts.get(m.GPU_NAME) or None,
         signature=facts["Kernel Name"],
         process=facts.get("Process Name", ""),

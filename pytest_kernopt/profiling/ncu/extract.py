@@ -61,6 +61,9 @@ def _launch(action: Any, wanted: re.Pattern[str]) -> dict[str, Any]:
             for name, value in values.items()
             if isinstance(value, (int, float)) and math.isfinite(value)
         },
+        "has_nan_metrics": any(
+            isinstance(one, float) and math.isnan(one) for one in values.values()
+        ),
         "gpu": None if gpu is None else gpu.as_string(),
         "signature": action.name(action.NameBase_DEMANGLED),
         "ranges": " ".join(name for domain in domains for name in domain.start_end_ranges()),

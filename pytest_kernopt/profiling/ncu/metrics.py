@@ -206,6 +206,8 @@ class Launch(Record, frozen=True):
     rules: tuple[NcuRule, ...] = ()
     # This says how often its warps ran each kind of instruction, such as "LDG.E.128".
     opcodes: dict[str, float] = msgspec.field(default_factory=dict)
+    # ncu gives NaN for a counter that it was asked for and failed to read.
+    has_nan_metrics: bool = False
 
     def __getitem__(self, metric: Metric) -> float:
         if (value := self.get(metric)) is None:
