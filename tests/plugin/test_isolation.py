@@ -78,6 +78,14 @@ def test_each_fault_fails_exactly_its_own_test(project):
     assert (suite.get("failures"), suite.get("errors")) == ("3", "1")
 
 
+def test_a_hangup_from_outside_is_no_verdict_on_the_kernel(project):
+    hangs_up = "import signal\ndef custom_kernel(data): signal.raise_signal(signal.SIGHUP)"
+    project.doubling().write("double.py", hangs_up)
+    result = project.run("--kernel=double.py", "-x")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stdout.fnmatch_lines(["*killed by SIGHUP*"])
+
+
 def test_building_has_its_own_deadline(project):
     project.doubling().write(
         "double.py", "import time\ntime.sleep(3)\ndef custom_kernel(data): return data * 2"

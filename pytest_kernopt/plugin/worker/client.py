@@ -32,7 +32,7 @@ Reply = TypeVar("Reply")
 _STOP_WAIT_S = 20.0
 _MIN_START_WAIT_S = 120.0
 # The out-of-memory killer, a scheduler or a person sends these, so they say nothing of the kernel.
-_SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
+_SENT_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)
 # This has a line for each reason why a session that asked for a warm worker got none.
 COLD_STARTS = pytest.StashKey[dict[str, None]]()
 
