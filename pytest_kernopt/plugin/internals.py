@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,10 +28,14 @@ class InstalledModule(pytest.Module):
         return importlib.import_module(self.module_name)
 
 
-def without_capture(config: pytest.Config) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def without_capture(config: pytest.Config) -> Iterator[None]:
     """Let output reach the terminal in a block, although a test is running."""
     capture = config.pluginmanager.get_plugin("capturemanager")
-    return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+    disabled = capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()
+    # As it resumes, pytest puts its own streams in the place of any that the test has set.
+    with contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr), disabled:
+        yield
 
 
 def stop_rewriting_our_modules(plugins: pytest.PytestPluginManager) -> None:

@@ -144,7 +144,7 @@ def test_a_session_waits_for_another_says_so_and_is_not_called_hung(project, iso
     project.write(
         "test_waits.py",
         """
-        import os, pytest, torch
+        import contextlib, io, os, pytest, torch
 
         @pytest.fixture
         def case(kernopt):
@@ -155,7 +155,11 @@ def test_a_session_waits_for_another_says_so_and_is_not_called_hung(project, iso
         def test_shares(case): assert not os.path.exists("released")
 
         @pytest.mark.timeout(2.5)
-        def test_waits(case): assert case.benchmark().timed and os.path.exists("released")
+        def test_waits(case):
+            with contextlib.redirect_stdout(io.StringIO()) as redirected:
+                assert case.benchmark().timed and os.path.exists("released")
+                print("after the wait")
+            assert redirected.getvalue() == "after the wait\\n"
         """,
     )
     command, shown = (
