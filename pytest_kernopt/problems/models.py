@@ -9,7 +9,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from pytest_kernopt.backends.device import seed_torch
+from pytest_kernopt.backends.device import seed_torch, seeding_python_and_numpy
 from pytest_kernopt.backends.torch.memory import SizeLimit
 from pytest_kernopt.core.errors import SetupError, problem_at_fault
 from pytest_kernopt.core.text import first_names
@@ -117,9 +117,10 @@ def construct_model(
     It is made on the host, as in KernelBench, since a GPU would draw other numbers from the seed.
     """
     seed_torch(seed)
-    with problem_at_fault("get_init_inputs"):
-        arguments = list(required(problem, "get_init_inputs")())
-    seeded = construct(kind, _moved(arguments, None, dtype) if dtype else arguments, seed)
+    with seeding_python_and_numpy(seed):
+        with problem_at_fault("get_init_inputs"):
+            arguments = list(required(problem, "get_init_inputs")())
+        seeded = construct(kind, _moved(arguments, None, dtype) if dtype else arguments, seed)
     seeded.model.to(device=device, dtype=dtype)
     return seeded
 

@@ -1,7 +1,10 @@
 """The Python contracts, and telling them apart."""
 
 import os
+import random
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -398,6 +401,19 @@ def test_python_files_as_people_save_them(project, encoding):
         result.assert_outcomes(passed=3)
     else:
         result.stderr.fnmatch_lines(["*double.py is not UTF-8 text*Save it as UTF-8."])
+
+
+def test_both_models_get_the_same_numbers_from_python_and_numpy():
+    class Model(torch.nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.drawn = scale, np.random.rand()
+
+    problem = SimpleNamespace(get_init_inputs=lambda: [random.random()])
+    old, new, other = (
+        models.construct_model(problem, Model, seed, "cpu", None).model.drawn for seed in (1, 1, 2)
+    )
+    assert old == new != other
 
 
 def test_a_parameter_made_before_a_layer_and_not_after_it_is_copied():
