@@ -24,7 +24,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "--idle",
         type=seconds,
-        default=servers.DEFAULT_IDLE_S,
         metavar="SECONDS",
         help=f"end after this long with no session (default: {servers.DEFAULT_IDLE_S:g})",
     )
@@ -35,7 +34,7 @@ def run(options: argparse.Namespace) -> bool:
         command = servers.STOP if options.stop else servers.STATUS
         found = [status for server in servers.all_servers() if (status := server.ask(command))]
     else:
-        found = [_start(Purpose(options.gpu, idle_s=options.idle))]
+        found = [_start(options.gpu, options.idle)]
     if options.json:
         print(json.dumps({"servers": to_plain(found)}, indent=1))
     elif not found:
@@ -47,10 +46,11 @@ def run(options: argparse.Namespace) -> bool:
     return True
 
 
-def _start(purpose: Purpose) -> Status:
+def _start(gpu: int | None, idle_s: float | None) -> Status:
     """Start the server, and wait until its workers are ready."""
+    purpose = Purpose(gpu) if idle_s is None else Purpose(gpu, idle_s=idle_s)
     server = Server.suited_to(purpose)
-    if purpose.idle_s != servers.DEFAULT_IDLE_S and server.is_running():
+    if idle_s is not None and server.is_running():
         said = "the server is running already, and keeps its limit; `kernopt serve --stop` ends it"
         print(f"--idle is not applied: {said}", file=sys.stderr)
     server.start(purpose, sys.path)

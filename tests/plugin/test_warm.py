@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 
 from pytest_kernopt.core import servers
 from pytest_kernopt.core.errors import SetupError
-from pytest_kernopt.plugin.worker import preparing
+from pytest_kernopt.plugin.worker import preparing, process
 
 QUICK = ("--kernopt-warm", "--kernopt-checks-off=all", "--kernopt-repeat=5", "--kernopt-warmup=0")
 COLD = "note: it ran cold*"
@@ -139,6 +140,15 @@ def test_killing_a_process_in_mid_session(warm, victim):
     assert [one["strategy"]["reason"] for one in warm.manifest()["iterations"]] == ["baseline"]
 
 
+@pytest.mark.slow
+def test_a_worker_ends_if_its_parent_died_before_it_could_be_watched():
+    start = "from pytest_kernopt.plugin.worker import main; main._CONNECT_S = 1; main.main(%r)"
+    folder = process.new_folder()
+    ended = subprocess.run([sys.executable, "-c", start % str(folder)], timeout=60)
+    shutil.rmtree(folder)
+    assert ended.returncode == -signal.SIGALRM
+
+
 def test_it_ends_when_idle_and_is_never_started_unasked(warm):
     warm.run("--kernel=double.py", *QUICK[1:]).assert_outcomes(passed=1)
     assert servers.all_servers() == []
@@ -196,7 +206,8 @@ def test_servers_do_not_pile_up(warm, monkeypatch):
         monkeypatch.setenv("DIFFERS_EACH_TIME", unused)
         assert warm.kernopt("serve").ret == 0
     assert len(statuses()) == 3
-    warm.kernopt("serve", "--idle=5").stderr.fnmatch_lines(["--idle is not applied: *"])
+    for idle_s in (5, servers.DEFAULT_IDLE_S):
+        warm.kernopt("serve", f"--idle={idle_s}").stderr.fnmatch_lines(["--idle is not applied: *"])
 
 
 def test_a_slow_test_says_where_its_time_goes(project):

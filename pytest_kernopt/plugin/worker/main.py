@@ -9,6 +9,7 @@ import functools
 import gc
 import logging
 import os
+import signal
 import sys
 import threading
 import warnings
@@ -64,6 +65,7 @@ _CONTROLLER_OPTIONS: dict[str, object] = {
     "log_file": os.devnull,
 }
 _CACHE_WRITERS = ("lfplugin", "nfplugin", "stepwiseplugin")
+_CONNECT_S = 30
 
 
 class Link:
@@ -71,8 +73,11 @@ class Link:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        # A parent that is killed as it starts us never opens the pipes, and leaves no reaper.
+        signal.alarm(_CONNECT_S)
         self._requests = os.open(folder / protocol.REQUESTS, os.O_RDONLY)
         self._replies = os.open(folder / protocol.REPLIES, os.O_WRONLY)
+        signal.alarm(0)
         self._stack = os.open(folder / protocol.STACK, os.O_WRONLY | os.O_APPEND)
         self._stage_file = os.open(folder / protocol.STAGE, os.O_WRONLY)
         self._received = bytearray()
