@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 
+import numpy as np
 import torch
 
 from pytest_kernopt.backends.device import synchronize
@@ -13,7 +14,7 @@ from pytest_kernopt.core.errors import SetupError
 from pytest_kernopt.harness.options import CheckOptions
 from pytest_kernopt.harness.reference import InputSet, ReferenceResult, ReferenceRunner
 from pytest_kernopt.harness.tensors import poison, tolerances
-from pytest_kernopt.harness.tensors.bits import is_inexact, writable
+from pytest_kernopt.harness.tensors.bits import is_inexact, tensor_of, writable
 from pytest_kernopt.harness.tensors.compare import count_non_finite
 from pytest_kernopt.harness.tensors.jitter import Jitter
 from pytest_kernopt.harness.tensors.pairing import (
@@ -140,13 +141,19 @@ class ReferenceResults:
         return ReferenceResult(result.returned, {name: result.written[name] for name in names})
 
     def _changes_with(self, name: str, inputs: InputSet) -> bool:
-        if not is_plain(inputs.arguments.tensors.get(name)):
+        value = inputs.arguments.mutable.get(name)
+        is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+        if not is_array and not is_plain(inputs.arguments.tensors.get(name)):
             return True
         try:
             # Ordinary values go first, as on NaN a reference can assert, or never converge.
             for change in (_shift, _fill_with_nan):
                 changed = inputs.arguments.copy()
-                change(changed.tensors[name].detach())
+                if is_array:
+                    change(values := tensor_of(changed.mutable[name]))
+                    changed.mutable[name][...] = values.numpy()
+                else:
+                    change(changed.tensors[name].detach())
                 result = self.reference.run(changed)
                 if not self._is_like_the_result(inputs, result):
                     # A reference that differs from itself tells only by the NaN that it passes on.

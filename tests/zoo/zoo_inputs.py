@@ -155,6 +155,28 @@ def test_a_careless_reference(kernopt):
     kernopt.case(double, lambda x: x.mul_(2) + 0, inputs=lambda: normal(100)).check()
 
 
+def test_an_array_that_is_only_scratch(kernopt):
+    def candidate(data):
+        data[1][:] = 2
+        return data[0] * float(data[1][0])
+
+    def inputs():
+        return ((normal(10), np.zeros(2, "float32")),)
+
+    kernopt.case(candidate, lambda data: 2 * data[0], inputs=inputs).benchmark()
+
+
+def test_arrays_of_types_that_torch_lacks(kernopt):
+    def function(data):
+        return data[0] * int(data[1][0]) * float(data[2][0]), data[1], data[2]
+
+    def inputs():
+        whole, real = np.random.randint(1, 99, 8), np.random.rand(8)
+        return ((normal(10), whole.astype(">i4"), real.astype(np.longdouble)),)
+
+    kernopt.case(function, function, inputs=inputs).check()
+
+
 def test_an_input_that_is_put_back(kernopt):
     def candidate(x):
         y = double(x, x).clone()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 # This bounds the float64 copies that a comparison makes, to about 200 MiB in all.
@@ -12,6 +13,12 @@ FOR_THE_HOST = 1 << 14
 # torch has no arithmetic for it, so it is compared by its codes, two to a byte.
 PACKED_FP4 = torch.float4_e2m1fn_x2
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def tensor_of(array: np.ndarray) -> torch.Tensor:
+    """Return a copy of a numeric array. torch has no other byte order, and no long double."""
+    dtype = {"g": "d", "G": "D"}.get(array.dtype.char, array.dtype.newbyteorder("="))
+    return torch.from_numpy(array.astype(dtype))
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pytest_kernopt.harness.tensors.bits import PACKED_FP4
+from pytest_kernopt.harness.tensors.bits import PACKED_FP4, tensor_of
 
 # A result has what was returned under this name, and the arguments with results under theirs.
 OUTPUT = "output"
@@ -123,12 +123,12 @@ class _Walker:
             self.walk(f"{name}[{key!r}]", actual[key], expected[key])
 
     def _numbers(self, name: str, actual: Any, expected: Any) -> None:
-        arrays = np.array(actual), np.array(expected)
+        arrays = np.asarray(actual), np.asarray(expected)
         if any(array.dtype.kind not in "biufc" for array in arrays):
             if not np.array_equal(*arrays):
                 self.pairing.unequal.append(f"{name} is {actual!r}, not {expected!r}")
             return
-        ours, theirs = map(torch.from_numpy, arrays)
+        ours, theirs = map(tensor_of, arrays)
         precision = torch.float32 if type(expected) is float else theirs.dtype
         self._tensors(name, ours, theirs, precision)
 
