@@ -70,6 +70,7 @@ class Loader:
         self._tasks: dict[Path, _TaskFinder] = {}
         self._places: set[Path] = set()
         self._entered: list[Path] = []
+        self._copies: dict[Path, set[str]] = {}
         self._set_aside: dict[tuple[Path, str], dict[str, ModuleType]] = {}
 
     def add_task(self, task_file: Path, modules: Mapping[str, Path]) -> None:
@@ -81,6 +82,15 @@ class Loader:
         if not self._places.issuperset(places := tuple(places)):
             self._places.update(places)
             self._entered = []
+
+    def pass_over_copies(self, place: Path, modules: Iterable[ModuleType]) -> None:
+        """Have a place use these modules themselves, where it holds unchanged copies of them.
+
+        A copy would have classes and functions of its own, which equal none in the inputs.
+        """
+        copies = {module.__name__ for module in modules if _has_copy_of(place, module)}
+        if copies != self._copies.get(place, set()):
+            self._copies[place], self._entered = copies, []
 
     def enter(self, places: Iterable[Path]) -> None:
         """Make `import name` find these places' modules, the last place's first."""
@@ -95,7 +105,8 @@ class Loader:
             sys.path[:] = [entry, *(other for other in sys.path if other != entry)]
             sys.path_importer_cache[entry] = task or _folder_finder(entry)
             names = task.modules if task else _module_names(place, place.stat().st_mtime_ns)
-            providers.update(dict.fromkeys(names, place))
+            copies = self._copies.get(place, set()) & providers.keys()
+            providers.update({name: place for name in names if name not in copies})
         for name, place in providers.items():
             self._prefer(place, name)
 
@@ -163,6 +174,14 @@ def _module_names(folder: Path, changed_ns: int) -> list[str]:
     """Return a folder's modules. Paired timing asks for them before every sample."""
     paths = (path for path in folder.iterdir() if path.stem != "conftest")
     return [path.stem for path in paths if path.suffix == ".py" or any(path.glob("*.py"))]
+
+
+def _has_copy_of(place: Path, module: ModuleType) -> bool:
+    """Return whether a folder has a copy of a one-file module, and of all that it imports."""
+    copy, file = place / f"{module.__name__}.py", file_of_module(module)
+    if file is None or not copy.is_file() or copy == Path(file):
+        return False
+    return [*read_sources(copy).files.values()] == [*read_sources(Path(file)).files.values()]
 
 
 def _place_of(family: list[str]) -> Path | None:

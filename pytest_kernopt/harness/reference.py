@@ -28,7 +28,7 @@ from pytest_kernopt.harness.runtime import Runtime
 from pytest_kernopt.harness.spec import CaseSpec, as_result
 from pytest_kernopt.harness.tensors import tolerances
 from pytest_kernopt.harness.tensors.bits import is_inexact, varies
-from pytest_kernopt.harness.tensors.cloning import clone, is_plain_data
+from pytest_kernopt.harness.tensors.cloning import clone
 from pytest_kernopt.harness.tensors.jitter import Jitter
 from pytest_kernopt.harness.tensors.pairing import OUTPUT
 
@@ -120,11 +120,8 @@ class ReferenceRunner:
 
         A generator that ignores every seed would otherwise give the two different work.
         """
-        inputs = other.first.arguments.inputs
-        is_same_generator = self.spec.has_problems_inputs and other.spec.has_problems_inputs
-        # Each version has its own copy of the problem's classes.
-        if is_same_generator and is_plain_data((inputs.args, inputs.kwargs)):
-            self.first = InputSet(Arguments(inputs, self.parameters), 0)
+        if self.spec.has_problems_inputs and other.spec.has_problems_inputs:
+            self.first = InputSet(Arguments(other.first.arguments.inputs, self.parameters), 0)
 
     def other_inputs(self, number: int, is_read: Callable[[str], bool]) -> InputSet | None:
         """Return the inputs of the seed plus `number`.

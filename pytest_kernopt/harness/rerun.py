@@ -24,7 +24,7 @@ from pytest_kernopt.harness.check import Check
 from pytest_kernopt.harness.reference import ReferenceRunner
 from pytest_kernopt.harness.result import Result
 from pytest_kernopt.harness.spec import CaseSpec, Inputs
-from pytest_kernopt.harness.tensors.cloning import clone
+from pytest_kernopt.harness.tensors.cloning import clone, modules_behind
 from pytest_kernopt.harness.timing.measure import Action, Plan
 from pytest_kernopt.harness.timing.placements import Placements
 from pytest_kernopt.harness.timing.turns import interleave
@@ -102,6 +102,7 @@ class PairedCase(RepeatedCase):
                     raise SetupError("its snapshot has changed")
                 reference = ReferenceRunner(spec, runtime, conditions.on_benchmark_shape)
                 reference.share_inputs_of(self._reference)
+                _refuse_copied_classes(reference)
                 theirs = self._version(reference, mode, mine)
                 theirs.warm_up(dict(version.autotune_choices))
             plan = theirs.planned(mine.planned())
@@ -127,6 +128,15 @@ class PairedCase(RepeatedCase):
                 yield
         except (Exception, NeedsGpu) as error:
             raise SetupError(f"{version.title} does not run again: {error}") from None
+
+
+def _refuse_copied_classes(problem: ReferenceRunner) -> None:
+    """Raise if a version could fail to know the inputs' classes, and so take another path."""
+    spec, arguments = problem.spec, problem.first.arguments
+    own = {one.__name__ for one in spec.candidate_modules if one not in spec.problem_modules}
+    problems = {one.__name__ for one in spec.problem_modules}
+    if copied := own & problems & modules_behind(arguments.by_name):
+        raise SetupError(f"the inputs hold objects of {min(copied)}, of which it has its own copy")
 
 
 @dataclass(eq=False)

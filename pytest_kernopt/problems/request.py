@@ -93,6 +93,7 @@ class Request:
         problem_modules = self._problem_modules()
         if original := self.settings.original:  # A conftest.py may have imported its helpers.
             self.runtime.loader.keep_apart((package_root(original), original.parent))
+        self.runtime.loader.pass_over_copies(self.candidate.parent, problem_modules)
         self.runtime.loader.enter(self._candidate_places())
         load = functools.partial(self._import_candidate, problem_modules, constants, inherited)
         variant = variant_of(constants, inherited)

@@ -1,6 +1,7 @@
 """Placements, series of calls and the line at which a call waits, as far as a CPU shows them."""
 
 import collections
+import io
 import random
 import statistics
 import time
@@ -140,6 +141,8 @@ CHANGES = {
 HIDDEN_STATES = {
     "array": (lambda: np.zeros(1), lambda state: np.add(state, 1, out=state).item()),
     "deque": (collections.deque, lambda state: state.append(0) or len(state)),
+    "random": (lambda: random.Random(0), random.Random.random),
+    "file": (io.BytesIO, lambda state: state.write(b"x") + state.tell()),
     "generator": (torch.Generator, lambda state: torch.rand((), generator=state).item()),
 }
 

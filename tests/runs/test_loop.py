@@ -96,6 +96,40 @@ def test_versions_are_timed_in_turns_on_the_same_random_inputs(project, draw, ow
     assert set(old) == {new[-1]}
 
 
+@pytest.mark.parametrize(
+    ("module", "note"), [("task", ""), ("kinds.modes", "judged by stored times*of kinds.modes*")]
+)
+def test_an_earlier_version_knows_the_classes_in_its_inputs(project, module, note):
+    project.write("kinds/__init__.py", "")
+    project.write(f"{module.replace('.', '/')}.py", "import enum\nMode = enum.Enum('Mode', 'A B')")
+    project.write(
+        "reference.py",
+        f"""
+        import torch
+        from {module} import Mode
+        def generate_input(rows): return torch.rand(rows), Mode.A
+        def ref_kernel(data): return -data[0]
+        """,
+    )
+    for seconds in (0.001, 0.01):
+        project.write(
+            "kernel.py",
+            f"""
+            import time
+            from {module} import Mode
+            def custom_kernel(data):
+                time.sleep({seconds} if data[1] is Mode.A else 0.03)
+                return -data[0]
+            """,
+        )
+        result = project.run("--kernel=kernel.py", "--kernopt-checks-off=all", *QUICK)
+    assert project.manifest()["iterations"][1]["strategy"]["reason"] == "slower"
+    if note:
+        result.stdout.fnmatch_lines([f"note: {note}"])
+    else:
+        result.stdout.no_fnmatch_line("*stored times*")
+
+
 def test_a_version_that_another_session_overtakes_is_told_so(project):
     project.doubling().sleeper("first.py", 0.004)
     project.sleeper("other.py", 0.001)

@@ -74,14 +74,17 @@ def all_parts(value: Any) -> list[Any]:
 
 def is_opaque(value: Any) -> bool:
     """Return whether a value may hold state that `all_parts` does not show, as an array does."""
-    is_collection = isinstance(value, (Mapping, *_COLLECTIONS))
-    return not (is_collection or hasattr(value, "__dict__") or _parts(value))
+    if isinstance(value, (Mapping, types.SimpleNamespace, *_COLLECTIONS)):
+        return False
+    # A base class that is written in C, as that of random.Random is, has a constructor of its own.
+    is_all_python = not any("__new__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return not (is_all_python and (hasattr(value, "__dict__") or _parts(value)))
 
 
-def is_plain_data(value: Any) -> bool:
-    """Return whether all that a value holds is of Python's, torch's or NumPy's own types."""
-    packages = (type(part).__module__.partition(".")[0] for part in all_parts(value))
-    return set(packages) <= {"builtins", "collections", "torch", "numpy"}
+def modules_behind(value: Any) -> set[str]:
+    """Return the names of the modules that define what a value holds."""
+    kinds = (part if isinstance(part, _CODE) else type(part) for part in all_parts(value))
+    return {getattr(kind, "__module__", kind.__name__) for kind in kinds}
 
 
 def _copy_leaves(value: Any, copies: dict[int, Any], seen: set[int]) -> None:
