@@ -14,9 +14,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
+from edit_to_verdict import KERNOPT, lock_shares
+
+from pytest_kernopt.backends.lock import lock_of
+from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.runs.tuning.space import Space
 
 REFERENCE = """
@@ -56,6 +61,40 @@ def custom_kernel(data):
     multiply[grid](a, b, c, size, TILE_M, TILE_N, DEPTH, num_warps=WARPS, num_stages=STAGES)
     return c
 """
+# Each stage begins when the tuner's progress first has this.
+STAGES = {"the first version": "", "the screening": "screening the", "the finalists": "came first"}
+WATCH_S = 0.1
+
+
+@dataclass
+class Stage:
+    """The time that a stage takes, and how much of it the cores and the GPU's lock are in use."""
+
+    seconds: float = 0
+    core_s: float = 0
+    alone_s: float = 0
+
+    def watch(self) -> None:
+        began, busy_s = time.monotonic(), busy_core_s()
+        alone = lock_shares(time.monotonic() + WATCH_S)["WRITE"] if has_gpu_lock() else 0
+        time.sleep(max(0, began + WATCH_S - time.monotonic()))
+        seconds = time.monotonic() - began
+        self.seconds += seconds
+        self.core_s += busy_core_s() - busy_s
+        self.alone_s += alone * seconds
+
+    def __str__(self) -> str:
+        cores, alone = self.core_s / self.seconds, self.alone_s / self.seconds
+        return f"{self.seconds:.1f} s, {cores:.1f} cores busy, the GPU held alone for {alone:.0%}"
+
+
+def has_gpu_lock() -> bool:
+    return any(Path(lock_of(uuid).path).exists() for uuid in visible_uuids()[:1])
+
+
+def busy_core_s() -> float:
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK")
 
 
 def write_problem(folder: Path, given: Path | None) -> Path:
@@ -68,26 +107,25 @@ def write_problem(folder: Path, given: Path | None) -> Path:
     return folder / "kernel.py"
 
 
-def tune(kernel: Path, count: int) -> tuple[float, str]:
-    """Return the seconds that the whole command takes, and the setting that it chooses."""
-    command = [
-        sys.executable,
-        "-m",
-        "pytest_kernopt",
-        "optimize",
-        str(kernel),
-        "--no-ncu",
-        "--json",
-    ]
-    began = time.perf_counter()
-    printed = subprocess.check_output(
-        [*command, f"--kernopt-max-settings={count}"], cwd=kernel.parent
-    )
-    seconds, best = (
-        time.perf_counter() - began,
-        Space(Path(json.loads(printed)["best_kernel_path"])),
-    )
-    return seconds, best.label(best.own)
+def tune(kernel: Path, count: int) -> tuple[dict[str, Stage], str]:
+    """Return the stages of the whole command, and the setting that it chooses."""
+    command = [*KERNOPT, "optimize", str(kernel), "--no-ncu", "--json"]
+    name, stages = next(iter(STAGES)), defaultdict(Stage)
+    output, progress = kernel.with_name("result.json"), kernel.with_name("progress.txt")
+    with output.open("wb") as stdout, progress.open("wb") as stderr:
+        tuner = subprocess.Popen(
+            [*command, f"--kernopt-max-settings={count}"],
+            cwd=kernel.parent,
+            stdout=stdout,
+            stderr=stderr,
+        )
+    while tuner.poll() is None:
+        stages[name].watch()
+        name = [stage for stage, sign in STAGES.items() if sign in progress.read_text()][-1]
+    if tuner.returncode:
+        sys.exit(progress.read_text())
+    best = Space(Path(json.loads(output.read_text())["best_kernel_path"]))
+    return stages, best.label(best.own)
 
 
 def sweep_in_full(kernel: Path, count: int) -> dict[str, float]:
@@ -115,10 +153,11 @@ def main() -> None:
         os.environ.update(TRITON_CACHE_DIR=f"{name}/triton", KERNOPT_CACHE_DIR=f"{name}/kernopt")
         kernel = write_problem(Path(name, "problem"), options.kernel and options.kernel.resolve())
         count = Space(kernel).size
-        seconds, chosen = tune(kernel, count)
-        print(
-            f"{count} settings in {seconds:.0f} s: {60 * count / seconds:.0f} a minute", flush=True
-        )
+        began = time.monotonic()
+        stages, chosen = tune(kernel, count)
+        seconds = time.monotonic() - began
+        print(f"{count} settings in {seconds:.0f} s: {60 * count / seconds:.0f} a minute")
+        print(*(f"  {name}: {stage}" for name, stage in stages.items()), sep="\n", flush=True)
         times = sweep_in_full(kernel, count)
     best = min(times, key=times.__getitem__)
     print(f"the tuner's {chosen} takes {times[chosen] / times[best]:.3f} times as long as {best}")
