@@ -272,6 +272,19 @@ class Checker:
             self.remarks.not_checked(check.name, self._why_no_others)
             self._why_no_others = None
 
+    def drop_refused_inputs(self, check: Check) -> None:
+        """Drop the made-up inputs that the candidate refuses, before a check relies on them."""
+        untried = [one for one in self.others if one.is_made_up and one not in self._accepted]
+        for inputs in untried:
+            with self.optional(check, "scaled inputs"):
+                arguments = self.runner.static_inputs(inputs.arguments).load(inputs.arguments)
+                try:
+                    self.runner.call(arguments, poison.NAN, self.buffers)
+                except Exception as error:
+                    if not is_refusal(error):
+                        raise
+                    self.others.remove(inputs)
+
     def verify(
         self,
         inputs: InputSet,

@@ -73,3 +73,14 @@ def test_a_number_that_changes_with_the_seed(kernopt):
     kernopt.case(torch.mul, torch.mul, inputs=lambda: (normal(99), normal(1).item())).check(
         on="graph"
     )
+
+
+@remarked("NOT CHECKED: graph, as no other inputs differ only in the values on the GPU")
+def test_fixed_inputs_that_it_refuses_when_scaled(kernopt):
+    def candidate(x):
+        assert torch.cuda.is_current_stream_capturing() or x.max() == 1
+        return x + x
+
+    x = normal(100).sign()
+    case = kernopt.case(candidate, lambda x: 2 * x, inputs=lambda: x)
+    case.check(on="graph", off=("state", "timed"))

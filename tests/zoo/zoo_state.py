@@ -1,4 +1,5 @@
 import itertools
+import time
 
 import torch
 import triton
@@ -272,6 +273,29 @@ def test_fixed_inputs_whose_structure_it_asserts(kernopt):
 
     x = normal(100).sign()
     kernopt.case(candidate, lambda x: 2 * x, inputs=lambda: x).benchmark()
+
+
+def test_a_slow_call_that_asserts_the_structure_of_fixed_inputs(kernopt):
+    delays_s = [0.3] * 3  # These leave the state check no time for repeats.
+
+    def candidate(x):
+        assert x.max() == 1
+        time.sleep(delays_s.pop() if delays_s else 0)
+        return x + x
+
+    x = normal(100).sign()
+    kernopt.case(candidate, lambda x: 2 * x, inputs=lambda: x).benchmark()
+
+
+def test_fixed_inputs_that_it_takes_only_down_to_a_scale(kernopt):
+    def candidate(x):
+        if x.max() < 0.2:
+            raise ValueError("the values are too small")
+        return x + x
+
+    x = normal(100).sign()
+    case = kernopt.case(candidate, lambda x: 2 * x, inputs=lambda: x)
+    assert case.benchmark().timed
 
 
 @remarked("NOT CHECKED: state, as with another seed making the inputs failed: IndexError")

@@ -45,6 +45,7 @@ class Graph(Check):
             return
         checker.last = None
         checker.make_other_inputs(self, are_needed=False)
+        checker.drop_refused_inputs(self)
         others = [inputs for inputs in checker.others if _can_replay(checker, inputs)]
         if not others:
             why = "no other inputs differ only in the values on the GPU, to replay it on"

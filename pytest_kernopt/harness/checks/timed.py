@@ -9,7 +9,7 @@ from pytest_kernopt.core.errors import SetupError, TooLarge
 from pytest_kernopt.core.records import Timing
 from pytest_kernopt.harness.arguments import Arguments
 from pytest_kernopt.harness.benchmark import TimedCalls
-from pytest_kernopt.harness.check import Check
+from pytest_kernopt.harness.check import Check, is_refusal
 from pytest_kernopt.harness.checker import Checker
 from pytest_kernopt.harness.reference import InputSet
 from pytest_kernopt.harness.timing.measure import Sample
@@ -28,6 +28,7 @@ class Timed(Check):
 
     def make_calls(self, checker: Checker) -> None:
         checker.make_other_inputs(self)
+        checker.drop_refused_inputs(self)
 
     def before_timing(self, checker: Checker, calls: TimedCalls) -> None:
         calls.rotate_with(checker.others)
@@ -78,7 +79,12 @@ class Timed(Check):
                 return
             if inputs is None or not calls.fits(inputs):
                 return
-            unseen, seen = sample_twice(inputs)
+            try:
+                unseen, seen = sample_twice(inputs)
+            except Exception as error:
+                if inputs.is_made_up and is_refusal(error):
+                    return
+                raise
             if (unseen.launches or 0) > (seen.launches or 0):
                 suspect.append(unseen.duration_us)
             elif not exceeds(unseen, timing.median_us):
