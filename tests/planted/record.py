@@ -32,7 +32,7 @@ def trimmed(report: Path, *options: str) -> str:
 
 def record(folder: Path) -> None:
     def run(*command: str) -> None:
-        subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, cwd=folder, check=True)
 
     shutil.copytree(Path(__file__).parent, folder, dirs_exist_ok=True)
     for name in ("kernels", "transpose"):
