@@ -20,7 +20,6 @@ from statistics import geometric_mean
 
 from edit_to_verdict import KERNOPT, lock_shares
 
-from pytest_kernopt.backends.lock import lock_of
 from pytest_kernopt.backends.nvidia.driver import visible_uuids
 from pytest_kernopt.runs.tuning.space import Space
 
@@ -76,7 +75,7 @@ class Stage:
 
     def watch(self) -> None:
         began, busy_s = time.monotonic(), busy_core_s()
-        alone = lock_shares(time.monotonic() + WATCH_S)["WRITE"] if has_gpu_lock() else 0
+        alone = lock_shares(time.monotonic() + WATCH_S)["WRITE"] if visible_uuids() else 0
         time.sleep(max(0, began + WATCH_S - time.monotonic()))
         seconds = time.monotonic() - began
         self.seconds += seconds
@@ -86,10 +85,6 @@ class Stage:
     def __str__(self) -> str:
         cores, alone = self.core_s / self.seconds, self.alone_s / self.seconds
         return f"{self.seconds:.1f} s, {cores:.1f} cores busy, the GPU held alone for {alone:.0%}"
-
-
-def has_gpu_lock() -> bool:
-    return any(Path(lock_of(uuid).path).exists() for uuid in visible_uuids()[:1])
 
 
 def busy_core_s() -> float:
